@@ -1,0 +1,1 @@
+"""From corpora to masked batches: reading, tokenizers, packing and the collators."""

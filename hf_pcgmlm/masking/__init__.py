@@ -1,0 +1,1 @@
+"""Arrays in, arrays out: units, selection, corruption. Knows neither torch nor tokenizers."""
