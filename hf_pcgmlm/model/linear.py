@@ -1,0 +1,118 @@
+"""Linear layers by the fastest route that leaves hooks and adapters in effect."""
+
+import platform
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.nn.modules import module as torch_module
+
+_SMALLEST_ONEDNN_PRODUCT = 1 << 22  # multiply-adds; below this its set-up costs more than it saves
+_FEWEST_ROWS_TO_FUSE = 256  # joining the weights is a copy, which few rows do not repay
+
+
+def _onednn_is_faster() -> bool:
+    """Torch sends float32 products to MKL, which leaves AVX-512 unused on AMD processors; its oneDNN does not."""
+    if not (torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")):
+        return False
+    try:
+        with Path("/proc/cpuinfo").open() as info:
+            vendor = info.read(256)
+    except OSError:
+        vendor = platform.processor()
+    return "AuthenticAMD" in vendor and torch.backends.cpu.get_cpu_capability() == "AVX512"
+
+
+PREFER_ONEDNN = _onednn_is_faster()
+
+
+def is_capturing() -> bool:
+    """Is torch recording a graph? Then only ordinary operators will do."""
+    return torch.compiler.is_compiling() or torch.jit.is_tracing() or torch._C._are_functorch_transforms_active()
+
+
+def has_hooks(module: nn.Module) -> bool:
+    return bool(
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or torch_module._global_forward_hooks
+        or torch_module._global_forward_pre_hooks
+        or torch_module._global_backward_hooks
+        or "forward" in vars(module)
+    )
+
+
+def is_plain(module: nn.Module) -> bool:
+    """Is calling this module nothing but `F.linear` with its weights?"""
+    return type(module) is nn.Linear and type(module.weight) in (nn.Parameter, Tensor) and not has_hooks(module)
+
+
+def _takes_onednn(x: Tensor, weight: Tensor) -> bool:
+    return (
+        PREFER_ONEDNN
+        and not is_capturing()
+        and x.is_cpu
+        and x.dtype == weight.dtype == torch.float32
+        and x.numel() * weight.shape[0] >= _SMALLEST_ONEDNN_PRODUCT
+        and torch.backends.mkldnn.enabled
+        and not torch.is_autocast_enabled("cpu")
+    )
+
+
+def _onednn(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    if not (weight.is_contiguous() or weight.T.is_contiguous()):
+        weight = weight.contiguous()  # other strides fall to a very slow reference kernel
+    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+
+
+class _OneDNNLinear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        return _onednn(x, weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight = ctx.saved_tensors
+        grad = grad.contiguous()
+        rows = grad.reshape(-1, grad.shape[-1])
+        wants_x, wants_weight, wants_bias = ctx.needs_input_grad
+        return (
+            linear(grad, weight.T) if wants_x else None,
+            outer_sum(rows, x.reshape(-1, x.shape[-1])) if wants_weight else None,
+            rows.sum(0) if wants_bias else None,
+        )
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`F.linear`."""
+    if not _takes_onednn(x, weight):
+        return F.linear(x, weight, bias)
+    return _OneDNNLinear.apply(x, weight, bias) if torch.is_grad_enabled() else _onednn(x, weight, bias)
+
+
+def outer_sum(a: Tensor, b: Tensor) -> Tensor:
+    """`a.T @ b` for (N, A) and (N, B). oneDNN copies its left operand when transposed, so that is the narrower one."""
+    if not _takes_onednn(a.T, b.T):
+        return a.T @ b
+    if a.shape[1] <= b.shape[1]:
+        return linear(a.T, b.T)
+    return linear(b.T, a.T).T.contiguous()
+
+
+def project(module: Any, x: Tensor) -> Tensor:
+    """`module(x)`, for a linear layer or whatever has replaced it."""
+    return linear(x, module.weight, module.bias) if is_plain(module) else module(x)
+
+
+def project_all(modules: Sequence[Any], x: Tensor) -> Sequence[Tensor]:
+    """Several layers of one width on one input, as a single product where that pays."""
+    if x.numel() < _FEWEST_ROWS_TO_FUSE * x.shape[-1] or not all(map(is_plain, modules)):
+        return [project(module, x) for module in modules]
+    weight, bias = torch.cat([m.weight for m in modules]), torch.cat([m.bias for m in modules])
+    return linear(x, weight, bias).chunk(len(modules), -1)

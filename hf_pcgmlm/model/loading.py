@@ -1,0 +1,208 @@
+"""Opening a model directory strictly: a damaged file is named, nothing is filled at random, no pickle is read."""
+
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from huggingface_hub.errors import StrictDataclassError
+from safetensors import SafetensorError, safe_open
+from transformers import AutoConfig, AutoTokenizer
+from transformers.utils import cached_file
+
+from .config import PCGBertConfig, check_format
+
+MAX_PARAMETERS = 20_000_000_000
+MAX_LAYERS = 1024
+MAX_CONFIG_BYTES = 1 << 24
+_TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "vocab.txt", "vocab.json", "*.model")
+
+Source = str | os.PathLike[str]
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    if path.stat().st_size > MAX_CONFIG_BYTES:
+        raise ValueError(f"{path} is larger than {MAX_CONFIG_BYTES >> 20} MB, too large for a settings file")
+    try:
+        settings = json.loads(path.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{path} is not valid JSON: {error}") from error
+    if not isinstance(settings, dict):
+        raise ValueError(f"{path} must hold a JSON object")
+    return settings
+
+
+@contextmanager
+def _finding(source: Source) -> Iterator[None]:
+    """Give one message for a name that is neither a folder nor on the Hub."""
+    path = Path(source)
+    if path.is_dir():
+        yield
+        return
+    if path.exists() or str(source).startswith(("/", ".", "~")) or len(path.parts) > 2:
+        raise FileNotFoundError(f"{source} is not a directory")
+    try:
+        yield
+    except (OSError, ValueError) as error:
+        reason = str(error).strip().splitlines()[0]
+        raise OSError(f"{source} is not a directory, and the Hub did not give it: {reason}") from error
+
+
+def check_size(config: Any, model_class: Any, source: object) -> int:
+    """Count the parameters that a config asks for, without allocating them, and refuse absurd sizes."""
+    layers = max(getattr(config, name, None) or 0 for name in ("num_hidden_layers", "num_decoder_layers"))
+    if layers > MAX_LAYERS:
+        raise ValueError(f"{source} asks for {layers:,} layers; the limit is {MAX_LAYERS:,}")
+    try:
+        with torch.device("meta"):
+            count = getattr(model_class, "from_config", model_class)(config).num_parameters()
+    except (RuntimeError, TypeError, AssertionError, ArithmeticError) as error:
+        raise ValueError(f"{source} describes a model that cannot be built: {str(error).splitlines()[0]}") from error
+    if count > MAX_PARAMETERS:
+        raise ValueError(f"{source} asks for {count:,} parameters; the limit is {MAX_PARAMETERS:,}")
+    return count
+
+
+def open_config(source: Source, hub: dict[str, Any] | None = None, ours: bool = True) -> Any:
+    """A model's config; a stock BERT's comes as a `PCGBertConfig` if `ours` and where that can honour it."""
+    if Path(source).is_dir() and not Path(source, "config.json").is_file():
+        raise FileNotFoundError(f"{source} has no config.json, so it is not a model directory")
+    with _finding(source):
+        path = Path(source, "config.json") if Path(source).is_file() else Path(cached_file(source, "config.json", **hub or {}))
+    settings = read_json(path)
+    check_format(settings, path)
+    for name in ("num_hidden_layers", "n_layers", "num_layers", "num_labels"):  # some configs make lists this long
+        limit = 1_000_000 if name == "num_labels" else MAX_LAYERS
+        if isinstance(settings.get(name), int) and settings[name] > limit:
+            raise ValueError(f"{path} asks for {name}={settings[name]:,}; the limit is {limit:,}")
+    try:
+        if ours and settings.get("model_type") == "bert":
+            try:
+                return PCGBertConfig(**settings)
+            except ValueError:
+                pass  # another activation, say: the stock class takes over
+        return AutoConfig.from_pretrained(source, trust_remote_code=False, **hub or {})
+    except (ValueError, TypeError, StrictDataclassError) as error:
+        raise ValueError(f"{path}: {' '.join(str(error).split())}") from error
+
+
+def weight_shapes(folder: Path) -> dict[str, list[int]]:
+    """The tensors in a directory's safetensors files, from their headers."""
+    index = folder / "model.safetensors.index.json"
+    files = ["model.safetensors"]
+    if not (folder / files[0]).exists():
+        if not index.exists():
+            pickled = next(folder.glob("pytorch_model*.bin"), None)
+            why = f"; {pickled.name} is a pickle, which is never opened here, so convert it" if pickled else ""
+            raise FileNotFoundError(f"{folder / files[0]} is missing{why}")
+        files = sorted(set(read_json(index).get("weight_map", {}).values()))
+    shapes = {}
+    for name in files:
+        try:
+            with safe_open(folder / name, "pt") as file:
+                shapes |= {key: file.get_slice(key).get_shape() for key in file.keys()}  # noqa: SIM118
+        except (SafetensorError, OSError) as error:
+            raise ValueError(f"{folder / name} is missing, cut off or damaged: {error}") from error
+    return shapes
+
+
+@contextmanager
+def quiet_transformers() -> Iterator[None]:
+    """Silence the load report and its progress bar, where the caller reports by itself."""
+    logs = transformers.utils.logging
+    level, bars = logs.get_verbosity(), logs.is_progress_bar_enabled()
+    logs.set_verbosity_error()
+    logs.disable_progress_bar()
+    try:
+        yield
+    finally:
+        logs.set_verbosity(level)
+        if bars:
+            logs.enable_progress_bar()
+
+
+def open_model(
+    source: Source,
+    model_class: Any,
+    config: Any = None,
+    *,
+    new_head: bool = False,
+    dtype: Any = torch.float32,
+    hub: dict[str, Any] | None = None,
+) -> Any:
+    """`model_class.from_pretrained`, where every tensor must come from the checkpoint.
+
+    With `new_head`, what lies outside the encoder may be fresh.
+    """
+    config = config or open_config(source, hub)
+    if getattr(model_class, "config_class", None) is PCGBertConfig and not isinstance(config, PCGBertConfig):
+        config = PCGBertConfig.from_pretrained(source, **hub or {})  # raises, with the reason
+    settings, weights = Path(source, "config.json"), Path(source, "model.safetensors")
+    count = check_size(config, model_class, settings)
+    if hasattr(config, "transformers_weights"):
+        raise ValueError(f"{settings} names its own weights file; only model.safetensors and its shards are opened")
+    if Path(source).is_dir():
+        stored = sum(torch.Size(shape).numel() for shape in weight_shapes(Path(source)).values())
+        if count > 2 * stored + 100_000_000:  # loading would allocate all the rest
+            raise ValueError(f"{settings} asks for {count:,} parameters, but {weights} holds {stored:,}")
+    with quiet_transformers():
+        model, report = model_class.from_pretrained(
+            source,
+            config=config,
+            dtype=dtype,
+            use_safetensors=True,
+            ignore_mismatched_sizes=True,
+            output_loading_info=True,
+            **hub or {},
+        )
+    encoder = "" if model.base_model is model else f"{model.base_model_prefix}."
+
+    def in_encoder(name: str) -> bool:
+        return name.startswith(encoder) and "pooler." not in name
+
+    for name, found, needed in sorted(report["mismatched_keys"]):
+        if in_encoder(name) or not new_head:
+            raise ValueError(f"{weights}: {name} has shape {tuple(found)}, but config.json asks for {tuple(needed)}")
+    missing = sorted(report["missing_keys"], key=lambda name: (not in_encoder(name), name))
+    if missing and (in_encoder(missing[0]) or not new_head):
+        more = f" and {len(missing) - 1} more" if len(missing) > 1 else ""
+        hint = "" if in_encoder(missing[0]) else f"; it has no head for a {type(model).__name__}"
+        raise ValueError(f"{weights} lacks the tensor {missing[0]}{more}{hint}")
+    if extra := [name for name in report["unexpected_keys"] if ".layer." in name or ".layers." in name]:
+        raise ValueError(f"{weights} holds {min(extra)}, for which config.json has no place")
+    model.fresh_tensors = sorted([*missing, *(name for name, *_ in report["mismatched_keys"])])
+    return model
+
+
+def open_tokenizer(source: Source, hub: dict[str, Any] | None = None) -> Any:
+    folder = Path(source)
+    if folder.is_dir() and not any(any(folder.glob(pattern)) for pattern in _TOKENIZER_FILES):
+        raise FileNotFoundError(f"{source} holds no tokenizer (no tokenizer.json or vocabulary file)")
+    with _finding(source):
+        try:
+            return AutoTokenizer.from_pretrained(source, trust_remote_code=False, **hub or {})
+        except OSError:
+            raise
+        except Exception as error:  # `tokenizers` raises bare Exceptions
+            raise ValueError(f"the tokenizer files of {source} (tokenizer.json, ...) cannot be read: {error}") from error
+
+
+def check_fit(tokenizer: Any, config: Any, padding: int = 128) -> None:
+    """Refuse a tokenizer of another size than the model's table, which may be padded by under `padding` rows."""
+    if not 0 <= config.vocab_size - len(tokenizer) < padding:
+        raise ValueError(
+            f"the tokenizer has {len(tokenizer)} tokens, but the model's vocabulary has {config.vocab_size}; "
+            "use the model's own tokenizer, or resize_token_embeddings first"
+        )
+
+
+def max_positions(config: Any) -> int | None:
+    """The longest row that a model takes, where it has a limit."""
+    positions = getattr(config, "max_position_embeddings", None)
+    if positions and config.model_type in ("roberta", "xlm-roberta", "camembert", "mpnet", "longformer"):
+        return positions - config.pad_token_id - 1  # they count positions from after the pad id
+    return positions

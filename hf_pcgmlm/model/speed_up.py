@@ -1,0 +1,100 @@
+"""The labelled-rows head for stock masked LMs."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch.nn.functional as F
+import transformers
+from torch import Tensor, nn
+from transformers.modeling_outputs import MaskedLMOutput
+
+from .inputs import IGNORE
+from .loss import cross_entropy, decoder_loss
+from .pretrained import PCGBertForMaskedLM
+
+
+def _roberta(model: Any, hidden: Tensor) -> Tensor:
+    return model.lm_head.layer_norm(F.gelu(model.lm_head.dense(hidden)))
+
+
+# What each class does between its encoder and its decoder.
+_TRANSFORMS: dict[str, Callable[[Any, Tensor], Tensor]] = {
+    "BertForMaskedLM": lambda model, hidden: model.cls.predictions.transform(hidden),
+    "RobertaForMaskedLM": _roberta,
+    "XLMRobertaForMaskedLM": _roberta,
+    "DistilBertForMaskedLM": lambda m, hidden: m.vocab_layer_norm(m.activation(m.vocab_transform(hidden))),
+    "ModernBertForMaskedLM": lambda model, hidden: model.head(hidden),
+}
+
+
+class _FastForward:
+    """Stands in for one instance's `forward`. It is an object, not a closure, so that copies and pickles work."""
+
+    def __init__(self, model: Any) -> None:
+        self.model = model
+
+    @property
+    def __signature__(self) -> inspect.Signature:  # Trainer keeps the columns that this names
+        stock = inspect.signature(type(self.model).forward)
+        return stock.replace(parameters=list(stock.parameters.values())[1:])
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        model = self.model
+        if args:
+            kwargs = dict(**dict(zip(self.__signature__.parameters, args, strict=False)), **kwargs)
+        labels, total, skip = (kwargs.pop(name, None) for name in ("labels", "num_items_in_batch", "skip_logits"))
+        if labels is None:
+            return type(model).forward(model, **kwargs)
+        as_dict = kwargs.pop("return_dict", None)
+        if model.training if skip is None else skip:
+            inner = model.base_model(**kwargs, return_dict=True)
+            rows = (labels.flatten() != IGNORE).nonzero()[:, 0]
+            hidden = _TRANSFORMS[type(model).__name__](model, inner[0].flatten(0, 1).index_select(0, rows))
+            logits, loss = None, decoder_loss(hidden, model.get_output_embeddings(), labels.flatten()[rows], total)
+        else:
+            inner = type(model).forward(model, **kwargs, return_dict=True)
+            logits, loss = inner.logits, cross_entropy(inner.logits, labels, total)
+        output = MaskedLMOutput(loss=loss, logits=logits, hidden_states=inner.hidden_states, attentions=inner.attentions)
+        return output if (model.config.return_dict if as_dict is None else as_dict) else output.to_tuple()
+
+
+def can_speed_up(model: nn.Module) -> bool:
+    name = type(model).__name__
+    return name in _TRANSFORMS and type(model) is getattr(transformers, name)
+
+
+def is_fast(model: nn.Module) -> bool:
+    """Does this model run its head on labelled rows only, and divide by `num_items_in_batch`?"""
+    return isinstance(model, PCGBertForMaskedLM) or getattr(model, "_pcgmlm_fast", False)
+
+
+def speed_up(model: Any) -> Any:
+    """Give one stock masked LM the labelled-rows head, a loss of 0 without labels, and right gradient accumulation.
+
+    It changes that instance only, and none of its weights or checkpoints. Returns the model.
+    """
+    if is_fast(model):
+        return model
+    if not can_speed_up(model):
+        raise TypeError(f"speed_up does not know {type(model).__name__}; it takes {', '.join(_TRANSFORMS)}")
+    if "forward" in vars(model):
+        raise ValueError("something has already replaced this model's forward; call speed_up before wrapping the model")
+    model.forward = _FastForward(model)
+    model._pcgmlm_fast = model.accepts_loss_kwargs = True
+    return model
+
+
+def logits_at(model: Any, inputs: dict[str, Tensor], where: Tensor) -> Tensor:
+    """The (N, vocab) logits at the flagged positions, from any masked LM, with its decoder run on those alone."""
+    if isinstance(model, PCGBertForMaskedLM):
+        return model(**inputs, logits_at=where, return_dict=True).logits
+    decoder = model.get_output_embeddings()
+    select = lambda _, args: (args[0][where][None], *args[1:]) if args[0].shape[:2] == where.shape else None  # noqa: E731
+    handle = None if decoder is None else decoder.register_forward_pre_hook(select)
+    try:
+        logits = model(**inputs, return_dict=True).logits
+    finally:
+        if handle:
+            handle.remove()
+    return logits[where] if logits.shape[:2] == where.shape and not where.all() else logits.flatten(0, 1)
