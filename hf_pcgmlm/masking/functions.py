@@ -53,7 +53,9 @@ def apply_mlm_mask(
     picked, draws = np.asarray(mask_positions).astype(bool), np.asarray(replace_probs)
     _check_shapes(token_ids=ids, mask_positions=picked, replace_probs=draws, random_tokens=random)
     mask_below = Recipe.mask_replace_prob
-    shown = np.select([draws < mask_below, draws < mask_below + Recipe.random_replace_prob], [mask_token_id, random], ids)
+    shown = np.select(
+        [draws < mask_below, draws < mask_below + Recipe.random_replace_prob], [mask_token_id, random], ids
+    )
     return {"masked_ids": np.where(picked, shown, ids), "labels": np.where(picked, ids, IGNORE)}
 
 

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from ..atomic import model_directory
 from .config import PCGBertConfig
+from .electra import ELECTRA_FIELDS
 from .loading import open_model
 from .names import complete_state_dict, modern_name
 from .plain import BertEncoder, BertForMLM
@@ -28,7 +29,7 @@ _LAYER_PARTS = (
     "output.dense",
     "output.LayerNorm",
 )
-_OURS_ONLY = ("model_type", "auto_map", "init_seed", "pcgmlm_format", "architectures")
+_OURS_ONLY = ("model_type", "auto_map", "init_seed", "architectures", *ELECTRA_FIELDS)
 
 
 def hf_bert_encoder_sd(sd: Mapping[str, Tensor], n_layers: int) -> dict[str, Tensor]:
@@ -97,4 +98,6 @@ def load_bert(dir: str | os.PathLike[str]) -> BertForMLM:
 
 
 def stock_config(config: PCGBertConfig) -> Any:
-    return transformers.BertConfig(**{k: v for k, v in config.to_dict().items() if k not in _OURS_ONLY})
+    return transformers.BertConfig(
+        **{k: v for k, v in config.to_dict().items() if k not in _OURS_ONLY and not k.startswith("pcgmlm")}
+    )

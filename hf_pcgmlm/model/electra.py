@@ -19,6 +19,7 @@ from .linear import project
 from .loss import at_least_float32, cross_entropy, denominator
 from .pretrained import PCGBertModel, PCGBertPreTrainedModel
 
+ELECTRA_FIELDS = ("generator_size", "discriminator_weight", "sample_seed")
 _SAMPLE_BLOCK = 128
 
 
@@ -41,7 +42,9 @@ def generator_config(config: PCGBertConfig) -> PCGBertConfig:
         raise ValueError(f"generator_size must lie above 0 and at most at 1, got {config.generator_size}")
     small = copy.deepcopy(config)
     small.num_attention_heads = max(1, round(config.num_attention_heads * config.generator_size))
-    small.hidden_size = small.num_attention_heads * max(1, round(config.hidden_size * config.generator_size / small.num_attention_heads))
+    small.hidden_size = small.num_attention_heads * max(
+        1, round(config.hidden_size * config.generator_size / small.num_attention_heads)
+    )
     small.intermediate_size = max(1, round(config.intermediate_size * config.generator_size))
     return small
 
@@ -106,7 +109,7 @@ class PCGElectraForPreTraining(PCGBertPreTrainedModel):
     def __init__(self, config: PCGBertConfig) -> None:
         super().__init__(config)
         seed = torch.initial_seed() if config.init_seed is None else config.init_seed
-        for name, default in (("generator_size", 0.25), ("discriminator_weight", 50.0), ("sample_seed", seed)):
+        for name, default in zip(ELECTRA_FIELDS, (0.25, 50.0, seed), strict=True):
             setattr(config, name, getattr(config, name, default))
         self.bert = PCGBertModel(config, add_pooling_layer=False)
         self.discriminator_predictions = DiscriminatorHead(config)
@@ -154,12 +157,16 @@ class PCGElectraForPreTraining(PCGBertPreTrainedModel):
         proposals = self.generator.predictions(proposal.tokens)
         mlm_loss = cross_entropy(proposals, proposal.select(labels), num_items_in_batch)
 
-        corrupted = input_ids.masked_scatter(picked, sample(proposals, input_ids, labels, real, self.config.sample_seed))
+        corrupted = input_ids.masked_scatter(
+            picked, sample(proposals, input_ids, labels, real, self.config.sample_seed)
+        )
         replaced = picked & (corrupted != labels)
         encoded = self._encode(Inputs(corrupted, attention_mask, token_type_ids, position_ids), kwargs)
         logits = encoded.layout.unpack(self.discriminator_predictions(encoded.tokens))[..., 0]
         exact = at_least_float32(logits)
-        summed = F.binary_cross_entropy_with_logits(exact, replaced.to(exact.dtype), real.to(exact.dtype), reduction="sum")
+        summed = F.binary_cross_entropy_with_logits(
+            exact, replaced.to(exact.dtype), real.to(exact.dtype), reduction="sum"
+        )
         binary_loss = summed / denominator(num_tokens_in_batch, real.sum(), logits.device)
         if num_tokens_in_batch is None and num_items_in_batch is not None:
             binary_loss = binary_loss * picked.sum() / denominator(num_items_in_batch, 0, logits.device)

@@ -43,7 +43,9 @@ def _check_range(name: str, values: np.ndarray, limit: int, setting: str) -> Non
         raise ValueError(f"{name} holds {bad}, but the model's {setting} is {limit} (0 to {limit - 1})")
 
 
-def lay_out(inputs: Inputs, config: Any, wanted: Tensor | None, labels: Tensor | None, only: bool, dense: bool) -> Layout:
+def lay_out(
+    inputs: Inputs, config: Any, wanted: Tensor | None, labels: Tensor | None, only: bool, dense: bool
+) -> Layout:
     """Check the inputs, and find the positions to work on. `dense` keeps the padding; see `encode` for the rest."""
     if inputs.position_ids is None and inputs.shape[1] > config.max_position_embeddings:
         raise ValueError(

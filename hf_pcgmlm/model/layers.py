@@ -53,18 +53,28 @@ class SelfAttention(nn.Module):
         self.value = nn.Linear(config.hidden_size, config.hidden_size)
         self.dropout = nn.Dropout(config.attention_probs_dropout_prob)
 
-    def forward(self, hidden: Tensor, asking: Tensor | None, layout: Layout, weigh: bool) -> tuple[Tensor, Tensor | None]:
+    def forward(
+        self, hidden: Tensor, asking: Tensor | None, layout: Layout, weigh: bool
+    ) -> tuple[Tensor, Tensor | None]:
         """Each token's context, or only that of the `asking` ones; and the attention weights if `weigh`."""
         if asking is None:
             grid, (query, key, value) = layout.keys, project_all([self.query, self.key, self.value], hidden)
         else:
             assert layout.queries is not None
-            grid, query, (key, value) = layout.queries, project(self.query, asking), project_all([self.key, self.value], hidden)
-        buckets = zip(grid.spread(query), layout.keys.spread(key), layout.keys.spread(value), layout.visible, strict=True)
+            grid, query, (key, value) = (
+                layout.queries,
+                project(self.query, asking),
+                project_all([self.key, self.value], hidden),
+            )
+        buckets = zip(
+            grid.spread(query), layout.keys.spread(key), layout.keys.spread(value), layout.visible, strict=True
+        )
         results = [self._attend(*bucket, weigh) for bucket in buckets]
         return grid.collect([context for context, _ in results]), results[0][1]
 
-    def _attend(self, q: Tensor, k: Tensor, v: Tensor, visible: Tensor | None, weigh: bool) -> tuple[Tensor, Tensor | None]:
+    def _attend(
+        self, q: Tensor, k: Tensor, v: Tensor, visible: Tensor | None, weigh: bool
+    ) -> tuple[Tensor, Tensor | None]:
         q, k, v = (x.unflatten(-1, (self.heads, -1)).transpose(1, 2) for x in (q, k, v))  # (rows, heads, T, D / heads)
         bias = visible
         if visible is not None:
@@ -121,7 +131,9 @@ class PCGBertLayer(GradientCheckpointingLayer):
         self.intermediate = Intermediate(config)
         self.output = AddAndNorm(config, config.intermediate_size)
 
-    def forward(self, hidden: Tensor, layout: Layout, prune: bool = False, weigh: bool = False) -> tuple[Tensor, Tensor | None]:
+    def forward(
+        self, hidden: Tensor, layout: Layout, prune: bool = False, weigh: bool = False
+    ) -> tuple[Tensor, Tensor | None]:
         """With `prune`, only the wanted tokens come out."""
         hidden, weights = self.attention(hidden, layout, prune, weigh)
         return self.output(self.intermediate(hidden), hidden), weights

@@ -19,7 +19,7 @@ from .config import PCGBertConfig, check_format
 MAX_PARAMETERS = 20_000_000_000
 MAX_LAYERS = 1024
 MAX_CONFIG_BYTES = 1 << 24
-_TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "vocab.txt", "vocab.json", "*.model")
+_TOKENIZER_FILES = ("tokenizer.json", "vocab.txt", "vocab.json", "*.model")
 
 Source = str | os.PathLike[str]
 
@@ -67,12 +67,14 @@ def check_size(config: Any, model_class: Any, source: object) -> int:
     return count
 
 
-def open_config(source: Source, hub: dict[str, Any] | None = None, ours: bool = True) -> Any:
-    """A model's config; a stock BERT's comes as a `PCGBertConfig` if `ours` and where that can honour it."""
+def open_config(source: Source, hub: dict[str, Any] | None = None) -> Any:
+    """A model's config; a stock BERT's comes as a `PCGBertConfig` where that can honour it."""
     if Path(source).is_dir() and not Path(source, "config.json").is_file():
         raise FileNotFoundError(f"{source} has no config.json, so it is not a model directory")
-    with _finding(source):
-        path = Path(source, "config.json") if Path(source).is_file() else Path(cached_file(source, "config.json", **hub or {}))
+    path = Path(source)
+    if not (path.is_file() and path.suffix == ".json"):
+        with _finding(source):
+            path = Path(cached_file(source, "config.json", **hub or {}))
     settings = read_json(path)
     check_format(settings, path)
     for name in ("num_hidden_layers", "n_layers", "num_layers", "num_labels"):  # some configs make lists this long
@@ -80,7 +82,7 @@ def open_config(source: Source, hub: dict[str, Any] | None = None, ours: bool = 
         if isinstance(settings.get(name), int) and settings[name] > limit:
             raise ValueError(f"{path} asks for {name}={settings[name]:,}; the limit is {limit:,}")
     try:
-        if ours and settings.get("model_type") == "bert":
+        if settings.get("model_type") == "bert":
             try:
                 return PCGBertConfig(**settings)
             except ValueError:
@@ -178,9 +180,12 @@ def open_model(
     return model
 
 
+def has_tokenizer(source: Source) -> bool:
+    return not Path(source).is_dir() or any(any(Path(source).glob(pattern)) for pattern in _TOKENIZER_FILES)
+
+
 def open_tokenizer(source: Source, hub: dict[str, Any] | None = None) -> Any:
-    folder = Path(source)
-    if folder.is_dir() and not any(any(folder.glob(pattern)) for pattern in _TOKENIZER_FILES):
+    if not has_tokenizer(source):
         raise FileNotFoundError(f"{source} holds no tokenizer (no tokenizer.json or vocabulary file)")
     with _finding(source):
         try:
@@ -188,12 +193,16 @@ def open_tokenizer(source: Source, hub: dict[str, Any] | None = None) -> Any:
         except OSError:
             raise
         except Exception as error:  # `tokenizers` raises bare Exceptions
-            raise ValueError(f"the tokenizer files of {source} (tokenizer.json, ...) cannot be read: {error}") from error
+            raise ValueError(
+                f"the tokenizer files of {source} (tokenizer.json, ...) cannot be read: {error}"
+            ) from error
 
 
-def check_fit(tokenizer: Any, config: Any, padding: int = 128) -> None:
-    """Refuse a tokenizer of another size than the model's table, which may be padded by under `padding` rows."""
-    if not 0 <= config.vocab_size - len(tokenizer) < padding:
+def check_fit(tokenizer: Any, config: Any, own: bool = True) -> None:
+    """Refuse a tokenizer of another size than the word table. The model's `own` may leave a round table's end unused."""
+    size = config.vocab_size
+    spare = max(size // 100, min(size & -size, 128) - 1) if own else 0
+    if not 0 <= size - len(tokenizer) <= spare:
         raise ValueError(
             f"the tokenizer has {len(tokenizer)} tokens, but the model's vocabulary has {config.vocab_size}; "
             "use the model's own tokenizer, or resize_token_embeddings first"

@@ -33,7 +33,9 @@ class _DecoderLoss(torch.autograd.Function):
     """Gradients are computed along with the loss, while a chunk's logits exist, and only scaled in `backward`."""
 
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, table: Tensor, bias: Tensor, labels: Tensor, count: Tensor, low: torch.dtype) -> Tensor:
+    def forward(
+        ctx: Any, hidden: Tensor, table: Tensor, bias: Tensor, labels: Tensor, count: Tensor, low: torch.dtype
+    ) -> Tensor:
         exact = torch.promote_types(table.dtype, torch.float32)
         wants_table = ctx.needs_input_grad[1]
         scale = count.to(exact).reciprocal()

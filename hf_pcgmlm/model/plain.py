@@ -79,7 +79,11 @@ class BertForMLM(nn.Module):
         self.register_load_state_dict_pre_hook(complete_state_dict)
 
     def forward(
-        self, ids: Array, token_type_ids: Array | None = None, attn_mask: Array | None = None, labels: Array | None = None
+        self,
+        ids: Array,
+        token_type_ids: Array | None = None,
+        attn_mask: Array | None = None,
+        labels: Array | None = None,
     ) -> tuple[Tensor, Tensor | None]:
         """The (B, T, vocab) logits, and the loss where there are labels."""
         targets = _tensor(labels, self)

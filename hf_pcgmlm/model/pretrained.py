@@ -25,8 +25,12 @@ class PCGBertPreTrainedModel(PreTrainedModel):
     supports_gradient_checkpointing = True
     _supports_sdpa = True
     _no_split_modules = ["PCGBertLayer"]
-    # Parts of a stock pretraining checkpoint that a model may have no use for.
-    _keys_to_ignore_on_load_unexpected = [r"embeddings\.position_ids", r"^cls\.", r"pooler\."]
+    # Parts of a pretraining checkpoint that a model may have no use for.
+    _keys_to_ignore_on_load_unexpected = [
+        r"embeddings\.position_ids",
+        r"pooler\.",
+        r"^(cls|generator|discriminator_predictions)\.",
+    ]
 
     def __init__(self, config: PCGBertConfig) -> None:
         check_config(config)
@@ -39,7 +43,9 @@ class PCGBertPreTrainedModel(PreTrainedModel):
         owner = self.base_model  # a head goes on in the encoder's stream
         if "_init_rng" not in vars(owner):
             seed = self.config.init_seed
-            owner._init_rng = PCG32(int(torch.randint(2**62, (), device="cpu")) if seed is None else seed).substream("init")
+            owner._init_rng = PCG32(int(torch.randint(2**62, (), device="cpu")) if seed is None else seed).substream(
+                "init"
+            )
         initialize(module, owner._init_rng, self.config.initializer_range)
 
     def get_input_embeddings(self) -> nn.Embedding:
@@ -74,7 +80,9 @@ class PCGBertPreTrainedModel(PreTrainedModel):
                 raise ValueError(f"PCGBert is an encoder and does not take {name}")
         states, weights = self._asked("output_hidden_states", options), self._asked("output_attentions", options)
         sparse = sparse and not (states or weights)  # a loss on those alone would leave the gradient sparse
-        return self.base_model.encode(inputs, wanted, labels, only=only, hidden_states=states, attentions=weights, sparse=sparse)
+        return self.base_model.encode(
+            inputs, wanted, labels, only=only, hidden_states=states, attentions=weights, sparse=sparse
+        )
 
     def _output(self, kind: type, encoded: Encoded, options: dict[str, Any], **values: Any) -> Any:
         output = kind(hidden_states=encoded.hidden_states, attentions=encoded.attentions, **values)
@@ -165,7 +173,9 @@ class PCGBertForMaskedLM(PCGBertPreTrainedModel):
         elif self.training if skip_logits is None else skip_logits:
             tied = is_plain(head.decoder) and head.decoder.weight is self.get_input_embeddings().weight
             encoded = self._encode(inputs, kwargs, labels != IGNORE, labels, only=True, sparse=tied)
-            loss = decoder_loss(head.transform(encoded.tokens), head.decoder, encoded.select(labels), num_items_in_batch)
+            loss = decoder_loss(
+                head.transform(encoded.tokens), head.decoder, encoded.select(labels), num_items_in_batch
+            )
         else:
             encoded = self._encode(inputs, kwargs, labels != IGNORE, labels)
             logits = self.cls(encoded.padded())

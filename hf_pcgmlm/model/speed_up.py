@@ -55,7 +55,9 @@ class _FastForward:
         else:
             inner = type(model).forward(model, **kwargs, return_dict=True)
             logits, loss = inner.logits, cross_entropy(inner.logits, labels, total)
-        output = MaskedLMOutput(loss=loss, logits=logits, hidden_states=inner.hidden_states, attentions=inner.attentions)
+        output = MaskedLMOutput(
+            loss=loss, logits=logits, hidden_states=inner.hidden_states, attentions=inner.attentions
+        )
         return output if (model.config.return_dict if as_dict is None else as_dict) else output.to_tuple()
 
 

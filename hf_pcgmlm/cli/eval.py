@@ -1,0 +1,23 @@
+from collections.abc import Iterator
+from typing import Any
+
+from ..data.reading.documents import describe
+from ..training.evaluation import EVAL_SETTINGS, evaluate_mlm
+from .flags import Parser
+from .output import metric_lines
+
+
+def configure(parser: Parser) -> None:
+    parser.add_argument("model", help="A directory, or a name on the Hub.")
+    parser.add_argument("files", nargs="+", help="Files, folders, globs or save_to_disk directories.")
+    parser.add_settings(*EVAL_SETTINGS)
+
+
+def run(options: dict[str, Any]) -> dict[str, Any]:
+    return evaluate_mlm(**options)
+
+
+def lines(result: dict[str, Any]) -> Iterator[str]:
+    yield from metric_lines(result)
+    yield f"From {result['documents']:,} documents in {result['rows']:,} rows; skipped {describe(result['skipped'])}"
+    yield from (f"warning: {warning}" for warning in result["warnings"])

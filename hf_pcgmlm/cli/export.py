@@ -1,0 +1,19 @@
+from typing import Any
+
+from ..display import printable
+from ..training.export import export
+from .flags import Parser
+
+
+def configure(parser: Parser) -> None:
+    parser.add_argument("model", help="A masked LM, an encoder or a classifier.")
+    parser.add_argument("directory", help="Where to write it.")
+    parser.add_argument("--overwrite", action="store_true", help="Replace a model that is there.")
+
+
+def run(options: dict[str, Any]) -> dict[str, Any]:
+    return {"architecture": export(**options), "directory": options["directory"]}
+
+
+def lines(result: dict[str, Any]) -> list[str]:
+    return [f"Wrote a stock {result['architecture']} to {printable(result['directory'])}"]

@@ -1,0 +1,24 @@
+from collections.abc import Iterator
+from typing import Any
+
+from ..display import printable
+from ..training.inference import fill_mask
+from ..training.models import open_masked_lm
+from .flags import Parser
+
+
+def configure(parser: Parser) -> None:
+    parser.add_argument("model", help="A directory, or a name on the Hub.")
+    parser.add_argument("text", help="A text with one or more [MASK].")
+    parser.add_argument("--top_k", "--top-k", type=int, default=5, help="Candidates for each mask. By default 5.")
+
+
+def run(options: dict[str, Any]) -> dict[str, Any]:
+    model, tokenizer = open_masked_lm(options["model"])
+    return {"text": options["text"], "masks": fill_mask(model, tokenizer, options["text"], options["top_k"])}
+
+
+def lines(result: dict[str, Any]) -> Iterator[str]:
+    for place, candidates in enumerate(result["masks"], 1):
+        yield f"mask {place}"
+        yield from (f"  {c['probability']:6.1%}  {printable(c['token'])}" for c in candidates)

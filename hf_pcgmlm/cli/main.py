@@ -1,0 +1,60 @@
+"""`pcgmlm COMMAND`. Results go to stdout, all else to stderr; a user's mistake is one message and exit status 2."""
+
+import argparse
+import importlib
+import os
+import sys
+from collections.abc import Sequence
+from contextlib import redirect_stdout
+
+import torch
+
+from .. import __version__
+from ..display import json_text, printable
+from .flags import Parser
+
+COMMANDS = {
+    "train": "pretrain on text; without arguments, a small model on built-in English",
+    "fill": "the likeliest tokens for each mask in a text",
+    "mask": "show what the collator does to a text or a file",
+    "eval": "loss, perplexity and accuracy on fixed masks",
+    "score": "pseudo-log-likelihood of a text, or of each document in a file",
+    "finetune": "train a sequence or token classifier",
+    "export": "write a stock bert directory",
+}
+
+
+def _run(argv: list[str]) -> None:
+    listing = "commands:\n" + "\n".join(f"  {name:<10}{text}" for name, text in COMMANDS.items())
+    top = Parser(prog="pcgmlm", epilog=listing, formatter_class=argparse.RawDescriptionHelpFormatter)
+    top.add_argument("--version", action="version", version=__version__)
+    top.add_argument("command", choices=COMMANDS, metavar="COMMAND", help="see `pcgmlm COMMAND --help`")
+    name = top.parse_args(argv[:1] or ["--help"]).command
+    command = importlib.import_module(f".{name}", __package__)  # Trainer is imported only where it is used
+    parser = Parser(prog=f"pcgmlm {name}", description=COMMANDS[name])
+    parser.add_argument("--json", action="store_true", help="Print the result as JSON.")
+    command.configure(parser)
+    options = parser.options(argv[1:])
+    as_json = options.pop("json")
+    with redirect_stdout(sys.stderr):  # Trainer logs with `print`
+        result = command.run(options)
+    if int(os.environ.get("RANK", 0)) == 0:
+        print(json_text(result) if as_json else "\n".join(command.lines(result)), flush=True)
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        torch.distributed.destroy_process_group()
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    try:
+        _run(list(sys.argv[1:] if argv is None else argv))
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:  # `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except (ValueError, OSError, ImportError) as error:  # ImportError: a flag that needs a package
+        if os.environ.get("PCGMLM_DEBUG"):
+            raise
+        print(f"pcgmlm: error: {printable(' '.join(str(error).splitlines()))}", file=sys.stderr)
+        return 2
+    return 0

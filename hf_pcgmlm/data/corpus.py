@@ -1,0 +1,241 @@
+"""From sources to a tokenizer and rows on disk, in memory that does not grow with the text, and cached."""
+
+import hashlib
+import json
+import shutil
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import asdict, dataclass
+from itertools import compress
+from pathlib import Path
+from typing import Any
+
+import datasets
+import numpy as np
+import pyarrow as pa
+import tokenizers
+from filelock import FileLock
+from tqdm.auto import tqdm
+from transformers import AutoTokenizer
+
+from ..atomic import publish
+from .holdout import Survey, choose
+from .packing import Packer, passages
+from .reading.documents import Document, Tally, describe, names_of, read_documents
+from .reading.options import ReadOptions
+from .reading.sources import Part
+from .wordpiece import train_wordpiece
+
+SAMPLE_CHARS = 1 << 24  # how much text trains a tokenizer, and how much of a stream is looked at beforehand
+_CACHE_FORMAT = 1
+_MANY_UNKNOWN = 0.05
+_SCHEMA = pa.schema({"input_ids": pa.list_(pa.int32()), "mask_key": pa.int64()})
+
+
+@dataclass(frozen=True)
+class Preparation:
+    """All that decides the rows, besides the text and a given tokenizer."""
+
+    read: ReadOptions
+    length: int
+    line_by_line: bool = False
+    held_out_share: float = 0.05
+    streaming: bool = False
+    vocab_size: int = 0  # of the tokenizer to train where none is given
+    lower_case: bool = True
+    sentinels: int = 0
+
+    def passages(self, parts: Sequence[Part], tally: Tally | None = None) -> Iterator[Document]:
+        return passages(read_documents(parts, self.read.text_column, tally or Tally()))
+
+    def surveyed(self, parts: Sequence[Part], tally: Tally | None = None) -> Iterator[Document]:
+        """The passages that are prepared ahead: all, or the head of a stream."""
+        size = 0
+        for passage in self.passages(parts, tally):
+            yield passage
+            if self.streaming and (size := size + len(passage)) >= SAMPLE_CHARS:
+                return
+
+
+class Corpus:
+    """A prepared corpus in the cache."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.summary: dict[str, Any] = json.loads((folder / "summary.json").read_text())
+        self.token_counts = np.load(folder / "counts.npy")
+        self.held_out = np.load(folder / "held_out.npy")
+
+    def rows(self, split: str) -> datasets.Dataset | None:
+        path = self.folder / f"{split}.arrow"
+        return datasets.Dataset.from_file(str(path)) if self.summary[f"{split}_rows"] else None
+
+    def trained_tokenizer(self) -> Any:
+        return AutoTokenizer.from_pretrained(self.folder / "tokenizer")
+
+
+def write_rows(packer: Packer, documents: Iterable[Document], path: Path, fingerprint: Any) -> int:
+    """Pack documents into an Arrow file. The rows and their keys are those of `numbered_rows`."""
+    count, ids, lengths = 0, hashlib.sha256(), hashlib.sha256()
+    with pa.OSFile(str(path), "wb") as file, pa.ipc.new_stream(file, _SCHEMA) as writer:
+        for rows in packer.pack(documents):
+            column = pa.ListArray.from_arrays(rows.offsets.astype(np.int32), rows.ids)
+            writer.write_batch(pa.record_batch([column, np.arange(count, count + len(column))], schema=_SCHEMA))
+            count += len(column)
+            ids.update(rows.ids.astype("<i4").tobytes())
+            lengths.update(np.diff(rows.offsets).astype("<i4").tobytes())
+    fingerprint.update(ids.digest() + lengths.digest())
+    return count
+
+
+def _progress(passages: Iterable[Document], what: str, total: int | None = None) -> Iterator[Document]:
+    with tqdm(desc=what, total=total, unit=" chars", unit_scale=True, delay=1, leave=False) as bar:
+        for passage in passages:
+            bar.update(len(passage))
+            yield passage
+
+
+def _tokenizer_digest(tokenizer: Any) -> str:
+    if tokenizer is None:
+        return "trained"
+    backend = getattr(tokenizer, "backend_tokenizer", None)
+    state = (
+        backend.to_str()
+        if backend
+        else repr((type(tokenizer), sorted(tokenizer.get_vocab().items()), tokenizer.init_kwargs))
+    )
+    return hashlib.sha256((state + repr(tokenizer.special_tokens_map)).encode()).hexdigest()
+
+
+def _cache_key(train: Sequence[Part], validation: Sequence[Part], tokenizer: Any, plan: Preparation) -> str:
+    key = hashlib.sha256(
+        repr((_CACHE_FORMAT, tokenizers.__version__, asdict(plan), _tokenizer_digest(tokenizer))).encode()
+    )
+    for parts in (train, validation):
+        contents = plan.surveyed(parts) if plan.streaming and parts else (part.digest() for part in parts)
+        for content in contents:
+            key.update(repr(content).encode())
+        key.update(b"|")
+    return key.hexdigest()[:32]
+
+
+def _train_tokenizer(texts: Iterable[Document], total: int, plan: Preparation) -> Any:
+    """On an even sample of the text, where there is more than `SAMPLE_CHARS` of it."""
+    sample, seen, taken = [], 0, 0
+    for text in _progress(texts, "Sampling for the tokenizer", total):
+        if not isinstance(text, str):
+            raise ValueError(
+                "the rows are token ids, so no tokenizer can be trained; name theirs with --tokenizer_name"
+            )
+        if taken * total <= seen * SAMPLE_CHARS:
+            sample.append(text)
+            taken += len(text)
+        seen += len(text)
+    extra = ["</s>", *(f"<extra_id_{i}>" for i in range(plan.sentinels))] if plan.sentinels else []
+    tokenizer = train_wordpiece(sample, plan.vocab_size, plan.lower_case, extra)
+    if plan.sentinels:
+        tokenizer.eos_token = "</s>"
+    return tokenizer
+
+
+def _build(train: Sequence[Part], validation: Sequence[Part], tokenizer: Any, plan: Preparation, folder: Path) -> None:
+    tally, held_tally = Tally(), Tally()
+    survey = Survey.of(_progress(plan.surveyed(train, tally), "Reading"))
+    if validation:
+        held_out = np.unique(Survey.of(plan.surveyed(validation, held_tally)).hashes)
+    else:
+        held_out = choose(survey, plan.held_out_share)
+    is_held = np.isin(survey.hashes, held_out)
+    if is_held.all():
+        raise ValueError(f"all of {names_of(train)} is also in the validation text; give other text, or none")
+    if validation:
+        tally.skipped["also in the validation text"] = int(is_held.sum())
+    total = int(survey.sizes[~is_held].sum(dtype=np.int64))
+
+    if tokenizer is None:
+        tokenizer = _train_tokenizer(compress(plan.surveyed(train), ~is_held), total, plan)
+        tokenizer.save_pretrained(folder / "tokenizer")
+    fingerprint = hashlib.sha256()
+    packer, held_packer = (Packer(tokenizer, plan.length, plan.line_by_line) for _ in range(2))
+    kept = _progress(compress(plan.surveyed(train), ~is_held), "Tokenizing", total)
+    train_rows = write_rows(packer, kept, folder / "train.arrow", fingerprint)
+    if not train_rows:
+        raise ValueError(f"{names_of(train)} gives no token with this tokenizer")
+    held = plan.surveyed(validation) if validation else compress(plan.surveyed(train), is_held)
+    validation_rows = write_rows(held_packer, held, folder / "validation.arrow", fingerprint)
+
+    tally.skipped["without any token"] = packer.without_tokens + held_packer.without_tokens
+    counts = packer.counts + held_packer.counts
+    summary = {
+        "documents": tally.documents + held_tally.documents,
+        "text_columns": sorted(tally.columns | held_tally.columns),
+        "skipped": dict(tally.skipped + held_tally.skipped),
+        "tokens": int(counts.sum()),
+        "train_tokens": int(packer.counts.sum()),
+        "validation_tokens": int(held_packer.counts.sum()),
+        "train_rows": train_rows,
+        "validation_rows": validation_rows,
+        "vocab_size": len(tokenizer),
+        "unknown_share": unknown_share(counts, tokenizer),
+        "head_of_stream_only": bool(plan.streaming and survey.sizes.sum(dtype=np.int64) >= SAMPLE_CHARS),
+        "fingerprint": fingerprint.hexdigest()[:32],
+    }
+    summary["warnings"] = tokenizer_warnings(summary["unknown_share"])
+    if not validation_rows and plan.held_out_share:
+        summary["warnings"].append(
+            "there is too little text to hold any out: all of it trains, and nothing is evaluated"
+        )
+    (folder / "summary.json").write_text(json.dumps(summary))
+    np.save(folder / "counts.npy", packer.counts)
+    np.save(folder / "held_out.npy", held_out)
+
+
+def unknown_share(counts: np.ndarray, tokenizer: Any) -> float:
+    unknown = tokenizer.unk_token_id
+    return 0.0 if unknown is None else float(counts[unknown] / max(1, counts.sum()))
+
+
+def tokenizer_warnings(share: float) -> list[str]:
+    message = (
+        f"{share:.1%} of the tokens are unknown to the tokenizer, which does not suit this text; use or train another"
+    )
+    return [message] if share > _MANY_UNKNOWN else []
+
+
+def prepare(
+    train: Sequence[Part],
+    validation: Sequence[Part],
+    tokenizer: Any,
+    plan: Preparation,
+    cache_dir: str | None = None,
+    overwrite: bool = False,
+) -> Corpus:
+    """The cache is keyed by the files' content, so a changed file is never served from it."""
+    key = _cache_key(train, validation, tokenizer, plan)
+    folder = Path(cache_dir or datasets.config.HF_DATASETS_CACHE, "pcgmlm", key).absolute()
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(folder.with_suffix(".lock")):
+        if overwrite or not folder.exists():
+            staged = folder.with_suffix(".partial")
+            shutil.rmtree(staged, ignore_errors=True)
+            staged.mkdir()
+            try:
+                _build(train, validation, tokenizer, plan, staged)
+                if _cache_key(train, validation, tokenizer, plan) != key:
+                    raise ValueError(f"{names_of([*train, *validation])} changed while it was being read; run again")
+                publish(staged, folder)
+            finally:
+                shutil.rmtree(staged, ignore_errors=True)
+        return Corpus(folder)
+
+
+def summary_lines(summary: dict[str, Any]) -> list[str]:
+    scope = " (the head of the stream)" if summary["head_of_stream_only"] else ""
+    return [
+        f"documents    {summary['documents']:,}{scope}, from {', '.join(map(repr, summary['text_columns']))}",
+        f"skipped      {describe(summary['skipped'])}",
+        f"tokens       {summary['train_tokens']:,} to train on, {summary['validation_tokens']:,} held out",
+        f"rows         {summary['train_rows']:,} to train on, {summary['validation_rows']:,} held out",
+        f"unknown      {summary['unknown_share']:.2%} of tokens, in a vocabulary of {summary['vocab_size']:,}",
+        f"fingerprint  {summary['fingerprint']}",
+        *(f"warning: {warning}" for warning in summary["warnings"]),
+    ]

@@ -1,0 +1,139 @@
+"""Labelled examples for a classifier, from any source that the reader takes."""
+
+import json
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from .reading.columns import cell, column_names, find_column, text_column
+from .reading.documents import Tally, as_text, check_not_empty, is_null, sampled
+from .reading.options import Record, plain_name
+from .reading.sources import Part
+
+TOKENS = "token_classification"
+SINGLE, MULTI, REGRESSION = "single_label_classification", "multi_label_classification", "regression"
+PROBLEMS = (SINGLE, MULTI, REGRESSION, TOKENS)
+_LABEL_NAMES = ("label", "labels", "tags", "nertags", "target", "class", "category", "sentiment", "score")
+
+
+@dataclass
+class Example:
+    where: str
+    text: str | list[str]  # words, for token classification
+    pair: str | None
+    label: str | list[str]
+
+
+def _label_column(sample: Sequence[Record], wanted: str | None, part: Part) -> str:
+    if wanted:
+        return find_column(sample, wanted, part, "--label_column")
+    names = column_names(sample)
+    for usual in (_LABEL_NAMES[:2], _LABEL_NAMES):
+        if len(found := [name for name in names if plain_name(name) in usual]) == 1:
+            return found[0]
+    raise ValueError(f"cannot tell which column of {part} holds the labels; choose one of {names} with --label_column")
+
+
+def _split_lines(records: Iterator[Record]) -> Iterator[Record]:
+    """A plain text file has a label, a blank and the text on each line."""
+    for record in records:
+        words = record.values["text"].split(maxsplit=1)
+        yield Record(record.number, dict(zip(("label", "text"), words, strict=False)))
+
+
+def _name(value: Any, part: Part, record: Record) -> str:
+    return as_text(int(value) if isinstance(value, float) and value.is_integer() else value, part, record)
+
+
+def _label(value: Any, part: Part, record: Record) -> str | list[str]:
+    if isinstance(value, str) and value.startswith("[") and value.endswith("]"):  # a list in a table's cell
+        try:
+            value = json.loads(value if '"' in value else value.replace("'", '"'))
+        except ValueError:
+            return value
+    return [_name(item, part, record) for item in value] if isinstance(value, list) else _name(value, part, record)
+
+
+def read_examples(
+    parts: Sequence[Part], text: str | None, pair: str | None, label: str | None, tally: Tally
+) -> list[Example]:
+    """`text`, `pair` and `label` name columns; None finds the text and the label."""
+    examples = []
+    for part in parts:
+        sample, records = sampled(part, tally)
+        if not sample:
+            continue
+        if getattr(part, "format", None) == "text":
+            sample, records = list(_split_lines(iter(sample))), _split_lines(records)
+        label_at = _label_column(sample, label, part)
+        pair_at = pair and find_column(sample, pair, part, "--text_pair_column")
+        others = [Record(n, {k: v for k, v in values.items() if k not in (label_at, pair_at)}) for n, values in sample]
+        words = next((name for name in column_names(others) if plain_name(name) in ("tokens", "words")), None)
+        listed = any(isinstance(record.values.get(label_at), list) for record in sample)
+        text_at = words if words and listed and not text else text_column(others, text, part)
+        tally.columns.add(text_at)
+        for record in records:
+            body, tag = cell(record.values, text_at), cell(record.values, label_at)
+            if not is_null(body):
+                body = (
+                    [as_text(w, part, record) for w in body] if isinstance(body, list) else as_text(body, part, record)
+                )
+            if is_null(body) or not body:
+                tally.skipped["empty"] += 1
+            elif is_null(tag) or (tag := _label(tag, part, record)) == "":
+                tally.skipped["without a label"] += 1
+            else:
+                second = as_text(cell(record.values, pair_at) or "", part, record) if pair_at else None
+                examples.append(Example(part.where(record), body, second, tag))
+                tally.documents += 1
+    check_not_empty(parts, tally)
+    return examples
+
+
+def as_number(label: Any) -> float | None:
+    """A decimal comma is read as a point, unless three digits follow it and it might group thousands."""
+    if not isinstance(label, str):
+        return None
+    whole, comma, fraction = label.partition(",")
+    try:
+        value = float(f"{whole}.{fraction}" if comma and (len(fraction) != 3 or whole in ("0", "-0")) else label)
+    except ValueError:
+        return None
+    return value if math.isfinite(value) else None
+
+
+def find_problem(examples: Sequence[Example], asked: str | None) -> str:
+    """Tell the task from the data where it is not named, and check that every example suits it."""
+    numbers = [as_number(example.label) for example in examples]
+    if asked:
+        problem = asked
+    elif isinstance(examples[0].text, list):
+        problem = TOKENS
+    elif any(isinstance(example.label, list) for example in examples):
+        problem = MULTI
+    else:
+        fractions = sum(value is not None and not value.is_integer() for value in numbers)
+        problem = REGRESSION if fractions and 2 * numbers.count(None) < len(numbers) else SINGLE
+    for example, value in zip(examples, numbers, strict=True):
+        if problem == MULTI and isinstance(example.label, str):
+            example.label = [
+                name.strip() for name in example.label.replace(";", ",").replace("|", ",").split(",") if name.strip()
+            ]
+        if (problem == TOKENS) != isinstance(example.text, list):
+            raise ValueError(f"{example.where}: {problem} needs {'a list of words' if problem == TOKENS else 'a text'}")
+        if problem == TOKENS and (isinstance(example.label, str) or len(example.label) != len(example.text)):
+            raise ValueError(f"{example.where}: {len(example.text)} words need as many labels, got {example.label!r}")
+        if (problem == REGRESSION and value is None) or (problem == SINGLE and isinstance(example.label, list)):
+            raise ValueError(f"{example.where}: {example.label!r} is no label for {problem}; see --problem_type")
+    if problem == MULTI and all(
+        set(e.label) <= {"0", "1"} and len(e.label) == len(examples[0].label) > 1 for e in examples
+    ):
+        for example in examples:  # one flag for each class
+            example.label = [str(place) for place, flag in enumerate(example.label) if flag == "1"]
+    return problem
+
+
+def label_names(examples: Sequence[Example]) -> list[str]:
+    names = {name for e in examples for name in ([e.label] if isinstance(e.label, str) else e.label)}
+    return sorted(names, key=lambda name: (as_number(name) is None, as_number(name) or 0, name))

@@ -1,0 +1,110 @@
+"""The one reader that every command shares: parts in, documents out, and a count of all that was skipped."""
+
+import math
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import chain
+from typing import Any
+
+from .columns import cell, text_column
+from .lines import too_long
+from .options import MAX_DOCUMENT_CHARS, Record
+from .sources import Part
+
+Document = str | list[int]
+_SAMPLE_RECORDS = 100
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+@dataclass
+class Tally:
+    """What one pass over the sources met."""
+
+    documents: int = 0
+    skipped: Counter[str] = field(default_factory=Counter)
+    columns: set[str] = field(default_factory=set)
+
+
+def sampled(part: Part, tally: Tally) -> tuple[list[Record], Iterator[Record]]:
+    """The first records that hold anything, to choose columns by, and then all of the records."""
+    records, sample = part.records(tally.skipped), []
+    for record in records:
+        if any(value is not None and (not isinstance(value, str) or value.strip()) for value in record.values.values()):
+            sample.append(record)
+        else:
+            tally.skipped["null" if None in record.values.values() else "empty"] += 1
+        if len(sample) == _SAMPLE_RECORDS:
+            break
+    return sample, chain(sample, records)
+
+
+def as_text(value: Any, part: Part, record: Record) -> str:
+    if isinstance(value, bytes):
+        value = value.decode("utf-8", "surrogateescape")
+    if not isinstance(value, str | int | float):
+        raise ValueError(f"{part.where(record)}: expected text, found a {type(value).__name__}; check --text_column")
+    text = str(value)
+    if len(text) > MAX_DOCUMENT_CHARS + 1:
+        raise too_long(part.where(record))
+    if not text.isascii() and _SURROGATE.search(text):
+        raise ValueError(f"{part.where(record)}: the text holds half of a character, which is not valid Unicode")
+    return (text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text).strip()
+
+
+def is_null(value: Any) -> bool:
+    return value is None or (isinstance(value, float) and math.isnan(value))
+
+
+def _ids(value: Any, part: Part, record: Record) -> list[int]:
+    if isinstance(value, str):  # a table's cell: "[101, 2023]" or "101 2023"
+        words = value.strip("[] \n").replace(",", " ").split()
+        value = [int(word) if word.isdecimal() else word for word in words]
+    if not isinstance(value, list) or not all(type(i) is int and abs(i) < 2**31 for i in value):
+        raise ValueError(f"{part.where(record)}: expected text or a list of token ids below 2**31; check --text_column")
+    mask = record.values.get("attention_mask")
+    if isinstance(mask, list) and len(mask) == len(value):
+        return [i for i, real in zip(value, mask, strict=True) if real]
+    return value
+
+
+def located_documents(
+    parts: Sequence[Part], wanted: str | None, tally: Tally
+) -> Iterator[tuple[Part, Record, Document]]:
+    for part in parts:
+        sample, records = sampled(part, tally)
+        if not sample:
+            continue
+        column = text_column(sample, wanted, part)
+        tally.columns.add(column)
+        holds_ids = column.lower() == "input_ids"
+        for record in records:
+            value = cell(record.values, column)
+            if is_null(value):
+                tally.skipped["null" if record.values else "empty"] += 1
+            elif document := (_ids if holds_ids or isinstance(value, list) else as_text)(value, part, record):
+                tally.documents += 1
+                yield part, record, document
+            else:
+                tally.skipped["empty"] += 1
+
+
+def read_documents(parts: Sequence[Part], wanted: str | None, tally: Tally) -> Iterator[Document]:
+    """Each document, as text without blanks at its ends, or as token ids. An error if there is none."""
+    yield from (document for _, _, document in located_documents(parts, wanted, tally))
+    check_not_empty(parts, tally)
+
+
+def check_not_empty(parts: Sequence[Part], tally: Tally) -> None:
+    if not tally.documents:
+        skipped = f" (skipped: {describe(tally.skipped)})" if +tally.skipped else ""
+        raise ValueError(f"{names_of(parts)} is empty: it holds no text{skipped}")
+
+
+def names_of(parts: Sequence[Part]) -> str:
+    return ", ".join(map(str, parts[:3])) + (f" and {len(parts) - 3} more" if len(parts) > 3 else "")
+
+
+def describe(skipped: dict[str, int]) -> str:
+    return ", ".join(f"{count:,} {reason}" for reason, count in sorted(skipped.items()) if count) or "nothing"

@@ -1,0 +1,193 @@
+"""Files, folders, globs, saved datasets and Hub datasets, as parts that yield records."""
+
+import glob
+import hashlib
+import os
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
+
+import datasets
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from .conll import read_conll
+from .json_files import read_json, read_jsonl
+from .lines import inner_name, read_lines, read_pieces
+from .options import ReadOptions, Record
+from .tables import read_table
+
+_ENDINGS = {
+    **dict.fromkeys((".txt", ".text", ".md", ".rst", ".raw", ".tokens"), "text"),
+    **dict.fromkeys((".jsonl", ".ndjson"), "jsonl"),
+    **dict.fromkeys((".tsv", ".tab"), "tsv"),
+    **dict.fromkeys((".conll", ".conllu", ".iob", ".bio"), "conll"),
+    **dict.fromkeys((".parquet", ".pq"), "parquet"),
+    ".csv": "csv",
+    ".json": "json",
+}
+_BATCH = 256
+Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
+
+
+class Part(Protocol):
+    """One file, or one split of a dataset."""
+
+    def records(self, skipped: Counter[str]) -> Iterator[Record]: ...
+
+    def where(self, record: Record) -> str: ...
+
+    def digest(self) -> str:
+        """Changes whenever the content does."""
+
+
+def _file_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+@dataclass
+class FilePart:
+    path: Path
+    options: ReadOptions
+
+    def __post_init__(self) -> None:
+        if not self.path.is_file():
+            raise ValueError(f"{self.path} is not a regular file; it is read more than once, so save it to disk first")
+        with self.path.open("rb") as file:
+            parquet = file.read(5) == b"PAR1\x15"
+        ending = Path(inner_name(self.path)).suffix.lower()
+        self.format = self.options.file_format or ("parquet" if parquet else _ENDINGS.get(ending, "text"))
+        if self.format == "jsonl":
+            start = next(
+                (text.strip() for _, text in read_pieces(self.path, self.options.encoding) if text.strip()), ""
+            )
+            if start in ("[", "{") or start.startswith(("[{", '["')):
+                self.format = "json"
+
+    def __str__(self) -> str:
+        return str(self.path)
+
+    def where(self, record: Record) -> str:
+        return f"{self}, {'row' if self.format == 'parquet' else 'line'} {record.number}"
+
+    def digest(self) -> str:
+        return f"{self.format}:{_file_digest(self.path)}"
+
+    def records(self, skipped: Counter[str]) -> Iterator[Record]:
+        if self.format == "text":
+            return (Record(number, {"text": line}) for number, line in read_lines(self.path, self.options.encoding))
+        if self.format in ("csv", "tsv"):
+            return read_table(self.path, self.options, "," if self.format == "csv" else "\t", skipped)
+        if self.format == "parquet":
+            return self._parquet()
+        return {"json": read_json, "jsonl": read_jsonl, "conll": read_conll}[self.format](
+            self.path, self.options.encoding
+        )
+
+    def _parquet(self) -> Iterator[Record]:
+        try:
+            with pq.ParquetFile(self.path, buffer_size=1 << 20, pre_buffer=False) as file:
+                rows = (row for batch in file.iter_batches(_BATCH) for row in batch.to_pylist())
+                yield from (Record(number, row) for number, row in enumerate(rows, 1))
+        except (pa.ArrowException, OSError) as error:
+            raise ValueError(f"{self.path} is not a whole Parquet file: {error}") from error
+
+
+@dataclass
+class DatasetPart:
+    name: str
+    dataset: Any
+    folder: Path | None = None  # where `save_to_disk` put it
+
+    def __str__(self) -> str:
+        return self.name
+
+    def where(self, record: Record) -> str:
+        return f"{self}, row {record.number}"
+
+    def digest(self) -> str:
+        if self.folder:
+            return ",".join(_file_digest(path) for path in sorted(self.folder.glob("*.arrow")))
+        return self.dataset._fingerprint
+
+    def records(self, skipped: Counter[str]) -> Iterator[Record]:
+        features = self.dataset.features or {}
+        classes = {name: getattr(kind, "feature", kind) for name, kind in features.items()}
+        classes = {name: kind.names for name, kind in classes.items() if isinstance(kind, datasets.ClassLabel)}
+        for number, row in enumerate(self.dataset.with_format(None), 1):
+            for name, names in classes.items():
+                lookup = dict(enumerate(names)).get
+                row[name] = [lookup(i) for i in row[name]] if isinstance(row[name], list) else lookup(row[name])
+            yield Record(number, row)
+
+
+def _split_of(name: str, splits: Any, validation: bool) -> str | None:
+    if validation:
+        return next((split for split in ("validation", "valid", "dev") if split in splits), None)
+    if "train" not in splits and len(splits) != 1:
+        raise ValueError(f"{name} has no split called train, only {list(splits)}")
+    return "train" if "train" in splits else next(iter(splits))
+
+
+def _saved(folder: Path, validation: bool = False) -> list[Part]:
+    try:
+        found = datasets.load_from_disk(str(folder))
+    except (pa.ArrowException, KeyError, ValueError) as error:
+        raise ValueError(f"{folder} is not a whole saved dataset: {error}") from error
+    if isinstance(found, datasets.Dataset):
+        return [] if validation else [DatasetPart(str(folder), found, folder)]
+    split = _split_of(str(folder), found, validation)
+    return [DatasetPart(str(folder / split), found[split], folder / split)] if split else []
+
+
+def _is_saved(path: Path) -> bool:
+    return (path / "dataset_dict.json").is_file() or ((path / "state.json").is_file() and any(path.glob("*.arrow")))
+
+
+def _folder(folder: Path, options: ReadOptions) -> Iterator[Part]:
+    if _is_saved(folder):
+        yield from _saved(folder)
+        return
+    for path in sorted(folder.iterdir()):
+        if not path.name.startswith(".") and path.name not in ("_SUCCESS", "__MACOSX", "Thumbs.db", "desktop.ini"):
+            yield from _folder(path, options) if path.is_dir() else [FilePart(path, options)]
+
+
+def _as_list(paths: Paths) -> list[str]:
+    return [os.path.expanduser(path) for path in ([paths] if isinstance(paths, str | os.PathLike) else paths)]
+
+
+def file_parts(paths: Paths, options: ReadOptions) -> list[Part]:
+    """Every file that the paths name, in sorted order within a folder or a glob, and each once."""
+    parts: dict[str, Part] = {}
+    for name in _as_list(paths):
+        matches = [name] if os.path.lexists(name) else sorted(glob.glob(name, recursive=True))
+        if not matches:
+            raise FileNotFoundError(f"{name} does not exist" + (" and matches no file" if glob.has_magic(name) else ""))
+        found = [p for m in map(Path, matches) for p in (_folder(m, options) if m.is_dir() else [FilePart(m, options)])]
+        if not found:
+            raise ValueError(f"{name} holds no file")
+        parts |= {os.path.realpath(str(part)): part for part in found}
+    return list(parts.values())
+
+
+def saved_validation_parts(paths: Paths) -> list[Part]:
+    """The validation splits of those paths that are saved datasets."""
+    return [part for name in _as_list(paths) if _is_saved(Path(name)) for part in _saved(Path(name), validation=True)]
+
+
+def hub_parts(name: str, config: str | None, streaming: bool, **hub: Any) -> tuple[list[Part], list[Part]]:
+    """The training and validation splits of what `datasets.load_dataset` finds."""
+    if _is_saved(Path(name)):
+        return _saved(Path(name)), _saved(Path(name), validation=True)
+    try:
+        found = datasets.load_dataset(name, config, streaming=streaming, **hub)
+    except Exception as error:  # each builder and file system has errors of its own
+        raise ValueError(f"the dataset {name} could not be loaded: {' '.join(str(error).split())}") from error
+    train, held = _split_of(name, found, False), _split_of(name, found, True)
+    return [DatasetPart(f"{name}/{train}", found[train])], [
+        DatasetPart(f"{name}/{held}", found[held])
+    ] if held and held != train else []

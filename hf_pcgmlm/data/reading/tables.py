@@ -1,0 +1,130 @@
+"""CSV and TSV. Every cell stays the text that was typed: `NA` and `007` too."""
+
+import csv
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+
+from .columns import TEXT_NAMES
+from .lines import read_lines, too_long
+from .options import MAX_DOCUMENT_CHARS, ReadOptions, Record, plain_name
+
+_SAMPLE_LINES = 200
+_LONGEST_PREAMBLE = 30
+Row = tuple[int, list[str]]
+
+
+def _rows(lines: Iterable[tuple[int, str]], delimiter: str, quoted: bool, path: Path) -> Iterator[Row]:
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_DOCUMENT_CHARS))
+    reader = csv.reader(
+        (line for _, line in lines),
+        delimiter=delimiter,
+        quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
+        skipinitialspace=delimiter != " ",
+        strict=True,
+    )
+    number = 1
+    try:
+        for cells in reader:
+            yield number, cells
+            number = reader.line_num + 1
+    except csv.Error as error:
+        if "field limit" in str(error):
+            raise too_long(f"{path}, line {number}") from error
+        raise ValueError(
+            f"{path}, line {number}: a quotation mark is out of place or never closed; mend it, "
+            "or pass --quoting none if the marks are part of the text"
+        ) from error
+
+
+def _filled(cells: list[str]) -> int:
+    return sum(bool(cell.strip()) for cell in cells)
+
+
+def _looks_like_names(cells: list[str]) -> bool:
+    names = [cell.strip() for cell in cells if cell.strip()]
+    return all(len(name.split()) <= 3 and name[-1] not in ".!?" and any(map(str.isalpha, name)) for name in names)
+
+
+@dataclass
+class _Guess:
+    delimiter: str
+    header: Row
+    named: bool  # the header has a column by a name that we look for
+    fit: float  # the share of the rows that are as wide as the header
+
+    def rank(self) -> tuple[bool, bool, float, int]:
+        width = len(self.header[1])
+        return self.named, width > 1 and self.fit > 0.5, self.fit, width
+
+
+def _guess(sample: list[tuple[int, str]], delimiter: str, options: ReadOptions, path: Path) -> _Guess | None:
+    rows: list[Row] = []
+    with suppress(ValueError):  # the sample may end inside a cell; the real pass reports real faults
+        for row in _rows(sample, delimiter, options.quoting != "none", path):
+            if _filled(row[1]) and not sample[row[0] - 1][1].lower().startswith(("sep=", '"sep=')):
+                rows.append(row)
+    if options.header_line:
+        rows = [row for row in rows if row[0] >= options.header_line]
+    if not rows:
+        return None
+    wanted = {plain_name(options.text_column)} if options.text_column else set(TEXT_NAMES)
+    head = rows[:1] if options.header_line is not None else rows[:_LONGEST_PREAMBLE]
+    width = Counter(len(cells) for _, cells in reversed(rows)).most_common(1)[0][0]
+    fullest = max(_filled(cells) for _, cells in rows if len(cells) == width)
+    # A title is narrower than the table, or has one cell filled. The header is the first row that is no title.
+    first = next((r for r in head if len(r[1]) >= width and _filled(r[1]) >= min(2, fullest)), head[0])
+    names = [
+        r for r in head if wanted & set(map(plain_name, r[1])) and (options.text_column or _looks_like_names(r[1]))
+    ]
+    if width == 1:
+        names = [r for r in names if r is first or options.text_column or plain_name(r[1][0]) == "text"]
+    elif _looks_like_names(first[1]):
+        names = [r for r in names if r[0] <= first[0]]
+    header = next((r for r in names if len(r[1]) >= width), names[0] if names else first)
+    body = [cells for number, cells in rows if number >= header[0]]
+    return _Guess(delimiter, header, bool(names), sum(len(cells) == len(header[1]) for cells in body) / len(body))
+
+
+def read_table(path: Path, options: ReadOptions, usual: str, skipped: Counter[str]) -> Iterator[Record]:
+    """Find the separator and the header, then yield each row by column name. `usual` is the ending's separator."""
+    sample = list(islice(read_lines(path, options.encoding), _SAMPLE_LINES + (options.header_line or 0)))
+    delimiters = options.delimiter or dict.fromkeys(usual + ",;\t|")
+    guesses = [guess for delimiter in delimiters if (guess := _guess(sample, delimiter, options, path))]
+    if not guesses:
+        if any(_filled(cells) for _, cells in _rows(sample, usual, options.quoting != "none", path)):
+            raise ValueError(f"{path} has no header at line {options.header_line}; check --header_line")
+        return
+    best = max(guesses, key=_Guess.rank)
+    header_line, header = best.header
+    if options.header_line == 0:
+        header_line, header = 0, []
+    elif options.header_line is None and not best.named and not _looks_like_names(header):
+        raise ValueError(
+            f"{path}, line {header_line}: this does not look like a header. "
+            "Give the header's line with --header_line, or --header_line 0 if there is none"
+        )
+    names = [cell.strip() or str(place) for place, cell in enumerate(header or [""] * len(best.header[1]), 1)]
+    if repeated := [name for name, count in Counter(map(plain_name, names)).items() if count > 1]:
+        raise ValueError(f"{path}, line {header_line}: two columns are called {repeated[0]!r}; rename one")
+    lines = read_lines(path, options.encoding)
+    for number, cells in _rows(lines, best.delimiter, options.quoting != "none", path):
+        if number <= header_line:
+            skipped["above the header"] += number < header_line and _filled(cells) > 0
+        elif header and cells == header:
+            skipped["a repeated header"] += 1
+        elif _filled(cells[len(names) :]):
+            raise ValueError(
+                f"{path}, line {number}: {len(cells)} cells, where the header has {len(names)}. "
+                f"Quote the cells that hold {best.delimiter!r}, or name another --delimiter"
+            )
+        elif best.delimiter == "\t" and options.quoting is None and any("\n" in c and "\t" in c for c in cells):
+            raise ValueError(
+                f"{path}, line {number}: a quoted cell runs over tabs and lines. "
+                "Pass --quoting csv if it is one cell, or --quoting none if the marks are part of the text"
+            )
+        else:
+            yield Record(number, dict(zip(names, cells, strict=False)))

@@ -1,0 +1,43 @@
+"""Users' text on its way to a terminal, a Markdown page or JSON, where it must stay text."""
+
+import json
+import math
+import re
+from typing import Any
+
+_CONTROLS = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: object) -> str:
+    """One line, with control characters spelt out so that they cannot steer a terminal."""
+    return _CONTROLS.sub(lambda match: match[0].encode("unicode_escape").decode(), str(text))
+
+
+def markdown_text(text: object) -> str:
+    """Text for a heading or a table's cell, with all that Markdown or HTML would act on written as an entity."""
+    return re.sub(r"[\\`*\[\]<>&|#~$@:!]|\b_|_\b", lambda match: f"&#{ord(match[0])};", printable(text))
+
+
+def code_block(code: str, language: str) -> str:
+    """A fence that is longer than any inside it."""
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", code))])
+    return f"{fence}{language}\n{code}\n{fence}"
+
+
+def json_text(value: Any) -> str:
+    """Strict JSON: a loss that is not finite becomes null."""
+
+    def finite(item: Any) -> Any:
+        if isinstance(item, dict):
+            return {name: finite(inner) for name, inner in item.items()}
+        if isinstance(item, list):
+            return [finite(inner) for inner in item]
+        return None if isinstance(item, float) and not math.isfinite(item) else item
+
+    return json.dumps(finite(value), indent=2)
+
+
+def number(value: object) -> str:
+    if isinstance(value, float):
+        return f"{value:,.4f}" if value == 0 or abs(value) >= 0.01 else f"{value:.3g}"
+    return f"{value:,}" if type(value) is int else str(value)

@@ -1,0 +1,1 @@
+"""Training, evaluating and shipping a model: the library behind each command."""

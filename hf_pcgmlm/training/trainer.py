@@ -1,0 +1,269 @@
+"""A `Trainer` whose run is the same on any workers, ranks and batch split, and after a resume."""
+
+import inspect
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import torch
+from accelerate.utils import gather_object
+from torch import Tensor
+from torch.utils.data import DataLoader
+from transformers import Trainer, TrainerCallback
+from transformers.trainer_pt_utils import get_length_grouped_indices
+
+from ..data.collator import PCGMLMCollator
+from ..data.collator_base import Moment, SeededCollator, masking_settings
+from ..data.padding import HELPER_COLUMNS
+from ..data.seeding import EVAL_EPOCH
+from ..masking.recipe import IGNORE
+from ..model.speed_up import is_fast
+from ..pcg32 import hash_ints, permutation
+from .batches import FILLER, Collate, Tickets, make_loader
+from .checkpoints import CheckpointingTrainer
+from .metrics import Sums
+from .scoring import base_model_of, is_electra, real_tokens, score_batch
+
+logger = logging.getLogger(__name__)
+
+
+class _SetEpoch(TrainerCallback):
+    tickets: Tickets
+    collator: Any
+
+    def on_epoch_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if hasattr(self.tickets.dataset, "__len__"):
+            self.tickets.epoch = self.next_epoch
+        if hasattr(self.collator, "set_epoch"):
+            self.collator.set_epoch(self.next_epoch)
+        self.next_epoch += 1
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        sized = hasattr(self.tickets.dataset, "__len__")
+        self.next_epoch: int = state.global_step // _steps_per_epoch(self.tickets, args) if sized else 0
+
+
+def _steps_per_epoch(tickets: Tickets, args: Any) -> int:
+    return max(1, -(-len(tickets) // args.gradient_accumulation_steps))
+
+
+def sampling_strategy(args: Any) -> str:
+    older = "group_by_length" if getattr(args, "group_by_length", False) else "random"
+    return getattr(args, "train_sampling_strategy", older)
+
+
+def data_seed(args: Any) -> int:
+    return args.seed if args.data_seed is None else args.data_seed
+
+
+def _likeliest(logits: Any, labels: Tensor) -> Tensor:
+    logits = logits[0] if isinstance(logits, tuple) else logits
+    return logits.argmax(-1) if logits.ndim == 3 else logits
+
+
+class PCGMLMTrainer(CheckpointingTrainer):
+    """`Trainer` for any masked LM, with keyed masks, exact evaluation and safe checkpoints. See docs/reproducibility.md.
+
+    It takes `Trainer`'s arguments, and:
+
+    Args:
+        token_counts: how often each id stands in the training text; adds `eval_unigram_loss`.
+        data_fingerprint: anything that names the data; a resume with another is refused.
+    """
+
+    def __init__(
+        self, *args: Any, token_counts: Any = None, data_fingerprint: str | None = None, **kwargs: Any
+    ) -> None:
+        given = inspect.signature(Trainer.__init__).bind(self, *args, **kwargs).arguments
+        super().__init__(*args, **kwargs)
+        if given.get("data_collator") is None:
+            if self.processing_class is None:
+                raise ValueError("PCGMLMTrainer needs a data_collator, or a tokenizer as processing_class")
+            self.data_collator = PCGMLMCollator(self.processing_class)
+        if not isinstance(self.data_collator, SeededCollator):
+            logger.warning(
+                "The collator is not one of hf_pcgmlm's, so its masks are not fixed by the seed and the row."
+            )
+        self._refuse_unsupported()
+        if self.preprocess_logits_for_metrics is None and not self.args.batch_eval_metrics:
+            self.preprocess_logits_for_metrics: Callable[..., Tensor] | None = _likeliest
+        self.model_accepts_loss_kwargs = True  # `compute_loss` divides by the step's labels for every model
+        self._token_counts, self._data_fingerprint = token_counts, data_fingerprint
+        self._tokens_in_step: Tensor | None = None
+        self._sums: Sums | None = None
+        self._epochs = _SetEpoch()
+        self.add_callback(self._epochs)
+
+    def _refuse_unsupported(self) -> None:
+        args = self.args
+        parallelism = getattr(args, "parallelism_config", None)
+        refusals = {
+            "several GPUs in one process; use `accelerate launch`, or set CUDA_VISIBLE_DEVICES": args.n_gpu > 1,
+            "split_batches or dispatch_batches, since it deals the batches itself": (
+                args.accelerator_config.split_batches or args.accelerator_config.dispatch_batches
+            ),
+            "dataloader_in_order=False": not getattr(args, "dataloader_in_order", True),
+            "tensor, context or sequence parallelism": getattr(parallelism, "non_data_parallel_size", 1) > 1,
+            f"train_sampling_strategy={sampling_strategy(args)!r}": (
+                sampling_strategy(args) not in ("random", "sequential", "group_by_length")
+            ),
+            "label smoothing or compute_loss_func with ELECTRA": (
+                is_electra(self.model) and (args.label_smoothing_factor or self.compute_loss_func)
+            ),
+        }
+        for what, asked in refusals.items():
+            if asked:
+                raise ValueError(f"PCGMLMTrainer does not support {what}")
+
+    # Data
+
+    def _collate(self) -> Collate:
+        columns = None
+        if self.args.remove_unused_columns:
+            columns = {*inspect.signature(base_model_of(self.model).forward).parameters, *HELPER_COLUMNS, "labels"}
+        return Collate(self.data_collator, columns)
+
+    def _order(self, epoch: int) -> Sequence[int]:
+        dataset, strategy = self.train_dataset, sampling_strategy(self.args)
+        if strategy == "sequential":
+            return range(len(dataset))
+        if strategy == "random":
+            return permutation(len(dataset), data_seed(self.args), epoch)  # type: ignore[return-value]
+        if self.args.length_column_name in (getattr(dataset, "column_names", None) or ()):
+            lengths = list(dataset[self.args.length_column_name])
+        else:
+            lengths = [len(dataset[i]["input_ids"]) for i in range(len(dataset))]
+        generator = torch.Generator().manual_seed(hash_ints(data_seed(self.args), epoch))
+        return get_length_grouped_indices(lengths, self._rows_per_step(), generator=generator)
+
+    def _progress(self, batch_number: int) -> float:
+        tickets, step = self._epochs.tickets, batch_number // self.args.gradient_accumulation_steps
+        if hasattr(tickets.dataset, "__len__"):
+            epoch, batch = divmod(batch_number, len(tickets))
+            step = epoch * _steps_per_epoch(tickets, self.args) + batch // self.args.gradient_accumulation_steps
+        return min(1.0, step / max(1, self.state.max_steps - 1))
+
+    def get_train_dataloader(self) -> DataLoader:
+        if self.train_dataset is None:
+            raise ValueError("training needs a train_dataset")
+        tickets = Tickets(self.train_dataset, self.args, self._rows_per_batch(), self._order, self._progress)
+        if hasattr(self.train_dataset, "__len__") and len(tickets) == 0:
+            raise ValueError(f"{len(self.train_dataset)} training rows make no batch of {tickets.stride}")
+        self._epochs.tickets, self._epochs.collator = tickets, self.data_collator
+        return make_loader(tickets, self._collate(), self.args)
+
+    def get_eval_dataloader(self, eval_dataset: Any = None) -> DataLoader:
+        dataset = self.eval_dataset[eval_dataset] if isinstance(eval_dataset, str) else eval_dataset
+        dataset = self.eval_dataset if dataset is None else dataset
+        if dataset is None:
+            raise ValueError("evaluation needs an eval_dataset")
+        return make_loader(Tickets(dataset, self.args, self.args.eval_batch_size), self._collate(), self.args)
+
+    def get_test_dataloader(self, test_dataset: Any) -> DataLoader:
+        """For `predict` and `compute_metrics`, which gather rows across ranks in accelerate's way; same masks."""
+        collate = self._collate().at(Moment(self.args.seed, EVAL_EPOCH))
+        loader = DataLoader(test_dataset, self.args.eval_batch_size, collate_fn=collate, generator=torch.Generator())
+        return self.accelerator.prepare(loader)
+
+    # Training
+
+    def _run_settings(self) -> dict[str, Any]:
+        settings = masking_settings(self.data_collator, self.args.seed)
+        if settings.get("final_mlm_probability") is not None:
+            settings["length of the schedule"] = [self.args.max_steps, self.args.num_train_epochs]
+        if not self.args.ignore_data_skip:
+            settings |= {
+                "rows a step": self._rows_per_step(),
+                "training rows": len(self.train_dataset) if hasattr(self.train_dataset, "__len__") else None,
+                "data fingerprint": self._data_fingerprint,
+                "data_seed": data_seed(self.args),
+                "train_sampling_strategy": sampling_strategy(self.args),
+                "dataloader_drop_last": self.args.dataloader_drop_last,
+            }
+        if is_electra(self.model):
+            settings |= {name: getattr(self.model.config, name) for name in ("sample_seed", "discriminator_weight")}
+        return settings
+
+    def get_batch_samples(
+        self, epoch_iterator: Iterator[Any], num_batches: int, device: Any
+    ) -> tuple[list[Any], Tensor]:
+        """A step's batches, and the labels in them over all ranks."""
+        batches = list(islice(epoch_iterator, num_batches))
+        counts = torch.zeros(2, dtype=torch.long)
+        for batch in batches:
+            if FILLER not in batch:
+                counts += torch.stack([(batch["labels"] != IGNORE).sum(), real_tokens(batch).sum()]).cpu()
+        counts = counts.to(device)
+        if self.args.average_tokens_across_devices:
+            counts = self.accelerator.reduce(counts, "sum")
+        self._tokens_in_step = counts[1]
+        return batches, counts[0]
+
+    def compute_loss(
+        self, model: Any, inputs: dict[str, Any], return_outputs: bool = False, num_items_in_batch: Any = None
+    ) -> Any:
+        """This batch's part of the step's mean loss, whether or not the model knows of the other batches."""
+        inputs, total = dict(inputs), num_items_in_batch
+        filler = inputs.pop(FILLER, False)
+        if total is None:
+            return super().compute_loss(model, inputs, return_outputs)
+        own = (inputs["labels"] != IGNORE).sum()
+        if is_electra(self.model):
+            inputs |= {"num_items_in_batch": total, "num_tokens_in_batch": self._tokens_in_step}
+        elif is_fast(base_model_of(self.model)) and not (self.label_smoother or self.compute_loss_func):
+            inputs["num_items_in_batch"] = total
+        if self.compute_loss_func:
+            labels = inputs.pop("labels")
+            outputs = model(**inputs)
+            loss = self.compute_loss_func(outputs, labels, num_items_in_batch=total)
+        else:
+            loss, outputs = super().compute_loss(model, inputs, return_outputs=True)
+            if "num_items_in_batch" not in inputs:  # a mean over this batch alone, and NaN without a label
+                loss = torch.where(own > 0, loss, 0.0) * own / total.clamp(min=1)
+        ranks = self.args.world_size if self.args.average_tokens_across_devices else 1  # whose gradients get averaged
+        loss = loss * (0 if filler else ranks)
+        return (loss, outputs) if return_outputs else loss
+
+    # Evaluation
+
+    def prediction_step(self, model: Any, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
+        if self._sums is None:
+            return super().prediction_step(model, inputs, *args, **kwargs)
+        sums = Sums() if inputs.pop(FILLER, False) else self._sums
+        batch = {name: value.to(self.args.device) for name, value in inputs.items()}
+        tokenizer = getattr(self.data_collator, "tokenizer", self.processing_class)
+        with self.compute_loss_context_manager():
+            score_batch(model, batch, getattr(tokenizer, "mask_token_id", None), sums)
+        return None, None, None
+
+    def evaluation_loop(
+        self,
+        dataloader: DataLoader,
+        description: str,
+        prediction_loss_only: bool | None = None,
+        ignore_keys: list[str] | None = None,
+        metric_key_prefix: str = "eval",
+    ) -> Any:
+        loop = super().evaluation_loop
+        if not isinstance(dataloader.batch_sampler, Tickets):
+            return loop(dataloader, description, prediction_loss_only, ignore_keys, metric_key_prefix)
+        custom: Any = self.compute_metrics
+        self.compute_metrics: Any = None
+        self._sums = sums = Sums(self._token_counts)
+        try:
+            output = loop(dataloader, description, True, ignore_keys, metric_key_prefix)
+        finally:
+            self._sums, self.compute_metrics = None, custom
+        if self.args.world_size > 1:
+            sums.vector = np.sum(gather_object([sums.vector]), axis=0)
+        if custom is not None:
+            rows = self.get_test_dataloader(dataloader.batch_sampler.dataset)
+            output = loop(rows, description, prediction_loss_only, ignore_keys, metric_key_prefix)
+        report = sums.report(getattr(self.model.config, "discriminator_weight", 0.0))
+        metrics = {f"{metric_key_prefix}_{name}": value for name, value in report.items()}
+        loss = f"{metric_key_prefix}_loss"
+        return output._replace(
+            metrics={**metrics, **output.metrics, loss: metrics[loss]}, num_samples=int(sums["rows"])
+        )
