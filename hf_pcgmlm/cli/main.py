@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from contextlib import redirect_stdout
 
 import torch
+import transformers
 
 from .. import __version__
 from ..display import json_text, printable
@@ -36,6 +37,7 @@ def _run(argv: list[str]) -> None:
     command.configure(parser)
     options = parser.options(argv[1:])
     as_json = options.pop("json")
+    transformers.utils.logging.disable_progress_bar()  # of loading and writing weights
     with redirect_stdout(sys.stderr):  # Trainer logs with `print`
         result = command.run(options)
     if int(os.environ.get("RANK", 0)) == 0:

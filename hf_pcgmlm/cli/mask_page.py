@@ -48,10 +48,12 @@ def _share(what: str, share: dict[str, Any]) -> str:
     measured, expected = percent(share["measured"]), percent(share["expected"])
     chart = (
         f'<svg role="img" aria-label="measured {measured}, expected {expected}">'
-        f'<rect y="4" width="100%" height="14" fill="#eee"/><rect y="4" width="{percent(share["measured"] or 0)}" height="14"/>'
+        f'<rect y="4" width="100%" height="14" fill="#eee"/>'
+        f'<rect y="4" width="{percent(share["measured"] or 0)}" height="14"/>'
         f'<line x1="{expected}" x2="{expected}" y2="22" stroke="#000" stroke-width="2"/></svg>'
     )
-    cells = f'<td>{measured}</td><td>{expected}</td><td class="chart">{chart}</td><td>{share["count"]:,} of {share["of"]:,}</td>'
+    cells = f'<td>{measured}</td><td>{expected}</td><td class="chart">{chart}</td>'
+    cells += f"<td>{share['count']:,} of {share['of']:,}</td>"
     return f'<tr class="{what}"><th>{SHARE_NAMES[what]}</th>{cells}</tr>'
 
 

@@ -48,7 +48,14 @@ class PCGMLMCollator(SeededCollator, DataCollatorForLanguageModeling):
             raise ValueError(f"random_from must be 'all' or 'regular', got {self.random_from!r}")
         self._start()
         if not self.mlm:
-            options = ["whole_word_mask", "span_mask", "exact_count", "max_predictions", "static", "final_mlm_probability"]
+            options = [
+                "whole_word_mask",
+                "span_mask",
+                "exact_count",
+                "max_predictions",
+                "static",
+                "final_mlm_probability",
+            ]
             if unused := [name for name in options if getattr(self, name)]:
                 raise ValueError(f"{unused[0]} needs mlm=True")
             return

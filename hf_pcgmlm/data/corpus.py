@@ -165,7 +165,7 @@ def _build(train: Sequence[Part], validation: Sequence[Part], tokenizer: Any, pl
 
     tally.skipped["without any token"] = packer.without_tokens + held_packer.without_tokens
     counts = packer.counts + held_packer.counts
-    summary = {
+    summary: dict[str, Any] = {
         "documents": tally.documents + held_tally.documents,
         "text_columns": sorted(tally.columns | held_tally.columns),
         "skipped": dict(tally.skipped + held_tally.skipped),

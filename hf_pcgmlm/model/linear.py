@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 
-_SMALLEST_ONEDNN_PRODUCT = 1 << 22  # multiply-adds; below this its set-up costs more than it saves
+_SMALLEST_ONEDNN_PRODUCT = 1 << 24  # multiply-adds; below this its set-up costs more than it saves
 _FEWEST_ROWS_TO_FUSE = 256  # joining the weights is a copy, which few rows do not repay
 
 
@@ -59,7 +59,7 @@ def _takes_onednn(x: Tensor, weight: Tensor) -> bool:
         and x.is_cpu
         and x.dtype == weight.dtype == torch.float32
         and x.numel() * weight.shape[0] >= _SMALLEST_ONEDNN_PRODUCT
-        and torch.backends.mkldnn.enabled
+        and bool(torch.backends.mkldnn.enabled)
         and not torch.is_autocast_enabled("cpu")
     )
 

@@ -102,7 +102,7 @@ def weight_shapes(folder: Path) -> dict[str, list[int]]:
             why = f"; {pickled.name} is a pickle, which is never opened here, so convert it" if pickled else ""
             raise FileNotFoundError(f"{folder / files[0]} is missing{why}")
         files = sorted(set(read_json(index).get("weight_map", {}).values()))
-    shapes = {}
+    shapes: dict[str, list[int]] = {}
     for name in files:
         try:
             with safe_open(folder / name, "pt") as file:
@@ -199,7 +199,7 @@ def open_tokenizer(source: Source, hub: dict[str, Any] | None = None) -> Any:
 
 
 def check_fit(tokenizer: Any, config: Any, own: bool = True) -> None:
-    """Refuse a tokenizer of another size than the word table. The model's `own` may leave a round table's end unused."""
+    """Refuse a tokenizer of another size than the word table. The model's `own` may leave a round one's end unused."""
     size = config.vocab_size
     spare = max(size // 100, min(size & -size, 128) - 1) if own else 0
     if not 0 <= size - len(tokenizer) <= spare:

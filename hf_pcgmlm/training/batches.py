@@ -62,7 +62,7 @@ class Tickets:
             yield group
 
     def __iter__(self) -> Iterator[Ticket]:
-        # Trainer resumes a stream by skipping batches of its first epoch, so a stream's epochs are made to look like one.
+        # Trainer resumes a stream by skipping batches of its first epoch, so its epochs are made to look like one.
         endless = self.training and not hasattr(self.dataset, "__len__")
         number = 0 if endless or not self.training else None
         for epoch in count() if endless else [self.epoch]:

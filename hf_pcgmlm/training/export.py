@@ -21,7 +21,7 @@ _HEADS = {
 
 
 def export(model: Source, directory: Source, *, overwrite: bool = False) -> str:
-    """Write a masked LM, an encoder or a classifier so that it needs nothing of ours. Returns the stock class's name."""
+    """Write a masked LM, an encoder or a classifier so that it needs nothing of ours. Returns its stock class."""
     target = Path(directory)
     if target.exists() and (not target.is_dir() or (any(target.iterdir()) and not overwrite)):
         raise ValueError(f"{target} exists and is not an empty folder; choose another, or pass --overwrite")

@@ -77,18 +77,21 @@ def fill_mask(model: Any, tokenizer: Any, text: str, top_k: int = 5) -> list[lis
 
 
 def sample_blanks(model: Any, tokenizer: Any, rows: Any, count: int = 5, context: int = 7) -> list[dict[str, Any]]:
-    """The whole word nearest the middle of evenly spaced rows, blanked and guessed. No guess affects the choice."""
+    """The middle word of the rows that are most like prose, blanked and guessed. No guess affects the choice."""
     samples, vocabulary = [], Vocabulary(tokenizer)
-    for number in sorted({len(rows) * k // count for k in range(count)}):
-        ids = np.array(rows[number]["input_ids"])
+
+    def whole_words(ids: np.ndarray) -> list[int]:
         try:
             joined = vocabulary.continues_word(ids[None])[0]
         except ValueError:  # this tokenizer has no words
             joined = np.zeros(len(ids), bool)
-        alone = np.flatnonzero(~(vocabulary.is_special[ids] | joined | np.roll(joined, -1)))
-        words = [at for at in alone if tokenizer.decode(ids[[at]]).strip().isalpha()]
+        alone = np.flatnonzero(~(vocabulary.is_special[ids] | joined | np.roll(joined, -1))).tolist()
+        return [at for at in alone if tokenizer.decode(ids[[at]]).strip().isalpha()]
+
+    candidates = [np.array(rows[number]["input_ids"]) for number in range(0, len(rows), max(1, len(rows) // 100))]
+    for ids, words in sorted(((ids, whole_words(ids)) for ids in candidates), key=lambda pair: -len(pair[1]))[:count]:
         if not words:
-            continue
+            break
         at = min(words, key=lambda at: abs(2 * at - len(ids)))
         blank = np.arange(len(ids)) == at
         with _inference(model):

@@ -13,6 +13,7 @@ from ..atomic import discard, model_directory
 from ..display import json_text
 from .cards import Card
 from .checkpoints import find_checkpoint, list_checkpoints
+from .progress import shorten_logs
 from .settings import check_at_least
 
 
@@ -58,6 +59,7 @@ def run_training(trainer: Any, checkpoint: Path | None) -> dict[str, float]:
     if trainer.args.should_save and not (checkpoint and checkpoint.resolve().parent == output.resolve()):
         for old in list_checkpoints(output):  # a later resume must not pick up the run that this one replaces
             discard(old)
+    shorten_logs(trainer)
     return trainer.train(str(checkpoint) if checkpoint else None).metrics
 
 

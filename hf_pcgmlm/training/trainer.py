@@ -64,9 +64,9 @@ def _likeliest(logits: Any, labels: Tensor) -> Tensor:
 
 
 class PCGMLMTrainer(CheckpointingTrainer):
-    """`Trainer` for any masked LM, with keyed masks, exact evaluation and safe checkpoints. See docs/reproducibility.md.
+    """`Trainer` for any masked LM, with keyed masks, exact evaluation and safe checkpoints.
 
-    It takes `Trainer`'s arguments, and:
+    docs/reproducibility.md states its promise. It takes `Trainer`'s arguments, and:
 
     Args:
         token_counts: how often each id stands in the training text; adds `eval_unigram_loss`.

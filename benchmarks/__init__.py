@@ -1,0 +1,1 @@
+"""Us beside stock transformers. Run `python -m benchmarks --help`."""

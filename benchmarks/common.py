@@ -1,0 +1,120 @@
+"""The models, rows and timing that the benchmarks share. Each benchmark yields a table's header, then its rows."""
+
+import multiprocessing
+import random
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+import transformers
+
+from hf_pcgmlm import PCGBertConfig, PCGBertForMaskedLM
+
+Table = Iterator[list[str]]
+BERT = "google-bert/bert-base-uncased"
+SIZES = {"tiny": (2, 128, 16), "mini": (4, 256, 16), "base": (12, 768, 8)}  # layers, width, rows in a batch
+
+
+@cache
+def tokenizer(name: str = BERT) -> Any:
+    return transformers.AutoTokenizer.from_pretrained(name)
+
+
+def lines(path: Path) -> list[str]:
+    return [line for line in path.read_text(encoding="utf-8").split("\n") if line.strip()]
+
+
+def full_rows(path: Path, length: int, name: str = BERT) -> list[list[int]]:
+    tok = tokenizer(name)
+    ids = [i for row in tok(lines(path), add_special_tokens=False)["input_ids"] for i in row]
+    start = [] if tok.cls_token_id is None else [tok.cls_token_id]
+    end, room = tok("")["input_ids"][-1], length - len(start) - 1
+    return [[*start, *ids[at : at + room], end] for at in range(0, len(ids) - room, room)]
+
+
+def ragged_rows(path: Path, length: int) -> list[list[int]]:
+    rows = tokenizer()(lines(path), truncation=True, max_length=length)["input_ids"]
+    random.Random(0).shuffle(rows)
+    return rows
+
+
+def dimensions(size: str) -> dict[str, int]:
+    layers, width, _ = SIZES[size]
+    return {
+        "num_hidden_layers": layers,
+        "hidden_size": width,
+        "num_attention_heads": width // 64,
+        "intermediate_size": 4 * width,
+    }
+
+
+def ours(size: str) -> Any:
+    return PCGBertForMaskedLM(PCGBertConfig(**dimensions(size), init_seed=0))
+
+
+def stock(size: str) -> Any:
+    """With the weights of `ours`."""
+    model = transformers.BertForMaskedLM(transformers.BertConfig(**dimensions(size), attn_implementation="sdpa"))
+    model.load_state_dict(ours(size).state_dict())
+    return model
+
+
+def stepper(model: Any) -> Callable[[Any], None]:
+    """A whole training step: forward, backward, clipping, fused AdamW."""
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-4, fused=True)
+
+    def step(batch: Any) -> None:
+        model(**batch).loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return step
+
+
+def interleaved(
+    contenders: dict[str, Callable[[Any], Any]], inputs: Sequence[Any], warm_up: int = 1
+) -> dict[str, list[float]]:
+    """Seconds for each input, the contenders taking turns so that the machine's drift hits all alike."""
+    seconds: dict[str, list[float]] = {name: [] for name in contenders}
+    for item in [*inputs[:warm_up], *inputs]:
+        for name, function in contenders.items():
+            start = time.perf_counter()
+            function(item)
+            seconds[name].append(time.perf_counter() - start)
+    return {name: values[warm_up:] for name, values in seconds.items()}
+
+
+def in_fresh_process(function: Callable[..., Any], *arguments: Any) -> Any:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+def private_megabytes() -> float:
+    """This process's resident memory, mapped files aside."""
+    info = psutil.Process().memory_info()
+    return (info.rss - getattr(info, "shared", 0)) / 1e6
+
+
+@contextmanager
+def sampled_memory() -> Iterator[list[float]]:
+    samples, done = [private_megabytes()], threading.Event()
+
+    def watch() -> None:
+        while not done.wait(0.005):
+            samples.append(private_megabytes())
+
+    watcher = threading.Thread(target=watch)
+    watcher.start()
+    try:
+        yield samples
+    finally:
+        done.set()
+        watcher.join()

@@ -1,0 +1,44 @@
+"""all-MiniLM-L6-v2 fine-tuned with our classifiers and with stock's, on the same settings."""
+
+import tempfile
+from argparse import Namespace
+
+from transformers import BertConfig
+
+from hf_pcgmlm import PCGBertConfig
+from hf_pcgmlm.training.finetune import run_finetuning
+
+from .common import Table
+
+MODEL = "sentence-transformers/all-MiniLM-L6-v2"
+TASKS = {
+    "SST-2 sentiment": ("sst2-train.txt", "sst2-dev.txt", {"num_train_epochs": 1, "learning_rate": 1e-4}),
+    "EWT part of speech": (
+        "en_ewt-ud-dev.conllu",
+        "en_ewt-ud-test.conllu",
+        {"num_train_epochs": 2, "learning_rate": 3e-4},
+    ),
+}
+
+
+def run(options: Namespace) -> Table:
+    yield ["task", "stock's accuracy", "our accuracy", "stock, s", "ours, s", "speed"]
+    for task, (train, held, settings) in TASKS.items():
+        results = []
+        for config in (BertConfig, PCGBertConfig):
+            with tempfile.TemporaryDirectory() as folder:
+                files = {
+                    "train_file": options.data / train,
+                    "validation_file": options.data / held,
+                    "output_dir": folder,
+                }
+                results.append(
+                    run_finetuning(MODEL, config.from_pretrained(MODEL), {**files, **settings, "save_strategy": "no"})
+                )
+        seconds = [result["train_runtime"] for result in results]
+        yield [
+            task,
+            *(f"{r['eval_accuracy']:.1%}" for r in results),
+            *(f"{s:.0f}" for s in seconds),
+            f"{seconds[0] / seconds[1]:.1f}x",
+        ]

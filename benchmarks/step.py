@@ -1,0 +1,89 @@
+"""A whole training step beside stock BERT and its strongest alternatives."""
+
+from argparse import Namespace
+from collections.abc import Callable
+from statistics import median
+from typing import Any
+
+import torch
+import transformers
+
+from hf_pcgmlm import PCGMLMCollator, speed_up
+
+from .common import SIZES, Table, dimensions, full_rows, interleaved, ours, ragged_rows, stepper, stock, tokenizer
+
+ALTERNATIVES = ["ours, oneDNN off", "stock + `speed_up`", "stock, compiled", "ModernBERT, sparse", "stock, by length"]
+
+
+def modernbert(size: str) -> Any:
+    """Its gated feed-forward has three matrices, so two thirds of the inner width gives BERT's parameter count."""
+    shape = dimensions(size)
+    shape["intermediate_size"] = shape["intermediate_size"] * 2 // 3 // 16 * 16
+    ids = {"pad_token_id": 0, "bos_token_id": 101, "cls_token_id": 101, "eos_token_id": 102, "sep_token_id": 102}
+    dropout = dict.fromkeys(("attention_dropout", "mlp_dropout", "embedding_dropout"), 0.1)
+    return transformers.ModernBertForMaskedLM(
+        transformers.ModernBertConfig(vocab_size=30522, sparse_prediction=True, **shape, **ids, **dropout)
+    )
+
+
+def gradient_gap(mine: Any, peer: Any, batch: Any) -> float:
+    """The largest difference in the loss or any gradient, with dropout off."""
+    losses = [model.eval()(**batch, skip_logits=True).loss for model in (mine, peer)]
+    sum(losses).backward()
+    gaps = [(a.grad - b.grad).abs().max() for a, b in zip(mine.parameters(), peer.parameters(), strict=True)]
+    for model in (mine, peer):
+        model.train().zero_grad()
+    return max(abs(losses[0] - losses[1]), *gaps).item()
+
+
+def without_onednn(step: Callable[[Any], None], batch: Any) -> None:
+    torch.backends.mkldnn.enabled = False
+    step(batch)
+    torch.backends.mkldnn.enabled = True
+
+
+def measure(size: str, options: Namespace) -> Table:
+    path, collator, batch_size = (
+        options.data / "wikitext2-valid.txt",
+        PCGMLMCollator(tokenizer(), seed=0),
+        SIZES[size][2],
+    )
+    count = 5 if size == "base" else 9
+    mine, peer = ours(size), stock(size)
+    gap = gradient_gap(mine, peer, collator(ragged_rows(path, 128)[:batch_size]))
+    steps = {"stock": stepper(peer), "ours": stepper(mine)}
+    if not options.no_alternatives:
+        torch.compiler.reset()
+        others = [speed_up(stock(size)), torch.compile(stock(size)), modernbert(size)]
+        steps |= dict(
+            zip(ALTERNATIVES, [lambda batch: without_onednn(steps["ours"], batch), *map(stepper, others)], strict=False)
+        )
+    for kind, rows in (("full", full_rows(path, 128)), ("ragged", ragged_rows(path, 128))):
+        rows = rows[: count * batch_size]
+        batches, grouped = (
+            [dict(collator(order[at : at + batch_size])) for at in range(0, len(rows), batch_size)]
+            for order in (rows, sorted(rows, key=len))
+        )
+        contenders = {name: lambda pair, step=step: step(pair[0]) for name, step in steps.items()}
+        if kind == "ragged" and not options.no_alternatives:
+            contenders[ALTERNATIVES[-1]] = lambda pair: steps["stock"](pair[1])
+        seconds = interleaved(contenders, list(zip(batches, grouped, strict=True)))
+        ratios = {name: median(seconds["stock"]) / median(values) for name, values in seconds.items()}
+        if ALTERNATIVES[-1] in ratios:  # its batches differ widely in size, so their total counts
+            ratios[ALTERNATIVES[-1]] = sum(seconds["stock"]) / sum(seconds[ALTERNATIVES[-1]])
+        filled = sum(map(len, rows)) / sum(batch["input_ids"].numel() for batch in batches)
+        cells = [f"{ratios[name]:.1f}x" if name in ratios else "" for name in ALTERNATIVES]
+        yield [
+            size,
+            f"{kind}, {filled:.0%}",
+            f"{median(seconds['stock']) * 1e3:,.0f}",
+            f"**{ratios['ours']:.1f}x**",
+            *cells,
+            f"{gap:.0e}",
+        ]
+
+
+def run(options: Namespace) -> Table:
+    yield ["model", "rows, filled", "stock, ms", "ours", *ALTERNATIVES, "gap to stock"]
+    for size in options.sizes:
+        yield from measure(size, options)

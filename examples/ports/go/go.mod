@@ -1,0 +1,3 @@
+module pcgmlm
+
+go 1.19

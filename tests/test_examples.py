@@ -1,0 +1,66 @@
+import re
+import runpy
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+from accelerate.commands.config.config_args import load_config_from_file
+from helpers import ROOT, launcher, run_python
+from test_finetune import FILES
+
+EXAMPLES = ROOT / "examples"
+
+
+@pytest.fixture
+def example(monkeypatch, capsys, tmp_path):
+    def run(name, *arguments):
+        monkeypatch.chdir(tmp_path)
+        monkeypatch.setattr(sys, "argv", [name, *map(str, arguments)])
+        runpy.run_path(str(EXAMPLES / name), run_name="__main__")
+        return capsys.readouterr().out
+
+    return run
+
+
+def figures(text):
+    return [float(figure) for figure in re.findall(r"-?\d+\.\d+", text)]
+
+
+def test_one_line(example, model_dir, corpus):
+    assert "saved a PCGBertForMaskedLM" in example("one_line.py", model_dir, corpus)
+
+
+def test_both_directions(example):
+    both, left, chance = figures(example("both_directions.py"))
+    assert both > 99 and abs(left - chance) < 2.5
+
+
+def test_adapt_then_classify(example, model_dir, corpus, tmp_path):
+    (tmp_path / "a.csv").write_text(FILES["a.csv"])
+    assert "['NA', 'neg', 'pos']" in example("adapt_then_classify.py", model_dir, corpus, "a.csv")
+    assert "from domain" in Path("classifier/README.md").read_text()
+
+
+def test_embeddings(example, model_dir, tok):
+    texts, stock = ["w5 w6 w7", "w8"], transformers.BertModel.from_pretrained(model_dir)
+    first, second = (stock(**tok(text, return_tensors="pt"))[0].mean(1) for text in texts)
+    expected = [1, torch.cosine_similarity(first, second).item()]
+    assert figures(example("embeddings.py", model_dir, *texts)) == pytest.approx(expected, abs=1e-4)
+
+
+def test_lora(example, model_dir, corpus):
+    before, after = figures(example("lora.py", model_dir, corpus).splitlines()[-1])
+    assert after < before and Path("merged/model.safetensors").exists()
+
+
+def test_the_loop_gives_the_same_losses_on_one_process_and_two(model_dir, corpus, tmp_path):
+    script = [EXAMPLES / "accelerate_loop.py", model_dir, corpus]
+    one, two = (figures(run_python(*start, *script, cwd=tmp_path)) for start in ([], launcher()))
+    assert len(one) == 2 and two == pytest.approx(one, abs=1e-4)
+
+
+@pytest.mark.parametrize("path", sorted(EXAMPLES.glob("accelerate/*.yaml")), ids=lambda path: path.name)
+def test_accelerate_reads_each_config(path):
+    assert load_config_from_file(str(path)).num_processes > 1

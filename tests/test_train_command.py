@@ -1,0 +1,188 @@
+import json
+import math
+import shlex
+from pathlib import Path
+from xml.etree import ElementTree
+
+import datasets
+import pytest
+import transformers
+from helpers import assert_close, launcher, make_tokenizer, run_python, shared_data
+from huggingface_hub import ModelCard
+from safetensors.torch import load_file
+
+import hf_pcgmlm as pcg
+
+
+@pytest.fixture
+def quick(corpus):
+    return ["train", "--train_file", corpus, "--max_steps", 3, "--max_seq_length", 16]
+
+
+def test_the_default_run_learns_from_context(cli):
+    out = cli.text("train")
+    results = json.loads(Path("ckpt/eval_results.json").read_text())
+    assert results["eval_unigram_loss"] - results["eval_blank_loss"] >= 1.8
+    assert "unigram baseline" in out and out.count("[MASK]") == 5 and "grad_norm" not in out
+    assert type(transformers.AutoModelForMaskedLM.from_pretrained("ckpt")) is pcg.PCGBertForMaskedLM
+
+
+def test_wikitext_beats_its_baseline(cli):
+    result = cli.json(
+        "train", "--train_file", shared_data("wikitext2-valid.txt"), "--max_seq_length", 16, "--max_steps", 1000
+    )
+    assert result["eval_blank_loss"] < result["eval_unigram_loss"]
+
+
+def test_the_card_has_valid_metadata_and_its_command_repeats_the_run(cli, quick):
+    result = cli.json(*quick, "--span_mask", "--seed", 5, "--hub_token", "hf_secret")
+    card = ModelCard.load("ckpt/README.md")
+    assert card.data.pipeline_tag == "fill-mask" and card.data.library_name == "transformers"
+    assert {r.metric_type: r.metric_value for r in card.data.eval_results}["loss"] == result["eval_loss"]
+    for fact in (result["fingerprint"], "| span_mask | True |", "| seed | 5 |", transformers.__version__, "(loss.svg)"):
+        assert fact in card.text
+    assert len(ElementTree.parse("ckpt/loss.svg").findall("{*}polyline")) == 2
+    assert not any(b"hf_secret" in path.read_bytes() for path in Path("ckpt").iterdir() if path.is_file())
+    command = next(line for line in card.text.splitlines() if line.startswith("pcgmlm "))
+    cli.text(*shlex.split(command)[1:], "--output_dir", "again")
+    assert_close(load_file("again/model.safetensors"), load_file("ckpt/model.safetensors"), 0)
+
+
+def test_a_files_name_stays_text_in_the_card(cli, corpus):
+    odd = corpus.rename(corpus.with_name("<img src=x>|```[a](b).txt"))
+    cli.text("train", "--train_file", odd, "--max_steps", 1)
+    before, command, after = ModelCard.load("ckpt/README.md").text.split("````")
+    assert "<img" not in before + after and "[a](b)" not in before and odd.name in command
+
+
+def test_a_finished_model_is_replaced_only_when_asked(cli, quick):
+    cli.text(*quick, "--max_steps", 5)
+    before = Path("ckpt/model.safetensors").read_bytes()
+    assert "--overwrite_output_dir" in cli.error(*quick)
+    assert Path("ckpt/model.safetensors").read_bytes() == before
+    cli.text(*quick, "--overwrite_output_dir")
+    assert Path("ckpt/model.safetensors").read_bytes() != before
+    assert [path.name for path in Path("ckpt").iterdir() if path.is_dir()] == ["checkpoint-3"]
+
+
+def test_a_resume_on_changed_text_is_refused(cli, quick, corpus):
+    cli.text(*quick)
+    corpus.write_text(corpus.read_text().replace("w11", "w12"))
+    assert "data fingerprint" in cli.error(*quick, "--resume_from_checkpoint", "true")
+
+
+def test_a_dry_run_summarises_and_writes_nothing(cli, corpus, tmp_path):
+    lines = corpus.read_text().splitlines()
+    (tmp_path / "hub").mkdir()
+    datasets.Dataset.from_dict({"text": lines}).to_parquet(tmp_path / "hub" / "train.parquet")
+    (tmp_path / "a.csv").write_text(
+        "\r\n".join(["Nr;Text", *(f"{i};{line}" for i, line in enumerate(lines))]), "utf-16"
+    )
+    sources = [("--train_file", corpus), ("--train_file", "a.csv"), ("--dataset_name", "hub")]
+    results = [cli.json("train", *source, "--dry_run") for source in sources]
+    assert len({result["fingerprint"] for result in results}) == 1 and not Path("ckpt").exists()
+    assert (results[0]["documents"], results[0]["tokens"]) == (200, len(corpus.read_text().split()))
+
+
+def test_forty_tokens_all_train_and_the_run_says_that_none_is_held_out(cli, tmp_path, model_dir):
+    (tmp_path / "small.txt").write_text(" ".join(f"w{i}" for i in range(5, 45)))
+    result = cli.json("train", "--train_file", "small.txt", "--max_seq_length", 128, "--tokenizer_name", model_dir)
+    assert result["train_tokens"] == 40 and "too little text" in cli.err and "eval_loss" not in result
+
+
+@pytest.mark.parametrize("name", ["run.yaml", "run.json"])
+def test_flags_override_a_file_of_options(cli, corpus, name):
+    options = {"train_file": [str(corpus)], "max_steps": 2, "learning_rate": "1e-3", "whole_word_mask": True, "seed": 1}
+    yaml = "".join(f"{key}: {value}\n" for key, value in {**options, "save_strategy": "no"}.items())
+    Path(name).write_text(yaml if name == "run.yaml" else json.dumps(options))
+    cli.text("train", name, "--seed", 2)
+    card = Path("ckpt/README.md").read_text()
+    assert all(
+        row in card
+        for row in ("| steps | 2 |", "| seed | 2 |", "| whole_word_mask | True |", "| learning rate | 0.001 |")
+    )
+    Path(name).write_text('{"max_stepz": 1}')
+    assert "did you mean --max_steps" in cli.error("train", name)
+
+
+@pytest.mark.parametrize(
+    ("flags", "kind"),
+    [
+        ("--model_type modernbert", "modernbert"),
+        ("--model_type roberta", "roberta"),
+        ("--model_type distilbert", "distilbert"),
+        ("--model_type albert", "albert"),
+        ("--objective t5", "t5"),
+        ("--objective electra --config_overrides generator_size=0.5", "pcg-bert"),
+        ("--size mini --config_overrides num_hidden_layers=1 --bf16 --gradient_checkpointing", "pcg-bert"),
+        ("--line_by_line --pad_to_max_length --exact_count --max_predictions 2 --neftune_noise_alpha 5", "pcg-bert"),
+        ("--mlm_probability 0.4 --mask_replace_prob 1 --final_mlm_probability 0.1 --max_train_samples 9", "pcg-bert"),
+        ("--streaming --static --random_from regular", "pcg-bert"),
+    ],
+)
+def test_it_trains_and_eval_opens_the_result(cli, quick, corpus, flags, kind):
+    assert math.isfinite(cli.json(*quick, *flags.split())["eval_loss"])
+    assert transformers.AutoConfig.from_pretrained("ckpt").model_type == kind
+    assert math.isfinite(cli.json("eval", "ckpt", corpus)["eval_loss"])
+
+
+def test_eval_repeats_the_runs_own_evaluation(cli, quick, tmp_path):
+    (tmp_path / "held.txt").write_text("w7 w8 w9 w10 w11 w12\n" * 40)
+    trained = cli.json(*quick, "--validation_file", "held.txt")
+    for batch_size in (1, 50):
+        assert cli.json("eval", "ckpt", "held.txt", "--batch_size", batch_size)["eval_loss"] == pytest.approx(
+            trained["eval_loss"], abs=1e-6
+        )
+
+
+def test_it_goes_on_from_given_weights(cli, quick, model_dir):
+    cli.text(*quick, "--model_name_or_path", model_dir, "--learning_rate", 0)
+    assert_close(load_file("ckpt/model.safetensors"), load_file(model_dir / "model.safetensors"), 0)
+
+
+@pytest.mark.parametrize("size", [100, 150])
+def test_a_tokenizer_that_does_not_fit_is_refused_with_both_sizes(cli, quick, model_dir, size):
+    make_tokenizer(size).save_pretrained("other")
+    message = cli.error(*quick, "--model_name_or_path", model_dir, "--tokenizer_name", "other")
+    assert str(size) in message and "120" in message
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ("--train_file missing.txt", "missing.txt does not exist"),
+        ("--train_file empty.txt", "empty.txt is empty"),
+        ("--train_file model/model.safetensors", "binary"),
+        ("--trian_file x", "did you mean --train_file"),
+        ("corpus.txt", "--train_file corpus.txt"),
+        ("--max_steps many", "--max_steps"),
+        ("--mlm_probability 15", "mlm_probability"),
+        ("--noise_density 0.2", "noise_density"),
+        ("--size huge", "huge"),
+        ("--config_overrides depth=3", "depth"),
+        ("--config_overrides hidden_size=131", "131"),
+        ("--config_overrides hidden_size=1000000", "limit"),
+        ("--model_name_or_path ./nowhere", "./nowhere"),
+        ("--model_name_or_path model --size base", "size"),
+        ("--model_name_or_path model --max_seq_length 65", "65, but the model has only 64"),
+        ("--model_name_or_path model --objective t5", "encoder-decoder"),
+        ("--train_file corpus.txt --streaming", "--max_steps"),
+        ("--resume_from_checkpoint true", "no checkpoint"),
+        ("--per_device_train_batch_size 0", "per_device_train_batch_size"),
+        ("--encoding latin-99", "latin-99"),
+    ],
+)
+def test_a_mistake_gets_one_message(cli, corpus, model_dir, flags, cause):
+    Path("empty.txt").touch()
+    assert cause in cli.error("train", *flags.split())
+
+
+def test_accelerate_launch_gives_the_run_of_one_process(cli, quick, tmp_path):
+    flags = [*quick, "--optim", "sgd", "--learning_rate", 0.1, "--max_steps", 20, "--cache_dir", "cache"]
+    two = json.loads(run_python(*launcher(), "-m", "hf_pcgmlm", *flags, "--per_device_train_batch_size", 16, "--json"))
+    one = cli.json(*flags, "--output_dir", "one")
+    assert (
+        two["eval_loss"] == pytest.approx(one["eval_loss"], abs=1e-6)
+        and "2 x cpu" in Path("ckpt/README.md").read_text()
+    )
+    assert_close(load_file("ckpt/model.safetensors"), load_file("one/model.safetensors"), 1e-5)
