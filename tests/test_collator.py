@@ -56,7 +56,7 @@ def test_a_keyed_mask_depends_on_the_row_alone(side, multiple, form):
     else:
         padded = tok.pad({"input_ids": ROWS}, return_attention_mask=form == "padded", return_tensors="pt")
         examples = [{name: column[i] for name, column in padded.items()} for i in range(len(ROWS))]
-    before = pickle.dumps([np.array(e["input_ids"] if isinstance(e, dict) else np.asarray(e)) for e in examples])
+    before = pickle.dumps([list(map(int, e["input_ids"] if isinstance(e, dict) else e)) for e in examples])
     batch = keyed(tok, pad_to_multiple_of=multiple)(examples)
     generators = [oracle.Pcg(oracle.key(42, 1, *row)) for row in ROWS]
     assert masks(batch) == [
@@ -64,9 +64,7 @@ def test_a_keyed_mask_depends_on_the_row_alone(side, multiple, form):
         for row, rng in zip(ROWS, generators, strict=True)
     ]
     assert (batch["labels"][batch["attention_mask"] == 0] == -100).all()
-    assert before == pickle.dumps(
-        [np.array(e["input_ids"] if isinstance(e, dict) else np.asarray(e)) for e in examples]
-    )
+    assert before == pickle.dumps([list(map(int, e["input_ids"] if isinstance(e, dict) else e)) for e in examples])
 
 
 @pytest.mark.parametrize("mask_key", [0, -3, 2**64 - 1, np.int64(5), torch.tensor(5)])

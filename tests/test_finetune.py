@@ -100,6 +100,12 @@ def test_bad_labels_are_named(cli, base, name, content, cause):
     assert cause in cli.error("finetune", base, "--train_file", name)
 
 
+def test_labels_spelt_nearly_alike_get_a_warning(cli, base):
+    Path("a.csv").write_text(FILES["a.csv"] + "w8;Pos.\n")
+    cli.text("finetune", base, "--train_file", "a.csv", "--max_steps", 1, "--validation_split_percentage", 0)
+    assert "warning: the labels ['Pos.', 'pos']" in cli.err
+
+
 def test_the_metrics_equal_a_count_by_hand():
     found = measure("token_classification", np.array([0, 0, 1, 1, 1]), np.array([0, 1, 1, 1, -100]))
     assert found == pytest.approx({"accuracy": 3 / 4, "macro_f1": (2 / 3 + 4 / 5) / 2})

@@ -1,10 +1,12 @@
 """fill, score, mask and export, and the metric module."""
 
+import io
 import json
 import math
 import os
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import evaluate
@@ -68,6 +70,12 @@ def test_score_takes_texts_and_files_and_cuts_nothing(cli, model_dir):
     assert "does not exist" in cli.error("score", model_dir, "missing.txt")
 
 
+def test_an_ascii_terminal_still_gets_the_result(cli, model_dir, monkeypatch):
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(io.BytesIO(), "ascii"))
+    cli.text("score", model_dir, "café w5")
+    assert b"caf\\xe9 w5" in sys.stdout.buffer.getvalue()
+
+
 def test_mask_shows_the_keyed_mask(cli, model_dir):
     ids = [2, *range(5, 45), 3]
     shown, labels = oracle.mask_row(ids, SPECIALS, oracle.Pcg(oracle.key(7, 2, *ids, 0)), MASK, VOCAB)
@@ -98,14 +106,8 @@ def test_the_page_is_self_contained_and_keeps_text_as_text(cli, tok, tmp_path):
     assert "<script" not in page and "http" not in page and page.count("<svg") == 4
     if not (browser := shutil.which("chromium")):
         pytest.skip("chromium is not installed")
-    flags = [
-        "--headless",
-        "--disable-gpu",
-        "--no-first-run",
-        "--disable-background-networking",
-        "--disable-component-update",
-        "--dump-dom",
-    ]
+    flags = ["--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-sync", "--dump-dom"]
+    flags += ["--disable-background-networking", "--disable-component-update"]
     flags += [f"--user-data-dir={tmp_path / 'profile'}", *(["--no-sandbox"] if os.geteuid() == 0 else [])]
     dom = subprocess.run(
         [browser, *flags, (tmp_path / "page.html").as_uri()], capture_output=True, text=True, timeout=120
@@ -139,7 +141,8 @@ from sentence_transformers import SentenceTransformer
 batch, expected, embedding = torch.load("expected.pt")
 for name, (stock, output) in expected.items():
     model, report = getattr(transformers, stock).from_pretrained("out/" + name, output_loading_info=True)
-    assert not report["unexpected_keys"] and all("pooler" in key and "Electra" in name for key in report["missing_keys"])
+    assert not report["unexpected_keys"]
+    assert all("pooler" in key and "Electra" in name for key in report["missing_keys"])
     assert model.config.model_type == "bert" and model.config.id2label[2] == "c"
     torch.testing.assert_close(model(**batch)[0], output)
 torch.testing.assert_close(SentenceTransformer("out/BertModel").encode(["w5 w6"], convert_to_tensor=True), embedding)

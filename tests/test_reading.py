@@ -190,6 +190,7 @@ REFUSALS = [
     ("a.txt.gz", gzip.compress(b"some text\n" * 999)[:-20], "cut off", None),
     ("a.parquet", "PAR1", "Parquet", None),
     ("a.csv", "id,text\n1,one, two\n2,x\n", "line 2.*--delimiter", None),
+    ("a.csv", "id,label\n1,pos\n2,neg\n", "which column", {"text_column": "label"}),
     ("a.csv", "text,Text\na,b\n", "two columns", None),
     ("a.csv", "title,abstract\nA b,C d\n", r"\['title', 'abstract'\].*--text_column", {"text_column": "Abstract"}),
     ("a.csv", "1,The first row is data.\n2,So is this.\n", "line 1.*--header_line 0", {"header_line": 0}),

@@ -59,7 +59,8 @@ def test_published_pseudo_log_likelihoods(cli, name, text, flags, published):
     [(UNCASED, "mlm", "pcg-bert"), ("FacebookAI/roberta-base", "mlm", "roberta"), ("google-t5/t5-small", "t5", "t5")],
 )
 def test_training_goes_on_from_real_weights(cli, name, objective, kind):
-    flags = "--max_steps 2 --max_seq_length 48 --per_device_train_batch_size 2 --max_eval_samples 8 --save_strategy no --eval_strategy no"
+    flags = "--max_steps 2 --max_seq_length 48 --per_device_train_batch_size 2"
+    flags += " --max_eval_samples 8 --save_strategy no --eval_strategy no"
     result = cli.json("train", "--model_name_or_path", name, "--objective", objective, *flags.split())
     assert result["eval_loss"] < 6  # fresh weights give over 10
     assert transformers.AutoConfig.from_pretrained("ckpt").model_type == kind

@@ -169,6 +169,7 @@ def test_a_tokenizer_that_does_not_fit_is_refused_with_both_sizes(cli, quick, mo
         ("--train_file corpus.txt --streaming", "--max_steps"),
         ("--resume_from_checkpoint true", "no checkpoint"),
         ("--per_device_train_batch_size 0", "per_device_train_batch_size"),
+        ("--train_file corpus.txt --delimiter ;", "--file_format csv"),
         ("--encoding latin-99", "latin-99"),
     ],
 )

@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 
 import yaml
 from transformers import HfArgumentParser
+from transformers.hf_argparser import string_to_bool
 
 from ..model.loading import MAX_CONFIG_BYTES
 
@@ -38,8 +39,12 @@ class Parser(argparse.ArgumentParser):
                 details = {"dest": action.dest, "help": action.help, "default": argparse.SUPPRESS}
                 if action.nargs == 0:  # --no_something
                     group.add_argument(*action.option_strings, action="store_false", **details)
+                elif action.type is string_to_bool:  # alone, it means true
+                    group.add_argument(
+                        *action.option_strings, type=action.type, nargs="?", const=True, metavar="BOOL", **details
+                    )
                 else:
-                    metavar = "BOOL" if action.const is True else None if action.choices else "X"
+                    metavar = None if action.choices else "X"
                     details |= {
                         "type": action.type,
                         "choices": action.choices,

@@ -19,7 +19,7 @@ from transformers import AutoTokenizer
 
 from ..atomic import publish
 from .holdout import Survey, choose
-from .packing import Packer, passages
+from .packing import Packer, TextEncoder, passages
 from .reading.documents import Document, Tally, describe, names_of, read_documents
 from .reading.options import ReadOptions
 from .reading.sources import Part
@@ -97,7 +97,7 @@ def _progress(passages: Iterable[Document], what: str, total: int | None = None)
 def _tokenizer_digest(tokenizer: Any) -> str:
     if tokenizer is None:
         return "trained"
-    backend = getattr(tokenizer, "backend_tokenizer", None)
+    backend = TextEncoder(tokenizer).backend  # without the truncation and padding of the last call
     state = (
         backend.to_str()
         if backend

@@ -2,6 +2,8 @@
 
 import json
 import math
+import unicodedata
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -137,3 +139,15 @@ def find_problem(examples: Sequence[Example], asked: str | None) -> str:
 def label_names(examples: Sequence[Example]) -> list[str]:
     names = {name for e in examples for name in ([e.label] if isinstance(e.label, str) else e.label)}
     return sorted(names, key=lambda name: (as_number(name) is None, as_number(name) or 0, name))
+
+
+def label_warnings(names: Sequence[str]) -> list[str]:
+    """Labels are taken as typed, so `pos` and `Pos.` are two classes; that is seldom meant."""
+    spellings = defaultdict(list)
+    for name in names:
+        spellings[unicodedata.normalize("NFKC", name).casefold().rstrip(".")].append(name)
+    return [
+        f"the labels {group} are spelt nearly alike, and count as different"
+        for group in spellings.values()
+        if group[1:]
+    ]

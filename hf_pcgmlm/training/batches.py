@@ -44,6 +44,7 @@ class Tickets:
         self.seed, self.rank, self.stride = args.seed, args.process_index, batch_size * args.world_size
         self.training = progress is not None
         self.drop_last = self.training and args.dataloader_drop_last
+        self.accumulation = args.gradient_accumulation_steps
         self.streamed = isinstance(dataset, IterableDataset)
         self.epoch = 0 if self.training else EVAL_EPOCH
 
@@ -74,6 +75,9 @@ class Tickets:
                 number += 1
             if self.training and number == start:
                 raise ValueError(f"the training data gives no batch in epoch {epoch}: it is empty, used up, or dropped")
+            while endless and number % self.accumulation:  # a step never spans two epochs, however it is split
+                yield Ticket(group[:1], moment, filler=True)
+                number += 1
 
 
 @dataclass
@@ -144,7 +148,7 @@ def make_loader(tickets: Tickets, collate: Collate, args: Any) -> DataLoader:
         collate_fn=_unchanged,
         num_workers=args.dataloader_num_workers,
         pin_memory=args.dataloader_pin_memory and args.device.type == "cuda",
-        persistent_workers=args.dataloader_persistent_workers,
+        persistent_workers=args.dataloader_persistent_workers and tickets.training,  # the others serve one pass
         prefetch_factor=args.dataloader_prefetch_factor,
         multiprocessing_context=getattr(args, "dataloader_multiprocessing_context", None),
         worker_init_fn=_leave_signals_to_the_parent,

@@ -77,8 +77,11 @@ class CheckpointingTrainer(Trainer):
             checkpoint = find_checkpoint(self.args.output_dir, resume_from_checkpoint)
             check_same_run(checkpoint, self._run_settings())
             resume_from_checkpoint = str(checkpoint)
-        with self._signals.listening():
-            return super().train(resume_from_checkpoint, *args, **kwargs)
+        try:
+            with self._signals.listening():
+                return super().train(resume_from_checkpoint, *args, **kwargs)
+        finally:
+            self.callback_handler.train_dataloader = None  # ends persistent workers now; later it takes seconds each
 
     def _run_settings(self) -> dict[str, Any]:
         """What a resume must not change."""

@@ -18,7 +18,17 @@ from transformers import (
 
 from ..data.corpus import tokenizer_warnings, unknown_share
 from ..data.holdout import Survey, choose
-from ..data.labelled import MULTI, PROBLEMS, REGRESSION, TOKENS, Example, find_problem, label_names, read_examples
+from ..data.labelled import (
+    MULTI,
+    PROBLEMS,
+    REGRESSION,
+    TOKENS,
+    Example,
+    find_problem,
+    label_names,
+    label_warnings,
+    read_examples,
+)
 from ..data.reading.documents import Tally, describe, names_of
 from ..data.reading.options import ReadOptions, option
 from ..data.reading.sources import file_parts, saved_validation_parts
@@ -110,7 +120,9 @@ def run_finetuning(source: Source, config: Any, options: dict[str, Any]) -> dict
 
     parts = file_parts(run.train_file, read)
     held_parts = (
-        file_parts(run.validation_file, read) if run.validation_file else saved_validation_parts(run.train_file)
+        file_parts(run.validation_file, read, validation=True)
+        if run.validation_file
+        else saved_validation_parts(run.train_file)
     )
     columns, tally, held_tally = (read.text_column, settings.text_pair_column, settings.label_column), Tally(), Tally()
     examples = read_examples(parts, *columns, tally)
@@ -139,8 +151,9 @@ def run_finetuning(source: Source, config: Any, options: dict[str, Any]) -> dict
     }
     shown = {**summary, "labels": ", ".join(names), "skipped": describe(summary["skipped"])}
     shown = {name.replace("_", " "): value for name, value in shown.items()}
+    summary["warnings"] = tokenizer_warnings(summary["unknown_share"]) + label_warnings(names)
     if args.process_index == 0:
-        warnings = [f"warning: {text}" for text in tokenizer_warnings(summary["unknown_share"])]
+        warnings = [printable(f"warning: {text}") for text in summary["warnings"]]
         print(
             *(printable(f"{name:<16} {value}") for name, value in shown.items()), *warnings, sep="\n", file=sys.stderr
         )

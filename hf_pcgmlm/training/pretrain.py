@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from accelerate.utils import broadcast_object_list
-from transformers import TrainingArguments, set_seed
+from transformers import IntervalStrategy, SchedulerType, TrainingArguments, set_seed
 
 from ..data.builtin import BuiltinPart
 from ..data.collator_base import masking_settings
@@ -25,9 +25,9 @@ from .settings import PRETRAIN_SETTINGS, ModelSettings, build, check_known, pick
 from .trainer import PCGMLMTrainer, data_seed, sampling_strategy
 
 # The run without arguments, tuned to learn from context in about two minutes on two cores.
-BUILTIN_DEFAULTS = {"max_seq_length": 32, "mlm_probability": 0.3, "vocab_size": 2000, "max_steps": 4000}
+BUILTIN_DEFAULTS = {"max_seq_length": 32, "mlm_probability": 0.3, "vocab_size": 1500, "max_steps": 2800}
 DEFAULT_LENGTH = 128
-_USEFUL_STEPS, _MOST_EPOCHS = 2000, 40  # a new model on a small corpus needs more than Trainer's three epochs
+_USEFUL_STEPS, _MOST_EPOCHS, _DECAY_SHARE = 2000, 40, 0.3
 _TASKS = {"mlm": "fill-mask", "electra": "feature-extraction", "t5": "text-generation"}
 
 
@@ -67,7 +67,7 @@ class Pretraining:
         return {name: value for name, value in BUILTIN_DEFAULTS.items() if not yields_to.get(name)}
 
     def _training_defaults(self) -> dict[str, Any]:
-        defaults = {"output_dir": "ckpt", "warmup_steps": 0.06, "weight_decay": 0.01, "logging_steps": 0.025}
+        defaults = {"output_dir": "ckpt", "warmup_steps": 0.1, "weight_decay": 0.01, "logging_steps": 0.025}
         if not self.model.model_name_or_path:
             rate = 1e-4 if self.model.config_name else self.model.preset.learning_rate
             defaults |= {"learning_rate": rate, "adam_beta2": 0.98}
@@ -92,7 +92,9 @@ class Pretraining:
             train, validation = file_parts(run.train_file, self.read), saved_validation_parts(run.train_file)
         else:
             train, validation = [BuiltinPart()], []
-        return train, validation if run.validation_file is None else file_parts(run.validation_file, self.read)
+        return train, validation if run.validation_file is None else file_parts(
+            run.validation_file, self.read, validation=True
+        )
 
     def _prepare(self) -> None:
         """The first rank prepares. The others open its work, or repeat it once a node where no disk is shared."""
@@ -147,15 +149,28 @@ class Pretraining:
             train = StreamedRows(self.parts, self.tokenizer, self.plan, self.corpus.held_out, seed)
         return train, held
 
+    def _schedule_from_scratch(self, train: Any) -> None:
+        """A new model on a small corpus needs more than three epochs, and learns sooner if the rate stays up."""
+        args, steps = self.args, self.args.max_steps
+        if steps < 0:
+            an_epoch = math.ceil(
+                len(train) / (args.train_batch_size * args.gradient_accumulation_steps * args.world_size)
+            )
+            if "num_train_epochs" not in self.options:
+                args.num_train_epochs = min(_MOST_EPOCHS, max(args.num_train_epochs, _USEFUL_STEPS // an_epoch))
+            steps = math.ceil(args.num_train_epochs * an_epoch)
+        if not {"lr_scheduler_type", "lr_scheduler_kwargs"} & self.options.keys():
+            args.lr_scheduler_type = SchedulerType.WARMUP_STABLE_DECAY
+            args.lr_scheduler_kwargs = {"num_decay_steps": int(_DECAY_SHARE * steps)}
+
     def trainer(self) -> PCGMLMTrainer:
         args, (train, held) = self.args, self._datasets()
         if held is None and (args.eval_strategy != "no" or args.eval_on_start):
             raise ValueError("there is no held-out text to evaluate on; give a validation_file, or drop eval_strategy")
-        if args.max_steps < 0 and "num_train_epochs" not in self.options and not self.model.model_name_or_path:
-            steps = math.ceil(len(train) / (args.train_batch_size * args.gradient_accumulation_steps * args.world_size))
-            args.num_train_epochs = min(_MOST_EPOCHS, max(args.num_train_epochs, _USEFUL_STEPS // steps))
+        if not self.model.model_name_or_path:
+            self._schedule_from_scratch(train)
         if held is not None and self.given.get("do_eval", True) and "eval_strategy" not in self.given:
-            args.eval_strategy, args.eval_steps = type(args.eval_strategy)("steps"), args.eval_steps or 0.125
+            args.eval_strategy, args.eval_steps = IntervalStrategy.STEPS, args.eval_steps or 0.125
         set_seed(args.seed)
         return PCGMLMTrainer(
             model=make_model(self.model, self.config, self.hub),

@@ -47,7 +47,8 @@ def text_column(sample: Sequence[Record], wanted: str | None, source: object) ->
     prose = [name for name in worded if 2 * sum(bool(_PROSE.search(v)) for v in texts[name]) >= len(texts[name])]
     others = [name for name in worded if name not in prose]
     rivals = [n for n in others if plain_name(n) in TEXT_NAMES or sum(map(len, texts[n])) > 80 * len(texts[n])]
-    for fitting in (names, worded, prose + rivals if prose else []):
+    longer_than_labels = [name for name in worded if sum(map(len, texts[name])) > 12 * len(texts[name])]
+    for fitting in (names, prose + rivals or longer_than_labels):
         if len(fitting) == 1:
             return fitting[0]
     raise ValueError(f"cannot tell which column of {source} holds the text; choose one of {names} with --text_column")

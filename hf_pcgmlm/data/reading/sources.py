@@ -160,7 +160,7 @@ def _as_list(paths: Paths) -> list[str]:
     return [os.path.expanduser(path) for path in ([paths] if isinstance(paths, str | os.PathLike) else paths)]
 
 
-def file_parts(paths: Paths, options: ReadOptions) -> list[Part]:
+def file_parts(paths: Paths, options: ReadOptions, validation: bool = False) -> list[Part]:
     """Every file that the paths name, in sorted order within a folder or a glob, and each once."""
     parts: dict[str, Part] = {}
     for name in _as_list(paths):
@@ -171,6 +171,11 @@ def file_parts(paths: Paths, options: ReadOptions) -> list[Part]:
         if not found:
             raise ValueError(f"{name} holds no file")
         parts |= {os.path.realpath(str(part)): part for part in found}
+    for_tables = [name for name in ("delimiter", "header_line", "quoting") if getattr(options, name) is not None]
+    if for_tables and not validation and not any(getattr(p, "format", None) in ("csv", "tsv") for p in parts.values()):
+        raise ValueError(
+            f"--{for_tables[0]} is for tables, and no file's ending says that it is one; add --file_format csv"
+        )
     return list(parts.values())
 
 
