@@ -47,6 +47,9 @@ def run(options: Namespace) -> Table:
         if label == "schedule":
             stream.set_progress(0.5)
             keyed.set_progress(0.5)
-        contenders = {"stock": DataCollatorForLanguageModeling(peer), "stream": stream, "keyed": keyed}
-        peers, *mine = map(median, interleaved(contenders, [rows] * 200, warm_up=5).values())
-        yield [label, str(length), f"{peers * 1e3:.1f}", *(f"{peers / seconds:.1f}x" for seconds in mine)]
+        stock = DataCollatorForLanguageModeling(peer)
+        # Each mode runs right after stock, which leaves the processor's caches cold, as a training step would.
+        contenders = {"stock": stock, "stream": stream, "stock again": stock, "keyed": keyed}
+        seconds = {name: median(times) for name, times in interleaved(contenders, [rows] * 200, warm_up=5).items()}
+        ratios = seconds["stock"] / seconds["stream"], seconds["stock again"] / seconds["keyed"]
+        yield [label, str(length), f"{seconds['stock'] * 1e3:.1f}", *(f"{ratio:.1f}x" for ratio in ratios)]

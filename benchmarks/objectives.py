@@ -11,6 +11,7 @@ from hf_pcgmlm import PCGBertConfig, PCGBertModel, finetune, pretrain
 from .common import Table
 
 SECONDS = 90
+RECIPE = {"max_seq_length": 32, "vocab_size": 1000, "mlm_probability": 0.25, "mask_replace_prob": 1.0}
 SEEDS = (1, 2, 3)
 
 
@@ -30,7 +31,7 @@ def run(options: Namespace) -> Table:
                 AutoTokenizer.from_pretrained(f"{folder}/mlm").save_pretrained(model)
                 cells = ["0", "0", ""]
             else:
-                settings = {**text, **quiet, "objective": objective, "max_seq_length": 32, "output_dir": model}
+                settings = {**text, **quiet, "objective": objective, **RECIPE, "output_dir": model}
                 steps = round(SECONDS * pretrain(**settings, max_steps=150, do_eval=False)["train_steps_per_second"])
                 result = pretrain(**settings, max_steps=steps)
                 auc = result.get("eval_discriminator_auc")

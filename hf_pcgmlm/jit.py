@@ -6,13 +6,22 @@ from typing import Any
 import numba
 from numba.extending import register_jitable
 
-# A helper is plain Python when Python calls it, and compiled into any compiled caller.
-helper = register_jitable(forceinline=True, error_model="numpy")
+_OPTIONS = {"forceinline": True, "error_model": "numpy"}
+# A leaf makes no array, so it can do without Numba's reference counting, which costs more than a draw.
+LEAF = {**_OPTIONS, "_nrt": False}
+
+# These two are plain Python when Python calls them, and compiled into any compiled caller.
+helper = register_jitable(**_OPTIONS)
+leaf = register_jitable(**LEAF)
 
 
-def compiled(function: Callable[..., Any]) -> Any:
+def compiled(function: Callable[..., Any], options: dict[str, Any] = _OPTIONS) -> Any:
     """Compile on first call. Numba notices changes to the function's own file only, not to its helpers' files."""
     try:
-        return numba.njit(cache=True, nogil=True, error_model="numpy", forceinline=True)(function)
+        return numba.njit(cache=True, nogil=True, **options)(function)
     except RuntimeError:  # neither the package's folder nor the user's cache is writable
-        return numba.njit(nogil=True, error_model="numpy", forceinline=True)(function)
+        return numba.njit(nogil=True, **options)(function)
+
+
+def compiled_leaf(function: Callable[..., Any]) -> Any:
+    return compiled(function, LEAF)

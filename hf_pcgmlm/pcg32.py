@@ -10,7 +10,7 @@ from typing import Any, Protocol
 import numpy as np
 from numba.extending import overload
 
-from .jit import compiled, helper
+from .jit import LEAF, compiled, compiled_leaf, leaf
 
 U64 = np.uint64
 GOLDEN = 0x9E3779B97F4A7C15
@@ -26,7 +26,7 @@ class Generator(Protocol):
     def below(self, n: int) -> int: ...
 
 
-@compiled
+@compiled_leaf
 def _step(words: np.ndarray) -> int:
     old = words[0]
     words[0] = old * U64(6364136223846793005) + words[1]
@@ -44,19 +44,19 @@ def reseed(words: np.ndarray, seed: np.uint64, seq: np.uint64) -> None:
     _step(words)
 
 
-@compiled
+@compiled_leaf
 def _uniform(words: np.ndarray) -> float:
     high = _step(words) >> 5
     low = _step(words) >> 6
     return ((high << 26) + low) / 9007199254740992.0
 
 
-@compiled
+@compiled_leaf
 def _below(words: np.ndarray, n: int) -> int:
     while True:
         r = _step(words)
         if r >= n or r >= (4294967296 - n) % n:  # the threshold is under n, so it rarely needs computing
-            return int(np.int64(U64(r) % U64(n)))
+            return int(np.int64(np.uint32(r) % np.uint32(n))) if r >= n else r
 
 
 def uniform(rng: Any) -> float:
@@ -69,8 +69,8 @@ def below(rng: Any, n: int) -> int:
     return rng.below(int(n))
 
 
-overload(uniform, strict=False)(lambda rng: lambda rng: _uniform(rng))
-overload(below, strict=False)(lambda rng, n: lambda rng, n: _below(rng, n))
+overload(uniform, strict=False, jit_options=LEAF)(lambda rng: lambda rng: _uniform(rng))
+overload(below, strict=False, jit_options=LEAF)(lambda rng, n: lambda rng, n: _below(rng, n))
 
 
 @compiled
@@ -80,7 +80,7 @@ def _mix64(z: np.uint64) -> np.uint64:
     return z ^ (z >> U64(31))
 
 
-@helper
+@leaf
 def _absorb(h: np.uint64, x: int) -> np.uint64:
     return _mix64((h ^ U64(x)) + U64(GOLDEN))
 

@@ -34,7 +34,7 @@ SMALL = {
 def make_tokenizer(size=VOCAB, **options):
     tokens = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
     tokens += [f"w{i}" if i < FIRST_PIECE else f"##x{i}" for i in range(5, size)]
-    return transformers.BertTokenizer(vocab={token: i for i, token in enumerate(tokens)}, **options)
+    return transformers.BertTokenizer(vocab={token: i for i, token in enumerate(tokens)}, do_lower_case=True, **options)
 
 
 def make_t5_tokenizer(sentinels=20):

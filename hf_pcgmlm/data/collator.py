@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,7 @@ from .seeding import EVAL_EPOCH
 from .vocabulary import Vocabulary
 
 _MANY_SPECIALS = 0.05
+_checked_recipe = lru_cache(maxsize=16, typed=True)(Recipe)  # a user may change a setting between batches
 
 
 @dataclass
@@ -83,7 +85,7 @@ class PCGMLMCollator(SeededCollator, DataCollatorForLanguageModeling):
         self._seeding.set_progress(progress)
 
     def _recipe(self, rate: float) -> Recipe:
-        return Recipe(
+        return _checked_recipe(
             rate,
             self.mask_replace_prob,
             self.random_replace_prob,

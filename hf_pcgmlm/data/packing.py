@@ -50,12 +50,16 @@ class TextEncoder:
             self.backend = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
             self.backend.no_truncation()
             self.backend.no_padding()
+            self.backend.encode_special_tokens = True
         probe = tokenizer("a", return_special_tokens_mask=True)
         ids, flags = probe["input_ids"], probe["special_tokens_mask"]
         lead = flags.index(0) if 0 in flags else len(ids) // 2
         self.prefix, self.suffix = ids[:lead], [i for i, flag in zip(ids[lead:], flags[lead:], strict=True) if flag]
         if not self.prefix + self.suffix and None not in (tokenizer.cls_token_id, tokenizer.sep_token_id):
             self.prefix, self.suffix = [tokenizer.cls_token_id], [tokenizer.sep_token_id]
+
+    def __reduce__(self) -> tuple[type, tuple[Any]]:
+        return TextEncoder, (self.tokenizer,)  # a pickled backend forgets `encode_special_tokens`
 
     def _unframed(self, ids: list[int]) -> list[int]:
         check_ids(np.array(ids), len(self.tokenizer), "a row of the data")
@@ -66,7 +70,6 @@ class TextEncoder:
     def encode(self, documents: list[Document]) -> list[list[int]]:
         texts = [document for document in documents if isinstance(document, str)]
         if self.backend is not None:
-            self.backend.encode_special_tokens = True  # not kept by a pickle
             encoded = (encoding.ids for encoding in self.backend.encode_batch_fast(texts, add_special_tokens=False))
         else:
             encoded = (

@@ -1,6 +1,7 @@
 """Where a collator's randomness comes from: one running stream, or a key for each row."""
 
 import os
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -47,20 +48,29 @@ class Seeding:
         self._shared = torch.zeros(_LAUNCHES + _WORKER_SLOTS, dtype=torch.int64, device="cpu").share_memory_()
         self._stream: PCG32 | None = None
         self._stream_owner: tuple[int, int | None, int] | None = None
-        self._first_probe: int | None = None
+        self._first_probe: float | None = None
         self._parent = (_rank(), torch.initial_seed())
         self._unpickled_in: int | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_parent": (_rank(), torch.initial_seed())}
+        state = {**vars(self), "_parent": (_rank(), torch.initial_seed())}
+        return {name: value for name, value in state.items() if name not in ("_words", "_own_rank", "_probe")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _unpickled_in=os.getpid())
         self._shared.share_memory_()  # a worker's is shared already; a plain copy gets memory of its own
 
-    @property
+    @cached_property
     def _words(self) -> np.ndarray:
         return self._shared.numpy().view(np.uint64)
+
+    @cached_property
+    def _own_rank(self) -> int:
+        return self._main_process()[0]
+
+    @cached_property
+    def _probe(self) -> torch.Tensor:
+        return torch.empty((), dtype=torch.int64, device="cpu")
 
     def _main_process(self) -> tuple[int, int]:
         """The rank and torch's seed outside the workers, each of which torch seeds anew."""
@@ -97,12 +107,12 @@ class Seeding:
 
     def stream(self, seed: int | None) -> PCG32:
         """This process's running generator. No two ranks, workers or launches of a worker share one."""
-        worker, rank = get_worker_info(), self._main_process()[0]
+        worker, rank = get_worker_info(), self._own_rank
         probe = None
         if seed is None:
-            seed = torch.initial_seed()
+            seed = torch.default_generator.initial_seed()
             # Seeding torch again with the same number shows only in its draws coming round again.
-            probe = int(torch.randint(2**62, (), device="cpu"))
+            probe = self._probe.random_().item()
         owner = (rank, None if worker is None else os.getpid(), seed)
         if self._stream is None or owner != self._stream_owner or (probe is not None and probe == self._first_probe):
             if worker is not None:

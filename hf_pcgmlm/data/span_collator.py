@@ -49,11 +49,11 @@ class PCGSpanCorruptionCollator(SeededCollator):
         vocabulary = self._vocabulary()
         batch = pad_examples(examples, vocabulary, None)
         ids = batch.columns["input_ids"]
-        if (found := np.isin(ids, vocabulary.sentinels, kind="table") & batch.real).any():
+        if (found := vocabulary.is_sentinel.take(ids) & batch.real).any():
             raise ValueError(f"a row already holds the sentinel id {ids[found][0]}; give the collator uncorrupted rows")
         if others := sorted(set(batch.columns) - {"input_ids", "attention_mask", "token_type_ids"}):
             raise ValueError(f"span corruption changes a row's length and cannot keep the column {others[0]!r}")
-        inputs, targets = corrupt_spans(
+        inputs, targets, input_lengths, target_lengths = corrupt_spans(
             ids,
             batch.real,
             batch.special,
@@ -64,10 +64,10 @@ class PCGSpanCorruptionCollator(SeededCollator):
             self._source(batch),
         )
         left = self.tokenizer.padding_side == "left"
-        shown = Frame([len(row) for row in inputs], self.pad_to_multiple_of, left)
-        told = Frame([len(row) for row in targets], self.pad_to_multiple_of)  # a decoder reads from the left
+        shown = Frame(input_lengths, self.pad_to_multiple_of, left)
+        told = Frame(target_lengths, self.pad_to_multiple_of)  # a decoder reads from the left
         return {
-            "input_ids": shown.pad(np.concatenate(inputs), vocabulary.pad_id),
+            "input_ids": shown.place(inputs, vocabulary.pad_id),
             "attention_mask": shown.inside.astype(np.int64),
-            "labels": told.pad(np.concatenate(targets), IGNORE),
+            "labels": told.place(targets, IGNORE),
         }

@@ -52,6 +52,7 @@ class Vocabulary:
         self.regular = np.flatnonzero(~self.is_special)
         self.pad_id, self.mask_id, self.eos_id = tokenizer.pad_token_id, tokenizer.mask_token_id, tokenizer.eos_token_id
         framing = self.eos_id, tokenizer.bos_token_id, tokenizer.sep_token_id, tokenizer.cls_token_id
+        self.pad_type_id = tokenizer.pad_token_type_id
         self.pad_is_only_padding = self.pad_id is not None and self.pad_id not in framing
 
     @cached_property
@@ -59,6 +60,10 @@ class Vocabulary:
         """The ids of `<extra_id_0>`, `<extra_id_1>`, ..."""
         found = ((_SENTINEL.fullmatch(token), i) for token, i in self.tokenizer.get_vocab().items())
         return np.array([i for _, i in sorted((int(match[1]), i) for match, i in found if match)], np.int64)
+
+    @cached_property
+    def is_sentinel(self) -> np.ndarray:
+        return np.isin(np.arange(self.size), self.sentinels)
 
     @cached_property
     def continues_word(self) -> Callable[[np.ndarray], np.ndarray]:

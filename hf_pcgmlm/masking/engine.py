@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..jit import compiled, helper
+from ..jit import compiled, helper, leaf
 from ..pcg32 import DEFAULT_SEQ, PCG32, Generator, below, reseed, state_words, uniform
 from .recipe import IGNORE, Recipe
 
@@ -36,13 +36,13 @@ class Plan(NamedTuple):
     cap: int  # 0 for none
 
 
-@helper
+@leaf
 def _decide(rng: Any, plan: Plan) -> int:
     a = uniform(rng)
     return SHOW_MASK if a < plan.mask_below else SHOW_RANDOM if a < plan.random_below else SHOW_ITSELF
 
 
-@helper
+@leaf
 def _corrupt(
     rng: Any, plan: Plan, pool: np.ndarray, show: int, shown: np.ndarray, labels: np.ndarray, unit: np.ndarray
 ) -> None:
@@ -54,18 +54,26 @@ def _corrupt(
             shown[t] = pool[below(rng, len(pool))] if len(pool) else below(rng, plan.vocab)
 
 
-@helper
+@leaf
 def _find_units(special: np.ndarray, continues: np.ndarray, row: int, units: np.ndarray) -> int:
     """Write the row's half-open units to `units`, and count them. A special position ends a word."""
-    count = 0
+    count, in_word = 0, False
     for t in range(special.shape[1]):
-        if special[row, t]:
-            continue
-        if not (len(continues) and count and continues[row, t] and units[count - 1, 1] == t):
-            units[count, 0] = t
-            count += 1
-        units[count - 1, 1] = t + 1
+        if not special[row, t]:
+            units[count, 0] = t  # stands only if the count goes up, which spares a branch that is hard to predict
+            count += 1 - (in_word & continues[row, t]) if len(continues) else 1
+            units[count - 1, 1] = t + 1
+        in_word = not special[row, t]
     return count
+
+
+@leaf
+def _mask_each(
+    rng: Any, plan: Plan, pool: np.ndarray, shown: np.ndarray, labels: np.ndarray, units: np.ndarray
+) -> None:
+    for u in range(len(units)):
+        if uniform(rng) < plan.rate:
+            _corrupt(rng, plan, pool, _decide(rng, plan), shown, labels, units[u])
 
 
 @helper
@@ -121,12 +129,17 @@ def _span_lengths(rng: Any, rate: float, words: int) -> np.ndarray:
     return lengths[:count]
 
 
-@helper
+@leaf
 def _mask_spans(
-    rng: Any, plan: Plan, pool: np.ndarray, shown: np.ndarray, labels: np.ndarray, units: np.ndarray
+    rng: Any,
+    plan: Plan,
+    pool: np.ndarray,
+    shown: np.ndarray,
+    labels: np.ndarray,
+    units: np.ndarray,
+    lengths: np.ndarray,
 ) -> None:
     """Lay the spans round the row as a ring, from a random word, so that every word is as likely as any other."""
-    lengths = _span_lengths(rng, plan.rate, len(units))
     if len(lengths) == 0:
         return
     free = len(units) - lengths.sum()
@@ -160,15 +173,14 @@ def _mask_rows(
             reseed(rng, keys[row], np.uint64(DEFAULT_SEQ))
         count = _find_units(special, continues, row, units)
         row_shown, row_labels = shown[row], labels[row]
+        row_labels[:] = IGNORE
         if plan.spans:
-            _mask_spans(rng, plan, pool, row_shown, row_labels, units[:count])
+            _mask_spans(rng, plan, pool, row_shown, row_labels, units[:count], _span_lengths(rng, plan.rate, count))
         elif plan.exact or plan.cap:
             for u in np.flatnonzero(_pick_counted(rng, plan, units[:count])):
                 _corrupt(rng, plan, pool, _decide(rng, plan), row_shown, row_labels, units[u])
         else:
-            for i in range(count):
-                if uniform(rng) < plan.rate:
-                    _corrupt(rng, plan, pool, _decide(rng, plan), row_shown, row_labels, units[i])
+            _mask_each(rng, plan, pool, row_shown, row_labels, units[:count])
 
 
 _mask_rows_compiled = compiled(_mask_rows)
@@ -207,7 +219,7 @@ def mask_rows(
         int(recipe.max_predictions or 0),
     )
     shown = np.array(ids, np.int64, order="C")
-    labels = np.full(shown.shape, IGNORE, np.int64)
+    labels = np.empty_like(shown)
     arrays = pool, shown, labels, np.ascontiguousarray(special, np.bool_), continues
     if type(source) is PCG32 or isinstance(source, np.ndarray):  # a subclass may override the draws
         _mask_rows_compiled(*compiled_source(source), plan, *arrays)

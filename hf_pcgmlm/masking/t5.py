@@ -91,8 +91,11 @@ def corrupt_spans(
     sentinels: np.ndarray,
     eos_id: int,
     source: PCG32 | np.ndarray,
-) -> tuple[list[np.ndarray], list[np.ndarray]]:
-    """The ragged inputs and targets of (B, T) ids. `source` is a running generator, or one key a row."""
+) -> tuple[np.ndarray, np.ndarray, list[int], list[int]]:
+    """The inputs and targets of (B, T) ids, at the start of wider rows, and the lengths of both.
+
+    `source` is a running generator, or one key a row.
+    """
     inputs, targets, sizes = _corrupt_rows(
         *compiled_source(source), ids, real, special, float(density), float(mean_span), sentinels, int(eos_id)
     )
@@ -101,7 +104,4 @@ def corrupt_spans(
             f"a row needs {needed} sentinels and the tokenizer has {len(sentinels)}; "
             "use shorter rows, a lower noise_density or a longer mean_noise_span_length"
         )
-    return (
-        [row[:size] for row, size in zip(inputs, sizes[:, 0].tolist(), strict=True)],
-        [row[:size] for row, size in zip(targets, sizes[:, 1].tolist(), strict=True)],
-    )
+    return inputs, targets, sizes[:, 0].tolist(), sizes[:, 1].tolist()

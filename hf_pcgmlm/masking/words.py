@@ -5,7 +5,7 @@ from functools import cache
 import numpy as np
 import regex
 
-from ..jit import compiled, helper
+from ..jit import compiled_leaf, leaf
 
 OTHER, LETTER, MARK, SPACE = range(4)
 # Scripts written without spaces: a run of their letters is a clause, so each token is a unit by itself.
@@ -23,49 +23,52 @@ def _character_classes() -> np.ndarray:
     return classes
 
 
-@helper
-def _class_at(text: np.ndarray, at: int, end: int, classes: np.ndarray) -> int:
-    code = np.int64(text[at])
+@leaf
+def _class_at(row: np.ndarray, t: int, at: int, spelling: np.ndarray, offsets: np.ndarray, classes: np.ndarray) -> int:
+    """Of the character that has a byte at `spelling[at]`, in token `t`. Its other bytes may be in other tokens."""
+    while spelling[at] & 0xC0 == 0x80:
+        at -= 1
+        if at < offsets[row[t]]:
+            t -= 1
+            if t < 0 or offsets[row[t]] == offsets[row[t] + 1]:
+                return OTHER
+            at = offsets[row[t] + 1] - 1
+    code = np.int64(spelling[at])
     if code >= 0x80:
         more = 1 if code < 0xE0 else 2 if code < 0xF0 else 3
-        if code < 0xC0 or at + more >= end:
-            return OTHER
         code &= 0x3F >> more
-        for k in range(1, more + 1):
-            code = (code << 6) | (text[at + k] & 0x3F)
+        for _ in range(more):
+            at += 1
+            if at == offsets[row[t] + 1]:
+                t += 1
+                if t == len(row) or offsets[row[t]] == offsets[row[t] + 1]:
+                    return OTHER
+                at = offsets[row[t]]
+            code = (code << 6) | (spelling[at] & 0x3F)
     return classes[code] if code < len(classes) else OTHER
 
 
-@compiled
-def _continues(ids: np.ndarray, spelling: np.ndarray, offsets: np.ndarray, classes: np.ndarray) -> np.ndarray:
-    rows, width = ids.shape
-    continues = np.zeros((rows, width), np.bool_)
-    bounds = np.zeros(width + 1, np.int64)
-    for row in range(rows):
-        for t in range(width):
-            bounds[t + 1] = bounds[t] + offsets[ids[row, t] + 1] - offsets[ids[row, t]]
-        end = bounds[width]
-        text = np.empty(end, np.uint8)
-        for t in range(width):
-            shift = offsets[ids[row, t]] - bounds[t]
-            for i in range(bounds[t], bounds[t + 1]):
-                text[i] = spelling[i + shift]
-        for t in range(1, width):
-            at = bounds[t]
-            if at == bounds[t - 1] or at == bounds[t + 1] or text[at] == 0x20:
+@compiled_leaf
+def _find_continuing(
+    ids: np.ndarray, spaced: np.ndarray, spelling: np.ndarray, offsets: np.ndarray, classes: np.ndarray, out: np.ndarray
+) -> None:
+    for number in range(len(ids)):
+        row = ids[number]
+        for t in range(1, len(row)):
+            if spaced[row[t]]:
                 continue
-            if text[at] & 0xC0 == 0x80:  # inside a character
-                continues[row, t] = True
+            at, start, end = offsets[row[t]], offsets[row[t - 1]], offsets[row[t - 1] + 1]
+            if start == end:
                 continue
-            back = at - 1
-            while back > 0 and text[back] & 0xC0 == 0x80:
-                back -= 1
-            before, after = _class_at(text, back, end, classes), _class_at(text, at, end, classes)
+            if spelling[at] & 0xC0 == 0x80:  # inside a character
+                out[number, t] = True
+                continue
+            before = _class_at(row, t - 1, end - 1, spelling, offsets, classes)
+            after = _class_at(row, t, at, spelling, offsets, classes)
             if before == SPACE:  # a token that is one bare space opens the next word
-                continues[row, t] = after != SPACE and at - bounds[t - 1] == 1 and text[back] == 0x20
+                out[number, t] = after != SPACE and end - start == 1 and spelling[start] == 0x20
             else:
-                continues[row, t] = after == MARK or (after == LETTER and before != OTHER)
-    return continues
+                out[number, t] = after == MARK or (after == LETTER and before != OTHER)
 
 
 class Spelling:
@@ -73,8 +76,11 @@ class Spelling:
 
     def __init__(self, tokens: list[bytes]) -> None:
         self.bytes = np.frombuffer(b"".join(tokens), np.uint8).copy()
-        self.offsets = np.cumsum([0, *map(len, tokens)])
+        self.offsets = np.cumsum([0, *map(len, tokens)], dtype=np.int32)
+        self.spaced = np.array([token[:1] in (b" ", b"") for token in tokens])  # these always start a word
 
     def continues(self, ids: np.ndarray) -> np.ndarray:
         """Where a token belongs to the word before it. The (B, T) ids must lie within the vocabulary."""
-        return _continues(ids, self.bytes, self.offsets, _character_classes())
+        flags = np.zeros(ids.shape, bool)
+        _find_continuing(ids, self.spaced, self.bytes, self.offsets, _character_classes(), flags)
+        return flags

@@ -11,6 +11,7 @@ import shutil
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors import SafetensorError
 from transformers import Trainer
 
@@ -151,6 +152,8 @@ class CheckpointingTrainer(Trainer):
             super()._load_best_model()
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        if self.args.device.type == "cpu":  # older Trainers ask torch to load onto "cpu:0", which it cannot
+            self.args._setup_devices = torch.device("cpu")
         try:
             super()._load_optimizer_and_scheduler(checkpoint)
         except (pickle.UnpicklingError, RuntimeError, EOFError, OSError) as error:

@@ -70,6 +70,7 @@ class Pretraining:
         defaults = {"output_dir": "ckpt", "warmup_steps": 0.1, "weight_decay": 0.01, "logging_steps": 0.025}
         if not self.model.model_name_or_path:
             rate = 1e-4 if self.model.config_name else self.model.preset.learning_rate
+            rate *= 0.35 if self.model.objective == "electra" else 1  # its discriminator stalls at the masked LM's rate
             defaults |= {"learning_rate": rate, "adam_beta2": 0.98}
             defaults |= {"per_device_train_batch_size": 32, "per_device_eval_batch_size": 32}
         return defaults
