@@ -1,8 +1,9 @@
 """Each recipe beside the stock collator, on 32 rows as a tokenizer gives them: dicts of lists."""
 
 from argparse import Namespace
-from statistics import median
+from typing import Any
 
+import numpy as np
 from transformers import DataCollatorForLanguageModeling
 
 from hf_pcgmlm import PCGMLMCollator, PCGSpanCorruptionCollator
@@ -26,8 +27,15 @@ CASES = [
 ]
 
 
+def warm_and_cold(collators: list[Any], rows: list[Any]) -> list[tuple[float, float]]:
+    """Turns of ten calls each. The median of all calls, and of each turn's first, which finds the caches cold."""
+    turns = {f"{place} {call}": collator for place, collator in enumerate(collators) for call in range(10)}
+    seconds = np.array(list(interleaved(turns, [rows] * 25).values())).reshape(len(collators), 10, -1)
+    return [(np.median(calls), np.median(calls[0])) for calls in seconds]
+
+
 def run(options: Namespace) -> Table:
-    yield ["recipe", "row length", "stock, ms", "stream mode", "keyed mode"]
+    yield ["recipe", "row length", "stock, ms", "stream mode (cold)", "keyed mode (cold)"]
     for label, length, name, recipe in CASES:
         tok = tokenizer(name)
         peer = tokenizer(ROBERTA if name == T5 else name)  # T5's has no mask token; RoBERTa's gives the same columns
@@ -48,8 +56,8 @@ def run(options: Namespace) -> Table:
             stream.set_progress(0.5)
             keyed.set_progress(0.5)
         stock = DataCollatorForLanguageModeling(peer)
-        # Each mode runs right after stock, which leaves the processor's caches cold, as a training step would.
-        contenders = {"stock": stock, "stream": stream, "stock again": stock, "keyed": keyed}
-        seconds = {name: median(times) for name, times in interleaved(contenders, [rows] * 200, warm_up=5).items()}
-        ratios = seconds["stock"] / seconds["stream"], seconds["stock again"] / seconds["keyed"]
-        yield [label, str(length), f"{seconds['stock'] * 1e3:.1f}", *(f"{ratio:.1f}x" for ratio in ratios)]
+        peers, *mine = warm_and_cold([stock, stream, stock, keyed], rows)
+        cells = [
+            f"{theirs[0] / own[0]:.0f}x ({theirs[1] / own[1]:.0f}x)" for theirs, own in ((peers, mine[0]), mine[1:])
+        ]
+        yield [label, str(length), f"{peers[0] * 1e3:.1f}", *cells]

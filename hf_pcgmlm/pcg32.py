@@ -31,8 +31,7 @@ def _step(words: np.ndarray) -> int:
     old = words[0]
     words[0] = old * U64(6364136223846793005) + words[1]
     bits = (((old >> U64(18)) ^ old) >> U64(27)) & U64(0xFFFFFFFF)
-    turn = old >> U64(59)
-    return int(np.int64(((bits >> turn) | (bits << (U64(32) - turn))) & U64(0xFFFFFFFF)))
+    return int(np.int64(((bits | (bits << U64(32))) >> (old >> U64(59))) & U64(0xFFFFFFFF)))  # rotates right
 
 
 @compiled
@@ -59,6 +58,21 @@ def _below(words: np.ndarray, n: int) -> int:
             return int(np.int64(np.uint32(r) % np.uint32(n))) if r >= n else r
 
 
+@compiled_leaf
+def _chance(words: np.ndarray, p: float) -> bool:
+    """The first of a uniform's two steps nearly always settles it; the second's output is then not worked out."""
+    high, bound = _step(words) >> 5, p * 134217728.0
+    if high != int(bound):
+        _step(words)
+        return high < int(bound)
+    return (high << 26) + (_step(words) >> 6) < bound * 67108864.0
+
+
+def chance(rng: Any, p: float) -> bool:
+    """`uniform(rng) < p`"""
+    return rng.uniform() < p
+
+
 def uniform(rng: Any) -> float:
     """Draw from a `Generator` in Python, or from a state array in compiled code."""
     return rng.uniform()
@@ -70,6 +84,7 @@ def below(rng: Any, n: int) -> int:
 
 
 overload(uniform, strict=False, jit_options=LEAF)(lambda rng: lambda rng: _uniform(rng))
+overload(chance, strict=False, jit_options=LEAF)(lambda rng, p: lambda rng, p: _chance(rng, p))
 overload(below, strict=False, jit_options=LEAF)(lambda rng, n: lambda rng, n: _below(rng, n))
 
 

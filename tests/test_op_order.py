@@ -47,6 +47,13 @@ def test_a_batch_equals_the_plain_loop_and_leaves_its_state(p, shape):
     assert ours.state == plain.state
 
 
+@pytest.mark.parametrize("seed", range(5))
+def test_a_rate_next_to_the_drawn_uniform_is_compared_in_full(seed):
+    u = oracle.Pcg(seed).uniform()
+    labels = [mlm_mask([5], [0], 4, 40, p, PCG32(seed))[1].item() for p in (np.nextafter(u, 0), u, np.nextafter(u, 1))]
+    assert labels == [-100, -100, 5]
+
+
 def test_a_subclass_of_the_generator_keeps_its_own_draws():
     class Always(PCG32):
         def uniform(self):

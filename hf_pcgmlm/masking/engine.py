@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..jit import compiled, helper, leaf
-from ..pcg32 import DEFAULT_SEQ, PCG32, Generator, below, reseed, state_words, uniform
+from ..pcg32 import DEFAULT_SEQ, PCG32, Generator, below, chance, reseed, state_words, uniform
 from .recipe import IGNORE, Recipe
 
 LONGEST_SPAN = 10
@@ -72,7 +72,7 @@ def _mask_each(
     rng: Any, plan: Plan, pool: np.ndarray, shown: np.ndarray, labels: np.ndarray, units: np.ndarray
 ) -> None:
     for u in range(len(units)):
-        if uniform(rng) < plan.rate:
+        if chance(rng, plan.rate):
             _corrupt(rng, plan, pool, _decide(rng, plan), shown, labels, units[u])
 
 
@@ -82,7 +82,7 @@ def _pick_counted(rng: Any, plan: Plan, units: np.ndarray) -> np.ndarray:
     candidates = np.empty(len(units), np.int64)
     count = tokens = 0
     for u in range(len(units)):
-        if plan.exact or uniform(rng) < plan.rate:
+        if plan.exact or chance(rng, plan.rate):
             candidates[count] = u
             count += 1
             tokens += units[u, 1] - units[u, 0]
@@ -203,7 +203,7 @@ def mask_rows(
     continues: np.ndarray = NO_WORDS,
     pool: np.ndarray = NO_POOL,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Mask (B, T) ids; returns what is shown and the labels.
+    """Mask (B, T) int64 ids in place; returns them and the labels.
 
     `source` is a generator that runs on from row to row, or one key a row. `continues` marks the positions that
     belong to the word before them. `pool` holds the ids that a random pick may show, where not all may.
@@ -218,11 +218,10 @@ def mask_rows(
         bool(recipe.exact_count),
         int(recipe.max_predictions or 0),
     )
-    shown = np.array(ids, np.int64, order="C")
-    labels = np.empty_like(shown)
-    arrays = pool, shown, labels, np.ascontiguousarray(special, np.bool_), continues
+    labels = np.empty_like(ids)
+    arrays = pool, ids, labels, special, continues
     if type(source) is PCG32 or isinstance(source, np.ndarray):  # a subclass may override the draws
         _mask_rows_compiled(*compiled_source(source), plan, *arrays)
     else:
         _mask_rows(source, NO_KEYS, plan, *arrays)
-    return shown, labels
+    return ids, labels

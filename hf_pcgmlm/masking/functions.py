@@ -37,7 +37,7 @@ def mlm_mask(
         raise ValueError(f"vocab must be a whole number from 1 to 2**32, got {vocab!r}")
     if not isinstance(mask_id, Integral) or not 0 <= mask_id < vocab:
         raise ValueError(f"mask_id must be an id in [0, {vocab}), got {mask_id!r}")
-    shown, labels = mask_rows(ids.reshape(1, -1), special.reshape(1, -1), Recipe(p), mask_id, vocab, rng)
+    shown, labels = mask_rows(ids.flatten()[None], special.flatten()[None] != 0, Recipe(p), mask_id, vocab, rng)
     return shown.reshape(ids.shape), labels.reshape(ids.shape)
 
 

@@ -15,18 +15,19 @@ def _partition(rng: Any, total: int, parts: int) -> np.ndarray:
     sizes = np.ones(parts, np.int64)
     part = 0
     for places in range(total - 1, 0, -1):
-        if below(rng, places) < parts - 1 - part:
-            part += 1
-        else:
-            sizes[part] += 1
+        cut = below(rng, places) < parts - 1 - part
+        sizes[part] += 1 - cut
+        part += cut
     return sizes
 
 
 @helper
 def _pick(rng: Any, special: np.ndarray, density: float, mean_span: float) -> np.ndarray:
     picked = np.zeros(len(special), np.bool_)
-    eligible = np.flatnonzero(~special)
-    count = len(eligible)
+    eligible, count = np.empty(len(special), np.int64), 0
+    for t in range(len(special)):
+        eligible[count] = t
+        count += 1 - special[t]
     if count < 2:
         return picked
     noise = min(max(int(np.rint(count * density)), 1), count - 1)

@@ -7,7 +7,8 @@ import regex
 
 from ..jit import compiled_leaf, leaf
 
-OTHER, LETTER, MARK, SPACE = range(4)
+OTHER, LETTER, MARK, SPACE = range(4)  # classes of character
+SPLIT, EDGE, INSIDE, BARE_SPACE = range(4, 8)  # what else a token may start or end with; see `Spelling`
 # Scripts written without spaces: a run of their letters is a clause, so each token is a unit by itself.
 UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
 _PLANES_WITH_LETTERS = 0x20000  # beyond them lie ideographs and private use
@@ -31,7 +32,7 @@ def _class_at(row: np.ndarray, t: int, at: int, spelling: np.ndarray, offsets: n
         if at < offsets[row[t]]:
             t -= 1
             if t < 0 or offsets[row[t]] == offsets[row[t] + 1]:
-                return OTHER
+                return SPLIT
             at = offsets[row[t] + 1] - 1
     code = np.int64(spelling[at])
     if code >= 0x80:
@@ -42,45 +43,71 @@ def _class_at(row: np.ndarray, t: int, at: int, spelling: np.ndarray, offsets: n
             if at == offsets[row[t] + 1]:
                 t += 1
                 if t == len(row) or offsets[row[t]] == offsets[row[t] + 1]:
-                    return OTHER
+                    return SPLIT
                 at = offsets[row[t]]
             code = (code << 6) | (spelling[at] & 0x3F)
     return classes[code] if code < len(classes) else OTHER
 
 
+def _continues(before: int, after: int) -> bool:
+    if EDGE in (before, after):
+        return False
+    if after == INSIDE:
+        return True
+    if before in (SPACE, BARE_SPACE):
+        return before == BARE_SPACE and after != SPACE
+    return after == MARK or (after == LETTER and before in (LETTER, MARK))
+
+
+_RULE = np.array([[_continues(before, after) for after in range(8)] for before in range(8)])
+
+
+@compiled_leaf
+def _find_ends(
+    rows: np.ndarray, spelling: np.ndarray, offsets: np.ndarray, classes: np.ndarray, ends: np.ndarray
+) -> None:
+    for i in range(len(rows)):
+        start, end = offsets[i], offsets[i + 1]
+        if start < end:
+            first = spelling[start]
+            head, tail = (
+                _class_at(rows[i], 0, start, spelling, offsets, classes),
+                _class_at(rows[i], 0, end - 1, spelling, offsets, classes),
+            )
+            ends[i, 0] = EDGE if first == 0x20 else INSIDE if first & 0xC0 == 0x80 else head
+            ends[i, 1] = BARE_SPACE if first == 0x20 and end - start == 1 else tail
+
+
 @compiled_leaf
 def _find_continuing(
-    ids: np.ndarray, spaced: np.ndarray, spelling: np.ndarray, offsets: np.ndarray, classes: np.ndarray, out: np.ndarray
+    ids: np.ndarray, ends: np.ndarray, spelling: np.ndarray, offsets: np.ndarray, classes: np.ndarray, out: np.ndarray
 ) -> None:
     for number in range(len(ids)):
         row = ids[number]
         for t in range(1, len(row)):
-            if spaced[row[t]]:
-                continue
-            at, start, end = offsets[row[t]], offsets[row[t - 1]], offsets[row[t - 1] + 1]
-            if start == end:
-                continue
-            if spelling[at] & 0xC0 == 0x80:  # inside a character
-                out[number, t] = True
-                continue
-            before = _class_at(row, t - 1, end - 1, spelling, offsets, classes)
-            after = _class_at(row, t, at, spelling, offsets, classes)
-            if before == SPACE:  # a token that is one bare space opens the next word
-                out[number, t] = after != SPACE and end - start == 1 and spelling[start] == 0x20
-            else:
-                out[number, t] = after == MARK or (after == LETTER and before != OTHER)
+            before, after = np.int64(ends[row[t - 1], 1]), np.int64(ends[row[t], 0])
+            if before == SPLIT:
+                before = _class_at(row, t - 1, offsets[row[t - 1] + 1] - 1, spelling, offsets, classes)
+            if after == SPLIT:
+                after = _class_at(row, t, offsets[row[t]], spelling, offsets, classes)
+            out[number, t] = _RULE[before, after]
 
 
 class Spelling:
-    """The bytes of every token, for tokenizers that keep spaces in their tokens."""
+    """The bytes of every token, for tokenizers that keep spaces in their tokens.
+
+    `ends` holds the class of each token's first and last character, or: `SPLIT` where that character needs a
+    neighbour's bytes, `EDGE` for a leading space or an empty token, `INSIDE` for a start in mid-character.
+    """
 
     def __init__(self, tokens: list[bytes]) -> None:
-        self.bytes = np.frombuffer(b"".join(tokens), np.uint8).copy()
-        self.offsets = np.cumsum([0, *map(len, tokens)], dtype=np.int32)
-        self.spaced = np.array([token[:1] in (b" ", b"") for token in tokens])  # these always start a word
+        spelling, offsets = np.frombuffer(b"".join(tokens), np.uint8).copy(), np.cumsum([0, *map(len, tokens)])
+        self.tables = spelling, offsets, _character_classes()
+        self.ends = np.full((len(tokens), 2), EDGE, np.uint8)
+        _find_ends(np.arange(len(tokens))[:, None], *self.tables, self.ends)
 
     def continues(self, ids: np.ndarray) -> np.ndarray:
         """Where a token belongs to the word before it. The (B, T) ids must lie within the vocabulary."""
         flags = np.zeros(ids.shape, bool)
-        _find_continuing(ids, self.spaced, self.bytes, self.offsets, _character_classes(), flags)
+        _find_continuing(ids, self.ends, *self.tables, flags)
         return flags
