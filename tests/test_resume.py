@@ -42,8 +42,9 @@ def test_a_run_killed_in_mid_epoch_ends_with_identical_weights(tmp_path, options
     ids=["accumulation", "stream", "persistent", "electra"],
 )
 def test_every_checkpoint_resumes_exactly(tmp_path, options):
+    options = {**options, "lr_scheduler_type": "constant"}  # so that a step too many would show
     whole = outcome(resumable(tmp_path, **options))
-    for step in (2, 4, 6, 10):
+    for step in (2, 4, 6, 10, 11):
         resumed = outcome(resumable(tmp_path / "again", **options), str(tmp_path / f"checkpoint-{step}"))
         assert_close(resumed["weights"], whole["weights"], 0)
 

@@ -47,10 +47,15 @@ def test_each_rows_mask_depends_on_the_epoch_alone(tmp_path, data, options):
     assert sorted(masks[:27]) == sorted(expected_masks(0)) != sorted(masks[27:]) == sorted(expected_masks(1))
 
 
-def test_each_epoch_has_a_new_order(tmp_path):
-    masks = outcome(make_trainer(tmp_path))["masks"]
-    first, second = ([expected_masks(epoch).index(mask) for mask in masks[27 * epoch :][:27]] for epoch in (0, 1))
-    assert sorted(first) != first != second
+def test_each_epoch_has_an_order_of_its_own_which_stored_checkpoints_rely_on(tmp_path):
+    expected = []
+    for epoch in (0, 1):
+        rows, rng = expected_masks(epoch), oracle.Pcg(oracle.mix64((oracle.key(42, epoch) + 3 * oracle.G) % 2**64), 3)
+        for i in range(26, 0, -1):
+            j = rng.below(i + 1)
+            rows[i], rows[j] = rows[j], rows[i]
+        expected += rows
+    assert outcome(make_trainer(tmp_path))["masks"] == expected
 
 
 def test_the_schedule_gives_each_step_its_rate_whatever_the_workers_prefetch(tmp_path):

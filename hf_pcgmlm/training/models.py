@@ -37,6 +37,7 @@ def _fresh_settings(settings: ModelSettings, tokenizer: Any, length: int) -> tup
     if kind not in CONFIG_MAPPING:
         raise ValueError(f"unknown model_type {kind!r}; try bert, roberta, distilbert or modernbert")
     config_class = PCGBertConfig if kind == "bert" else CONFIG_MAPPING[kind]
+    skipped = 0 if config_class is PCGBertConfig else (tokenizer.pad_token_id or 0) + 1  # RoBERTa's first positions
     size, defaults = settings.preset, config_class()
     aliases = [
         ("num_hidden_layers num_decoder_layers", size.layers),
@@ -45,7 +46,7 @@ def _fresh_settings(settings: ModelSettings, tokenizer: Any, length: int) -> tup
         ("intermediate_size hidden_dim d_ff", 4 * size.width),
         ("hidden_dropout_prob attention_probs_dropout_prob dropout dropout_rate", size.dropout),
         ("initializer_range", size.deviation),
-        ("max_position_embeddings", max(512, length) + (0 if kind == "bert" else (tokenizer.pad_token_id or 0) + 1)),
+        ("max_position_embeddings", max(512, length) + skipped),
     ]
     values = {
         defaults.attribute_map.get(n, n): v for names, v in aliases for n in names.split() if hasattr(defaults, n)

@@ -41,6 +41,8 @@ class _SetEpoch(TrainerCallback):
         self.next_epoch += 1
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if state.global_step >= state.max_steps:  # Trainer would take one more step after a run's last checkpoint
+            control.should_training_stop = True
         sized = hasattr(self.tickets.dataset, "__len__")
         self.next_epoch: int = state.global_step // _steps_per_epoch(self.tickets, args) if sized else 0
 
@@ -190,7 +192,7 @@ class PCGMLMTrainer(CheckpointingTrainer):
         self, epoch_iterator: Iterator[Any], num_batches: int, device: Any
     ) -> tuple[list[Any], Tensor]:
         """A step's batches, and the labels in them over all ranks."""
-        batches = list(islice(epoch_iterator, num_batches))
+        batches = [] if self.control.should_training_stop else list(islice(epoch_iterator, num_batches))
         counts = torch.zeros(2, dtype=torch.long)
         for batch in batches:
             if FILLER not in batch:
