@@ -97,7 +97,7 @@ def _by_column(examples: Sequence[Any]) -> dict[str, Sequence[Any]]:
         raise ValueError("the collator got no examples")
     if not isinstance(examples[0], (dict, Mapping)):
         return {"input_ids": examples}
-    columns = {}
+    columns: dict[str, Sequence[Any]] = {}
     for name in dict.fromkeys(chain.from_iterable(examples)):
         try:
             columns[name] = (
