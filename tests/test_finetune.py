@@ -8,6 +8,7 @@ import transformers
 from helpers import small_model
 from huggingface_hub import ModelCard
 
+from hf_pcgmlm import PCGBertForSequenceClassification
 from hf_pcgmlm.training.classification import measure
 
 LEARN = ["--learning_rate", 0.005, "--max_steps", 80]
@@ -76,6 +77,22 @@ def test_a_tagger_learns_and_long_sentences_go_on_in_another_row(cli, base, form
     rows = result["train_rows"] + result["validation_rows"]
     assert result["labels"] == ["EVEN", "ODD"] and result["eval_accuracy"] > 0.97
     assert result["tokens"] - 2 * rows == sum(len(text.split()) + text.count("w10") for _, text in examples())
+
+
+@pytest.mark.parametrize(("stored", "kept"), [(["LABEL_0"], True), (NAMES[::-1], True), (["a", "b", "c"], False)])
+def test_a_trained_head_is_kept_only_where_it_fits_the_labels(cli, tok, stored, kept):
+    before = small_model(PCGBertForSequenceClassification, id2label=dict(enumerate(stored)))
+    before.save_pretrained("trained")
+    tok.save_pretrained("trained")
+    labels = NAMES if len(stored) > 1 else [0.5, 1.5, 2.5]
+    for name, rows in [("a.csv", examples()[:200]), ("b.csv", examples()[200:])]:
+        Path(name).write_text("text,label\n" + "".join(f"{text},{labels[k]}\n" for k, text in rows))
+    files = ["--train_file", "a.csv", "--validation_file", "b.csv"]
+    cli.text("finetune", "trained", *files, "--max_steps", 1, "--learning_rate", 0)
+    after = PCGBertForSequenceClassification.from_pretrained("finetuned")
+    assert after.classifier.weight.equal(before.classifier.weight) == kept
+    assert ModelCard.load("finetuned/README.md").data.eval_results[0].dataset_name == "b.csv"
+    assert "unknown share    0.00%" in cli.err
 
 
 def test_a_long_text_is_cut_only_when_asked(cli, base):

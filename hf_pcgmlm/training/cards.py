@@ -14,6 +14,8 @@ from typing import Any
 from huggingface_hub import EvalResult, ModelCardData
 
 from .. import __version__
+from ..data.reading.documents import names_of
+from ..data.reading.sources import Part
 from ..display import code_block, markdown_text, number, printable
 from .curve import loss_curve
 
@@ -44,6 +46,11 @@ def command_line(words: Sequence[str], options: dict[str, Any], processes: int) 
     return f"{start} {printable(shlex.join(parts))}"
 
 
+def data_sources(parts: Sequence[Part], held_parts: Sequence[Part], has_held_rows: bool) -> dict[str, str]:
+    held = names_of(held_parts) if held_parts else f"part of {names_of(parts)}"
+    return {"source": names_of(parts), "held out": held if has_held_rows else "nothing"}
+
+
 def results_only(metrics: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in metrics.items() if not name.endswith(_TIMINGS)}
 
@@ -64,17 +71,15 @@ class Card:
     model: Any
     base_model: str | None
     dataset: str | None  # its name on the Hub
-    data: dict[str, Any]  # has "source" and "fingerprint"
+    data: dict[str, Any]  # starts with `data_sources`
     sections: dict[str, dict[str, Any]]
     metrics: dict[str, Any]
     command: str
 
     def _metadata(self) -> str:
-        dataset = _hub_name(self.dataset)
+        dataset, measured_on = _hub_name(self.dataset), printable(self.data["held out"])
         results = [
-            EvalResult(
-                self.task, dataset or "custom", printable(self.data["source"]), name.removeprefix("eval_"), value
-            )
+            EvalResult(self.task, dataset or "custom", measured_on, name.removeprefix("eval_"), value)
             for name, value in results_only(self.metrics).items()
             if isinstance(value, float) and math.isfinite(value)
         ]

@@ -32,9 +32,9 @@ from ..data.labelled import (
 from ..data.reading.documents import Tally, describe, names_of
 from ..data.reading.options import ReadOptions, option
 from ..data.reading.sources import file_parts, saved_validation_parts
-from ..display import printable
+from ..display import number, printable
 from ..model.loading import Source, check_fit, max_positions, open_config, open_model, open_tokenizer
-from .cards import Card, command_line, training_section
+from .cards import Card, command_line, data_sources, training_section
 from .checkpoints import CheckpointingTrainer
 from .classification import decide, make_rows, measure
 from .runs import resume_point, run_training, save_run, training_arguments
@@ -86,8 +86,8 @@ def _split(
 
 
 def _classifier(source: Source, config: Any, problem: str, names: list[str]) -> Any:
-    """A head that the checkpoint has for the same labels is kept. Any other is replaced."""
-    same_labels = names == [config.id2label[i] for i in range(config.num_labels)]
+    """A head that the checkpoint has for the same labels, or for one number, is kept. Any other is replaced."""
+    same_labels = problem == REGRESSION or names == [config.id2label[i] for i in range(config.num_labels)]
     config.id2label, config.label2id = dict(enumerate(names)), {name: i for i, name in enumerate(names)}
     config.problem_type = None if problem == TOKENS else problem
     auto = AutoModelForTokenClassification if problem == TOKENS else AutoModelForSequenceClassification
@@ -150,7 +150,8 @@ def run_finetuning(source: Source, config: Any, options: dict[str, Any]) -> dict
         "fingerprint": hashlib.sha256(repr((names, train_rows, held_rows)).encode()).hexdigest()[:32],
     }
     shown = {**summary, "labels": ", ".join(names), "skipped": describe(summary["skipped"])}
-    shown = {name.replace("_", " "): value for name, value in shown.items()}
+    shown["unknown_share"] = f"{summary['unknown_share']:.2%}"
+    shown = {name.replace("_", " "): number(value) for name, value in shown.items()}
     summary["warnings"] = tokenizer_warnings(summary["unknown_share"]) + label_warnings(names)
     if args.process_index == 0:
         warnings = [printable(f"warning: {text}") for text in summary["warnings"]]
@@ -181,7 +182,7 @@ def run_finetuning(source: Source, config: Any, options: dict[str, Any]) -> dict
             trainer.model,
             str(source),
             None,
-            {"source": names_of(parts), **shown},
+            {**data_sources(parts, held_parts, bool(held_rows)), **shown},
             {"Training": training_section(trainer)},
             metrics,
             command_line(["finetune", str(source)], options, args.world_size),

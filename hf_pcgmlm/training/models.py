@@ -107,13 +107,9 @@ def make_model(settings: ModelSettings, config: Any, hub: dict[str, Any]) -> Any
 
 
 def saved_objective(config: Any) -> str:
-    return (
-        "t5"
-        if config.is_encoder_decoder
-        else "electra"
-        if config.architectures == ["PCGElectraForPreTraining"]
-        else "mlm"
-    )
+    if config.is_encoder_decoder:
+        return "t5"
+    return "electra" if config.architectures == ["PCGElectraForPreTraining"] else "mlm"
 
 
 def open_masked_lm(source: Source, objective: str | None = "mlm") -> tuple[Any, Any]:

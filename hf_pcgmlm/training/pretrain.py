@@ -12,12 +12,12 @@ from transformers import IntervalStrategy, SchedulerType, TrainingArguments, set
 from ..data.builtin import BuiltinPart
 from ..data.collator_base import masking_settings
 from ..data.corpus import Corpus, Preparation, prepare, summary_lines
-from ..data.reading.documents import describe, names_of
+from ..data.reading.documents import describe
 from ..data.reading.sources import Part, file_parts, hub_parts, saved_validation_parts
 from ..data.streaming import StreamedRows
 from ..display import printable
 from ..model.loading import max_positions, open_config, open_tokenizer
-from .cards import Card, command_line, training_section
+from .cards import Card, command_line, data_sources, training_section
 from .inference import sample_blanks
 from .models import make_config, make_model, model_class_for
 from .runs import resume_point, run_training, save_run, training_arguments
@@ -93,9 +93,9 @@ class Pretraining:
             train, validation = file_parts(run.train_file, self.read), saved_validation_parts(run.train_file)
         else:
             train, validation = [BuiltinPart()], []
-        return train, validation if run.validation_file is None else file_parts(
-            run.validation_file, self.read, validation=True
-        )
+        if run.validation_file is not None:
+            validation = file_parts(run.validation_file, self.read, validation=True)
+        return train, validation
 
     def _prepare(self) -> None:
         """The first rank prepares. The others open its work, or repeat it once a node where no disk is shared."""
@@ -115,18 +115,18 @@ class Pretraining:
             sentinels=100 if settings.objective == "t5" else 0,
         )
         with self.args.main_process_first(local=False):  # a download happens once
-            self.parts, validation = self._parts()
+            self.parts, self.held_parts = self._parts()
         folder: list[Any] = [None]
         if self.args.process_index == 0:
             folder[0] = prepare(
-                self.parts, validation, tokenizer, self.plan, self.data.cache_dir, self.data.overwrite_cache
+                self.parts, self.held_parts, tokenizer, self.plan, self.data.cache_dir, self.data.overwrite_cache
             ).folder
         if self.args.world_size > 1:
             broadcast_object_list(folder)
-        shared = Path(folder[0]).exists()
-        self.corpus = (
-            Corpus(folder[0]) if shared else prepare(self.parts, validation, tokenizer, self.plan, self.data.cache_dir)
-        )
+        if Path(folder[0]).exists():
+            self.corpus = Corpus(folder[0])
+        else:
+            self.corpus = prepare(self.parts, self.held_parts, tokenizer, self.plan, self.data.cache_dir)
         self.tokenizer = self.corpus.trained_tokenizer() if tokenizer is None else tokenizer
         self.config = make_config(settings, self.tokenizer, self.length, self.hub)
         model_class_for(self.config, settings.objective)
@@ -187,7 +187,7 @@ class Pretraining:
     def card(self, trainer: PCGMLMTrainer, metrics: dict[str, Any]) -> Card:
         summary = self.corpus.summary
         data = {
-            "source": names_of(self.parts),
+            **data_sources(self.parts, self.held_parts, trainer.eval_dataset is not None),
             **{name.replace("_", " "): summary[name] for name in ("documents", "train_tokens", "validation_tokens")},
             "skipped": describe(summary["skipped"]),
             "unknown tokens": f"{summary['unknown_share']:.2%}",

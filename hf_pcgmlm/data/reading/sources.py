@@ -193,6 +193,5 @@ def hub_parts(name: str, config: str | None, streaming: bool, **hub: Any) -> tup
     except Exception as error:  # each builder and file system has errors of its own
         raise ValueError(f"the dataset {name} could not be loaded: {' '.join(str(error).split())}") from error
     train, held = _split_of(name, found, False), _split_of(name, found, True)
-    return [DatasetPart(f"{name}/{train}", found[train])], [
-        DatasetPart(f"{name}/{held}", found[held])
-    ] if held and held != train else []
+    validation: list[Part] = [DatasetPart(f"{name}/{held}", found[held])] if held and held != train else []
+    return [DatasetPart(f"{name}/{train}", found[train])], validation
