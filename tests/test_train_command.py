@@ -1,4 +1,5 @@
 import json
+import logging
 import math
 import shlex
 from pathlib import Path
@@ -76,6 +77,16 @@ def test_a_resume_on_changed_text_is_refused(cli, quick, corpus):
     cli.text(*quick)
     corpus.write_text(corpus.read_text().replace("w11", "w12"))
     assert "data fingerprint" in cli.error(*quick, "--resume_from_checkpoint", "true")
+
+
+def test_a_resume_with_the_same_flags_warns_of_no_change(cli, quick, monkeypatch):
+    warnings = []
+    monkeypatch.setattr(logging.Logger, "warning_once", lambda _, text, *more: warnings.append(text))
+    cli.text(*quick)
+    cli.text(*quick, "--resume_from_checkpoint", "true")
+    assert not [text for text in warnings if "do not match" in text]
+    cli.text(*quick, "--resume_from_checkpoint", "true", "--logging_steps", 2)
+    assert [text for text in warnings if "do not match" in text]
 
 
 def test_a_dry_run_summarises_and_writes_nothing(cli, corpus, tmp_path):
