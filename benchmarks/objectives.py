@@ -3,6 +3,7 @@
 import tempfile
 from argparse import Namespace
 from statistics import mean
+from typing import Any
 
 from transformers import AutoTokenizer
 
@@ -12,11 +13,22 @@ from .common import Table
 
 SECONDS = 90
 RECIPE = {"max_seq_length": 32, "vocab_size": 1000, "mlm_probability": 0.25, "mask_replace_prob": 1.0}
-SEEDS = (1, 2, 3)
+SEEDS, RATES = (1, 2, 3), (5e-4, 2e-3, 4e-3)
+
+
+def pretrain_for(seconds: float, settings: dict[str, Any]) -> tuple[int, dict[str, Any]]:
+    """The schedule needs its length in steps, so the run is repeated until its time is within 5%, or four times."""
+    result = pretrain(**settings, max_steps=150, do_eval=False)
+    for _ in range(4):
+        steps = round(seconds * result["train_steps_per_second"])
+        result = pretrain(**settings, max_steps=steps)
+        if abs(result["train_runtime"] / seconds - 1) < 0.05:
+            break
+    return steps, result
 
 
 def run(options: Namespace) -> Table:
-    yield ["pretraining", "steps", "seconds", "held-out", "tagging accuracy (lowest to highest)"]
+    yield ["pretraining", "steps", "seconds", "held-out", *(f"tagging, rate {rate:g}" for rate in RATES)]
     text = {"train_file": options.data / "wikitext2-valid.txt", "validation_file": options.data / "wikitext2-test.txt"}
     tags = {
         "train_file": options.data / "en_ewt-ud-dev.conllu",
@@ -32,8 +44,7 @@ def run(options: Namespace) -> Table:
                 cells = ["0", "0", ""]
             else:
                 settings = {**text, **quiet, "objective": objective, **RECIPE, "output_dir": model}
-                steps = round(SECONDS * pretrain(**settings, max_steps=150, do_eval=False)["train_steps_per_second"])
-                result = pretrain(**settings, max_steps=steps)
+                steps, result = pretrain_for(SECONDS, settings)
                 auc = result.get("eval_discriminator_auc")
                 held = (
                     f"ROC AUC {auc:.3f}"
@@ -41,6 +52,8 @@ def run(options: Namespace) -> Table:
                     else f"{result['eval_blank_loss']:.2f} nats, unigram {result['eval_unigram_loss']:.2f}"
                 )
                 cells = [f"{steps:,}", f"{result['train_runtime']:.0f}", held]
-            tuning = {**tags, **quiet, "output_dir": f"{folder}/tagger", "learning_rate": 2e-3, "num_train_epochs": 5}
-            scores = [finetune(model, **tuning, seed=seed)["eval_accuracy"] for seed in SEEDS]
-            yield [objective, *cells, f"{mean(scores):.1%} ({min(scores):.1%} to {max(scores):.1%})"]
+            tuning = {**tags, **quiet, "output_dir": f"{folder}/tagger", "num_train_epochs": 5}
+            for rate in RATES:
+                scores = [finetune(model, **tuning, learning_rate=rate, seed=seed)["eval_accuracy"] for seed in SEEDS]
+                cells.append(f"{mean(scores):.1%} ({min(scores):.1%} to {max(scores):.1%})")
+            yield [objective, *cells]

@@ -35,6 +35,12 @@ def test_wikitext_beats_its_baseline(cli):
     assert result["eval_blank_loss"] < result["eval_unigram_loss"]
 
 
+@pytest.mark.parametrize(("flags", "length"), [([], 32), (["--max_seq_length", 64], 64), (["--size", "mini"], 128)])
+def test_a_tiny_electra_gets_short_rows_unless_told_otherwise(cli, corpus, flags, length):
+    summary = cli.json("train", "--train_file", corpus, "--objective", "electra", "--dry_run", *flags)
+    assert summary["train_rows"] == math.ceil(summary["train_tokens"] / (length - 2))
+
+
 def test_the_card_has_valid_metadata_and_its_command_repeats_the_run(cli, quick):
     result = cli.json(*quick, "--span_mask", "--seed", 5, "--hub_token", "hf_secret")
     card = ModelCard.load("ckpt/README.md")

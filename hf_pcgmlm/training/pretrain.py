@@ -21,13 +21,15 @@ from .cards import Card, command_line, data_sources, training_section
 from .inference import sample_blanks
 from .models import make_config, make_model, model_class_for
 from .runs import resume_point, run_training, save_run, training_arguments
-from .settings import PRETRAIN_SETTINGS, ModelSettings, build, check_known, pick
+from .settings import PRETRAIN_SETTINGS, SIZES, ModelSettings, build, check_known, pick
 from .trainer import PCGMLMTrainer, data_seed, sampling_strategy
 
 # The run without arguments, tuned to learn from context in about two minutes on two cores.
 BUILTIN_DEFAULTS = {"max_seq_length": 32, "mlm_probability": 0.3, "vocab_size": 1500, "max_steps": 2800}
 DEFAULT_LENGTH = 128
-_USEFUL_STEPS, _MOST_EPOCHS, _DECAY_SHARE = 2000, 40, 0.3
+_TINY_ELECTRA_LENGTH = 32  # on longer rows, its discriminator takes thousands of steps to start using context
+_USEFUL_STEPS = {"mlm": 2000, "electra": 3200, "t5": 2000}
+_MOST_EPOCHS, _DECAY_SHARE = 40, 0.3
 _TASKS = {"mlm": "fill-mask", "electra": "feature-extraction", "t5": "text-generation"}
 
 
@@ -80,6 +82,8 @@ class Pretraining:
         config = open_config(source, self.hub) if source else None
         if config is not None:
             model_class_for(config, self.model.objective)
+        elif self.model.objective == "electra" and self.model.preset is SIZES["tiny"]:
+            return asked or _TINY_ELECTRA_LENGTH
         return asked or min(DEFAULT_LENGTH, (config and max_positions(config)) or DEFAULT_LENGTH)
 
     def _parts(self) -> tuple[list[Part], list[Part]]:
@@ -158,7 +162,8 @@ class Pretraining:
                 len(train) / (args.train_batch_size * args.gradient_accumulation_steps * args.world_size)
             )
             if "num_train_epochs" not in self.options:
-                args.num_train_epochs = min(_MOST_EPOCHS, max(args.num_train_epochs, _USEFUL_STEPS // an_epoch))
+                useful = _USEFUL_STEPS[self.model.objective] // an_epoch
+                args.num_train_epochs = min(_MOST_EPOCHS, max(args.num_train_epochs, useful))
             steps = math.ceil(args.num_train_epochs * an_epoch)
         if not {"lr_scheduler_type", "lr_scheduler_kwargs"} & self.options.keys():
             args.lr_scheduler_type = SchedulerType.WARMUP_STABLE_DECAY
