@@ -1,30 +1,48 @@
 """What MLM, ELECTRA and no pretraining give on part-of-speech tagging, at equal pretraining time."""
 
 import tempfile
+import time
 from argparse import Namespace
 from statistics import mean
 from typing import Any
 
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, TrainerCallback
 
-from hf_pcgmlm import PCGBertConfig, PCGBertModel, finetune, pretrain
+from hf_pcgmlm import PCGBertConfig, PCGBertModel, finetune
+from hf_pcgmlm.training.pretrain import Pretraining
 
 from .common import Table
 
-SECONDS = 90
-RECIPE = {"max_seq_length": 32, "vocab_size": 1000, "mlm_probability": 0.25, "mask_replace_prob": 1.0}
-SEEDS, RATES = (1, 2, 3), (5e-4, 2e-3, 4e-3)
+SECONDS = 120
+SEEDS, RATES = (1, 2, 3), (2e-3, 4e-3)
 
 
-def pretrain_for(seconds: float, settings: dict[str, Any]) -> tuple[int, dict[str, Any]]:
-    """The schedule needs its length in steps, so the run is repeated until its time is within 5%, or four times."""
-    result = pretrain(**settings, max_steps=150, do_eval=False)
-    for _ in range(4):
-        steps = round(seconds * result["train_steps_per_second"])
-        result = pretrain(**settings, max_steps=steps)
-        if abs(result["train_runtime"] / seconds - 1) < 0.05:
-            break
-    return steps, result
+class Clock(TrainerCallback):
+    """`pcgmlm train`'s schedule by the second instead of the step, so that every objective gets the same time."""
+
+    def on_train_begin(self, *_: Any, **kwargs: Any) -> None:
+        self.start, self.seconds = time.perf_counter(), 0.0
+
+    def on_step_begin(self, args: Any, *_: Any, optimizer: Any, **kwargs: Any) -> None:
+        share = self.seconds / SECONDS
+        for group in optimizer.param_groups:
+            group["lr"] = args.learning_rate * min(share / 0.1, 1, (1 - share) / 0.3)
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self.seconds = time.perf_counter() - self.start
+        control.should_training_stop = self.seconds >= SECONDS
+
+
+def pretrain_by_the_clock(settings: dict[str, Any]) -> list[str]:
+    trainer = Pretraining({**settings, "max_steps": 10**6, "lr_scheduler_type": "constant"}).trainer()
+    trainer.add_callback(clock := Clock())
+    trainer.train()
+    trainer.save_model()
+    result = trainer.evaluate()
+    held = f"{result['eval_blank_loss']:.2f} nats, unigram {result['eval_unigram_loss']:.2f}"
+    if "eval_discriminator_auc" in result:
+        held = f"ROC AUC {result['eval_discriminator_auc']:.3f}"
+    return [f"{trainer.state.global_step:,}", f"{clock.seconds:.0f}", held]
 
 
 def run(options: Namespace) -> Table:
@@ -43,15 +61,9 @@ def run(options: Namespace) -> Table:
                 AutoTokenizer.from_pretrained(f"{folder}/mlm").save_pretrained(model)
                 cells = ["0", "0", ""]
             else:
-                settings = {**text, **quiet, "objective": objective, **RECIPE, "output_dir": model}
-                steps, result = pretrain_for(SECONDS, settings)
-                auc = result.get("eval_discriminator_auc")
-                held = (
-                    f"ROC AUC {auc:.3f}"
-                    if auc
-                    else f"{result['eval_blank_loss']:.2f} nats, unigram {result['eval_unigram_loss']:.2f}"
+                cells = pretrain_by_the_clock(
+                    {**text, **quiet, "max_seq_length": 32, "objective": objective, "output_dir": model}
                 )
-                cells = [f"{steps:,}", f"{result['train_runtime']:.0f}", held]
             tuning = {**tags, **quiet, "output_dir": f"{folder}/tagger", "num_train_epochs": 5}
             for rate in RATES:
                 scores = [finetune(model, **tuning, learning_rate=rate, seed=seed)["eval_accuracy"] for seed in SEEDS]
