@@ -100,6 +100,15 @@ def test_while_a_save_is_under_way_or_fails_the_last_checkpoint_stands(tmp_path,
     assert_close(resumed["weights"], outcome(resumable(tmp_path / "whole"))["weights"], 0)
 
 
+def test_an_error_during_training_stands_on_a_line_of_its_own(cli, corpus, monkeypatch):
+    def full(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(torch, "save", full)
+    message = cli.error("train", "--train_file", corpus, "--max_steps", 2, "--disable_tqdm", "false")
+    assert message.startswith("pcgmlm: error: could not write")
+
+
 def test_the_best_checkpoint_is_kept_and_loaded(tmp_path):
     options = {"eval_strategy": "steps", "eval_steps": 2, "load_best_model_at_end": True, "save_total_limit": 2}
     trainer = resumable(tmp_path, metric_for_best_model="loss", greater_is_better=True, **options)
@@ -136,7 +145,7 @@ def test_a_signal_to_the_command_and_its_workers_saves_and_resumes_exactly(cli, 
             time.sleep(0.01)
         os.killpg(process.pid, number)
         assert process.wait(120) == 128 + number
-    assert "Stopped, and saved" in (text := (tmp_path / "log").read_text()) and "Traceback" not in text
+    assert "\nStopped, and saved" in (text := (tmp_path / "log").read_text()) and "Traceback" not in text
     assert "--resume_from_checkpoint true" in cli.error(*flags)
     cli.text(*flags, "--resume_from_checkpoint", "true")
     cli.text(*flags, "--output_dir", "whole")

@@ -20,6 +20,7 @@ from ..model.config import FORMAT_VERSION, check_format
 from ..model.loading import read_json, weight_shapes
 from ..model.names import complete_state_dict
 from .interrupts import SaveOnSignal
+from .progress import closing_bars
 
 RECORD = "pcgmlm_run.json"
 _STATE = "trainer_state.json"
@@ -79,7 +80,7 @@ class CheckpointingTrainer(Trainer):
             check_same_run(checkpoint, self._run_settings())
             resume_from_checkpoint = str(checkpoint)
         try:
-            with self._signals.listening():
+            with self._signals.listening(), closing_bars(self):
                 return super().train(resume_from_checkpoint, *args, **kwargs)
         finally:
             self.callback_handler.train_dataloader = None  # ends persistent workers now; later it takes seconds each

@@ -17,10 +17,11 @@ class SaveOnSignal(TrainerCallback):
     def __init__(self) -> None:
         self.received = 0
         self.agreed = 0  # the signal that all ranks have heard of
+        self.saved = 0  # the step whose checkpoint this rank is to announce
 
     @contextmanager
     def listening(self) -> Iterator[None]:
-        self.received = self.agreed = 0
+        self.received = self.agreed = self.saved = 0
         numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
         previous = {number: signal.signal(number, self._hear) for number in numbers}
         try:
@@ -28,6 +29,8 @@ class SaveOnSignal(TrainerCallback):
         finally:
             for number, handler in previous.items():
                 signal.signal(number, signal.SIG_DFL if handler is None else handler)
+            if self.saved:
+                logger.warning("Stopped, and saved checkpoint-%d; go on with resume_from_checkpoint.", self.saved)
         if self.received:  # it came after the last step
             _leave(self.received)
 
@@ -48,9 +51,7 @@ class SaveOnSignal(TrainerCallback):
     def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if self.agreed:
             if state.is_world_process_zero:
-                logger.warning(
-                    "Stopped, and saved checkpoint-%d; go on with resume_from_checkpoint.", state.global_step
-                )
+                self.saved = state.global_step
             _leave(self.agreed)
 
 

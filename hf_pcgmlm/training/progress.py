@@ -1,6 +1,8 @@
 """Trainer's progress bar, with one short line for each log."""
 
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from tqdm.auto import tqdm
@@ -25,3 +27,17 @@ class _Progress(ProgressCallback):
 def shorten_logs(trainer: Any) -> None:
     if trainer.pop_callback(ProgressCallback):
         trainer.add_callback(_Progress)
+
+
+@contextmanager
+def closing_bars(trainer: Any) -> Iterator[None]:
+    """Trainer leaves its bars open when a run ends early, and the message that says why would land in one."""
+    try:
+        yield
+    finally:
+        for callback in trainer.callback_handler.callbacks:
+            if isinstance(callback, ProgressCallback):
+                for bar in (callback.prediction_bar, callback.training_bar):
+                    if bar is not None:
+                        bar.close()
+                callback.prediction_bar = callback.training_bar = None
