@@ -7,8 +7,7 @@ import tempfile
 _CACHE = tempfile.mkdtemp(prefix="pcgmlm-tests-")
 for _name in ("HF_DATASETS_CACHE", "HF_MODULES_CACHE", "HF_METRICS_CACHE"):
     os.environ[_name] = os.path.join(_CACHE, _name)
-if "PYTEST_XDIST_WORKER" in os.environ:
-    os.environ["OMP_NUM_THREADS"] = "1"
+os.environ["OMP_NUM_THREADS"] = "1"  # here and in every child: another thread count rounds differently
 
 import pytest  # noqa: E402
 from helpers import make_tokenizer, scramble, small_model  # noqa: E402

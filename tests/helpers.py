@@ -128,7 +128,6 @@ def started(*arguments, cwd=None, env=None, **options):
     """Python in a session of its own, so that a test can end it and its children, and nothing else."""
     environment = {
         **os.environ,
-        "OMP_NUM_THREADS": "1",
         "GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0",
     }
     process = subprocess.Popen(

@@ -149,9 +149,7 @@ def test_a_signal_to_the_command_and_its_workers_saves_and_resumes_exactly(cli, 
     assert "--resume_from_checkpoint true" in cli.error(*flags)
     cli.text(*flags, "--resume_from_checkpoint", "true")
     cli.text(*flags, "--output_dir", "whole")
-    assert_close(
-        load_file("ckpt/model.safetensors"), load_file("whole/model.safetensors"), 1e-4 * (torch.get_num_threads() > 1)
-    )
+    assert_close(load_file("ckpt/model.safetensors"), load_file("whole/model.safetensors"), 0)
 
 
 def test_the_private_methods_that_we_lean_on_are_still_there():
