@@ -65,6 +65,14 @@ def check_same_run(checkpoint: Path, settings: dict[str, Any]) -> None:
         raise ValueError(f"cannot resume {checkpoint} with other settings: {'; '.join(changes)}")
 
 
+def adopt_intervals(args: Any, checkpoint: Path) -> None:
+    """Trainer goes on with the stored intervals, and would take a share of the run for a change in them."""
+    state = read_json(checkpoint / _STATE)
+    for name in ("logging_steps", "eval_steps", "save_steps"):
+        if 0 < (getattr(args, name) or 0) < 1 and state.get(name):
+            setattr(args, name, state[name])
+
+
 class CheckpointingTrainer(Trainer):
     """Saves atomically, saves on Ctrl-C and SIGTERM, and refuses to resume another run."""
 

@@ -11,9 +11,8 @@ from transformers import TrainingArguments
 
 from ..atomic import discard, model_directory
 from ..display import json_text
-from ..model.loading import read_json
 from .cards import Card
-from .checkpoints import find_checkpoint, list_checkpoints
+from .checkpoints import adopt_intervals, find_checkpoint, list_checkpoints
 from .progress import shorten_logs
 from .settings import check_at_least
 
@@ -60,11 +59,8 @@ def run_training(trainer: Any, checkpoint: Path | None) -> dict[str, float]:
     if trainer.args.should_save and not (checkpoint and checkpoint.resolve().parent == output.resolve()):
         for old in list_checkpoints(output):  # a later resume must not pick up the run that this one replaces
             discard(old)
-    if checkpoint:  # Trainer goes on with the stored intervals, and would take a share of the run for a change in them
-        state = read_json(checkpoint / "trainer_state.json")
-        for name in ("logging_steps", "eval_steps", "save_steps"):
-            if 0 < (getattr(trainer.args, name) or 0) < 1 and state.get(name):
-                setattr(trainer.args, name, state[name])
+    if checkpoint:
+        adopt_intervals(trainer.args, checkpoint)
     shorten_logs(trainer)
     return trainer.train(str(checkpoint) if checkpoint else None).metrics
 
