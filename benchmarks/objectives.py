@@ -9,7 +9,7 @@ from typing import Any
 from transformers import AutoTokenizer, TrainerCallback
 
 from hf_pcgmlm import PCGBertConfig, PCGBertModel, finetune
-from hf_pcgmlm.training.pretrain import Pretraining
+from hf_pcgmlm.training.pretrain import DECAY_SHARE, Pretraining
 
 from .common import Table
 
@@ -26,7 +26,7 @@ class Clock(TrainerCallback):
     def on_step_begin(self, args: Any, *_: Any, optimizer: Any, **kwargs: Any) -> None:
         share = self.seconds / SECONDS
         for group in optimizer.param_groups:
-            group["lr"] = args.learning_rate * min(share / 0.1, 1, (1 - share) / 0.3)
+            group["lr"] = args.learning_rate * min(share / args.warmup_steps, 1, (1 - share) / DECAY_SHARE)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self.seconds = time.perf_counter() - self.start

@@ -29,7 +29,7 @@ BUILTIN_DEFAULTS = {"max_seq_length": 32, "mlm_probability": 0.3, "vocab_size": 
 DEFAULT_LENGTH = 128
 _TINY_ELECTRA_LENGTH = 32  # on longer rows, its discriminator takes thousands of steps to start using context
 _USEFUL_STEPS = {"mlm": 2000, "electra": 3200, "t5": 2000}
-_MOST_EPOCHS, _DECAY_SHARE = 40, 0.3
+_MOST_EPOCHS, DECAY_SHARE = 40, 0.3
 _TASKS = {"mlm": "fill-mask", "electra": "feature-extraction", "t5": "text-generation"}
 
 
@@ -167,7 +167,7 @@ class Pretraining:
             steps = math.ceil(args.num_train_epochs * an_epoch)
         if not {"lr_scheduler_type", "lr_scheduler_kwargs"} & self.options.keys():
             args.lr_scheduler_type = SchedulerType.WARMUP_STABLE_DECAY
-            args.lr_scheduler_kwargs = {"num_decay_steps": int(_DECAY_SHARE * steps)}
+            args.lr_scheduler_kwargs = {"num_decay_steps": int(DECAY_SHARE * steps)}
 
     def trainer(self) -> PCGMLMTrainer:
         args, (train, held) = self.args, self._datasets()
