@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from .training.pretrain import pretrain
     from .training.trainer import PCGMLMTrainer
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "MASKED_LM_METRIC",
     "PCG32",

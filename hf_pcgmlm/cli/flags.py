@@ -81,7 +81,8 @@ def _flags_in(path: Path) -> list[str]:
     if path.stat().st_size > MAX_CONFIG_BYTES:
         raise ValueError(f"{path} is too large for a file of options; to train on it, write --train_file {path}")
     try:
-        settings = (json.loads if path.suffix.lower() == ".json" else yaml.safe_load)(path.read_bytes())
+        with path.open("rb") as file:  # given a stream, YAML's errors do not quote the line, which may hold a token
+            settings = (json.load if path.suffix.lower() == ".json" else yaml.safe_load)(file)
     except (yaml.YAMLError, ValueError, RecursionError) as error:
         raise ValueError(f"{path} cannot be read: {error}") from error
     if not isinstance(settings, dict):

@@ -21,6 +21,7 @@ from ..model.loading import read_json, weight_shapes
 from ..model.names import complete_state_dict
 from .interrupts import SaveOnSignal
 from .progress import closing_bars
+from .secret import Secret
 
 RECORD = "pcgmlm_run.json"
 _STATE = "trainer_state.json"
@@ -79,6 +80,8 @@ class CheckpointingTrainer(Trainer):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         self._staging: Path | None = None
         super().__init__(*args, **kwargs)
+        if isinstance(self.args.hub_token, str):
+            self.args.hub_token = Secret(self.args.hub_token)
         self._signals = SaveOnSignal()
         self.add_callback(self._signals)
 
@@ -139,6 +142,8 @@ class CheckpointingTrainer(Trainer):
                 discard(path)
         self.accelerator.wait_for_everyone()
         if push:
+            for loader in (run_dir / name).glob("*.py") if args.should_save else ():  # Trainer's push leaves it out
+                shutil.copy(loader, args.output_dir)
             self._push_from_checkpoint(str(run_dir / name))
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:

@@ -77,6 +77,7 @@ def save_run(trainer: Any, card: Card, train_metrics: dict[str, float]) -> None:
             (staged / "train_results.json").write_text(json_text(train_metrics))
             (staged / "trainer_state.json").write_text(json_text(dataclasses.asdict(trainer.state)))
             card.write(staged, trainer.state.log_history)
+        Path(args.output_dir, "training_args.bin").unlink(missing_ok=True)  # a push during training leaves one
         if push:
             skipped = ["checkpoint-*", ".*"]
             where = {"repo_id": trainer.hub_model_id, "revision": args.hub_revision, "token": args.hub_token}
