@@ -9,7 +9,18 @@ from pathlib import Path
 import torch
 import transformers
 
-NAMES = ("collator", "step", "memory", "inference", "convergence", "preparation", "startup", "finetuning", "objectives")
+NAMES = (
+    "collator",
+    "step",
+    "memory",
+    "inference",
+    "convergence",
+    "preparation",
+    "startup",
+    "finetuning",
+    "objectives",
+    "start",
+)
 
 
 def main() -> None:

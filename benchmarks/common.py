@@ -2,6 +2,7 @@
 
 import multiprocessing
 import random
+import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -9,17 +10,42 @@ from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
+from statistics import mean
 from typing import Any
 
 import psutil
 import torch
 import transformers
 
-from hf_pcgmlm import PCGBertConfig, PCGBertForMaskedLM
+from hf_pcgmlm import PCGBertConfig, PCGBertForMaskedLM, finetune
 
 Table = Iterator[list[str]]
 BERT = "google-bert/bert-base-uncased"
 SIZES = {"tiny": (2, 128, 16), "mini": (4, 256, 16), "base": (12, 768, 8)}  # layers, width, rows in a batch
+QUIET = {"save_strategy": "no", "eval_strategy": "no", "overwrite_output_dir": True}
+TASKS = {  # the files, the epochs and the learning rate
+    "EWT": ("en_ewt-ud-dev.conllu", "en_ewt-ud-test.conllu", 5, 1e-3),
+    "SST-2": ("sst2-train.txt", "sst2-dev.txt", 2, 3e-4),
+}
+
+
+def wikipedia(data: Path) -> dict[str, Any]:
+    return {"train_file": data / "wikipedia-train.jsonl.gz", "validation_file": data / "wikipedia-test.jsonl.gz"}
+
+
+def fine_tuned(data: Path, model: str, task: str) -> list[float]:
+    """The accuracy, for each of three seeds."""
+    train, held, epochs, rate = TASKS[task]
+    settings = {"train_file": data / train, "validation_file": data / held, "num_train_epochs": epochs, **QUIET}
+    with tempfile.TemporaryDirectory() as folder:
+        return [
+            finetune(model, **settings, learning_rate=rate, seed=seed, output_dir=folder)["eval_accuracy"]
+            for seed in (1, 2, 3)
+        ]
+
+
+def spread(shares: Sequence[float]) -> str:
+    return f"{100 * mean(shares):.1f} ({100 * min(shares):.1f} to {100 * max(shares):.1f})"
 
 
 @cache

@@ -9,11 +9,12 @@ from typing import Any
 from transformers import AutoTokenizer, TrainerCallback
 
 from hf_pcgmlm import PCGBertConfig, PCGBertModel, finetune
-from hf_pcgmlm.training.pretrain import DECAY_SHARE, Pretraining
+from hf_pcgmlm.jobs.pretrain import Pretraining
+from hf_pcgmlm.jobs.pretrain_plan import plan_pretraining
 
 from .common import Table
 
-SECONDS = 120
+SECONDS, DECAY_SHARE = 120, 0.3
 SEEDS, RATES = (1, 2, 3), (2e-3, 4e-3)
 
 
@@ -34,7 +35,7 @@ class Clock(TrainerCallback):
 
 
 def pretrain_by_the_clock(settings: dict[str, Any]) -> list[str]:
-    trainer = Pretraining({**settings, "max_steps": 10**6, "lr_scheduler_type": "constant"}).trainer()
+    trainer = Pretraining(plan_pretraining({**settings, "max_steps": 10**6, "lr_scheduler_type": "constant"})).trainer()
     trainer.add_callback(clock := Clock())
     trainer.train()
     trainer.save_model()

@@ -37,6 +37,17 @@ def json_text(value: Any) -> str:
     return json.dumps(finite(value), indent=2)
 
 
+def describe(skipped: dict[str, int]) -> str:
+    return ", ".join(f"{count:,} {reason}" for reason, count in sorted(skipped.items()) if count) or "nothing"
+
+
+def duration(seconds: float) -> str:
+    minutes, rest = divmod(round(seconds), 60)
+    if minutes >= 60:
+        return f"{minutes // 60} h {minutes % 60} min"
+    return f"{minutes} min {rest} s" if minutes else f"{rest} s"
+
+
 def number(value: object) -> str:
     if isinstance(value, float):
         return f"{value:,.4f}" if value == 0 or abs(value) >= 0.01 else f"{value:.3g}"

@@ -43,6 +43,11 @@ def corpus(tmp_path):
     return tmp_path / "corpus.txt"
 
 
+@pytest.fixture
+def quick(corpus):
+    return ["train", "--train_file", corpus, "--max_steps", 3, "--max_seq_length", 16]
+
+
 class Cli:
     """`pcgmlm` in this process."""
 

@@ -107,6 +107,16 @@ def make_batch(lengths=(14, 9, 3, 14), padding="right", seed=0, vocab=VOCAB):
     }
 
 
+def legacy(state):
+    return {k.replace("Norm.weight", "Norm.gamma").replace("Norm.bias", "Norm.beta"): v for k, v in state.items()}
+
+
+def labelled_texts():
+    """The first word decides."""
+    rng = random.Random(0)
+    return [(i % 3, " ".join([f"w{5 + i % 3}", *(f"w{rng.randrange(10, 20)}" for _ in range(5))])) for i in range(300)]
+
+
 def assert_close(actual, expected, tolerance=1e-9):
     torch.testing.assert_close(actual, expected, rtol=0, atol=tolerance)
 

@@ -7,8 +7,7 @@ import pytest
 import torch
 import transformers
 from accelerate.commands.config.config_args import load_config_from_file
-from helpers import ROOT, launcher, run_python
-from test_finetune import FILES
+from helpers import ROOT, labelled_texts, launcher, run_python
 
 EXAMPLES = ROOT / "examples"
 
@@ -38,7 +37,9 @@ def test_both_directions(example):
 
 
 def test_adapt_then_classify(example, model_dir, corpus, tmp_path):
-    (tmp_path / "a.csv").write_text(FILES["a.csv"])
+    (tmp_path / "a.csv").write_text(
+        "Sentence;Label\n" + "".join(f"{text};{('NA', 'neg', 'pos')[k]}\n" for k, text in labelled_texts())
+    )
     assert "['NA', 'neg', 'pos']" in example("adapt_then_classify.py", model_dir, corpus, "a.csv")
     assert "from domain" in Path("classifier/README.md").read_text()
 

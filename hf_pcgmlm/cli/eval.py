@@ -1,8 +1,8 @@
 from collections.abc import Iterator
 from typing import Any
 
-from ..data.reading.documents import describe
-from ..training.evaluation import EVAL_SETTINGS, evaluate_mlm
+from ..display import describe
+from ..jobs.settings import EVAL_SETTINGS
 from .flags import Parser
 from .output import metric_lines
 
@@ -14,6 +14,8 @@ def configure(parser: Parser) -> None:
 
 
 def run(options: dict[str, Any]) -> dict[str, Any]:
+    from ..jobs.evaluation import evaluate_mlm
+
     return evaluate_mlm(**options)
 
 

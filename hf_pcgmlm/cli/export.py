@@ -1,7 +1,6 @@
 from typing import Any
 
 from ..display import printable
-from ..training.export import export
 from .flags import Parser
 
 
@@ -12,6 +11,8 @@ def configure(parser: Parser) -> None:
 
 
 def run(options: dict[str, Any]) -> dict[str, Any]:
+    from ..jobs.export import export
+
     return {"architecture": export(**options), "directory": options["directory"]}
 
 

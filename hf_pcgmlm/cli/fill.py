@@ -2,8 +2,6 @@ from collections.abc import Iterator
 from typing import Any
 
 from ..display import printable
-from ..training.inference import fill_mask
-from ..training.models import open_masked_lm
 from .flags import Parser
 
 
@@ -14,7 +12,10 @@ def configure(parser: Parser) -> None:
 
 
 def run(options: dict[str, Any]) -> dict[str, Any]:
-    model, tokenizer = open_masked_lm(options["model"])
+    from ..jobs.inference import fill_mask
+    from ..jobs.models import open_pretrained
+
+    model, tokenizer = open_pretrained(options["model"])
     return {"text": options["text"], "masks": fill_mask(model, tokenizer, options["text"], options["top_k"])}
 
 

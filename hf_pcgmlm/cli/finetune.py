@@ -1,21 +1,44 @@
 from typing import Any
 
-from transformers import TrainingArguments
-
-from ..training.finetune import FINETUNE_SETTINGS, finetune
+from ..jobs.settings import FINETUNE_SETTINGS
 from .flags import Parser
-from .output import metric_lines, saved_lines
+from .output import closing_lines, metric_lines
+
+_FLAGS = {
+    "train_file": "Labelled CSV, JSON, Parquet or CoNLL files.",
+    "validation_file": "Held-out examples. By default 5% of the training examples are held out.",
+    "text_column": "The column that holds the text. Found where only one fits.",
+    "text_pair_column": None,
+    "label_column": None,
+    "problem_type": None,
+    "truncate": None,
+    "output_dir": "Where the model, its tokenizer and its card go. By default finetuned.",
+    "num_train_epochs": "By default 3.",
+    "per_device_train_batch_size": "Rows a step. By default 32.",
+    "learning_rate": "By default 5e-5. A tiny model wants about 1e-3.",
+    "seed": "By default 42.",
+    "resume_from_checkpoint": "true goes on with the run in output_dir, and needs no other flag.",
+}
+_EXAMPLES = (
+    "ckpt --train_file reviews.csv --learning_rate 1e-3",
+    "ckpt --train_file train.conllu --validation_file dev.conllu",
+    "ckpt --train_file pairs.jsonl --text_column premise --text_pair_column hypothesis",
+)
 
 
 def configure(parser: Parser) -> None:
     parser.add_argument("model", help="A directory, or a name on the Hub.")
     parser.add_settings_file()
-    parser.add_settings(*FINETUNE_SETTINGS, TrainingArguments)
+    parser.add_settings(*FINETUNE_SETTINGS)
+    parser.add_trainer_flags()
+    parser.shorten_help(_FLAGS, _EXAMPLES)
 
 
 def run(options: dict[str, Any]) -> dict[str, Any]:
+    from ..jobs.finetune import finetune
+
     return finetune(**options)
 
 
 def lines(result: dict[str, Any]) -> list[str]:
-    return [*metric_lines(result), *saved_lines(result)]
+    return [*metric_lines(result), *closing_lines(result)]

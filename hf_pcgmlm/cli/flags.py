@@ -1,20 +1,36 @@
-"""Flags from settings dataclasses, and from a YAML or JSON file of them."""
+"""Flags from settings dataclasses, and from a YAML or JSON file of them. A slip is found before torch is imported."""
 
 import argparse
-import difflib
 import json
+import shutil
+import textwrap
 import typing
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import fields
 from pathlib import Path
 from typing import Any, NoReturn
 
 import yaml
-from transformers import HfArgumentParser
-from transformers.hf_argparser import string_to_bool
 
-from ..model.loading import MAX_CONFIG_BYTES
+from ..jobs.settings import suggestion
+from ..paths import as_list, check_source, matches
+from .output import texts_and_files
+from .trainer_flags import trainer_flags
 
 _SETTINGS_ENDINGS = (".yaml", ".yml", ".json")
+_MOST_SETTINGS_BYTES = 1 << 24
+_FILES = ("train_file", "validation_file", "files")
+_SOURCES = ("model", "tokenizer", "model_name_or_path", "tokenizer_name")
+
+
+def _truth(word: str) -> bool:
+    if word.lower() not in ("yes", "true", "t", "y", "1", "no", "false", "f", "n", "0"):
+        raise argparse.ArgumentTypeError(f"expected true or false, got {word!r}")
+    return word.lower()[0] in "yt1"
+
+
+def _spellings(name: str) -> list[str]:
+    return list(dict.fromkeys([f"--{name}", f"--{name.replace('_', '-')}"]))
 
 
 class Parser(argparse.ArgumentParser):
@@ -22,7 +38,8 @@ class Parser(argparse.ArgumentParser):
 
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(allow_abbrev=False, **kwargs)
-        self.known: list[str] = []
+        self._trainer_group: Any = None
+        self._short_help: tuple[Mapping[str, str | None], Sequence[str]] | None = None
 
     def error(self, message: str) -> NoReturn:
         raise ValueError(f"{message} (see `{self.prog} --help`)")
@@ -33,39 +50,68 @@ class Parser(argparse.ArgumentParser):
         )
         for kind in kinds:
             group = self.add_argument_group(kind.__name__)
-            lists = {name for name, hint in typing.get_type_hints(kind).items() if hint == list[str] | None}
-            for action in HfArgumentParser(kind, add_help=False)._actions:
-                self.known += action.option_strings[:1]
-                details = {"dest": action.dest, "help": action.help, "default": argparse.SUPPRESS}
-                if action.nargs == 0:  # --no_something
-                    group.add_argument(*action.option_strings, action="store_false", **details)
-                elif action.type is string_to_bool:  # alone, it means true
-                    group.add_argument(
-                        *action.option_strings, type=action.type, nargs="?", const=True, metavar="BOOL", **details
-                    )
-                else:
-                    metavar = None if action.choices else "X"
-                    details |= {
-                        "type": action.type,
-                        "choices": action.choices,
-                        "const": action.const,
-                        "metavar": metavar,
-                    }
-                    repeat = "extend" if action.dest in lists else "store"
-                    group.add_argument(*action.option_strings, action=repeat, nargs=action.nargs, **details)
+            for field in fields(kind):
+                text, hint = field.metadata["help"], (typing.get_args(field.type) or [field.type])[0]
+                if field.default not in (None, False):
+                    text += f" By default {json.dumps(field.default).strip(chr(34))}."
+                form: Any = {"type": hint, "metavar": "X"}
+                if hint is bool:  # alone, it means true
+                    form = {"type": _truth, "nargs": "?", "const": True, "metavar": "BOOL"}
+                elif hint == list[str]:
+                    form = {"action": "extend", "nargs": "+", "metavar": "X"}
+                common: Any = {"dest": field.name, "default": argparse.SUPPRESS}
+                group.add_argument(*_spellings(field.name), help=text.replace("%", "%%"), **common, **form)
+                if field.default is True:
+                    group.add_argument(*_spellings(f"no_{field.name}"), action="store_false", **common)
+
+    def add_trainer_flags(self) -> None:
+        self._trainer_group = self.add_argument_group("TrainingArguments")
 
     def add_settings_file(self) -> None:
         self.add_argument("settings_file", nargs="?", help="A YAML or JSON file of these options. Flags override it.")
+
+    def shorten_help(self, flags: Mapping[str, str | None], examples: Sequence[str]) -> None:
+        """`--help` shows just these flags, with their own help where None is given for it."""
+        self._short_help = flags, examples
+        self.add_argument("--help-all", "--help_all", action="help", help="List every flag.")
+
+    def _brief(self, flags: Mapping[str, str | None], examples: Sequence[str]) -> str:
+        width = min(120, max(60, shutil.get_terminal_size((120, 0)).columns))
+        lines = [self.format_usage(), f"{self.description}\n"]
+        for name, text in flags.items():
+            text = text or str(self._option_string_actions[f"--{name}"].help).replace("%%", "%")
+            lines += textwrap.wrap(text, width, initial_indent=f"  --{name:<29}", subsequent_indent=" " * 33)
+        more = "\n--help-all lists every flag, those of transformers' TrainingArguments too."
+        return "\n".join([*lines, "\nexamples:", *(f"  {self.prog} {example}" for example in examples), more])
+
+    def _declare_trainer_flags(self, exact: bool) -> None:
+        """Roughly, which is enough to find a slip; or `exact`ly, as transformers itself does."""
+        if self._trainer_group is None:
+            return
+        if not exact:
+            for name, kind in trainer_flags().items():
+                form: Any = {"dest": name, "nargs": "+" if kind.startswith(("list[", "str | list[")) else "?"}
+                self._trainer_group.add_argument(*_spellings(name), default=argparse.SUPPRESS, **form)
+                if kind == "bool":
+                    self._trainer_group.add_argument(*_spellings(f"no_{name}"), action="store_false", dest=name)
+            return
+        from transformers import HfArgumentParser, TrainingArguments
+
+        for action in HfArgumentParser(TrainingArguments, add_help=False)._actions:
+            action.default = argparse.SUPPRESS
+            if action.dest == "optim":
+                action.choices = None  # the plan checks it
+            self._trainer_group._add_action(action)
 
     def _parse(self, argv: Sequence[str], where: str = "") -> dict[str, Any]:
         parsed, unknown = self.parse_known_args(argv)
         if unknown:
             name = next((word.partition("=")[0] for word in unknown if word.startswith("--")), unknown[0])
-            close = difflib.get_close_matches(name, self.known, 1)
-            self.error(f"{where}unknown argument {name}" + (f"; did you mean {close[0]}?" if close else ""))
+            known = dict.fromkeys(action.dest for action in self._get_optional_actions())
+            self.error(f"{where}unknown argument {name}{suggestion(name, known, '--{}')}")
         return vars(parsed)
 
-    def options(self, argv: Sequence[str]) -> dict[str, Any]:
+    def _read(self, argv: Sequence[str]) -> dict[str, Any]:
         given = self._parse(argv)
         if (path := given.pop("settings_file", None)) is None:
             return given
@@ -74,11 +120,30 @@ class Parser(argparse.ArgumentParser):
         del stored["settings_file"]
         return {**stored, **given}
 
+    def options(self, argv: Sequence[str]) -> dict[str, Any]:
+        if self._short_help and {"-h", "--help"} & set(argv):
+            print(self._brief(*self._short_help))
+            self.exit()
+        self._declare_trainer_flags(exact=True)
+        return self._read(argv)
+
+    def find_slips(self, argv: Sequence[str]) -> None:
+        """Refuse an unknown flag or a missing path, quickly. This uses the parser up."""
+        if not {"-h", "--help", "--help-all", "--help_all"} & set(argv):
+            self._declare_trainer_flags(exact=False)
+            given = self._read(argv)
+            for name in as_list([name for option in _FILES for name in given.get(option, ())]):
+                matches(name)
+            if isinstance(given.get("text"), list):
+                texts_and_files(given["text"])
+            for source in filter(None, map(given.get, _SOURCES)):
+                check_source(source)
+
 
 def _flags_in(path: Path) -> list[str]:
     if path.suffix.lower() not in _SETTINGS_ENDINGS:
         raise ValueError(f"{path} is not a YAML or JSON file of options; to train on it, write --train_file {path}")
-    if path.stat().st_size > MAX_CONFIG_BYTES:
+    if path.stat().st_size > _MOST_SETTINGS_BYTES:
         raise ValueError(f"{path} is too large for a file of options; to train on it, write --train_file {path}")
     try:
         with path.open("rb") as file:  # given a stream, YAML's errors do not quote the line, which may hold a token

@@ -8,9 +8,6 @@ import sys
 from collections.abc import Sequence
 from contextlib import redirect_stdout
 
-import torch
-import transformers
-
 from .. import __version__
 from ..display import json_text, printable
 from .flags import Parser
@@ -26,23 +23,30 @@ COMMANDS = {
 }
 
 
+def _parser(name: str) -> Parser:
+    parser = Parser(prog=f"pcgmlm {name}", description=COMMANDS[name])
+    parser.add_argument("--json", action="store_true", help="Print the result as JSON.")
+    importlib.import_module(f".{name}", __package__).configure(parser)  # its `run` makes the slow imports
+    return parser
+
+
 def _run(argv: list[str]) -> None:
     listing = "commands:\n" + "\n".join(f"  {name:<10}{text}" for name, text in COMMANDS.items())
     top = Parser(prog="pcgmlm", epilog=listing, formatter_class=argparse.RawDescriptionHelpFormatter)
     top.add_argument("--version", action="version", version=__version__)
     top.add_argument("command", choices=COMMANDS, metavar="COMMAND", help="see `pcgmlm COMMAND --help`")
     name = top.parse_args(argv[:1] or ["--help"]).command
-    command = importlib.import_module(f".{name}", __package__)  # Trainer is imported only where it is used
-    parser = Parser(prog=f"pcgmlm {name}", description=COMMANDS[name])
-    parser.add_argument("--json", action="store_true", help="Print the result as JSON.")
-    command.configure(parser)
-    options = parser.options(argv[1:])
-    as_json = options.pop("json")
-    transformers.utils.logging.disable_progress_bar()  # of loading and writing weights
+    _parser(name).find_slips(argv[1:])
+    options = _parser(name).options(argv[1:])
+    command, as_json = importlib.import_module(f".{name}", __package__), options.pop("json")
+    from transformers.utils import logging
+
+    logging.disable_progress_bar()  # of loading and writing weights
     with redirect_stdout(sys.stderr):  # Trainer logs with `print`
         result = command.run(options)
     if int(os.environ.get("RANK", 0)) == 0:
         print(json_text(result) if as_json else "\n".join(command.lines(result)), flush=True)
+    torch = sys.modules["torch"]
     if torch.distributed.is_available() and torch.distributed.is_initialized():
         torch.distributed.destroy_process_group()
 

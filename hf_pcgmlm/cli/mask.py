@@ -1,73 +1,33 @@
 import os
 import sys
 from collections.abc import Iterator
-from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
-from ..data.packing import Packer, numbered_rows, passages
-from ..data.preview import preview
-from ..data.reading.documents import Tally, describe, read_documents
-from ..data.reading.options import ReadOptions, option
-from ..data.reading.sources import file_parts
-from ..display import printable
-from ..model.loading import open_tokenizer
-from ..training.settings import OBJECTIVES, MaskingSettings, build, check_at_least, check_choice
+from ..display import describe, printable
+from ..jobs.settings import PREVIEW_SETTINGS, check_choice
+from ..reports.mask_page import SHARE_NAMES, percent
 from .flags import Parser
-from .mask_page import SHARE_NAMES, page, percent
-from .output import names_files
+from .output import texts_and_files
 
 _COLOURS = {"mask": "1;34", "random": "1;31", "itself": "1;32", "special": "2"}
-
-
-@dataclass(frozen=True)
-class MaskSettings:
-    seed: int = option(42, "Of the masks.")
-    epoch: int = option(0, "The epoch whose masks to show.")
-    objective: str = option("mlm", "t5 shows span corruption.")
-    max_seq_length: int = option(128, "A longer document goes on in another row.")
-    rows: int = option(10, "How many rows to list. The shares are measured on all.")
-    html: str | None = option(None, "Also write a self-contained page to this file.")
-    color: str = option("auto", "always, never, or auto: on a terminal, unless NO_COLOR is set.")
-
-    def __post_init__(self) -> None:
-        check_choice("objective", self.objective, OBJECTIVES)
-        check_choice("color", self.color, ("auto", "always", "never"))
-        check_at_least(self, rows=0)
 
 
 def configure(parser: Parser) -> None:
     parser.add_argument("tokenizer", help="A directory, or a name on the Hub.")
     parser.add_argument("text", nargs="+", help="Texts, or files.")
-    parser.add_settings(MaskSettings, MaskingSettings, ReadOptions)
-
-
-def _documents(arguments: list[str], read: ReadOptions, tally: Tally) -> Iterator[Any]:
-    for argument in arguments:
-        yield from (
-            read_documents(file_parts(argument, read), read.text_column, tally) if names_files(argument) else [argument]
-        )
+    parser.add_argument(
+        "--color", default="auto", help="always, never, or auto: on a terminal, unless NO_COLOR is set."
+    )
+    parser.add_settings(*PREVIEW_SETTINGS)
 
 
 def run(options: dict[str, Any]) -> dict[str, Any]:
-    settings, masking, read = (build(options, kind) for kind in (MaskSettings, MaskingSettings, ReadOptions))
-    if masking.final_mlm_probability is not None:
-        raise ValueError("mask shows one rate; give mlm_probability, not final_mlm_probability")
-    tokenizer, tally = open_tokenizer(options["tokenizer"]), Tally()
-    collator = masking.collator(tokenizer, settings.objective, seed=settings.seed)
-    collator.set_epoch(settings.epoch)
-    packer = Packer(tokenizer, settings.max_seq_length, line_by_line=True)
-    result = preview(collator, numbered_rows(packer, passages(_documents(options["text"], read, tally))), settings.rows)
-    if not result["row_count"]:
-        raise ValueError("the text is empty: it gives no token")
-    tally.skipped["without any token"] = packer.without_tokens
-    recipe = {name: value for name, value in vars(masking).items() if value is not None}
-    result["settings"] = {"tokenizer": options["tokenizer"], "seed": settings.seed, "epoch": settings.epoch, **recipe}
-    result["skipped"] = dict(+tally.skipped)
-    if settings.html:
-        Path(settings.html).write_text(page(result), encoding="utf-8")
+    texts, color = texts_and_files(options.pop("text")), options.pop("color")
+    check_choice("color", color, ("auto", "always", "never"))
+    from ..jobs.preview import preview_masks
+
     on_terminal = sys.__stdout__ is not None and sys.__stdout__.isatty() and not os.environ.get("NO_COLOR")
-    return {**result, "color": settings.color == "always" or (settings.color == "auto" and on_terminal)}
+    return {**preview_masks(texts=texts, **options), "color": color == "always" or (color == "auto" and on_terminal)}
 
 
 def lines(result: dict[str, Any]) -> Iterator[str]:

@@ -1,17 +1,20 @@
 """Pieces of output, and of input, that several commands share."""
 
 import glob
+import json
 import os
+import shlex
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from ..display import number, printable
+from ..display import duration, number, printable
+from ..paths import as_list, matches
 
 _FILE_ENDINGS = (".txt", ".csv", ".tsv", ".json", ".jsonl", ".parquet", ".conll", ".conllu", ".gz", ".zst", ".zip")
 
 
-def names_files(argument: str) -> bool:
+def _names_files(argument: str) -> bool:
     """Is this TEXT argument a path? One that only looks like a path counts, so that a typo is not taken for text."""
     if os.path.exists(argument):
         return True
@@ -21,15 +24,31 @@ def names_files(argument: str) -> bool:
     return is_glob or argument.startswith(("./", "../", "/", "~/")) or Path(argument).suffix.lower() in _FILE_ENDINGS
 
 
+def texts_and_files(arguments: list[str]) -> list[str | Path]:
+    """As the library takes them: a file as a `Path`."""
+    for name in as_list([argument for argument in arguments if _names_files(argument)]):
+        matches(name)
+    return [Path(argument) if _names_files(argument) else argument for argument in arguments]
+
+
 def metric_lines(result: dict[str, Any], leave_out: tuple[str, ...] = ()) -> Iterator[str]:
     for name, value in result.items():
         if name.startswith("eval_") and name not in leave_out and not name.endswith(("runtime", "per_second", "_time")):
             yield f"{name.removeprefix('eval_').replace('_', ' '):<24}{number(value)}"
 
 
-def saved_lines(result: dict[str, Any]) -> list[str]:
-    return (
-        [f"Saved the model, its tokenizer and its card in {printable(result['output_dir'])}"]
-        if "output_dir" in result
-        else []
-    )
+def closing_lines(result: dict[str, Any]) -> list[str]:
+    if "output_dir" not in result:
+        return []
+    folder, pipeline = result["output_dir"], result["pipeline"]
+    trial = f"import hf_pcgmlm, transformers; print(transformers.pipeline({json.dumps(pipeline)}, {json.dumps(folder)})"
+    words = {
+        "fill-mask": ["pcgmlm", "fill", folder, "This is a [MASK] of text."],
+        "feature-extraction": ["pcgmlm", "finetune", folder, "--train_file", "LABELLED_FILE"],
+        "text-generation": ["pcgmlm", "eval", folder, "TEXT_FILE"],
+    }.get(pipeline, ["python", "-c", f'{trial}("Some text."))'])
+    return [
+        f"Trained for {duration(result['train_runtime'])}, at {result['train_tokens_per_second']:,.0f} tokens a second",
+        f"Saved the model, its tokenizer and its card in {printable(folder)}",
+        f"Next, try: {printable(shlex.join(words))}",
+    ]

@@ -1,16 +1,10 @@
 import sys
-from collections.abc import Iterator
 from typing import Any
 
-from ..data.reading.documents import Tally, check_not_empty, describe, located_documents
 from ..data.reading.options import ReadOptions
-from ..data.reading.sources import file_parts
-from ..display import printable
-from ..training.inference import TextTooLong, pseudo_log_likelihood
-from ..training.models import open_masked_lm
-from ..training.settings import build
+from ..display import describe, printable
 from .flags import Parser
-from .output import names_files
+from .output import texts_and_files
 
 
 def configure(parser: Parser) -> None:
@@ -21,30 +15,14 @@ def configure(parser: Parser) -> None:
     parser.add_settings(ReadOptions)
 
 
-def _texts(arguments: list[str], read: ReadOptions) -> Iterator[tuple[str, Any]]:
-    for argument in arguments:
-        if not names_files(argument):
-            yield "the text", argument
-            continue
-        parts, tally = file_parts(argument, read), Tally()
-        yield from (
-            (part.where(record), text) for part, record, text in located_documents(parts, read.text_column, tally)
-        )
-        check_not_empty(parts, tally)
-        if +tally.skipped:
-            print(printable(f"{argument}: skipped {describe(tally.skipped)}"), file=sys.stderr)
-
-
 def run(options: dict[str, Any]) -> dict[str, Any]:
-    places, texts = zip(*_texts(options["text"], build(options, ReadOptions)), strict=True)
-    model, tokenizer = open_masked_lm(options["model"])
-    try:
-        scores = pseudo_log_likelihood(
-            model, tokenizer, texts, options["within_word"], batch_size=options["batch_size"]
-        )
-    except TextTooLong as error:
-        raise ValueError(f"{places[error.index]} {error.problem}") from error
-    return {"scores": [{"text": text, "score": score} for text, score in zip(texts, scores, strict=True)]}
+    texts = texts_and_files(options.pop("text"))
+    from ..jobs.scoring import score_texts
+
+    scores, skipped = score_texts(texts=texts, **options)
+    for file, counts in skipped.items():
+        print(printable(f"{file}: skipped {describe(counts)}"), file=sys.stderr)
+    return {"scores": scores}
 
 
 def lines(result: dict[str, Any]) -> list[str]:

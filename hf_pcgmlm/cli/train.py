@@ -1,29 +1,54 @@
 from collections.abc import Iterator
 from typing import Any
 
-from transformers import TrainingArguments
-
-from ..data.corpus import summary_lines
-from ..data.reading.documents import describe
-from ..display import printable
-from ..training.pretrain import pretrain
-from ..training.settings import PRETRAIN_SETTINGS
+from ..display import describe, printable
+from ..jobs.settings import PRETRAIN_SETTINGS
+from ..reports.summary import corpus_lines, plan_lines
 from .flags import Parser
-from .output import metric_lines, saved_lines
+from .output import closing_lines, metric_lines
+
+_FLAGS = {
+    "train_file": "Files, folders or globs of text, CSV, JSON or Parquet. By default, built-in English.",
+    "validation_file": "Held-out text. By default 5% of the training text is held out.",
+    "text_column": None,
+    "output_dir": "Where the model, its tokenizer and its card go. By default ckpt.",
+    "model_name_or_path": None,
+    "size": None,
+    "objective": None,
+    "vocab_size": "Of the tokenizer to train. By default 4,000 at the size tiny.",
+    "max_seq_length": None,
+    "max_steps": "By default 3 epochs, or for a new model on a small text about 2,000 steps.",
+    "per_device_train_batch_size": "Rows a step. By default 32, or 8 from given weights.",
+    "learning_rate": "By default it follows size, or is 5e-5 from given weights.",
+    "mlm_probability": None,
+    "whole_word_mask": None,
+    "seed": "Of the weights, the masks and the order of the rows. By default 42.",
+    "resume_from_checkpoint": "true goes on with the run in output_dir, and needs no other flag.",
+    "dry_run": None,
+}
+_EXAMPLES = (
+    "--train_file corpus.txt",
+    "--train_file domain.jsonl --model_name_or_path google-bert/bert-base-uncased --output_dir adapted",
+    "--output_dir adapted --resume_from_checkpoint true",
+)
 
 
 def configure(parser: Parser) -> None:
     parser.add_settings_file()
-    parser.add_settings(*PRETRAIN_SETTINGS, TrainingArguments)
+    parser.add_settings(*PRETRAIN_SETTINGS)
+    parser.add_trainer_flags()
+    parser.shorten_help(_FLAGS, _EXAMPLES)
 
 
 def run(options: dict[str, Any]) -> dict[str, Any]:
+    from ..jobs.pretrain import pretrain
+
     return pretrain(**options)
 
 
 def lines(result: dict[str, Any]) -> Iterator[str]:
     if "output_dir" not in result and "eval_loss" not in result:
-        yield from map(printable, summary_lines(result))
+        yield from map(printable, [*corpus_lines(result), *plan_lines(result["plan"])])
     if streamed := result.get("streamed"):
         yield f"Streamed {streamed['documents']:,} documents, and skipped {describe(streamed['skipped'])}"
     if "eval_loss" in result:
@@ -36,4 +61,5 @@ def lines(result: dict[str, Any]) -> Iterator[str]:
     for blank in result.get("blanks", []):
         yield printable(f"  {blank['text']}")
         yield printable(f"      guessed {' | '.join(blank['guesses'])}; it was {blank['answer']}")
-    yield from saved_lines(result)
+    yield from (f"warning: {warning}" for warning in result.get("learning_warnings", []))
+    yield from closing_lines(result)

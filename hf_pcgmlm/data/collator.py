@@ -36,6 +36,20 @@ class PCGMLMCollator(SeededCollator, DataCollatorForLanguageModeling):
         final_mlm_probability: move the rate linearly from `mlm_probability` to this one over training.
     """
 
+    recorded = (
+        "mlm",
+        "whole_word_mask",
+        "mlm_probability",
+        "mask_replace_prob",
+        "random_replace_prob",
+        "seed",
+        "random_from",
+        "span_mask",
+        "exact_count",
+        "max_predictions",
+        "static",
+        "final_mlm_probability",
+    )
     _: KW_ONLY
     random_from: str = "all"
     span_mask: bool = False

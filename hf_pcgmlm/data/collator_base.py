@@ -2,8 +2,7 @@
 
 import copy
 from collections.abc import Sequence
-from dataclasses import fields
-from typing import Any, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -13,8 +12,6 @@ from ..pcg32 import PCG32
 from .padding import Padded
 from .seeding import EVAL_EPOCH, Seeding, keys_for
 from .vocabulary import Vocabulary
-
-_NOT_MASKING = ("tokenizer", "pad_to_multiple_of", "return_tensors")
 
 
 class Moment(NamedTuple):
@@ -28,6 +25,7 @@ class Moment(NamedTuple):
 class SeededCollator:
     """Subclasses are dataclasses with the fields below, and implement `_collate`."""
 
+    recorded: ClassVar[tuple[str, ...]]  # the fields that decide the masks, and that a resume must not change
     tokenizer: Any
     pad_to_multiple_of: int | None
     return_tensors: str
@@ -98,12 +96,11 @@ def masking_settings(collator: Any, default_seed: int) -> dict[str, Any]:
     """All that decides a collator's masks, as JSON values."""
     if not isinstance(collator, SeededCollator):
         return {"collator": type(collator).__name__}
-    declared = fields(collator)  # type: ignore[arg-type]
-    ours = {f.name: getattr(collator, f.name) for f in declared if f.name not in _NOT_MASKING}
+    ours = {name: getattr(collator, name) for name in collator.recorded}
     settings = {name: value.item() if isinstance(value, np.generic) else value for name, value in ours.items()}
     vocabulary = collator._vocabulary()
     return {
-        **{name: value for name, value in settings.items() if isinstance(value, int | float | str | None)},
+        **settings,
         "seed": default_seed if collator.seed is None else int(collator.seed),
         "vocab_size": vocabulary.size,
         "mask_token_id": vocabulary.mask_id,

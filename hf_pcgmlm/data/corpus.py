@@ -20,7 +20,7 @@ from transformers import AutoTokenizer
 from ..atomic import publish
 from .holdout import Survey, choose
 from .packing import Packer, TextEncoder, passages
-from .reading.documents import Document, Tally, describe, names_of, read_documents
+from .reading.documents import Document, Tally, names_of, read_documents
 from .reading.options import ReadOptions
 from .reading.sources import Part
 from .wordpiece import train_wordpiece
@@ -88,7 +88,7 @@ def write_rows(packer: Packer, documents: Iterable[Document], path: Path, finger
 
 
 def _progress(passages: Iterable[Document], what: str, total: int | None = None) -> Iterator[Document]:
-    with tqdm(desc=what, total=total, unit=" chars", unit_scale=True, delay=1, leave=False) as bar:
+    with tqdm(desc=what, total=total, unit=" chars", unit_scale=True, delay=1, leave=False, disable=None) as bar:
         for passage in passages:
             bar.update(len(passage))
             yield passage
@@ -130,11 +130,7 @@ def _train_tokenizer(texts: Iterable[Document], total: int, plan: Preparation) -
             sample.append(text)
             taken += len(text)
         seen += len(text)
-    extra = ["</s>", *(f"<extra_id_{i}>" for i in range(plan.sentinels))] if plan.sentinels else []
-    tokenizer = train_wordpiece(sample, plan.vocab_size, plan.lower_case, extra)
-    if plan.sentinels:
-        tokenizer.eos_token = "</s>"
-    return tokenizer
+    return train_wordpiece(sample, plan.vocab_size, plan.lower_case, plan.sentinels)
 
 
 def _build(train: Sequence[Part], validation: Sequence[Part], tokenizer: Any, plan: Preparation, folder: Path) -> None:
@@ -226,16 +222,3 @@ def prepare(
             finally:
                 shutil.rmtree(staged, ignore_errors=True)
         return Corpus(folder)
-
-
-def summary_lines(summary: dict[str, Any]) -> list[str]:
-    scope = " (the head of the stream)" if summary["head_of_stream_only"] else ""
-    return [
-        f"documents    {summary['documents']:,}{scope}, from {', '.join(map(repr, summary['text_columns']))}",
-        f"skipped      {describe(summary['skipped'])}",
-        f"tokens       {summary['train_tokens']:,} to train on, {summary['validation_tokens']:,} held out",
-        f"rows         {summary['train_rows']:,} to train on, {summary['validation_rows']:,} held out",
-        f"unknown      {summary['unknown_share']:.2%} of tokens, in a vocabulary of {summary['vocab_size']:,}",
-        f"fingerprint  {summary['fingerprint']}",
-        *(f"warning: {warning}" for warning in summary["warnings"]),
-    ]

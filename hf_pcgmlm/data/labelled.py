@@ -13,9 +13,6 @@ from .reading.documents import Tally, as_text, check_not_empty, is_null, sampled
 from .reading.options import Record, plain_name
 from .reading.sources import Part
 
-TOKENS = "token_classification"
-SINGLE, MULTI, REGRESSION = "single_label_classification", "multi_label_classification", "regression"
-PROBLEMS = (SINGLE, MULTI, REGRESSION, TOKENS)
 _LABEL_NAMES = ("label", "labels", "tags", "nertags", "target", "class", "category", "sentiment", "score")
 
 
@@ -103,37 +100,6 @@ def as_number(label: Any) -> float | None:
     except ValueError:
         return None
     return value if math.isfinite(value) else None
-
-
-def find_problem(examples: Sequence[Example], asked: str | None) -> str:
-    """Tell the task from the data where it is not named, and check that every example suits it."""
-    numbers = [as_number(example.label) for example in examples]
-    if asked:
-        problem = asked
-    elif isinstance(examples[0].text, list):
-        problem = TOKENS
-    elif any(isinstance(example.label, list) for example in examples):
-        problem = MULTI
-    else:
-        fractions = sum(value is not None and not value.is_integer() for value in numbers)
-        problem = REGRESSION if fractions and 2 * numbers.count(None) < len(numbers) else SINGLE
-    for example, value in zip(examples, numbers, strict=True):
-        if problem == MULTI and isinstance(example.label, str):
-            example.label = [
-                name.strip() for name in example.label.replace(";", ",").replace("|", ",").split(",") if name.strip()
-            ]
-        if (problem == TOKENS) != isinstance(example.text, list):
-            raise ValueError(f"{example.where}: {problem} needs {'a list of words' if problem == TOKENS else 'a text'}")
-        if problem == TOKENS and (isinstance(example.label, str) or len(example.label) != len(example.text)):
-            raise ValueError(f"{example.where}: {len(example.text)} words need as many labels, got {example.label!r}")
-        if (problem == REGRESSION and value is None) or (problem == SINGLE and isinstance(example.label, list)):
-            raise ValueError(f"{example.where}: {example.label!r} is no label for {problem}; see --problem_type")
-    if problem == MULTI and all(
-        set(e.label) <= {"0", "1"} and len(e.label) == len(examples[0].label) > 1 for e in examples
-    ):
-        for example in examples:  # one flag for each class
-            example.label = [str(place) for place, flag in enumerate(example.label) if flag == "1"]
-    return problem
 
 
 def label_names(examples: Sequence[Example]) -> list[str]:

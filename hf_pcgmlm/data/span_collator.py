@@ -23,6 +23,7 @@ class PCGSpanCorruptionCollator(SeededCollator):
         mean_noise_span_length: the mean number of tokens in a span.
     """
 
+    recorded = ("noise_density", "mean_noise_span_length", "seed", "static")
     tokenizer: Any
     noise_density: float = 0.15
     mean_noise_span_length: float = 3.0

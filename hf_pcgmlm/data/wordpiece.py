@@ -8,11 +8,11 @@ from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, trainers
 from transformers import BertTokenizer
 
 SPECIALS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
-SMALLEST_VOCABULARY = 16
 
 
-def train_wordpiece(texts: Sequence[str], vocab_size: int, lower_case: bool, extra: Sequence[str] = ()) -> Any:
-    """A `BertTokenizer` of at most `vocab_size` tokens; `extra` are further special tokens."""
+def train_wordpiece(texts: Sequence[str], vocab_size: int, lower_case: bool, sentinels: int = 0) -> Any:
+    """A `BertTokenizer` of at most `vocab_size` tokens; with `sentinels`, it gets those and T5's end token."""
+    extra = ["</s>", *(f"<extra_id_{i}>" for i in range(sentinels))] if sentinels else []
     backend = Tokenizer(models.WordPiece(unk_token="[UNK]"))
     backend.normalizer = normalizers.BertNormalizer(lowercase=lower_case)
     backend.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
@@ -48,5 +48,6 @@ def train_wordpiece(texts: Sequence[str], vocab_size: int, lower_case: bool, ext
     backend.train_from_iterator(texts, trainer)
     tokenizer = BertTokenizer(vocab=backend.get_vocab(with_added_tokens=False), do_lower_case=lower_case)
     if extra:
-        tokenizer.add_special_tokens({"extra_special_tokens": list(extra)})
+        tokenizer.add_special_tokens({"extra_special_tokens": extra})
+        tokenizer.eos_token = "</s>"
     return tokenizer

@@ -1,15 +1,17 @@
-"""The one forward pass that both faces and every head use."""
+"""The one forward pass that every architecture and head uses."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..pcg32 import PCG32, normals
 from .inputs import Inputs, lay_out
-from .layers import Embeddings, PCGBertLayer
 from .layout import Layout
+from .linear import has_hooks, is_capturing
 
 _INIT_BLOCK = 1 << 20
 
@@ -23,44 +25,52 @@ class Encoded:
 
     def select(self, values: Tensor) -> Tensor:
         """The values of a (B, T) tensor that go with `tokens`."""
-        values = self.layout.pack(values)
-        return values if self.layout.wanted is None else values.index_select(0, self.layout.wanted)
+        return self.layout.only_wanted(self.layout.pack(values))
 
     def padded(self) -> Tensor:
         """Every packed token back in its place, as (B, T, D)."""
         return self.layout.unpack(self.tokens)
 
 
-class Stack(nn.Module):
-    def __init__(self, config: Any) -> None:
-        super().__init__()
-        self.layer = nn.ModuleList(PCGBertLayer(config) for _ in range(config.num_hidden_layers))
+def look_up(table: Any, inputs: Inputs, layout: Layout, sparse: bool) -> Tensor:
+    """The packed words. `sparse` promises that a decoder gives the table a dense gradient, to which ours adds rows."""
+    if inputs.input_ids is None:
+        assert inputs.inputs_embeds is not None
+        return layout.pack(inputs.inputs_embeds)
+    if type(table) is not nn.Embedding or has_hooks(table):  # NEFTune's hook, for one, needs (B, T, D)
+        return layout.pack(table(inputs.input_ids))
+    sparse = sparse and table.weight.is_cpu and not is_capturing()
+    return F.embedding(layout.pack(inputs.input_ids), table.weight, table.padding_idx, sparse=sparse)
 
-    def forward(self, hidden: Tensor, layout: Layout, keep_states: bool, keep_weights: bool) -> Encoded:
-        states, attentions = [hidden] if keep_states else [], []
-        prune = False
-        for depth, layer in enumerate(self.layer, 1):
-            prune = depth == len(self.layer) and layout.queries is not None
-            hidden, weights = layer(hidden, layout, prune, keep_weights)
-            if keep_states:
-                states.append(hidden)
-            attentions.append(weights)
-        if layout.wanted is not None and not prune:
-            hidden = hidden.index_select(0, layout.wanted)
-        return Encoded(
-            hidden,
-            layout,
-            tuple(layout.unpack(state) for state in states) if keep_states else None,
-            tuple(attentions) if keep_weights else None,
-        )
+
+def run_layers(
+    layers: Sequence[Any] | nn.ModuleList, hidden: Tensor, layout: Layout, states: bool, weights: bool, *more: Any
+) -> Encoded:
+    """A layer takes `(hidden, layout, prune, weigh, *more)`. With `prune`, it gives the wanted tokens only."""
+    kept, attentions = [hidden] if states else [], []
+    prune = False
+    for depth, layer in enumerate(layers, 1):
+        prune = depth == len(layers) and layout.queries is not None
+        hidden, attention = layer(hidden, layout, prune, weights, *more)
+        if states:
+            kept.append(hidden)
+        attentions.append(attention)
+    return Encoded(
+        hidden if prune else layout.only_wanted(hidden),
+        layout,
+        tuple(layout.unpack(state) for state in kept) if states else None,
+        tuple(attentions) if weights else None,
+    )
 
 
 class Encoding:
-    """For a module with `config`, `embeddings` and `encoder`."""
+    """An architecture's encoder. It names its `limits`, and runs its embeddings and layers in `_run`."""
 
     config: Any
-    embeddings: Embeddings
-    encoder: Stack
+    limits: ClassVar[dict[str, str]]  # for each input that indexes a table, the config field with its size
+
+    def _run(self, inputs: Inputs, layout: Layout, states: bool, weights: bool, sparse: bool) -> Encoded:
+        raise NotImplementedError
 
     def encode(
         self,
@@ -77,10 +87,10 @@ class Encoding:
 
         With `only`, just the wanted ones come out. `labels` are token ids to check along with the inputs.
         """
-        layout = lay_out(inputs, self.config, wanted, labels, only, dense=attentions)
+        layout = lay_out(inputs, self.config, self.limits, wanted, labels, only, dense=attentions)
         if hidden_states:
             layout.queries = None  # the last layer's state is asked for in full
-        return self.encoder(self.embeddings(inputs, layout, sparse), layout, hidden_states, attentions)
+        return self._run(inputs, layout, hidden_states, attentions, sparse)
 
 
 @torch.no_grad()

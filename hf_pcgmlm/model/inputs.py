@@ -44,22 +44,34 @@ def _check_range(name: str, values: np.ndarray, limit: int, setting: str) -> Non
 
 
 def lay_out(
-    inputs: Inputs, config: Any, wanted: Tensor | None, labels: Tensor | None, only: bool, dense: bool
+    inputs: Inputs,
+    config: Any,
+    limits: dict[str, str],
+    wanted: Tensor | None,
+    labels: Tensor | None,
+    only: bool,
+    dense: bool,
 ) -> Layout:
     """Check the inputs, and find the positions to work on. `dense` keeps the padding; see `encode` for the rest."""
-    if inputs.position_ids is None and inputs.shape[1] > config.max_position_embeddings:
+    if "position_ids" in limits and inputs.position_ids is None and inputs.shape[1] > config.max_position_embeddings:
         raise ValueError(
             f"a row has {inputs.shape[1]} tokens, but the model has {config.max_position_embeddings} positions; "
             "split or truncate it"
         )
     if torch.compiler.is_exporting() or torch.jit.is_tracing() or inputs.device.type == "meta":
         return dense_layout(inputs.shape, inputs.attention_mask, wanted if only else None)  # suits any batch
-    return _read_and_lay_out(inputs, config, wanted, labels, only, dense)
+    return _read_and_lay_out(inputs, config, limits, wanted, labels, only, dense)
 
 
 @torch.compiler.disable
 def _read_and_lay_out(
-    inputs: Inputs, config: Any, wanted: Tensor | None, labels: Tensor | None, only: bool, dense: bool
+    inputs: Inputs,
+    config: Any,
+    limits: dict[str, str],
+    wanted: Tensor | None,
+    labels: Tensor | None,
+    only: bool,
+    dense: bool,
 ) -> Layout:
     mask = inputs.attention_mask
     dense = dense or (mask is not None and mask.ndim > 2)
@@ -75,12 +87,7 @@ def _read_and_lay_out(
     host = dict(zip(given, torch.stack(list(given.values())).cpu().numpy(), strict=True)) if given else {}
     if labels is not None:
         host["labels"] = host["labels"][host["labels"] != IGNORE]
-    for name, setting in (
-        ("input_ids", "vocab_size"),
-        ("labels", "vocab_size"),
-        ("token_type_ids", "type_vocab_size"),
-        ("position_ids", "max_position_embeddings"),
-    ):
+    for name, setting in {**limits, "labels": "vocab_size"}.items():
         if name in host:
             _check_range(name, host[name], getattr(config, setting), setting)
     real = host["attention_mask"] != 0 if "attention_mask" in host else np.ones(inputs.shape, bool)

@@ -47,6 +47,9 @@ class Layout:
         x = x.flatten(0, 1)
         return x if self.kept is None else x.index_select(0, self.kept)
 
+    def only_wanted(self, x: Tensor) -> Tensor:
+        return x if self.wanted is None else x.index_select(0, self.wanted)
+
     def unpack(self, x: Tensor) -> Tensor:
         """(N, D) -> (B, T, D), zero where there is padding."""
         if self.kept is not None:

@@ -1,7 +1,7 @@
 """Opening a model directory strictly: a damaged file is named, nothing is filled at random, no pickle is read."""
 
+import copy
 import json
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -14,14 +14,14 @@ from safetensors import SafetensorError, safe_open
 from transformers import AutoConfig, AutoTokenizer
 from transformers.utils import cached_file
 
-from .config import PCGBertConfig, check_format
+from ..paths import Source, check_source
+from .architectures import architecture_named, fastest_class
+from .formats import check_format
 
 MAX_PARAMETERS = 20_000_000_000
 MAX_LAYERS = 1024
 MAX_CONFIG_BYTES = 1 << 24
 _TOKENIZER_FILES = ("tokenizer.json", "vocab.txt", "vocab.json", "*.model")
-
-Source = str | os.PathLike[str]
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -39,12 +39,10 @@ def read_json(path: Path) -> dict[str, Any]:
 @contextmanager
 def _finding(source: Source) -> Iterator[None]:
     """Give one message for a name that is neither a folder nor on the Hub."""
-    path = Path(source)
-    if path.is_dir():
+    check_source(source)
+    if Path(source).is_dir():
         yield
         return
-    if path.exists() or str(source).startswith(("/", ".", "~")) or len(path.parts) > 2:
-        raise FileNotFoundError(f"{source} is not a directory")
     try:
         yield
     except (OSError, ValueError) as error:
@@ -59,6 +57,7 @@ def check_size(config: Any, model_class: Any, source: object) -> int:
         raise ValueError(f"{source} asks for {layers:,} layers; the limit is {MAX_LAYERS:,}")
     try:
         with torch.device("meta"):
+            model_class, config = fastest_class(model_class, config), copy.deepcopy(config)  # building one changes it
             count = getattr(model_class, "from_config", model_class)(config).num_parameters()
     except (RuntimeError, TypeError, AssertionError, ArithmeticError) as error:
         raise ValueError(f"{source} describes a model that cannot be built: {str(error).splitlines()[0]}") from error
@@ -68,7 +67,7 @@ def check_size(config: Any, model_class: Any, source: object) -> int:
 
 
 def open_config(source: Source, hub: dict[str, Any] | None = None) -> Any:
-    """A model's config; a stock BERT's comes as a `PCGBertConfig` where that can honour it."""
+    """A model's config; a stock one comes in our own config class where there is one that can honour it."""
     if Path(source).is_dir() and not Path(source, "config.json").is_file():
         raise FileNotFoundError(f"{source} has no config.json, so it is not a model directory")
     path = Path(source)
@@ -82,11 +81,9 @@ def open_config(source: Source, hub: dict[str, Any] | None = None) -> Any:
         if isinstance(settings.get(name), int) and settings[name] > limit:
             raise ValueError(f"{path} asks for {name}={settings[name]:,}; the limit is {limit:,}")
     try:
-        if settings.get("model_type") == "bert":
-            try:
-                return PCGBertConfig(**settings)
-            except ValueError:
-                pass  # another activation, say: the stock class takes over
+        ours = architecture_named(settings.get("model_type"))
+        if ours and ours.read_stock and (config := ours.read_stock(settings)) is not None:
+            return config
         return AutoConfig.from_pretrained(source, trust_remote_code=False, **hub or {})
     except (ValueError, TypeError, StrictDataclassError) as error:
         raise ValueError(f"{path}: {' '.join(str(error).split())}") from error
@@ -141,8 +138,9 @@ def open_model(
     With `new_head`, what lies outside the encoder may be fresh.
     """
     config = config or open_config(source, hub)
-    if getattr(model_class, "config_class", None) is PCGBertConfig and not isinstance(config, PCGBertConfig):
-        config = PCGBertConfig.from_pretrained(source, **hub or {})  # raises, with the reason
+    model_class = fastest_class(model_class, config)
+    if (needed := getattr(model_class, "config_class", None)) and not isinstance(config, needed):
+        config = needed.from_pretrained(source, **hub or {})  # raises, with the reason
     settings, weights = Path(source, "config.json"), Path(source, "model.safetensors")
     count = check_size(config, model_class, settings)
     if hasattr(config, "transformers_weights"):
@@ -166,9 +164,9 @@ def open_model(
     def in_encoder(name: str) -> bool:
         return name.startswith(encoder) and "pooler." not in name
 
-    for name, found, needed in sorted(report["mismatched_keys"]):
+    for name, found, shape in sorted(report["mismatched_keys"]):
         if in_encoder(name) or not new_head:
-            raise ValueError(f"{weights}: {name} has shape {tuple(found)}, but config.json asks for {tuple(needed)}")
+            raise ValueError(f"{weights}: {name} has shape {tuple(found)}, but config.json asks for {tuple(shape)}")
     missing = sorted(report["missing_keys"], key=lambda name: (not in_encoder(name), name))
     if missing and (in_encoder(missing[0]) or not new_head):
         more = f" and {len(missing) - 1} more" if len(missing) > 1 else ""

@@ -9,9 +9,9 @@ import transformers
 from torch import Tensor, nn
 from transformers.modeling_outputs import MaskedLMOutput
 
+from .heads import MaskedLM
 from .inputs import IGNORE
 from .loss import cross_entropy, decoder_loss
-from .pretrained import PCGBertForMaskedLM
 
 
 def _roberta(model: Any, hidden: Tensor) -> Tensor:
@@ -68,7 +68,7 @@ def can_speed_up(model: nn.Module) -> bool:
 
 def is_fast(model: nn.Module) -> bool:
     """Does this model run its head on labelled rows only, and divide by `num_items_in_batch`?"""
-    return isinstance(model, PCGBertForMaskedLM) or getattr(model, "_pcgmlm_fast", False)
+    return isinstance(model, MaskedLM) or getattr(model, "_pcgmlm_fast", False)
 
 
 def speed_up(model: Any) -> Any:
@@ -89,7 +89,7 @@ def speed_up(model: Any) -> Any:
 
 def logits_at(model: Any, inputs: dict[str, Tensor], where: Tensor) -> Tensor:
     """The (N, vocab) logits at the flagged positions, from any masked LM, with its decoder run on those alone."""
-    if isinstance(model, PCGBertForMaskedLM):
+    if isinstance(model, MaskedLM):
         return model(**inputs, logits_at=where, return_dict=True).logits
     decoder = model.get_output_embeddings()
     select = lambda _, args: (args[0][where][None], *args[1:]) if args[0].shape[:2] == where.shape else None  # noqa: E731

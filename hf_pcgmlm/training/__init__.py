@@ -1,1 +1,1 @@
-"""Training, evaluating and shipping a model: the library behind each command."""
+"""The `Trainer` subclasses, their loader and their checkpoints."""

@@ -3,79 +3,37 @@
 Every use of Trainer's private methods is in this file; tests/test_resume.py fails if one of them moves.
 """
 
-import json
-import logging
 import pickle
-import re
 import shutil
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors import SafetensorError
-from transformers import Trainer
+from transformers import Trainer, TrainerCallback
 
 from ..atomic import STAGING_PREFIX, discard, publish
-from ..model.config import FORMAT_VERSION, check_format
-from ..model.loading import read_json, weight_shapes
+from ..model.loading import weight_shapes
 from ..model.names import complete_state_dict
+from ..objectives.base import real_tokens
+from .batches import FILLER
 from .interrupts import SaveOnSignal
 from .progress import closing_bars
+from .record import STATE, Record, check_same_run, find_checkpoint, list_checkpoints
 from .secret import Secret
 
-RECORD = "pcgmlm_run.json"
-_STATE = "trainer_state.json"
-logger = logging.getLogger(__name__)
 
+class _GivenIntervals(TrainerCallback):
+    """On a resume, Trainer would log, evaluate and save as often as the first run did, whatever it is told."""
 
-def list_checkpoints(output_dir: str | Path) -> list[Path]:
-    """Oldest first."""
-    found = [path for path in Path(output_dir).glob("checkpoint-*") if re.fullmatch(r"checkpoint-\d+", path.name)]
-    return sorted(found, key=lambda path: int(path.name.split("-")[1]))
-
-
-def find_checkpoint(output_dir: str | Path, wanted: str | Path | bool) -> Path:
-    """The checkpoint that `wanted` names, or with True the last whole one."""
-    if wanted is True:
-        whole = [path for path in list_checkpoints(output_dir) if (path / _STATE).is_file()]
-        if not whole:
-            raise ValueError(f"{output_dir} holds no checkpoint to resume from")
-        return whole[-1]
-    if not Path(str(wanted), _STATE).is_file():
-        raise ValueError(f"{wanted} is not a checkpoint: it has no {_STATE}")
-    return Path(str(wanted))
-
-
-def check_same_run(checkpoint: Path, settings: dict[str, Any]) -> None:
-    """Refuse a resume that would not go on with the same masks, rows and optimizer."""
-    read_json(checkpoint / _STATE)
-    if not any(checkpoint.glob("optimizer*")) and not any(checkpoint.glob("global_step*")):
-        raise ValueError(f"{checkpoint} has no optimizer.pt, so it cannot be resumed; start a new run from its weights")
-    if not (checkpoint / RECORD).is_file():
-        logger.warning("%s has no %s, so its masking settings cannot be checked", checkpoint, RECORD)
-        return
-    record = read_json(checkpoint / RECORD)
-    check_format(record, checkpoint / RECORD)
-    stored = record.get("settings", {})
-    changes = [
-        f"{name} was {stored[name]!r} and is now {value!r}"
-        for name, value in json.loads(json.dumps(settings)).items()
-        if stored.get(name, value) != value
-    ]
-    if changes:
-        raise ValueError(f"cannot resume {checkpoint} with other settings: {'; '.join(changes)}")
-
-
-def adopt_intervals(args: Any, checkpoint: Path) -> None:
-    """Trainer goes on with the stored intervals, and would take a share of the run for a change in them."""
-    state = read_json(checkpoint / _STATE)
-    for name in ("logging_steps", "eval_steps", "save_steps"):
-        if 0 < (getattr(args, name) or 0) < 1 and state.get(name):
-            setattr(args, name, state[name])
+    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        state.compute_steps(args, state.max_steps)
 
 
 class CheckpointingTrainer(Trainer):
     """Saves atomically, saves on Ctrl-C and SIGTERM, and refuses to resume another run."""
+
+    plan_record: dict[str, Any] | None = None  # a command puts its plan here, to be stored in each checkpoint
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         self._staging: Path | None = None
@@ -84,6 +42,8 @@ class CheckpointingTrainer(Trainer):
             self.args.hub_token = Secret(self.args.hub_token)
         self._signals = SaveOnSignal()
         self.add_callback(self._signals)
+        self.add_callback(_GivenIntervals)
+        self._tokens_read: Any = 0
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         if resume_from_checkpoint:
@@ -96,6 +56,18 @@ class CheckpointingTrainer(Trainer):
         finally:
             self.callback_handler.train_dataloader = None  # ends persistent workers now; later it takes seconds each
 
+    def training_step(self, model: Any, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
+        if "input_ids" in inputs and FILLER not in inputs:
+            self._tokens_read += real_tokens(inputs).sum()
+        return super().training_step(model, inputs, *args, **kwargs)
+
+    def tokens_read(self) -> int:
+        """The real tokens that all ranks have trained on since they started. Every rank calls this."""
+        return int(self.accelerator.reduce(torch.as_tensor(self._tokens_read, device=self.args.device), "sum"))
+
+    def save_without_pushing(self, output_dir: str | None) -> None:
+        self.save_model(output_dir, _internal_call=True)
+
     def _run_settings(self) -> dict[str, Any]:
         """What a resume must not change."""
         raise NotImplementedError
@@ -103,7 +75,7 @@ class CheckpointingTrainer(Trainer):
     def _rows_per_batch(self) -> int:
         return self._train_batch_size  # `auto_find_batch_size` lowers this one, not the argument
 
-    def _rows_per_step(self) -> int:
+    def rows_per_step(self) -> int:
         return self._rows_per_batch() * self.args.gradient_accumulation_steps * self.args.world_size
 
     def _get_output_dir(self, trial: Any) -> str:
@@ -125,9 +97,8 @@ class CheckpointingTrainer(Trainer):
             if state.best_model_checkpoint == str(staging / name):
                 state.best_model_checkpoint = str(run_dir / name)
             if args.should_save:
-                state.save_to_json(str(staging / name / _STATE))
-                record = {"pcgmlm_format": FORMAT_VERSION, "settings": self._run_settings()}
-                (staging / name / RECORD).write_text(json.dumps(record, indent=1))
+                state.save_to_json(str(staging / name / STATE))
+                Record(settings=self._run_settings(), plan=self.plan_record).write(staging / name)
                 publish(staging / name, run_dir / name)
         except (OSError, RuntimeError, SafetensorError) as error:  # torch reports a full disk as a RuntimeError
             raise OSError(f"could not write {run_dir / name}; earlier checkpoints are untouched. {error}") from error

@@ -19,12 +19,12 @@ from ..data.collator_base import Moment, SeededCollator, masking_settings
 from ..data.padding import HELPER_COLUMNS
 from ..data.seeding import EVAL_EPOCH
 from ..masking.recipe import IGNORE
-from ..model.speed_up import is_fast
+from ..objectives import objective_of
+from ..objectives.base import Objective, base_model_of, real_tokens
+from ..objectives.sums import Sums
 from ..pcg32 import hash_ints, permutation
 from .batches import FILLER, Collate, Tickets, make_loader
 from .checkpoints import CheckpointingTrainer
-from .metrics import Sums
-from .scoring import base_model_of, is_electra, real_tokens, score_batch
 
 logger = logging.getLogger(__name__)
 
@@ -60,6 +60,27 @@ def data_seed(args: Any) -> int:
     return args.seed if args.data_seed is None else args.data_seed
 
 
+def refuse_unsupported(args: Any, objective: Objective, custom_loss: bool = False) -> None:
+    parallelism = getattr(args, "parallelism_config", None)
+    refusals = {
+        "several GPUs in one process; use `accelerate launch`, or set CUDA_VISIBLE_DEVICES": args.n_gpu > 1,
+        "split_batches or dispatch_batches, since it deals the batches itself": (
+            args.accelerator_config.split_batches or args.accelerator_config.dispatch_batches
+        ),
+        "dataloader_in_order=False": not getattr(args, "dataloader_in_order", True),
+        "tensor, context or sequence parallelism": getattr(parallelism, "non_data_parallel_size", 1) > 1,
+        f"train_sampling_strategy={sampling_strategy(args)!r}": (
+            sampling_strategy(args) not in ("random", "sequential", "group_by_length")
+        ),
+        f"label smoothing or compute_loss_func with the objective {objective.name}": (
+            objective.owns_loss and (args.label_smoothing_factor or custom_loss)
+        ),
+    }
+    for what, asked in refusals.items():
+        if asked:
+            raise ValueError(f"PCGMLMTrainer does not support {what}")
+
+
 def _likeliest(logits: Any, labels: Tensor) -> Tensor:
     logits = logits[0] if isinstance(logits, tuple) else logits
     return logits.argmax(-1) if logits.ndim == 3 else logits
@@ -88,7 +109,8 @@ class PCGMLMTrainer(CheckpointingTrainer):
             logger.warning(
                 "The collator is not one of hf_pcgmlm's, so its masks are not fixed by the seed and the row."
             )
-        self._refuse_unsupported()
+        self._objective = objective_of(base_model_of(self.model))
+        refuse_unsupported(self.args, self._objective, self.compute_loss_func is not None)
         if self.preprocess_logits_for_metrics is None and not self.args.batch_eval_metrics:
             self.preprocess_logits_for_metrics: Callable[..., Tensor] | None = _likeliest
         self.model_accepts_loss_kwargs = True  # `compute_loss` divides by the step's labels for every model
@@ -97,27 +119,6 @@ class PCGMLMTrainer(CheckpointingTrainer):
         self._sums: Sums | None = None
         self._epochs = _SetEpoch()
         self.add_callback(self._epochs)
-
-    def _refuse_unsupported(self) -> None:
-        args = self.args
-        parallelism = getattr(args, "parallelism_config", None)
-        refusals = {
-            "several GPUs in one process; use `accelerate launch`, or set CUDA_VISIBLE_DEVICES": args.n_gpu > 1,
-            "split_batches or dispatch_batches, since it deals the batches itself": (
-                args.accelerator_config.split_batches or args.accelerator_config.dispatch_batches
-            ),
-            "dataloader_in_order=False": not getattr(args, "dataloader_in_order", True),
-            "tensor, context or sequence parallelism": getattr(parallelism, "non_data_parallel_size", 1) > 1,
-            f"train_sampling_strategy={sampling_strategy(args)!r}": (
-                sampling_strategy(args) not in ("random", "sequential", "group_by_length")
-            ),
-            "label smoothing or compute_loss_func with ELECTRA": (
-                is_electra(self.model) and (args.label_smoothing_factor or self.compute_loss_func)
-            ),
-        }
-        for what, asked in refusals.items():
-            if asked:
-                raise ValueError(f"PCGMLMTrainer does not support {what}")
 
     # Data
 
@@ -138,7 +139,7 @@ class PCGMLMTrainer(CheckpointingTrainer):
         else:
             lengths = [len(dataset[i]["input_ids"]) for i in range(len(dataset))]
         generator = torch.Generator().manual_seed(hash_ints(data_seed(self.args), epoch))
-        return get_length_grouped_indices(lengths, self._rows_per_step(), generator=generator)
+        return get_length_grouped_indices(lengths, self.rows_per_step(), generator=generator)
 
     def _progress(self, batch_number: int) -> float:
         tickets, step = self._epochs.tickets, batch_number // self.args.gradient_accumulation_steps
@@ -177,16 +178,14 @@ class PCGMLMTrainer(CheckpointingTrainer):
             settings["length of the schedule"] = [self.args.max_steps, self.args.num_train_epochs]
         if not self.args.ignore_data_skip:
             settings |= {
-                "rows a step": self._rows_per_step(),
+                "rows a step": self.rows_per_step(),
                 "training rows": len(self.train_dataset) if hasattr(self.train_dataset, "__len__") else None,
                 "data fingerprint": self._data_fingerprint,
                 "data_seed": data_seed(self.args),
                 "train_sampling_strategy": sampling_strategy(self.args),
                 "dataloader_drop_last": self.args.dataloader_drop_last,
             }
-        if is_electra(self.model):
-            settings |= {name: getattr(self.model.config, name) for name in ("sample_seed", "discriminator_weight")}
-        return settings
+        return settings | self._objective.run_settings(getattr(self.model, "config", None))
 
     def get_batch_samples(
         self, epoch_iterator: Iterator[Any], num_batches: int, device: Any
@@ -212,10 +211,8 @@ class PCGMLMTrainer(CheckpointingTrainer):
         if total is None:
             return super().compute_loss(model, inputs, return_outputs)
         own = (inputs["labels"] != IGNORE).sum()
-        if is_electra(self.model):
-            inputs |= {"num_items_in_batch": total, "num_tokens_in_batch": self._tokens_in_step}
-        elif is_fast(base_model_of(self.model)) and not (self.label_smoother or self.compute_loss_func):
-            inputs["num_items_in_batch"] = total
+        if not (self.label_smoother or self.compute_loss_func):
+            inputs |= self._objective.loss_counts(base_model_of(self.model), total, self._tokens_in_step)
         if self.compute_loss_func:
             labels = inputs.pop("labels")
             outputs = model(**inputs)
@@ -233,11 +230,11 @@ class PCGMLMTrainer(CheckpointingTrainer):
     def prediction_step(self, model: Any, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
         if self._sums is None:
             return super().prediction_step(model, inputs, *args, **kwargs)
-        sums = Sums() if inputs.pop(FILLER, False) else self._sums
+        sums = self._objective.sums(self.model.config) if inputs.pop(FILLER, False) else self._sums
         batch = {name: value.to(self.args.device) for name, value in inputs.items()}
         tokenizer = getattr(self.data_collator, "tokenizer", self.processing_class)
         with self.compute_loss_context_manager():
-            score_batch(model, batch, getattr(tokenizer, "mask_token_id", None), sums)
+            self._objective.score(model, batch, getattr(tokenizer, "mask_token_id", None), sums)
         return None, None, None
 
     def evaluation_loop(
@@ -253,7 +250,7 @@ class PCGMLMTrainer(CheckpointingTrainer):
             return loop(dataloader, description, prediction_loss_only, ignore_keys, metric_key_prefix)
         custom: Any = self.compute_metrics
         self.compute_metrics: Any = None
-        self._sums = sums = Sums(self._token_counts)
+        self._sums = sums = self._objective.sums(self.model.config, self._token_counts)
         try:
             output = loop(dataloader, description, True, ignore_keys, metric_key_prefix)
         finally:
@@ -263,8 +260,7 @@ class PCGMLMTrainer(CheckpointingTrainer):
         if custom is not None:
             rows = self.get_test_dataloader(dataloader.batch_sampler.dataset)
             output = loop(rows, description, prediction_loss_only, ignore_keys, metric_key_prefix)
-        report = sums.report(getattr(self.model.config, "discriminator_weight", 0.0))
-        metrics = {f"{metric_key_prefix}_{name}": value for name, value in report.items()}
+        metrics = {f"{metric_key_prefix}_{name}": value for name, value in sums.report().items()}
         loss = f"{metric_key_prefix}_loss"
         return output._replace(
             metrics={**metrics, **output.metrics, loss: metrics[loss]}, num_samples=int(sums["rows"])

@@ -62,6 +62,7 @@ def test_an_unfinished_run_ends_as_the_release_would_have_ended_it(cli, stored, 
 def test_a_resume_keeps_the_defaults_that_the_run_began_with(stored, flags, expected):
     checkpoint = next(Path("unfinished-mlm").iterdir())
     (checkpoint / "pcgmlm_run.json").write_text('{"pcgmlm_format": 1, "settings": {}}')
+    (checkpoint / "config.json").write_text(json.dumps(expected["config"]))
     resume = ["--output_dir", "unfinished-mlm", "--resume_from_checkpoint", "true"]
     found = json.loads(json.dumps(settings_at_the_start(["train", *flags.split(), *resume])))
     shared = found["config"].keys() & expected["config"].keys()  # stock's fields come and go with its version
@@ -86,9 +87,12 @@ def test_every_released_call_is_still_accepted(name, released):
 
 @pytest.mark.parametrize(("command", "flags"), EXPECTED["flags"].items(), ids=list(EXPECTED["flags"]))
 def test_every_released_flag_is_still_accepted(command, flags):
-    parser = Parser()
-    importlib.import_module(f"hf_pcgmlm.cli.{command}").configure(parser)
+    def parse(*words):
+        parser = Parser()
+        importlib.import_module(f"hf_pcgmlm.cli.{command}").configure(parser)
+        return parser.options(words)
+
     positionals = ["x"] * (2 if command not in ("train", "finetune") else command == "finetune")
-    bare = parser.options(positionals)
+    bare = parse(*positionals)
     for flag, value in flags.items():
-        assert parser.options([*positionals, flag, *value]) != bare
+        assert parse(*positionals, flag, *value) != bare

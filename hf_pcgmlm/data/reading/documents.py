@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from itertools import chain
 from typing import Any
 
+from ...display import describe
 from .columns import cell, text_column
 from .lines import too_long
 from .options import MAX_DOCUMENT_CHARS, Record
@@ -104,7 +105,3 @@ def check_not_empty(parts: Sequence[Part], tally: Tally) -> None:
 
 def names_of(parts: Sequence[Part]) -> str:
     return ", ".join(map(str, parts[:3])) + (f" and {len(parts) - 3} more" if len(parts) > 3 else "")
-
-
-def describe(skipped: dict[str, int]) -> str:
-    return ", ".join(f"{count:,} {reason}" for reason, count in sorted(skipped.items()) if count) or "nothing"

@@ -1,30 +1,22 @@
 """Bytes to numbered lines: compression, encodings and line ends."""
 
-import bz2
-import codecs
-import gzip
 import io
-import lzma
+import json
+import os
 import re
 import zipfile
-import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
+from xopen import xopen
 
 from .options import MAX_DOCUMENT_CHARS
 
 COMPRESSED_ENDINGS = (".gz", ".bz2", ".xz", ".zst", ".zstd", ".lz4", ".zip")
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF8, "utf-8-sig"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+_MARKED = ("utf-8-sig", "utf-16", "utf-32")  # a byte-order mark outranks `--encoding`, which a folder's files share
 _UNDECODED = re.compile("[\udc80-\udcff]")
 _CONTROL = re.compile("[\x00-\x08\x0e-\x19]")
 _PIECE = 1 << 20
@@ -52,45 +44,35 @@ def inner_name(path: Path) -> str:
 @contextmanager
 def _unpacked(path: Path) -> Iterator[Any]:
     with ExitStack() as stack:
-        file: Any = stack.enter_context(path.open("rb"))
-        magic = file.peek(10)
+        ending = path.suffix.lower()
+        # Without a name, xopen goes by the content. Only zstd may start with something other than its magic number.
+        file: Any = stack.enter_context(open(os.open(path, os.O_RDONLY | getattr(os, "O_BINARY", 0)), "rb"))
         try:
-            if magic.startswith(b"\x1f\x8b"):
-                file = gzip.open(file)  # noqa: SIM115
-            elif magic.startswith(b"BZh") and magic[4:10] in (b"1AY&SY", b"\x17rE8P\x90"):
-                file = bz2.open(file)  # noqa: SIM115
-            elif magic.startswith(b"\xfd7zXZ\0"):
-                file = lzma.open(file)  # noqa: SIM115
-            elif codec := {b"\x28\xb5\x2f\xfd": "zstd", b"\x04\x22\x4d\x18": "lz4"}.get(magic[:4]):
-                file = pa.CompressedInputStream(file, codec)
-            elif magic.startswith(b"PK\x03\x04"):
+            if zipfile.is_zipfile(path):
                 archive = stack.enter_context(zipfile.ZipFile(file))
                 file = archive.open(_zip_member(archive, path))
+            elif ending == ".lz4":
+                file = pa.input_stream(file, compression="lz4")
+            else:
+                file = xopen(file, "rb", threads=0, format="zst" if ending in (".zst", ".zstd") else None)
             yield stack.enter_context(file)
-        except (EOFError, OSError, lzma.LZMAError, zipfile.BadZipFile, zlib.error) as error:
+        except (ValueError, MemoryError):
+            raise
+        except Exception as error:  # each decompressor has errors of its own
             raise ValueError(f"{path} is cut off or damaged: {error}") from error
-
-
-def _encoding(head: bytes, given: str | None) -> str:
-    for mark, encoding in _MARKS:
-        if head.startswith(mark):
-            return encoding
-    if given:
-        return given
-    even, odd = head[::2].count(0), head[1::2].count(0)  # UTF-16 without a mark: zeros on one side only
-    if max(even, odd) > len(head) / 20 and min(even, odd) < max(even, odd) / 10:
-        return "utf-16-be" if even > odd else "utf-16-le"
-    return "utf-8"
 
 
 def read_pieces(path: Path, encoding: str | None, limit: int = _PIECE) -> Iterator[tuple[int, str]]:
     """Numbered lines, a long one in pieces of `limit` characters. Only LF, CRLF and CR end a line; all become LF."""
     with _unpacked(path) as file:
         head = file.read(4096)
-    encoding = _encoding(head, encoding)
+    found = json.detect_encoding(head)
+    encoding = found if found in _MARKED else encoding or found
     sample = head.decode(encoding, "replace")
     if len(_CONTROL.findall(sample)) > max(1, len(sample) / 50):
-        raise ValueError(f"{path} is a binary file, not text; give text, CSV, TSV, JSON, JSONL or Parquet")
+        raise ValueError(
+            f"{path} is a binary file, or needs --encoding utf-16-le; give text, CSV, TSV, JSON, JSONL or Parquet"
+        )
     number = 1
     with _unpacked(path) as file:
         text = io.TextIOWrapper(file, encoding, "surrogateescape")
@@ -98,7 +80,7 @@ def read_pieces(path: Path, encoding: str | None, limit: int = _PIECE) -> Iterat
             while piece := text.readline(limit):
                 if "\0" in piece:
                     raise ValueError(
-                        f"{path}, line {number}: a zero byte. It is a binary file, or needs --encoding utf-16"
+                        f"{path}, line {number}: a zero byte. It is a binary file, or needs --encoding utf-16-le"
                     )
                 if not piece.isascii():
                     if bad := _UNDECODED.search(piece):
@@ -110,7 +92,9 @@ def read_pieces(path: Path, encoding: str | None, limit: int = _PIECE) -> Iterat
                 yield number, piece
                 number += piece.endswith("\n")
         except UnicodeError as error:
-            raise ValueError(f"{path}, line {number} or soon after: not valid {encoding}; check --encoding") from error
+            raise ValueError(
+                f"{path}, line {number} or soon after: not valid {encoding}. It is a binary file, or needs --encoding"
+            ) from error
 
 
 def too_long(where: str) -> ValueError:

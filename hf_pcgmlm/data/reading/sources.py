@@ -1,10 +1,9 @@
 """Files, folders, globs, saved datasets and Hub datasets, as parts that yield records."""
 
-import glob
 import hashlib
 import os
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
@@ -13,6 +12,7 @@ import datasets
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from ...paths import Paths, as_list, matches
 from .conll import read_conll
 from .json_files import read_json, read_jsonl
 from .lines import inner_name, read_lines, read_pieces
@@ -29,7 +29,6 @@ _ENDINGS = {
     ".json": "json",
 }
 _BATCH = 256
-Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 
 
 class Part(Protocol):
@@ -156,18 +155,12 @@ def _folder(folder: Path, options: ReadOptions) -> Iterator[Part]:
             yield from _folder(path, options) if path.is_dir() else [FilePart(path, options)]
 
 
-def _as_list(paths: Paths) -> list[str]:
-    return [os.path.expanduser(path) for path in ([paths] if isinstance(paths, str | os.PathLike) else paths)]
-
-
 def file_parts(paths: Paths, options: ReadOptions, validation: bool = False) -> list[Part]:
     """Every file that the paths name, in sorted order within a folder or a glob, and each once."""
     parts: dict[str, Part] = {}
-    for name in _as_list(paths):
-        matches = [name] if os.path.lexists(name) else sorted(glob.glob(name, recursive=True))
-        if not matches:
-            raise FileNotFoundError(f"{name} does not exist" + (" and matches no file" if glob.has_magic(name) else ""))
-        found = [p for m in map(Path, matches) for p in (_folder(m, options) if m.is_dir() else [FilePart(m, options)])]
+    for name in as_list(paths):
+        places = map(Path, matches(name))
+        found = [p for m in places for p in (_folder(m, options) if m.is_dir() else [FilePart(m, options)])]
         if not found:
             raise ValueError(f"{name} holds no file")
         parts |= {os.path.realpath(str(part)): part for part in found}
@@ -181,7 +174,7 @@ def file_parts(paths: Paths, options: ReadOptions, validation: bool = False) -> 
 
 def saved_validation_parts(paths: Paths) -> list[Part]:
     """The validation splits of those paths that are saved datasets."""
-    return [part for name in _as_list(paths) if _is_saved(Path(name)) for part in _saved(Path(name), validation=True)]
+    return [part for name in as_list(paths) if _is_saved(Path(name)) for part in _saved(Path(name), validation=True)]
 
 
 def hub_parts(name: str, config: str | None, streaming: bool, **hub: Any) -> tuple[list[Part], list[Part]]:

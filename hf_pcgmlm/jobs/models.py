@@ -1,0 +1,148 @@
+"""The model that a run starts from, and the masked LM that a command opens."""
+
+import json
+import logging
+from pathlib import Path
+from typing import Any
+
+import torch
+from huggingface_hub.errors import StrictDataclassError
+from transformers import CONFIG_MAPPING
+
+from ..model.architectures import architecture_named, fastest_class, init_neighbours
+from ..model.loading import check_fit, max_positions, open_config, open_model, open_tokenizer
+from ..model.speed_up import can_speed_up, speed_up
+from ..objectives import saved_objective
+from ..objectives.base import Objective
+from ..paths import Source
+from ..training.record import refuse_changes
+from .settings import ModelSettings
+
+ROW_LENGTH = "pcgmlm_row_length"  # the config field that remembers how long the training rows were
+logger = logging.getLogger(__name__)
+
+
+def _overrides(text: str | None, config_class: Any, objective: Objective) -> dict[str, Any]:
+    changes, defaults = {}, config_class()
+    for item in filter(None, (text or "").split(",")):
+        name, equals, value = (part.strip() for part in item.partition("="))
+        if not equals:
+            raise ValueError(f"config_overrides takes name=value pairs, got {item!r}")
+        if not (hasattr(defaults, name) or name in objective.config_fields):
+            raise ValueError(f"config_overrides: a {defaults.model_type} config has no field {name!r}")
+        name = defaults.attribute_map.get(name, name)
+        try:
+            changes[name] = json.loads({"True": "true", "False": "false", "None": "null"}.get(value, value))
+        except ValueError:
+            changes[name] = value
+    return changes
+
+
+def _fresh_values(settings: ModelSettings, tokenizer: Any, length: int) -> tuple[Any, dict[str, Any]]:
+    """A config class and the size preset, under every name that the supported model types use."""
+    if settings.model_type not in CONFIG_MAPPING:
+        raise ValueError(f"unknown model_type {settings.model_type!r}; try bert, roberta, distilbert or modernbert")
+    ours = architecture_named(settings.model_type)
+    config_class = ours.config_class if ours else CONFIG_MAPPING[settings.model_type]
+    skipped = 0 if ours else (tokenizer.pad_token_id or 0) + 1  # RoBERTa's first positions
+    size, defaults = settings.preset, config_class()
+    aliases = [
+        ("num_hidden_layers num_decoder_layers", size.layers),
+        ("hidden_size embedding_size", size.width),
+        ("num_attention_heads", size.width // 64),
+        ("intermediate_size hidden_dim d_ff", 4 * size.width),
+        ("hidden_dropout_prob attention_probs_dropout_prob dropout dropout_rate", size.dropout),
+        ("initializer_range", size.deviation),
+        ("max_position_embeddings", max(512, length) + skipped),
+    ]
+    values = {
+        defaults.attribute_map.get(n, n): v for names, v in aliases for n in names.split() if hasattr(defaults, n)
+    }
+    roles = [f"{role}_token_id" for role in ("pad", "bos", "eos", "cls", "sep")]
+    values |= {role: getattr(tokenizer, role) for role in roles if hasattr(defaults, role)}
+    return config_class, {**values, "vocab_size": len(tokenizer)}
+
+
+def _resumed_config(checkpoint: Path, config: Any, overrides: dict[str, Any]) -> Any:
+    """A resume builds the checkpoint's own model, which today's presets might not give."""
+    stored = open_config(checkpoint)
+    stored.name_or_path = config.name_or_path
+    names = ["model_type", "hidden_size", "num_hidden_layers", *overrides]
+    found, wanted = ({name: getattr(each, name, None) for name in names} for each in (stored, config))
+    refuse_changes(checkpoint, found, wanted)
+    return stored
+
+
+def make_config(
+    settings: ModelSettings,
+    objective: Objective,
+    tokenizer: Any,
+    length: int,
+    hub: dict[str, Any],
+    checkpoint: Path | None,
+) -> Any:
+    if source := settings.config_source:
+        stored = open_config(source, hub)
+        config_class, values = type(stored), stored.to_dict()
+        if not settings.tokenizer_source:  # the tokenizer was trained for this run
+            values |= {"vocab_size": len(tokenizer), "pad_token_id": tokenizer.pad_token_id}
+    else:
+        config_class, values = _fresh_values(settings, tokenizer, length)
+        values |= objective.config_values(tokenizer)
+    overrides = _overrides(settings.config_overrides, config_class, objective)
+    try:
+        config = config_class(**{**values, **overrides})
+    except (TypeError, StrictDataclassError) as error:
+        raise ValueError(f"config_overrides: {' '.join(str(error).split())}") from error
+    if checkpoint and (checkpoint / "config.json").is_file():
+        config = _resumed_config(checkpoint, config, overrides)
+    setattr(config, ROW_LENGTH, length)
+    check_objective(config, objective)
+    check_length(config, length)
+    if settings.tokenizer_source:
+        check_fit(tokenizer, config, own=settings.tokenizer_source == source)
+    return config
+
+
+def check_objective(config: Any, objective: Objective) -> None:
+    if not objective.fits(config):
+        own = saved_objective(config)
+        hint = f"; pass --objective {own.name}" if own.fits(config) else ""
+        raise ValueError(
+            f"the objective {objective.name} needs {objective.needs}, and this is a {config.model_type} model{hint}"
+        )
+
+
+def check_length(config: Any, length: int) -> None:
+    if (limit := max_positions(config)) and length > limit:
+        raise ValueError(f"max_seq_length is {length}, but the model has only {limit} positions")
+
+
+def make_model(settings: ModelSettings, objective: Objective, config: Any, hub: dict[str, Any]) -> Any:
+    if source := settings.model_name_or_path:
+        dtype = "auto" if settings.dtype == "auto" else getattr(torch, settings.dtype)
+        model = open_model(
+            source, objective.model_class, config, new_head=objective.takes_new_head, dtype=dtype, hub=hub
+        )
+        if model.fresh_tensors:
+            logger.warning("%s has no head for this objective, so a fresh one is trained.", source)
+    else:
+        model_class = fastest_class(objective.model_class, config)
+        config.dtype = torch.float32
+        model = getattr(model_class, "from_config", model_class)(config)
+        if settings.init == "neighbours":
+            init_neighbours(model)
+        model = model.to(torch.float32 if settings.dtype == "auto" else getattr(torch, settings.dtype))
+    return speed_up(model) if can_speed_up(model) else model
+
+
+def open_pretrained(source: Source, to_fill_blanks: bool = True) -> tuple[Any, Any]:
+    """A model in eval mode, on the accelerator if there is one, and its tokenizer."""
+    config = open_config(source)
+    objective = saved_objective(config)
+    if to_fill_blanks and not objective.fills_blanks:
+        raise ValueError(f"{source} was trained with the objective {objective.name}; this needs a masked LM")
+    check_objective(config, objective)
+    model, tokenizer = open_model(source, objective.model_class, config), open_tokenizer(source)
+    check_fit(tokenizer, config)
+    return model.to(torch.accelerator.current_accelerator(check_available=True) or "cpu"), tokenizer

@@ -1,0 +1,98 @@
+"""A training command's options, with every default filled in and checked before any slow work. Nothing changes it."""
+
+import os
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from types import MappingProxyType
+from typing import Any
+
+import torch
+from transformers import TrainingArguments
+
+from ..training.optimizers import DEFAULT_OPTIMIZER
+from .resuming import Past
+from .settings import RunSettings, build, check_at_least, pick
+
+# Those that equal Trainer's own are spelt out too, so that a run's record holds them whatever Trainer's become.
+_DEFAULTS = {
+    "report_to": "none",
+    "save_total_limit": 2,
+    "seed": 42,
+    "optim": DEFAULT_OPTIMIZER,
+    "learning_rate": 5e-5,
+    "adam_beta1": 0.9,
+    "adam_beta2": 0.999,
+    "adam_epsilon": 1e-8,
+    "weight_decay": 0.01,
+    "max_grad_norm": 1.0,
+    "per_device_train_batch_size": 8,
+    "gradient_accumulation_steps": 1,
+}
+_EVAL_SHARE = 0.125
+
+
+@dataclass(frozen=True)
+class Plan:
+    past: Past
+    options: Mapping[str, Any]  # every setting, by its flag's name
+    checked: TrainingArguments  # tells the device and the ranks. The trainer's are built once the data is known
+
+    @property
+    def run(self) -> RunSettings:
+        return build(self.options, RunSettings)
+
+    @property
+    def trains(self) -> bool:
+        return self.options.get("do_train", True)
+
+    @property
+    def evaluates(self) -> bool:
+        return self.options.get("do_eval", True)
+
+    @property
+    def rows_a_step(self) -> int:
+        return self.checked.train_batch_size * self.checked.gradient_accumulation_steps * self.checked.world_size
+
+    @property
+    def speaks(self) -> bool:
+        return self.checked.process_index == 0
+
+
+def training_arguments(options: Mapping[str, Any]) -> TrainingArguments:
+    """With the defaults that follow the machine, and so are in no record."""
+    machine: dict[str, Any] = {} if sys.stderr.isatty() else {"disable_tqdm": True}
+    if not torch.accelerator.is_available():
+        machine["use_cpu"] = True  # without it, launched processes would each train alone
+    return TrainingArguments(**{**machine, **pick(options, TrainingArguments)})
+
+
+def _evaluation_defaults(given: Mapping[str, Any], along_the_way: bool) -> dict[str, Any]:
+    if not given.get("do_eval", True) or "eval_strategy" in given or not along_the_way:
+        return {}
+    return {"eval_strategy": "steps", "eval_steps": _EVAL_SHARE}
+
+
+def resolve(past: Past, defaults: Mapping[str, Any], evaluates_along_the_way: bool) -> Mapping[str, Any]:
+    """Flags win over the record of the run that is resumed, and that over today's defaults."""
+    chosen = past.chosen
+    options = {**_DEFAULTS, **_evaluation_defaults(chosen, evaluates_along_the_way), **defaults, **chosen}
+    if {"lr_scheduler_type", "lr_scheduler_kwargs"} & chosen.keys():
+        if past.flags.get("decay_share") is not None:
+            raise ValueError("decay_share is a schedule of its own; drop it, or the lr_scheduler options")
+        options["decay_share"] = None
+    return MappingProxyType({**options, "output_dir": os.fspath(past.output_dir)})
+
+
+def checked_arguments(past: Past, options: Mapping[str, Any]) -> TrainingArguments:
+    build(options, RunSettings)
+    if options.get("do_predict"):
+        raise ValueError("do_predict does not apply: there is no test set to predict")
+    args = training_arguments(options)
+    check_at_least(args, per_device_train_batch_size=1, per_device_eval_batch_size=1, gradient_accumulation_steps=1)
+    if args.max_steps == 0 or args.num_train_epochs <= 0:
+        raise ValueError("max_steps and num_train_epochs must be above 0; pass --do_train false to train nothing")
+    if options.get("do_train", True) and not (options.get("dry_run") or options.get("overwrite_output_dir")):
+        past.refuse_to_replace(Path(args.output_dir))
+    return args

@@ -1,0 +1,140 @@
+"""The plan of `pcgmlm train`, and all of its defaults."""
+
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from transformers import TrainingArguments
+
+from ..data.corpus import Preparation
+from ..data.reading.options import ReadOptions
+from ..data.wordpiece import train_wordpiece
+from ..model.architectures import architecture_named
+from ..model.loading import check_size, max_positions, open_config, open_tokenizer
+from ..objectives import objective_named
+from ..objectives.base import Objective
+from ..training.trainer import refuse_unsupported, sampling_strategy
+from .models import make_config
+from .plan import Plan, checked_arguments, resolve
+from .resuming import Past, recall
+from .settings import PRETRAIN_SETTINGS, DataSettings, MaskingSettings, ModelSettings, RowSettings, build, check_known
+
+ROW_LENGTH = 128
+_ALWAYS = {"warmup_steps": 0.1, "logging_steps": 0.025}
+_FROM_SCRATCH = {
+    "adam_beta2": 0.98,
+    "per_device_train_batch_size": 32,
+    "per_device_eval_batch_size": 32,
+    "decay_share": 0.3,
+}
+# The run without arguments, tuned to learn from context in about two minutes on two cores.
+_DEMO = {"mlm_probability": 0.3, "vocab_size": 1500, "max_steps": 2000, "per_device_train_batch_size": 8}
+_FORMAT_1_DEMO = {"mlm_probability": 0.3, "vocab_size": 1500, "max_steps": 2800, "max_seq_length": 32}
+
+
+@dataclass(frozen=True)
+class PretrainPlan(Plan):
+    objective: Objective
+    data: DataSettings
+    rows: RowSettings
+    read: ReadOptions
+    model: ModelSettings
+    masking: MaskingSettings
+
+    @property
+    def length(self) -> int:
+        return self.options["max_seq_length"]
+
+    @property
+    def hub(self) -> dict[str, Any]:
+        return _hub(self.model, self.data)
+
+    @property
+    def preparation(self) -> Preparation:
+        return Preparation(
+            self.read,
+            self.length,
+            self.rows.line_by_line,
+            self.run.validation_split_percentage / 100,
+            self.data.streaming,
+            self.model.vocab_size or 0,
+            self.model.do_lower_case is not False,
+            self.objective.sentinels,
+        )
+
+    def named_tokenizer(self) -> Any:
+        """None where one is to be trained."""
+        source = self.model.tokenizer_source
+        return open_tokenizer(source, {**self.hub, "use_fast": self.model.use_fast_tokenizer}) if source else None
+
+    def collator(self, tokenizer: Any) -> Any:
+        multiple = self.length if self.data.pad_to_max_length else None
+        return self.objective.collator(tokenizer, vars(self.masking), pad_to_multiple_of=multiple)
+
+    def config(self, tokenizer: Any) -> Any:
+        return make_config(self.model, self.objective, tokenizer, self.length, self.hub, self.past.checkpoint)
+
+
+def _hub(model: ModelSettings, data: DataSettings) -> dict[str, Any]:
+    return {"cache_dir": data.cache_dir, "revision": model.model_revision, "token": model.token}
+
+
+def _demo_defaults(past: Past, model: ModelSettings, objective: Objective) -> dict[str, Any]:
+    yields = {
+        "vocab_size": model.tokenizer_name,
+        "max_steps": "num_train_epochs" in past.chosen,
+        "mlm_probability": not objective.takes("mlm_probability"),
+    }
+    return {name: v for name, v in (_FORMAT_1_DEMO if past.first_format else _DEMO).items() if not yields.get(name)}
+
+
+def _defaults(past: Past, objective: Objective) -> dict[str, Any]:
+    model, data = build(past.chosen, ModelSettings), build(past.chosen, DataSettings)
+    config = open_config(model.config_source, _hub(model, data)) if model.config_source else None
+    length = min(ROW_LENGTH, (config and max_positions(config)) or ROW_LENGTH)
+    defaults = {**_ALWAYS, "objective": objective.name, "dtype": model.dtype, "max_seq_length": length}
+    if model.model_name_or_path:
+        return defaults
+
+    kind = config.model_type if config else model.model_type or objective.model_type
+    init = model.init or ("neighbours" if architecture_named(kind) and not past.first_format else "normal")
+    if init == "neighbours" and not architecture_named(kind):
+        raise ValueError(f"init neighbours is not made for a {kind} model; pass --init normal")
+    rate = 1e-4 if config else model.preset.learning_rates[init]
+    defaults |= {**_FROM_SCRATCH, "init": init, "learning_rate": rate * objective.rate_factor}
+    if not config:
+        size = model.size or "tiny"
+        defaults |= {"size": size, "model_type": kind, "max_seq_length": objective.row_lengths.get(size, length)}
+    if not model.tokenizer_name:
+        defaults |= {"vocab_size": model.preset.vocab_size, "do_lower_case": True}
+    if not {"train_file", "dataset_name"} & past.chosen.keys():
+        defaults |= _demo_defaults(past, model, objective)
+    return defaults
+
+
+def _check(plan: PretrainPlan) -> None:
+    """Meet every error that does not depend on the text. An empty tokenizer stands in for one yet to be trained."""
+    if plan.data.dataset_name is not None and plan.run.train_file is not None:
+        raise ValueError("give train_file or dataset_name, not both")
+    if plan.data.streaming and sampling_strategy(plan.checked) == "group_by_length":
+        raise ValueError("a stream cannot be grouped by length")
+    if not plan.data.dry_run:
+        if plan.data.streaming and plan.checked.max_steps < 0:
+            raise ValueError("a stream has no known length; say how long to train with --max_steps")
+        refuse_unsupported(plan.checked, plan.objective)
+    tokenizer = plan.named_tokenizer() or train_wordpiece(["a"], 1000, True, plan.objective.sentinels)
+    with warnings.catch_warnings(action="ignore"):
+        plan.collator(tokenizer)
+    check_size(plan.config(tokenizer), plan.objective.model_class, "the config")
+
+
+def plan_pretraining(given: Mapping[str, Any]) -> PretrainPlan:
+    check_known(given, *PRETRAIN_SETTINGS, TrainingArguments)
+    past = recall("train", given, "ckpt")
+    objective = objective_named(build(past.chosen, ModelSettings).objective)
+    options = resolve(past, _defaults(past, objective), evaluates_along_the_way=True)
+    settings = (build(options, kind) for kind in PRETRAIN_SETTINGS[1:])
+    plan = PretrainPlan(past, options, checked_arguments(past, options), objective, *settings)
+    _check(plan)
+    return plan

@@ -1,0 +1,210 @@
+"""The options of the commands. Each field is a keyword of the library call and a flag of the same name.
+
+`--help` reads this module, so it imports nothing slow.
+"""
+
+import difflib
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, fields
+from typing import Any
+
+from .. import objectives, tasks
+from ..data.reading.options import ReadOptions, option
+from .sizes import SIZES, Size
+
+SMALLEST_VOCABULARY = 16
+INITS = ("neighbours", "normal")
+
+
+def check_choice(name: str, value: Any, choices: Any) -> None:
+    if value is not None and value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(choices)}, got {value!r}")
+
+
+def check_at_least(settings: Any, **lowest: int) -> None:
+    for name, limit in lowest.items():
+        if (value := getattr(settings, name)) is not None and value < limit:
+            raise ValueError(f"{name} must be at least {limit}, got {value}")
+
+
+@dataclass(frozen=True)
+class RowSettings:
+    max_seq_length: int | None = option(None, "Tokens in a row, framing included. By default 128, or the model's.")
+    line_by_line: bool = option(False, "Start a new row with each document, instead of packing rows full.")
+
+    def __post_init__(self) -> None:
+        check_at_least(self, max_seq_length=2)
+
+
+@dataclass(frozen=True)
+class RunSettings:
+    train_file: list[str] | None = option(None, "Files, folders, globs or save_to_disk directories.")
+    validation_file: list[str] | None = option(None, "Held-out data. By default some of the training data is held out.")
+    validation_split_percentage: float = option(5.0, "How much to hold out where there is no validation data.")
+    overwrite_output_dir: bool = option(False, "Replace the model and the checkpoints in output_dir.")
+    decay_share: float | None = option(None, "Hold the learning rate, and let it fall over this last share of the run.")
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.validation_split_percentage <= 50:
+            raise ValueError(f"validation_split_percentage must be 0 to 50, got {self.validation_split_percentage}")
+        if not 0 <= (self.decay_share or 0) <= 1:
+            raise ValueError(f"decay_share must be 0 to 1, got {self.decay_share}")
+
+
+@dataclass(frozen=True)
+class DataSettings:
+    dataset_name: str | None = option(None, "A dataset on the Hub, instead of train_file.")
+    dataset_config_name: str | None = option(None, "That dataset's configuration.")
+    streaming: bool = option(False, "Read the text while training, for a corpus too large to prepare. Needs max_steps.")
+    pad_to_max_length: bool = option(False, "Pad every batch to max_seq_length.")
+    max_train_samples: int | None = option(None, "Train on the first rows only.")
+    max_eval_samples: int | None = option(None, "Evaluate on the first rows only.")
+    cache_dir: str | None = option(None, "Where downloads and prepared rows go. By default, Hugging Face's caches.")
+    overwrite_cache: bool = option(False, "Prepare the rows again even if they are cached.")
+    preprocessing_num_workers: int | None = option(None, "Threads that tokenize. By default, one a core.")
+    dry_run: bool = option(False, "Prepare the data, print the plan and stop.")
+
+    def __post_init__(self) -> None:
+        check_at_least(self, max_train_samples=1, max_eval_samples=1, preprocessing_num_workers=1)
+        if self.dataset_config_name and not self.dataset_name:
+            raise ValueError("dataset_config_name needs dataset_name")
+        if self.streaming and self.max_train_samples:
+            raise ValueError("max_train_samples does not go with streaming; limit the run with max_steps")
+
+
+@dataclass(frozen=True)
+class ModelSettings:
+    objective: str = option(objectives.NAMES[0], f"One of {', '.join(objectives.NAMES)}.")
+    model_name_or_path: str | None = option(None, "Go on from these weights. By default a model starts from scratch.")
+    size: str | None = option(None, f"Of a new model: {', '.join(SIZES)}. By default tiny.")
+    model_type: str | None = option(None, "Of a new model, such as modernbert. By default our BERT.")
+    init: str | None = option(None, "A new model's heads start on their neighbours (the default), or normal.")
+    config_name: str | None = option(None, "A config to build a new model from, instead of size and model_type.")
+    config_overrides: str | None = option(None, "Changes to the config, such as hidden_size=192,num_attention_heads=3.")
+    tokenizer_name: str | None = option(None, "By default the model's own, or a WordPiece trained on the text.")
+    vocab_size: int | None = option(None, "Of the tokenizer to train. By default it follows size.")
+    do_lower_case: bool | None = option(None, "Whether that tokenizer drops case and accents. By default it does.")
+    use_fast_tokenizer: bool = option(True, "Passed to AutoTokenizer as use_fast.")
+    model_revision: str = option("main", "A branch, tag or commit on the Hub.")
+    token: str | None = option(None, "For private Hub repositories.")
+    trust_remote_code: bool = option(False, "Must stay false: no code from a model directory is run.")
+    dtype: str = option("float32", "Of the weights: float32, bfloat16, float16 or auto.")
+
+    def __post_init__(self) -> None:
+        check_choice("objective", self.objective, objectives.NAMES)
+        check_choice("size", self.size, SIZES)
+        check_choice("init", self.init, INITS)
+        check_choice("dtype", self.dtype, ("float32", "bfloat16", "float16", "auto"))
+        check_at_least(self, vocab_size=SMALLEST_VOCABULARY)
+        if self.trust_remote_code:
+            raise ValueError("trust_remote_code is not supported; load that model in Python and use PCGMLMTrainer")
+        of_a_new_tokenizer = ("vocab_size", "do_lower_case")
+        for ruling, ruled_out in (
+            ("model_name_or_path", ("size", "model_type", "init", "config_name", *of_a_new_tokenizer)),
+            ("config_name", ("size", "model_type")),
+            ("tokenizer_name", of_a_new_tokenizer),
+        ):
+            for name in ruled_out:
+                if getattr(self, ruling) and getattr(self, name) is not None:
+                    raise ValueError(f"{name} cannot be set along with {ruling}, which settles it")
+
+    @property
+    def preset(self) -> Size:
+        return SIZES[self.size or "tiny"]
+
+    @property
+    def tokenizer_source(self) -> str | None:
+        return self.tokenizer_name or self.model_name_or_path
+
+    @property
+    def config_source(self) -> str | None:
+        return self.model_name_or_path or self.config_name
+
+
+@dataclass(frozen=True)
+class MaskingSettings:
+    """None leaves the collator's default."""
+
+    mlm_probability: float | None = option(None, "The share of tokens to pick. By default 0.15.")
+    final_mlm_probability: float | None = option(None, "Move the rate linearly to this one over training.")
+    mask_replace_prob: float | None = option(None, "The share of picks that show the mask. By default 0.8.")
+    random_replace_prob: float | None = option(
+        None, "The share that show a random token. By default 0.1, or what is left."
+    )
+    random_from: str | None = option(None, "'all' tokens may be shown at random, or 'regular' ones only.")
+    whole_word_mask: bool | None = option(None, "Pick whole words.")
+    span_mask: bool | None = option(None, "Pick SpanBERT's spans of 1 to 10 words.")
+    exact_count: bool | None = option(None, "Pick a fixed number of tokens a row, as the original BERT did.")
+    max_predictions: int | None = option(None, "Pick at most this many tokens a row.")
+    static: bool | None = option(None, "Use the same masks in every epoch.")
+    noise_density: float | None = option(None, "For t5: the share of tokens to remove. By default 0.15.")
+    mean_noise_span_length: float | None = option(None, "For t5: the mean length of a span. By default 3.")
+
+
+@dataclass(frozen=True)
+class FinetuneSettings:
+    label_column: str | None = option(None, "The column that holds the labels. Found where it has a usual name.")
+    text_pair_column: str | None = option(None, "A second text, for tasks on pairs.")
+    problem_type: str | None = option(None, f"One of {', '.join(tasks.NAMES)}. By default it is told from the labels.")
+    max_seq_length: int | None = option(None, "Tokens in a row. By default as many as the model takes.")
+    truncate: bool = option(False, "Cut texts that are too long for a row, and count them, instead of stopping.")
+
+    def __post_init__(self) -> None:
+        check_choice("problem_type", self.problem_type, tasks.NAMES)
+        check_at_least(self, max_seq_length=4)
+
+
+@dataclass(frozen=True)
+class EvalSettings:
+    seed: int = option(42, "Of the masks.")
+    batch_size: int = option(16, "Rows at a time; the result does not depend on it.")
+
+    def __post_init__(self) -> None:
+        check_at_least(self, batch_size=1)
+
+
+@dataclass(frozen=True)
+class PreviewSettings:
+    seed: int = option(42, "Of the masks.")
+    epoch: int = option(0, "The epoch whose masks to show.")
+    objective: str = option(objectives.NAMES[0], "t5 shows span corruption.")
+    max_seq_length: int = option(128, "A longer document goes on in another row.")
+    rows: int = option(10, "How many rows to list. The shares are measured on all.")
+    html: str | None = option(None, "Also write a self-contained page to this file.")
+
+    def __post_init__(self) -> None:
+        check_choice("objective", self.objective, objectives.NAMES)
+        check_at_least(self, rows=0)
+
+
+PRETRAIN_SETTINGS = (RunSettings, DataSettings, RowSettings, ReadOptions, ModelSettings, MaskingSettings)
+FINETUNE_SETTINGS = (FinetuneSettings, RunSettings, ReadOptions)
+EVAL_SETTINGS = (EvalSettings, RowSettings, ReadOptions, MaskingSettings)
+PREVIEW_SETTINGS = (PreviewSettings, MaskingSettings, ReadOptions)
+
+
+def field_names(*kinds: Any) -> list[str]:
+    return [field.name for kind in kinds for field in fields(kind) if field.init]
+
+
+def suggestion(name: str, known: Iterable[str], form: str = "{!r}") -> str:
+    """For a slip of the fingers, or a name cut short. Sharing a word with a known name is not enough."""
+    name, names = name.lstrip("-").replace("-", "_"), list(known)
+    longer = [other for other in names if other.startswith(name) and len(name) >= 5]
+    close = difflib.get_close_matches(name, names, 1, 0.8) or (longer if len(longer) == 1 else [])
+    return f"; did you mean {form.format(close[0])}?" if close else ""
+
+
+def check_known(options: Iterable[str], *kinds: Any) -> None:
+    known = field_names(*kinds)
+    for name in options:
+        if name not in known:
+            raise ValueError(f"unknown option {name!r}{suggestion(name, known)}")
+
+
+def pick(options: Mapping[str, Any], kind: Any) -> dict[str, Any]:
+    return {name: options[name] for name in field_names(kind) if name in options}
+
+
+def build(options: Mapping[str, Any], kind: Any) -> Any:
+    return kind(**pick(options, kind))

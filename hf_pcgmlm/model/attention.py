@@ -1,0 +1,47 @@
+"""Attention on packed tokens: the one function that every architecture calls."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from .dropout import drop, is_active
+from .layout import Layout
+
+
+def attend(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    layout: Layout,
+    dropout: nn.Module,
+    *,
+    pruned: bool = False,
+    weigh: bool = False,
+) -> tuple[Tensor, Tensor | None]:
+    """(N, heads, size) each, to the (N, heads * size) contexts; and the attention weights if `weigh`.
+
+    With `pruned`, `query` holds only the layout's wanted tokens.
+    """
+    grid = layout.queries if pruned else layout.keys
+    assert grid is not None
+    buckets = zip(grid.spread(query), layout.keys.spread(key), layout.keys.spread(value), layout.visible, strict=True)
+    results = [_rectangle(*bucket, dropout, weigh) for bucket in buckets]
+    return grid.collect([context for context, _ in results]), results[0][1]
+
+
+def _rectangle(
+    q: Tensor, k: Tensor, v: Tensor, visible: Tensor | None, dropout: nn.Module, weigh: bool
+) -> tuple[Tensor, Tensor | None]:
+    q, k, v = (x.transpose(1, 2) for x in (q, k, v))  # (rows, heads, T, size)
+    bias = visible
+    if visible is not None:
+        lowest = torch.finfo(q.dtype).min / 2  # finite, so that a row with nothing to read stays finite
+        bias = visible.to(q.dtype) if visible.is_floating_point() else (~visible).to(q.dtype) * lowest
+    if weigh or (q.is_cpu and is_active(dropout)):  # torch has no fused CPU kernel with dropout
+        scores = (q * q.shape[-1] ** -0.5) @ k.transpose(2, 3)
+        weights = drop(dropout, (scores if bias is None else scores.add_(bias)).softmax(-1))
+        context = weights @ v
+    else:
+        rate = getattr(dropout, "p", 0.0) if dropout.training else 0.0
+        context, weights = F.scaled_dot_product_attention(q, k, v, bias, rate), None
+    return context.transpose(1, 2).flatten(2), weights if weigh else None

@@ -1,0 +1,1 @@
+"""BERT: its config, embeddings, layer and head, and what is built on them."""

@@ -1,0 +1,117 @@
+"""Weights to and from disk, and between our modules and stock's."""
+
+import copy
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+import transformers
+from safetensors.torch import save_file
+from torch import Tensor, nn
+
+from ...atomic import model_directory
+from ..loading import open_model
+from ..names import complete_state_dict, modern_name
+from .config import PCGBertConfig
+from .electra import ELECTRA_FIELDS
+from .models import (
+    PCGBertForMaskedLM,
+    PCGBertForSequenceClassification,
+    PCGBertForTokenClassification,
+    PCGBertModel,
+    PCGBertPreTrainedModel,
+)
+from .plain import BertEncoder, BertForMLM
+
+_TABLES = [f"embeddings.{kind}_embeddings.weight" for kind in ("word", "position", "token_type")]
+_LAYER_PARTS = (
+    "attention.self.query",
+    "attention.self.key",
+    "attention.self.value",
+    "attention.output.dense",
+    "attention.output.LayerNorm",
+    "intermediate.dense",
+    "output.dense",
+    "output.LayerNorm",
+)
+EXPORTED_AS = {  # by the end of a checkpoint's class name
+    "ForMaskedLM": PCGBertForMaskedLM,
+    "BertForPreTraining": PCGBertForMaskedLM,
+    "ForSequenceClassification": PCGBertForSequenceClassification,
+    "ForTokenClassification": PCGBertForTokenClassification,
+    "BertModel": PCGBertModel,
+    "PCGElectraForPreTraining": PCGBertModel,
+}
+_OURS_ONLY = ("model_type", "auto_map", "init_seed", "architectures", *ELECTRA_FIELDS)
+
+
+def hf_bert_encoder_sd(sd: Mapping[str, Tensor], n_layers: int) -> dict[str, Tensor]:
+    """The encoder's tensors out of a stock state dict, with or without `bert.`, under `BertEncoder`'s names."""
+    found = {modern_name(name).removeprefix("bert."): tensor for name, tensor in sd.items()}
+    modules = ["embeddings.LayerNorm", *(f"encoder.layer.{i}.{part}" for i in range(n_layers) for part in _LAYER_PARTS)]
+    names = _TABLES + [f"{module}.{kind}" for module in modules for kind in ("weight", "bias")]
+    for name in names:
+        if name not in found:
+            prefix = "bert." if any(key.startswith("bert.") for key in sd) else ""
+            raise KeyError(f"the state dict has no {prefix}{name}")
+    return {name: found[name] for name in names}
+
+
+def load_hf_bert(model: nn.Module, sd: Mapping[str, Tensor]) -> nn.Module:
+    """Fill an encoder or a masked LM, of either face, from a stock state dict. Returns the model."""
+    if not isinstance(model, BertEncoder | BertForMLM | PCGBertModel | PCGBertForMaskedLM):
+        raise TypeError(f"load_hf_bert fills this package's encoders and masked LMs, not a {type(model).__name__}")
+    depth = model.config.num_hidden_layers
+    if any(f"encoder.layer.{depth}." in name for name in sd):
+        raise ValueError(f"the state dict has more than the model's {depth} layers; to cut it, use hf_bert_encoder_sd")
+    prefix = "bert." if isinstance(model, BertForMLM | PCGBertForMaskedLM) else ""
+    state = {prefix + name: tensor for name, tensor in hf_bert_encoder_sd(sd, depth).items()}
+    own = model.state_dict()
+    extras = ((modern_name(name).removeprefix("bert."), tensor) for name, tensor in sd.items())
+    state |= {name: tensor for name, tensor in extras if name in own and name.startswith(("cls.", "pooler."))}
+    complete_state_dict(model, state)
+    for name, tensor in own.items():  # checked first, so that a refusal leaves the model as it was
+        if name not in state and not name.startswith("pooler."):
+            raise KeyError(f"the state dict has no {name}")
+        if name in state and tuple(state[name].shape) != tensor.shape:
+            raise ValueError(f"{name} has shape {tuple(state[name].shape)}, but the model needs {tuple(tensor.shape)}")
+    state = {name: torch.as_tensor(tensor) for name, tensor in state.items()}
+    if prefix and not torch.equal(state["cls.predictions.decoder.weight"], state[prefix + _TABLES[0]]):
+        raise ValueError("the state dict's decoder differs from its word table, and this model ties the two")
+    model.load_state_dict(state, strict=False)
+    return model
+
+
+def write_weights(model: Any, config: Any, folder: os.PathLike[str]) -> None:
+    """`config.json` and `model.safetensors`, with each tied tensor once."""
+    tensors = {name: parameter.detach().cpu().contiguous() for name, parameter in model.named_parameters()}
+    config.dtype = next(iter(tensors.values())).dtype
+    save_file(tensors, os.path.join(folder, "model.safetensors"), metadata={"format": "pt"})
+    config.save_pretrained(folder)
+
+
+def save_bert(model: nn.Module, dir: str | os.PathLike[str]) -> None:
+    """Save either face for `from_pretrained` and `load_bert`. A crash leaves the old model or the new one."""
+    if not isinstance(model, BertEncoder | BertForMLM | PCGBertPreTrainedModel):
+        raise TypeError(f"save_bert saves this package's models, not a {type(model).__name__}")
+    config = copy.deepcopy(model.config)
+    plain = "PCGBertForMaskedLM" if isinstance(model, BertForMLM) else "PCGBertModel"
+    config.architectures = [type(model).__name__ if isinstance(model, PCGBertPreTrainedModel) else plain]
+    with model_directory(dir) as staged:
+        write_weights(model, config, staged)
+
+
+def load_bert(dir: str | os.PathLike[str]) -> BertForMLM:
+    """Open what `save_bert` or `save_pretrained` wrote, stock BERT's too, in eval mode."""
+    source = open_model(dir, PCGBertForMaskedLM, dtype="auto")
+    with torch.device("meta"):
+        model = BertForMLM(source.config)
+    model.load_state_dict(source.state_dict(keep_vars=True), assign=True)
+    return model.eval()
+
+
+def stock_config(config: PCGBertConfig) -> Any:
+    return transformers.BertConfig(
+        **{k: v for k, v in config.to_dict().items() if k not in _OURS_ONLY and not k.startswith("pcgmlm")}
+    )

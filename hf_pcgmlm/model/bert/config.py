@@ -1,0 +1,180 @@
+"""The model's settings, for both of its faces."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from transformers import PreTrainedConfig
+
+from ..formats import CONFIG_FORMAT, check_format
+
+AUTO_CLASSES = {
+    "AutoConfig": "PCGBertConfig",
+    "AutoModel": "PCGBertModel",
+    "AutoModelForMaskedLM": "PCGBertForMaskedLM",
+    "AutoModelForSequenceClassification": "PCGBertForSequenceClassification",
+    "AutoModelForTokenClassification": "PCGBertForTokenClassification",
+}
+_LOADER = "modeling_pcg_bert"
+_SIZES = (
+    "vocab_size",
+    "hidden_size",
+    "num_hidden_layers",
+    "num_attention_heads",
+    "intermediate_size",
+    "max_position_embeddings",
+    "type_vocab_size",
+)
+# Stock settings of which we implement one value.
+FIXED = {
+    "hidden_act": "gelu",
+    "is_decoder": False,
+    "add_cross_attention": False,
+    "position_embedding_type": "absolute",
+    "tie_word_embeddings": True,
+}
+
+
+class PCGBertConfig(PreTrainedConfig):
+    """Stock `BertConfig`'s fields, and `init_seed`: the seed of fresh weights, which follows torch's where None."""
+
+    model_type = "pcg-bert"
+
+    def __init__(
+        self,
+        vocab_size: int = 30522,
+        hidden_size: int = 768,
+        num_hidden_layers: int = 12,
+        num_attention_heads: int = 12,
+        intermediate_size: int = 3072,
+        hidden_act: str = "gelu",
+        hidden_dropout_prob: float = 0.1,
+        attention_probs_dropout_prob: float = 0.1,
+        max_position_embeddings: int = 512,
+        type_vocab_size: int = 2,
+        initializer_range: float = 0.02,
+        layer_norm_eps: float = 1e-12,
+        pad_token_id: int | None = 0,
+        classifier_dropout: float | None = None,
+        init_seed: int | None = None,
+        **kwargs: Any,
+    ) -> None:
+        check_format(kwargs, "config.json")
+        kwargs.pop("model_type", None)  # a stock checkpoint's would be saved back as ours
+        super().__init__(**kwargs)
+        self.vocab_size = vocab_size
+        self.hidden_size = hidden_size
+        self.num_hidden_layers = num_hidden_layers
+        self.num_attention_heads = num_attention_heads
+        self.intermediate_size = intermediate_size
+        self.hidden_act = hidden_act
+        self.hidden_dropout_prob = hidden_dropout_prob
+        self.attention_probs_dropout_prob = attention_probs_dropout_prob
+        self.max_position_embeddings = max_position_embeddings
+        self.type_vocab_size = type_vocab_size
+        self.initializer_range = initializer_range
+        self.layer_norm_eps = layer_norm_eps
+        self.pad_token_id = pad_token_id
+        self.classifier_dropout = classifier_dropout
+        self.init_seed = init_seed
+        self.pcgmlm_format = CONFIG_FORMAT
+        for name in ("tie_word_embeddings", "is_decoder", "add_cross_attention"):
+            setattr(self, name, kwargs.get(name, FIXED[name]))
+        for name in ("bos_token_id", "eos_token_id"):
+            setattr(self, name, kwargs.get(name))
+        check_config(self)
+
+    @classmethod
+    def get_config_dict(cls, *args: Any, **kwargs: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+        settings, unused = super().get_config_dict(*args, **kwargs)
+        if settings.get("model_type") == "bert":
+            settings["model_type"] = cls.model_type
+        elif settings.get("model_type", cls.model_type) != cls.model_type:
+            raise ValueError(f"this is a {settings['model_type']!r} checkpoint, and PCGBert opens only BERT's")
+        return settings, unused
+
+    def save_pretrained(self, save_directory: str | os.PathLike[str], *args: Any, **kwargs: Any) -> None:
+        """Also write the few lines that let the Auto classes find this package without its being imported."""
+        self.auto_map = {auto: f"{_LOADER}.{ours}" for auto, ours in AUTO_CLASSES.items()}
+        names = "".join(f"    {name},\n" for name in AUTO_CLASSES.values())
+        Path(save_directory).mkdir(parents=True, exist_ok=True)
+        Path(save_directory, f"{_LOADER}.py").write_text(
+            f'"""Needs the hf-pcgmlm package."""\n\nfrom hf_pcgmlm import (  # noqa: F401\n{names})\n'
+        )
+        super().save_pretrained(save_directory, *args, **kwargs)
+
+    @classmethod
+    def register_for_auto_class(cls, auto_class: Any = None) -> None:
+        """Nothing to do. The inherited method would make later saves copy this file out of its package."""
+
+
+def read_stock_config(settings: dict[str, Any]) -> PCGBertConfig | None:
+    """None for what only stock's classes honour, such as another activation."""
+    try:
+        return PCGBertConfig(**settings)
+    except ValueError:
+        return None
+
+
+def check_config(config: Any) -> None:
+    """Refuse what the model cannot honour. Models call this too, since a config may change after it is built."""
+    for name, only in FIXED.items():
+        if (value := getattr(config, name, only)) != only:
+            raise ValueError(f"PCGBert supports only {name}={only!r}, got {value!r}; use stock BERT for that")
+    if getattr(config, "pruned_heads", None):
+        raise ValueError("PCGBert does not support pruned_heads; use stock BERT for that")
+    for name in _SIZES:
+        if not hasattr(value := getattr(config, name), "__index__") or value < 1:
+            raise ValueError(f"{name} must be a whole number of at least 1, got {value!r}")
+    if config.hidden_size % config.num_attention_heads:
+        raise ValueError(
+            f"the width ({config.hidden_size}) must be a multiple of the number of heads ({config.num_attention_heads})"
+        )
+    for name in ("hidden_dropout_prob", "attention_probs_dropout_prob"):
+        if not 0 <= getattr(config, name) <= 1:
+            raise ValueError(f"{name} must lie between 0 and 1, got {getattr(config, name)}")
+    if config.pad_token_id is not None and config.pad_token_id >= config.vocab_size:
+        raise ValueError(f"pad_token_id is {config.pad_token_id}, but vocab_size is only {config.vocab_size}")
+
+
+_STOCK_NAMES = {
+    "vocab": "vocab_size",
+    "max_len": "max_position_embeddings",
+    "d_model": "hidden_size",
+    "n_heads": "num_attention_heads",
+    "n_layers": "num_hidden_layers",
+    "d_ff": "intermediate_size",
+    "type_vocab": "type_vocab_size",
+    "dropout": "hidden_dropout_prob",
+    "ln_eps": "layer_norm_eps",
+}
+
+
+@dataclass(frozen=True)
+class BertConfig:
+    """The settings of the plain PyTorch face."""
+
+    vocab: int
+    max_len: int = 512
+    d_model: int = 768
+    n_heads: int = 12
+    n_layers: int = 12
+    d_ff: int = 3072
+    type_vocab: int = 2
+    dropout: float = 0.1
+    ln_eps: float = 1e-12
+
+    def __post_init__(self) -> None:
+        full_config(self)
+
+
+def full_config(cfg: BertConfig | PCGBertConfig) -> PCGBertConfig:
+    if isinstance(cfg, PCGBertConfig):
+        return cfg
+    settings = {stock: getattr(cfg, plain) for plain, stock in _STOCK_NAMES.items()}
+    return PCGBertConfig(attention_probs_dropout_prob=cfg.dropout, **settings)
+
+
+def plain_config(config: PCGBertConfig) -> BertConfig:
+    return BertConfig(**{plain: getattr(config, stock) for plain, stock in _STOCK_NAMES.items()})

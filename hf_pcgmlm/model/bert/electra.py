@@ -1,0 +1,183 @@
+"""ELECTRA (Clark et al., 2020): a small masked LM proposes tokens, and the encoder says which were replaced."""
+
+import copy
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers.utils import ModelOutput
+
+from ...pcg32 import PCG32, hash_ints, row_keys, to_word
+from ..inputs import IGNORE, Inputs, lay_out
+from ..linear import project
+from ..loss import at_least_float32, cross_entropy, denominator
+from .config import PCGBertConfig
+from .layers import Predictions, Stack
+from .models import PCGBertModel, PCGBertPreTrainedModel
+
+ELECTRA_FIELDS = ("generator_size", "discriminator_weight", "sample_seed")
+_SAMPLE_BLOCK = 128
+
+
+@dataclass
+class ElectraOutput(ModelOutput):
+    loss: Tensor | None = None  # mlm_loss + weight * discriminator_loss
+    logits: Tensor | None = None  # (B, T); above 0 means "replaced"
+    mlm_loss: Tensor | None = None
+    discriminator_loss: Tensor | None = None
+    generator_logits: Tensor | None = None  # (labelled positions, vocab); in eval mode only
+    corrupted_ids: Tensor | None = None  # (B, T): what the discriminator read
+    replaced: Tensor | None = None  # (B, T)
+    hidden_states: tuple[Tensor, ...] | None = None
+    attentions: tuple[Tensor, ...] | None = None
+
+
+def generator_config(config: PCGBertConfig) -> PCGBertConfig:
+    """As deep as the discriminator, and `generator_size` times as wide."""
+    if not 0 < config.generator_size <= 1:
+        raise ValueError(f"generator_size must lie above 0 and at most at 1, got {config.generator_size}")
+    small = copy.deepcopy(config)
+    small.num_attention_heads = max(1, round(config.num_attention_heads * config.generator_size))
+    small.hidden_size = small.num_attention_heads * max(
+        1, round(config.hidden_size * config.generator_size / small.num_attention_heads)
+    )
+    small.intermediate_size = max(1, round(config.intermediate_size * config.generator_size))
+    return small
+
+
+class Generator(nn.Module):
+    """A masked LM that reads the discriminator's embeddings, and decodes with its word table."""
+
+    def __init__(self, config: PCGBertConfig, words: nn.Embedding) -> None:
+        super().__init__()
+        small = generator_config(config)
+        self.embeddings_project = nn.Linear(config.hidden_size, small.hidden_size)
+        self.encoder = Stack(small)
+        self.predictions = Predictions(config, words)
+        self.predictions.transform.dense = nn.Linear(small.hidden_size, config.hidden_size)
+
+
+class DiscriminatorHead(nn.Module):
+    def __init__(self, config: PCGBertConfig) -> None:
+        super().__init__()
+        self.dense = nn.Linear(config.hidden_size, config.hidden_size)
+        self.dense_prediction = nn.Linear(config.hidden_size, 1)
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        return self.dense_prediction(F.gelu(project(self.dense, hidden)))
+
+
+@torch.compiler.disable
+@torch.no_grad()
+def sample(logits: Tensor, ids: Tensor, labels: Tensor, real: Tensor, seed: int) -> Tensor:
+    """One token from each row of logits, by inverting its distribution function at a PCG32 uniform.
+
+    Each example has a generator keyed by the seed and its masked row. So there is no state to save, and the samples
+    do not depend on how rows are split among batches or ranks.
+    """
+    shown, told, kept = torch.stack([ids, labels, real]).long().cpu().numpy()
+    start = to_word(hash_ints(seed))
+    draws = []
+    for row, key in enumerate(row_keys(start, np.hstack([shown, told]), np.hstack([kept, kept]) != 0).tolist()):
+        rng = PCG32(key).substream("sample")
+        draws += [rng.uniform() for _ in range(int((told[row] != IGNORE).sum()))]
+    picks = [labels.new_empty(0)]
+    for start_row in range(0, len(draws), _SAMPLE_BLOCK):
+        rows = slice(start_row, start_row + _SAMPLE_BLOCK)
+        totals = at_least_float32(logits[rows]).softmax(-1).cumsum(-1)
+        marks = totals.new_tensor(draws[rows])[:, None] * totals[:, -1:]
+        picks.append(torch.searchsorted(totals, marks, right=True)[:, 0].clamp_(max=logits.shape[-1] - 1))
+    return torch.cat(picks)
+
+
+class PCGElectraForPreTraining(PCGBertPreTrainedModel):
+    """Takes the batches of `PCGMLMCollator`. `config` describes the discriminator, which is `.bert`.
+
+    Three more config fields apply: `generator_size` (0.25), `discriminator_weight` (50) and `sample_seed`
+    (by default `init_seed`, or else torch's seed).
+    """
+
+    _tied_weights_keys = {
+        "generator.predictions.decoder.weight": "bert.embeddings.word_embeddings.weight",
+        "generator.predictions.decoder.bias": "generator.predictions.bias",
+    }
+
+    def __init__(self, config: PCGBertConfig) -> None:
+        super().__init__(config)
+        seed = torch.initial_seed() if config.init_seed is None else config.init_seed
+        for name, default in zip(ELECTRA_FIELDS, (0.25, 50.0, seed), strict=True):
+            setattr(config, name, getattr(config, name, default))
+        self.bert = PCGBertModel(config, add_pooling_layer=False)
+        self.discriminator_predictions = DiscriminatorHead(config)
+        self.generator = Generator(config, self.bert.embeddings.word_embeddings)
+        self.loss_type = "ForMaskedLM"  # Trainer takes "ForPreTraining" for a loss that shifts its labels
+        self.post_init()
+
+    def get_output_embeddings(self) -> nn.Linear:
+        return self.generator.predictions.decoder
+
+    def set_output_embeddings(self, new_embeddings: nn.Linear) -> None:
+        self.generator.predictions.decoder = new_embeddings
+        self.generator.predictions.bias = new_embeddings.bias
+
+    def forward(
+        self,
+        input_ids: Tensor,
+        attention_mask: Tensor | None = None,
+        token_type_ids: Tensor | None = None,
+        position_ids: Tensor | None = None,
+        labels: Tensor | None = None,
+        *,
+        num_items_in_batch: Tensor | float | None = None,
+        num_tokens_in_batch: Tensor | float | None = None,
+        **kwargs: Any,
+    ) -> ElectraOutput:
+        """Without labels, the discriminator judges `input_ids` as they are.
+
+        Args:
+            num_items_in_batch: the labels in the whole step, which divide the MLM loss.
+            num_tokens_in_batch: the real tokens in the whole step, which divide the binary loss. `PCGMLMTrainer` gives
+                both. With only the first, this batch's share of the labels stands for its share of the tokens.
+        """
+        inputs = Inputs(input_ids, attention_mask, token_type_ids, position_ids)
+        if labels is None:
+            encoded = self._encode(inputs, kwargs)
+            logits = encoded.layout.unpack(self.discriminator_predictions(encoded.tokens))[..., 0]
+            return self._output(ElectraOutput, encoded, kwargs, logits=logits)
+
+        picked = labels != IGNORE
+        real = torch.ones_like(picked) if attention_mask is None else attention_mask != 0
+        layout = lay_out(inputs, self.config, self.bert.limits, picked, labels, only=True, dense=False)
+        narrow = project(self.generator.embeddings_project, self.bert.embeddings(inputs, layout))
+        proposal = self.generator.encoder(narrow, layout, False, False)
+        proposals = self.generator.predictions(proposal.tokens)
+        mlm_loss = cross_entropy(proposals, proposal.select(labels), num_items_in_batch)
+
+        corrupted = input_ids.masked_scatter(
+            picked, sample(proposals, input_ids, labels, real, self.config.sample_seed)
+        )
+        replaced = picked & (corrupted != labels)
+        encoded = self._encode(Inputs(corrupted, attention_mask, token_type_ids, position_ids), kwargs)
+        logits = encoded.layout.unpack(self.discriminator_predictions(encoded.tokens))[..., 0]
+        exact = at_least_float32(logits)
+        summed = F.binary_cross_entropy_with_logits(
+            exact, replaced.to(exact.dtype), real.to(exact.dtype), reduction="sum"
+        )
+        binary_loss = summed / denominator(num_tokens_in_batch, real.sum(), logits.device)
+        if num_tokens_in_batch is None and num_items_in_batch is not None:
+            binary_loss = binary_loss * picked.sum() / denominator(num_items_in_batch, 0, logits.device)
+        return self._output(
+            ElectraOutput,
+            encoded,
+            kwargs,
+            loss=mlm_loss + self.config.discriminator_weight * binary_loss,
+            logits=logits,
+            mlm_loss=mlm_loss.detach(),
+            discriminator_loss=binary_loss.detach(),
+            generator_logits=None if self.training else proposals,
+            corrupted_ids=corrupted,
+            replaced=replaced,
+        )

@@ -1,0 +1,93 @@
+"""The plain PyTorch face: `nn.Module`s that take arrays or tensors."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from ...pcg32 import PCG32
+from ..encoder import Encoded, initialize
+from ..inputs import IGNORE, Inputs
+from ..layout import dense_layout
+from ..loss import cross_entropy
+from ..names import complete_state_dict
+from .config import BertConfig, PCGBertConfig, full_config, plain_config
+from .layers import BertEncoding, Embeddings, MLMHead, PCGBertLayer, Stack
+
+Array = Tensor | np.ndarray
+
+
+def _fill(root: nn.Module, config: PCGBertConfig, rng: PCG32 | None) -> None:
+    rng = rng or PCG32(0).substream("init")
+    for name, module in root.named_modules():
+        if not name.endswith("decoder"):
+            initialize(module, rng, config.initializer_range)
+
+
+def _tensor(values: Any, module: nn.Module) -> Any:
+    if values is not None and not isinstance(values, Tensor):
+        values = torch.from_numpy(np.array(values))
+    return None if values is None else values.to(next(module.parameters()).device)
+
+
+class BertLayer(PCGBertLayer):
+    """One post-LN layer."""
+
+    def __init__(self, cfg: BertConfig, rng: PCG32 | None = None) -> None:
+        config = full_config(cfg)
+        super().__init__(config)
+        _fill(self, config, rng)
+
+    def forward(self, hidden: Array, attn_mask: Array | None = None) -> Tensor:  # type: ignore[override]
+        """(B, T, D) -> (B, T, D). `attn_mask` is 0 at padding."""
+        x = _tensor(hidden, self).to(self.output.dense.weight.dtype)
+        layout = dense_layout((x.shape[0], x.shape[1]), _tensor(attn_mask, self))
+        return layout.unpack(super().forward(layout.pack(x), layout)[0])
+
+
+class BertEncoder(nn.Module, BertEncoding):
+    """The embeddings and the layers."""
+
+    def __init__(self, cfg: BertConfig, rng: PCG32 | None = None) -> None:
+        super().__init__()
+        self.config = full_config(cfg)
+        self.cfg = plain_config(self.config)
+        self.embeddings = Embeddings(self.config)
+        self.encoder = Stack(self.config)
+        _fill(self, self.config, rng)
+
+    def forward(self, ids: Array, token_type_ids: Array | None = None, attn_mask: Array | None = None) -> Tensor:
+        """(B, T) -> (B, T, D). `attn_mask` is 0 at padding."""
+        return self._read(ids, token_type_ids, attn_mask, None).padded()
+
+    def _read(
+        self, ids: Array, token_type_ids: Array | None, attn_mask: Array | None, labels: Tensor | None
+    ) -> Encoded:
+        inputs = Inputs(_tensor(ids, self), _tensor(attn_mask, self), _tensor(token_type_ids, self))
+        return self.encode(inputs, None if labels is None else labels != IGNORE, labels)
+
+
+class BertForMLM(nn.Module):
+    """The encoder with the tied masked-LM head."""
+
+    def __init__(self, cfg: BertConfig, rng: PCG32 | None = None) -> None:
+        super().__init__()
+        rng = rng or PCG32(0).substream("init")
+        self.bert = BertEncoder(cfg, rng)
+        self.config, self.cfg = self.bert.config, self.bert.cfg
+        self.cls = MLMHead(self.config, self.bert.embeddings.word_embeddings)
+        _fill(self.cls, self.config, rng)
+        self.register_load_state_dict_pre_hook(complete_state_dict)
+
+    def forward(
+        self,
+        ids: Array,
+        token_type_ids: Array | None = None,
+        attn_mask: Array | None = None,
+        labels: Array | None = None,
+    ) -> tuple[Tensor, Tensor | None]:
+        """The (B, T, vocab) logits, and the loss where there are labels."""
+        targets = _tensor(labels, self)
+        logits = self.cls(self.bert._read(ids, token_type_ids, attn_mask, targets).padded())
+        return logits, None if targets is None else cross_entropy(logits, targets)

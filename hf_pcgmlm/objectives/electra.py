@@ -1,0 +1,77 @@
+"""ELECTRA's objective (Clark et al., 2020): say of each token whether a small generator replaced it."""
+
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from ..model.bert.electra import ELECTRA_FIELDS, PCGElectraForPreTraining
+from .base import Batch, Objective, real_tokens
+from .sums import Sums
+
+_BINS, _RANGE = 1 << 14, 16.0  # of the histogram of logits that the ROC curve comes from
+
+
+class JudgedSums(Sums):
+    NAMES = (*Sums.NAMES, "judged", "binary", "agreed")
+
+    def __init__(self, token_counts: Any = None, weight: float = 0.0) -> None:
+        super().__init__(token_counts)
+        self.vector, self.weight = np.zeros(len(self.NAMES) + 2 * _BINS), weight
+
+    def add_judgements(self, logits: Tensor, replaced: Tensor) -> None:
+        """The discriminator's, on real tokens."""
+        scores, truth = logits.cpu().double().numpy(), replaced.cpu().numpy()
+        loss = np.logaddexp(0, np.where(truth, -scores, scores)).sum()
+        self.add(judged=len(scores), binary=loss, agreed=((scores > 0) == truth).sum())
+        bins = np.clip((np.nan_to_num(scores) / _RANGE + 1) * _BINS / 2, 0, _BINS - 1).astype(int)
+        self.vector[len(self.NAMES) :] += np.bincount(bins + truth * _BINS, minlength=2 * _BINS)
+
+    def report(self) -> dict[str, float]:
+        report = super().report()
+        if judged := self["judged"]:
+            loss, binary = report["loss"], self["binary"] / judged
+            report |= {"loss": loss + self.weight * binary, "mlm_loss": loss, "discriminator_loss": binary}
+            report["discriminator_accuracy"] = self["agreed"] / judged
+            original, replaced = self.vector[len(self.NAMES) :].reshape(2, -1)
+            if pairs := original.sum() * replaced.sum():
+                report["discriminator_auc"] = float(replaced @ (original.cumsum() - original / 2) / pairs)
+        return report
+
+
+class Electra(Objective):
+    name = "electra"
+    pipeline = "feature-extraction"
+    model_class = PCGElectraForPreTraining
+    needs = "a BERT"
+    config_fields = ELECTRA_FIELDS
+    rate_factor = 0.35  # the discriminator stalls at the masked LM's rate
+    useful_steps = 3200
+    row_lengths = {"tiny": 32}
+    owns_loss, fills_blanks = True, False
+
+    def fits(self, config: Any) -> bool:
+        return isinstance(config, self.model_class.config_class)
+
+    def trains(self, model: Any) -> bool:
+        return isinstance(model, self.model_class)
+
+    def wrote(self, config: Any) -> bool:
+        return config.architectures == [self.model_class.__name__]
+
+    def loss_counts(self, model: Any, labels: Tensor, tokens: Tensor | None) -> dict[str, Any]:
+        return {"num_items_in_batch": labels, "num_tokens_in_batch": tokens}
+
+    def run_settings(self, config: Any) -> dict[str, Any]:
+        return {name: getattr(config, name) for name in ("sample_seed", "discriminator_weight")}
+
+    def sums(self, config: Any, token_counts: Any = None) -> Sums:
+        return JudgedSums(token_counts, config.discriminator_weight)
+
+    def _predict(self, model: Any, batch: Batch, picked: Tensor, sums: Any) -> Tensor:
+        output, real = model(**batch), real_tokens(batch)
+        sums.add_judgements(output.logits[real], output.replaced[real])
+        return output.generator_logits
+
+
+OBJECTIVE = Electra()

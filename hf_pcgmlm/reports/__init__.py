@@ -1,0 +1,1 @@
+"""Cards, curves, summaries and pages. They read results, and change nothing."""

@@ -1,0 +1,71 @@
+"""A run's data, plan and outcome in a few lines, for the terminal and the card."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from ..display import describe, number
+
+_LEAST_GAIN = 0.5  # nats below the unigram baseline
+
+
+def fact_lines(facts: Mapping[str, Any], warnings: Iterable[str] = ()) -> list[str]:
+    return [*(f"{name:<16} {number(value)}" for name, value in facts.items()), *(f"warning: {w}" for w in warnings)]
+
+
+def corpus_lines(summary: Mapping[str, Any]) -> list[str]:
+    scope = " (the head of the stream)" if summary["head_of_stream_only"] else ""
+    facts = {
+        "documents": f"{summary['documents']:,}{scope}, from {', '.join(map(repr, summary['text_columns']))}",
+        "skipped": describe(summary["skipped"]),
+        "tokens": f"{summary['train_tokens']:,} to train on, {summary['validation_tokens']:,} held out",
+        "rows": f"{summary['train_rows']:,} to train on, {summary['validation_rows']:,} held out",
+        "unknown": f"{summary['unknown_share']:.2%} of tokens, in a vocabulary of {summary['vocab_size']:,}",
+        "fingerprint": summary["fingerprint"],
+    }
+    return fact_lines(facts, summary["warnings"])
+
+
+def corpus_facts(summary: Mapping[str, Any], row_length: int) -> dict[str, Any]:
+    return {
+        **{name.replace("_", " "): summary[name] for name in ("documents", "train_tokens", "validation_tokens")},
+        "skipped": describe(summary["skipped"]),
+        "unknown tokens": f"{summary['unknown_share']:.2%}",
+        "row length": row_length,
+        "fingerprint": summary["fingerprint"],
+        **({"these figures cover": "the head of the stream"} if summary["head_of_stream_only"] else {}),
+    }
+
+
+def labelled_facts(summary: Mapping[str, Any]) -> dict[str, Any]:
+    facts = {**summary, "labels": ", ".join(summary["labels"]), "skipped": describe(summary["skipped"])}
+    facts["unknown_share"] = f"{summary['unknown_share']:.2%}"
+    return {name.replace("_", " "): value for name, value in facts.items() if name != "warnings"}
+
+
+def plan_lines(outline: Mapping[str, Any]) -> list[str]:
+    steps = outline["steps"] and f"{outline['steps']:,}, over about {outline['tokens_to_read']:,} tokens"
+    facts = {
+        "device": f"{outline['device']}, in {outline['precision']}",
+        "parameters": outline["parameters"],
+        "batch": f"{outline['rows_a_step']:,} rows a step",
+        "steps": steps or "not known for a stream; give --max_steps",
+        "optimizer": f"{outline['optimizer']} at {outline['learning_rate']:.3g}",
+    }
+    return fact_lines(facts)
+
+
+def learning_warnings(metrics: Mapping[str, Any], options: Mapping[str, Any]) -> list[str]:
+    """Says so where a model fills blanks hardly better than the counts of its training text do."""
+    if "eval_unigram_loss" not in metrics:
+        return []
+    gain = metrics["eval_unigram_loss"] - metrics["eval_blank_loss"]
+    if gain >= _LEAST_GAIN:
+        return []
+    remedies = ["more steps or more text", f"a lower learning rate than {options['learning_rate']:.3g}"]
+    if options.get("init") == "normal":
+        remedies.insert(0, "a BERT with --init neighbours")
+    where = f"only {gain:.2f} nats below" if gain > 0 else f"{-gain:.2f} nats above"
+    return [
+        f"The model has hardly used context: its loss on blanks is {where} the unigram baseline. "
+        f"Try {', or '.join(remedies)}."
+    ]

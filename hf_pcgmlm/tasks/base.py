@@ -1,0 +1,93 @@
+"""What a task settles. The values here suit a text with one label; another task replaces those that differ."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from transformers import AutoModelForSequenceClassification, DataCollatorWithPadding
+
+from ..data.labelled import Example, label_names
+from ..data.reading.documents import Tally
+from ..masking.recipe import IGNORE
+
+
+@dataclass(frozen=True)
+class RowMaker:
+    """What turning examples into rows takes."""
+
+    ids: dict[str, int]  # of the labels, by name
+    tokenizer: Any
+    length: int
+    truncate: bool
+    tally: Tally
+
+    def label_ids(self, example: Example) -> list[int]:
+        labels = [example.label] if isinstance(example.label, str) else example.label
+        if unknown := [name for name in labels if name not in self.ids]:
+            raise ValueError(f"{example.where}: the label {unknown[0]!r} never occurs in the training data")
+        return [self.ids[name] for name in labels]
+
+    def encode(self, example: Example) -> dict[str, Any]:
+        texts = example.text, example.pair
+        row = self.tokenizer(*texts, split_special_tokens=True, verbose=False)
+        if (size := len(row["input_ids"])) <= self.length:
+            return row
+        if not self.truncate:
+            raise ValueError(
+                f"{example.where}: {size} tokens, where a row holds {self.length}; pass --truncate to cut it"
+            )
+        self.tally.skipped["ends of long texts"] += 1
+        return self.tokenizer(*texts, split_special_tokens=True, truncation=True, max_length=self.length)
+
+
+class Task:
+    name = "single_label_classification"
+    pipeline = "text-classification"  # the Hub's tag for what comes out
+    model_class: Any = AutoModelForSequenceClassification
+    collator_class: Any = DataCollatorWithPadding
+    fewest_labels = 2
+
+    @property
+    def problem_type(self) -> str | None:
+        """For the model's config."""
+        return self.name
+
+    def claims(self, examples: Sequence[Example]) -> bool:
+        return True
+
+    def _suits(self, label: str | list[str]) -> bool:
+        return isinstance(label, str)
+
+    def settle(self, examples: Sequence[Example]) -> None:
+        """Refuse an example that does not suit the task, and bring the labels to the form that it reads."""
+        for example in examples:
+            if isinstance(example.text, list):
+                raise ValueError(f"{example.where}: {self.name} needs a text")
+            if not self._suits(example.label):
+                raise ValueError(f"{example.where}: {example.label!r} is no label for {self.name}; see --problem_type")
+
+    def label_names(self, examples: Sequence[Example]) -> list[str]:
+        return label_names(examples)
+
+    def keeps_head(self, names: list[str], stored: list[str]) -> bool:
+        """Is a trained head of the right shape, with the labels `stored`, of use for these?"""
+        return names == stored
+
+    def _target(self, example: Example, maker: RowMaker) -> Any:
+        return maker.label_ids(example)[0]
+
+    def rows(self, examples: Sequence[Example], maker: RowMaker) -> list[dict[str, Any]]:
+        return [{**maker.encode(example), "labels": self._target(example, maker)} for example in examples]
+
+    def decide(self, logits: Any) -> Any:
+        """Logits to predictions, batch by batch, so that evaluation does not keep the logits."""
+        return logits.argmax(-1)
+
+    def measure(self, predictions: np.ndarray, labels: np.ndarray) -> dict[str, float]:
+        predictions, labels = predictions[labels != IGNORE], labels[labels != IGNORE]
+        f1s = [
+            2 * ((predictions == c) & (labels == c)).sum() / ((predictions == c).sum() + (labels == c).sum())
+            for c in np.union1d(predictions, labels)
+        ]
+        return {"accuracy": float((predictions == labels).mean()), "macro_f1": float(np.mean(f1s))}

@@ -1,0 +1,43 @@
+"""A number for each text."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ..data.labelled import Example, as_number
+from .base import RowMaker, Task
+
+
+class Regression(Task):
+    name = "regression"
+    fewest_labels = 1
+
+    def claims(self, examples: Sequence[Example]) -> bool:
+        """Whole numbers are more often classes."""
+        numbers = [value for example in examples if (value := as_number(example.label)) is not None]
+        return 2 * len(numbers) > len(examples) and not all(value.is_integer() for value in numbers)
+
+    def _suits(self, label: str | list[str]) -> bool:
+        return as_number(label) is not None
+
+    def label_names(self, examples: Sequence[Example]) -> list[str]:
+        return ["value"]
+
+    def keeps_head(self, names: list[str], stored: list[str]) -> bool:
+        return True
+
+    def _target(self, example: Example, maker: RowMaker) -> Any:
+        return as_number(example.label)
+
+    def decide(self, logits: Any) -> Any:
+        return logits[:, 0]
+
+    def measure(self, predictions: np.ndarray, labels: np.ndarray) -> dict[str, float]:
+        error = {"mse": float(np.mean((predictions - labels) ** 2))}
+        if predictions.std() > 0 and labels.std() > 0:
+            return {**error, "pearson": float(np.corrcoef(predictions, labels)[0, 1])}
+        return error
+
+
+TASK = Regression()

@@ -1,0 +1,5 @@
+"""One label for each text."""
+
+from .base import Task
+
+TASK = Task()

@@ -1,0 +1,3 @@
+"""The optimizers of the commands."""
+
+DEFAULT_OPTIMIZER = "adamw_torch_fused"

@@ -1,0 +1,88 @@
+import dataclasses
+import sys
+from pathlib import Path
+
+import pytest
+import transformers
+from helpers import run_python, started
+
+from hf_pcgmlm.cli.main import COMMANDS, _parser, main
+from hf_pcgmlm.cli.trainer_flags import trainer_flags
+
+
+@pytest.mark.parametrize(
+    ("words", "status"),
+    [
+        ("--help", 0),
+        ("--version", 0),
+        *((f"{command} --help", 0) for command in COMMANDS),
+        ("trian", 2),
+        ("train --seed 1 --bf16 --max_stepz 1", 2),
+        ("train --seed 1 --train_file nowhere.txt", 2),
+        ("train corpus.txt", 2),
+        ("finetune ./nowhere", 2),
+        ("eval . nowhere/*.txt", 2),
+        ("score . nowhere.txt", 2),
+    ],
+)
+def test_help_and_slips_are_answered_without_a_slow_import(tmp_path, words, status):
+    script = Path(sys.executable).with_name("pcgmlm")
+    for start in (["-m", "hf_pcgmlm"], [script])[: 1 + script.exists()]:
+        with started("-X", "importtime", *start, *words.split(), cwd=tmp_path) as process:
+            _, imports = process.communicate(timeout=60)
+        loaded = {line.rpartition("|")[2].strip().partition(".")[0] for line in imports.splitlines()}
+        assert process.returncode == status and "hf_pcgmlm" in loaded
+        assert not loaded & {"torch", "transformers", "numpy", "numba", "datasets", "pyarrow"}
+
+
+def test_any_other_program_gets_the_auto_classes_from_the_import(model_dir, tmp_path):
+    (tmp_path / "pcgmlm.py").write_text(
+        "import hf_pcgmlm, transformers as t\nprint(type(t.AutoModelForMaskedLM.from_pretrained('model')).__name__)"
+    )
+    assert run_python("-m", "pcgmlm", "hf_pcgmlm", cwd=tmp_path).strip() == "PCGBertForMaskedLM"
+
+
+def test_the_quick_check_passes_every_flag_that_transformers_takes():
+    assert list(trainer_flags()) == [field.name for field in dataclasses.fields(transformers.TrainingArguments)]
+    words = []
+    for action in transformers.HfArgumentParser(transformers.TrainingArguments, add_help=False)._actions:
+        for flag in action.option_strings:
+            words += [flag, *{0: [], "+": ["a", "b"]}.get(action.nargs, ["a"])]
+    _parser("train").find_slips(words)
+    with pytest.raises(ValueError, match="--no_seed"):
+        _parser("train").find_slips([*words, "--no_seed"])
+
+
+@pytest.mark.parametrize("command", ["train", "finetune"])
+def test_the_short_help_fits_a_screen_and_its_examples_parse(capsys, monkeypatch, command):
+    monkeypatch.setenv("COLUMNS", "120")
+    pages = []
+    for flag in ("--help", "--help-all"):
+        with pytest.raises(SystemExit):
+            main([command, flag])
+        pages.append(capsys.readouterr().out)
+    short, whole = pages
+    examples = [line.split()[2:] for line in short.splitlines() if line.startswith("  pcgmlm")]
+    assert len(short.splitlines()) <= 35 and len(examples) == 3
+    assert all(_parser(command).options(example) for example in examples)
+    assert "--adam_epsilon" in whole and "--adam_epsilon" not in short
+    assert all(line.split()[0] in whole for line in short.splitlines() if line.startswith("  --"))
+
+
+@pytest.mark.parametrize(
+    ("flag", "meant"),
+    [("--lerning-rate", "--learning_rate"), ("--max_seq", "--max_seq_length"), ("--more_tokens", None), ("--lr", None)],
+)
+def test_a_flag_is_suggested_only_when_it_is_close(cli, flag, meant):
+    message = cli.error("train", flag, 1)
+    assert f"did you mean {meant}?" in message if meant else "did you mean" not in message
+
+
+def test_a_redirected_run_logs_its_plan_and_plain_lines_and_ends_with_a_command_that_works(cli, quick):
+    out = cli.text(*quick)
+    assert "\r" not in cli.err and "%|" not in cli.err and "grad_norm" not in cli.err
+    before, after = cli.err.split("step 1 of 3: loss")
+    assert all(word in before for word in ("cpu", "float32", "parameters", "32 rows a step", "3, over about"))
+    assert "tokens a second" in out.splitlines()[-3]
+    assert out.splitlines()[-1] == "Next, try: pcgmlm fill ckpt 'This is a [MASK] of text.'"
+    assert "mask 1" in cli.text("fill", "ckpt", "This is a [MASK] of text.")

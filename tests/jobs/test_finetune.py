@@ -1,0 +1,123 @@
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+import transformers
+from helpers import labelled_texts, small_model
+from huggingface_hub import ModelCard
+
+from hf_pcgmlm import PCGBertForSequenceClassification
+from hf_pcgmlm.tasks import task_named
+
+LEARN = ["--learning_rate", 0.005, "--max_steps", 80]
+
+
+@pytest.fixture
+def base(tmp_path, tok):
+    small_model(initializer_range=0.06).save_pretrained(tmp_path / "base")
+    tok.save_pretrained(tmp_path / "base")
+    return tmp_path / "base"
+
+
+NAMES = ["NA", "neg", "pos"]
+FILES = {
+    "a.csv": "Sentence;Label\n" + "".join(f"{text};{NAMES[k]}\n" for k, text in labelled_texts()),
+    "a.jsonl": "".join(json.dumps({"text": text, "label": NAMES[k]}) + "\n" for k, text in labelled_texts()),
+    "a.txt": "".join(f"{NAMES[k]} {text}\n" for k, text in labelled_texts()),
+}
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_a_sequence_classifier_learns_and_keeps_its_label_names(cli, base, name):
+    Path(name).write_text(FILES[name])
+    result = cli.json("finetune", base, "--train_file", name, *LEARN)
+    assert result["labels"] == NAMES and result["eval_accuracy"] == 1 and result["documents"] == 300
+    assert transformers.pipeline("text-classification", "finetuned")("w7 w10 w11 w12 w13 w14")[0]["label"] == "pos"
+    assert ModelCard.load("finetuned/README.md").data.pipeline_tag == "text-classification"
+
+
+@pytest.mark.parametrize(
+    ("labels", "problem", "metric"),
+    [([0.5, 1.5, 2.0], "regression", "pearson"), ([["a"], ["a", "b"], []], "multi_label_classification", "micro_f1")],
+)
+def test_regression_and_several_labels_are_told_from_the_data(cli, base, labels, problem, metric):
+    Path("a.jsonl").write_text(
+        "".join(json.dumps({"text": text, "label": labels[k]}) + "\n" for k, text in labelled_texts())
+    )
+    result = cli.json("finetune", base, "--train_file", "a.jsonl", *LEARN)
+    assert result["problem_type"] == problem and result[f"eval_{metric}"] > 0.95
+
+
+@pytest.mark.parametrize("form", ["conllu", "conll", "jsonl"])
+def test_a_tagger_learns_and_long_sentences_go_on_in_another_row(cli, base, form):
+    blocks = []
+    for _, text in labelled_texts():
+        words = [word + "x95" * (word == "w10") for word in text.split()]
+        pairs = [(word, "ODD" if word[-1] in "13579" else "EVEN") for word in words]
+        universal = [
+            "# text = x",
+            "1-2\tjoined" + "\t_" * 8,
+            *(f"{i}\t{w}\t_\t{t}" + "\t_" * 6 for i, (w, t) in enumerate(pairs, 1)),
+        ]
+        blocks.append(
+            {
+                "conllu": "\n".join(universal) + "\n",
+                "conll": "".join(f"{word} x {tag}\n" for word, tag in pairs),
+                "jsonl": json.dumps({"tokens": words, "ner_tags": [tag for _, tag in pairs]}),
+            }[form]
+        )
+    Path(f"a.{form}").write_text("\n".join(blocks))
+    result = cli.json("finetune", base, "--train_file", f"a.{form}", "--max_seq_length", 6, *LEARN)
+    rows = result["train_rows"] + result["validation_rows"]
+    assert result["labels"] == ["EVEN", "ODD"] and result["eval_accuracy"] > 0.97
+    assert result["tokens"] - 2 * rows == sum(len(text.split()) + text.count("w10") for _, text in labelled_texts())
+
+
+@pytest.mark.parametrize(("stored", "kept"), [(["LABEL_0"], True), (NAMES[::-1], True), (["a", "b", "c"], False)])
+def test_a_trained_head_is_kept_only_where_it_fits_the_labels(cli, tok, stored, kept):
+    before = small_model(PCGBertForSequenceClassification, id2label=dict(enumerate(stored)))
+    before.save_pretrained("trained")
+    tok.save_pretrained("trained")
+    labels = NAMES if len(stored) > 1 else [0.5, 1.5, 2.5]
+    for name, rows in [("a.csv", labelled_texts()[:200]), ("b.csv", labelled_texts()[200:])]:
+        Path(name).write_text("text,label\n" + "".join(f"{text},{labels[k]}\n" for k, text in rows))
+    files = ["--train_file", "a.csv", "--validation_file", "b.csv"]
+    cli.text("finetune", "trained", *files, "--max_steps", 1, "--learning_rate", 0)
+    after = PCGBertForSequenceClassification.from_pretrained("finetuned")
+    assert after.classifier.weight.equal(before.classifier.weight) == kept
+    assert ModelCard.load("finetuned/README.md").data.eval_results[0].dataset_name == "b.csv"
+    assert "unknown share    0.00%" in cli.err
+
+
+def test_a_long_text_is_cut_only_when_asked(cli, base):
+    Path("a.csv").write_text(FILES["a.csv"] + "w9 " * 70 + ";pos\nw8;\n")
+    assert "a.csv, line 302: 72 tokens, where a row holds 64" in cli.error("finetune", base, "--train_file", "a.csv")
+    result = cli.json("finetune", base, "--train_file", "a.csv", "--truncate", "--max_steps", 1)
+    assert result["skipped"] == {"ends of long texts": 1, "without a label": 1}
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [
+        ("a.csv", "text,stars\nw5,1\n", "--label_column"),
+        ("a.csv", "text,label\nw5,a\nw6,a\n", "only the labels"),
+        ("a.csv", "text,label\nw5,0.5\nw6,1.5\nw7,n/a\n", "line 4"),
+        ("a.jsonl", '{"tokens": ["w5", "w6"], "tags": ["A"]}', "line 1: 2 words"),
+        ("a.conll", "w5 A\nw6\n", "line 2"),
+    ],
+)
+def test_bad_labels_are_named(cli, base, name, content, cause):
+    Path(name).write_text(content)
+    assert cause in cli.error("finetune", base, "--train_file", name)
+
+
+def test_labels_spelt_nearly_alike_get_a_warning(cli, base):
+    Path("a.csv").write_text(FILES["a.csv"] + "w8;Pos.\n")
+    cli.text("finetune", base, "--train_file", "a.csv", "--max_steps", 1, "--validation_split_percentage", 0)
+    assert "warning: the labels ['Pos.', 'pos']" in cli.err
+
+
+def test_the_metrics_equal_a_count_by_hand():
+    found = task_named("token_classification").measure(np.array([0, 0, 1, 1, 1]), np.array([0, 1, 1, 1, -100]))
+    assert found == pytest.approx({"accuracy": 3 / 4, "macro_f1": (2 / 3 + 4 / 5) / 2})

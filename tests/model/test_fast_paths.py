@@ -1,0 +1,231 @@
+"""Each shortcut, forced on at a size that is quick to check."""
+
+import copy
+import inspect
+import pickle
+
+import peft
+import pytest
+import torch
+import transformers
+from helpers import SMALL, VOCAB, assert_close, assert_same_gradients, make_batch, scramble, small_model, twins
+from reads import device_reads
+from runs import DROPOUT
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from hf_pcgmlm import speed_up
+from hf_pcgmlm.model import layout, linear, loss
+from hf_pcgmlm.model.dropout import drop
+
+RAGGED = (64, 5, 40, 64, 1, 33, 7, 60, 64, 20)
+
+
+@pytest.fixture
+def shortcuts(monkeypatch):
+    monkeypatch.setattr(layout, "_BUCKET_COST", 20_000)
+    monkeypatch.setattr(loss, "_CHUNK_LOGITS", 25_000)
+    monkeypatch.setattr(loss, "_TILE_LOGITS", 1)
+    monkeypatch.setattr(linear, "_SMALLEST_ONEDNN_PRODUCT", 1)
+    monkeypatch.setattr(linear, "PREFER_ONEDNN", torch.backends.mkldnn.is_available())
+
+
+class Recorder(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.names, self.shapes = set(), set()
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **kwargs or {})
+        self.names.add(str(function))
+        self.shapes.add(tuple(getattr(result, "shape", ())))
+        return result
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float64, 1e-9), (torch.float32, 1e-5)])
+@pytest.mark.parametrize("padding", ["none", "right", "left", "holes"])
+def test_buckets_chunks_and_fused_products_equal_stock(shortcuts, dtype, tolerance, padding):
+    (ours, stock), batch = twins(dtype=dtype, vocab_size=700), make_batch(RAGGED, padding, vocab=700)
+    with Recorder() as recorder:
+        got = ours(**batch).loss
+    expected = stock(**batch).loss
+    assert_close(got, expected, tolerance)
+    (got + expected).backward()
+    assert_same_gradients(ours, stock, tolerance)
+    assert not [shape for shape in recorder.shapes if len(shape) > 1 and shape[-1] == 700]
+    assert ("mkldnn._linear_pointwise.default" in recorder.names) == (linear.PREFER_ONEDNN and dtype == torch.float32)
+
+
+def test_second_derivatives_work_with_logits_and_are_refused_without(shortcuts):
+    (ours, stock), batch = twins(dtype=torch.float32), make_batch()
+    stock.set_attn_implementation("eager")
+    for model in (ours, stock):
+        gradient = torch.autograd.grad(
+            model(**batch, skip_logits=False, output_attentions=True).loss, model.parameters(), create_graph=True
+        )
+        sum(g.square().sum() for g in gradient).backward()
+    assert_same_gradients(ours, stock, 1e-3)
+    with pytest.raises(RuntimeError, match="skip_logits"):
+        torch.autograd.grad(ours(**batch).loss, ours.parameters(), create_graph=True)
+
+
+def test_a_retained_graph_gives_the_same_gradient_twice():
+    (ours, stock), batch = twins(), make_batch()
+    value = ours(**batch).loss
+    value.backward(retain_graph=True)
+    value.backward()
+    (2 * stock(**batch).loss).backward()
+    assert_same_gradients(ours, stock)
+
+
+def test_no_work_goes_to_padding_nor_in_the_last_layer_to_unlabelled_rows():
+    model, batch, rows = small_model(), make_batch(RAGGED), []
+    for layer in model.bert.encoder.layer:
+        for module in (layer.attention.self.query, layer.attention.self.key, layer.intermediate.dense):
+            module.register_forward_hook(lambda _, inputs, __: rows.append(len(inputs[0])))
+    model(**batch)
+    real, labelled = sum(RAGGED), (batch["labels"] != -100).sum()
+    assert rows == [real, real, real, labelled, real, labelled]
+
+
+def whole_step(model, batch):
+    model(**batch).loss.backward()
+    torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+    torch.optim.AdamW(model.parameters(), fused=True).step()
+
+
+def test_a_whole_step_reads_from_the_device_once():
+    model, batch = small_model(**DROPOUT), make_batch(RAGGED)
+    with device_reads() as reads:
+        whole_step(model, batch)
+    assert reads == ["cpu"]
+
+
+@pytest.mark.parametrize(
+    "read", [lambda x: x.sum().item(), lambda x: x.tolist(), lambda x: x.numpy(), lambda x: x[x > 0], torch.unique]
+)
+def test_that_count_sees_a_read_in_the_backward_pass(read):
+    model, batch = small_model(), make_batch(RAGGED)
+    model.cls.predictions.bias.register_hook(lambda grad: (read(grad), grad)[1])
+    with device_reads() as reads:
+        whole_step(model, batch)
+    assert len(reads) == 2
+
+
+def test_hooks_on_every_linear_layer_and_table_take_effect(shortcuts):
+    (ours, stock), batch = twins(), make_batch(RAGGED)
+    for module in [*ours.modules(), *stock.modules()]:
+        if isinstance(module, torch.nn.Linear | torch.nn.Embedding):
+            module.register_forward_hook(lambda _, __, output: output * 1.5)
+    assert_close(ours(**batch).loss, stock(**batch).loss)
+
+
+def test_lora_equals_stocks_and_saves_loads_and_merges(shortcuts, tmp_path):
+    (ours, stock), batch = twins(), make_batch(RAGGED)
+    base = copy.deepcopy(ours)
+    config = {"target_modules": ["query", "value", "dense"], "init_lora_weights": False}
+    ours, stock = (peft.get_peft_model(model, peft.LoraConfig(**config)) for model in (ours, stock))
+    stock.load_state_dict(ours.state_dict())
+    (ours(**batch).loss + stock(**batch).loss).backward()
+    assert_same_gradients(ours, stock)
+    ours.save_pretrained(tmp_path)
+    assert_close(
+        peft.PeftModel.from_pretrained(base, tmp_path).merge_and_unload()(**batch).loss, stock(**batch).loss, 1e-6
+    )
+
+
+def test_every_layer_is_compiled_and_gives_stocks_gradients():
+    (ours, stock), ran = twins(), []
+
+    def backend(graph, inputs):
+        names = [getattr(node.target, "__name__", "") for node in graph.graph.nodes]
+        inner = torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+        return lambda *arguments: ran.extend(names) or inner(*arguments)
+
+    torch.compiler.reset()
+    compiled, depth = torch.compile(ours, backend=backend), SMALL["num_hidden_layers"]
+    for batch in (make_batch(), make_batch(RAGGED)):
+        ran.clear()
+        (compiled(**batch).loss + stock(**batch).loss).backward()
+        assert (ran.count("layer_norm"), ran.count("gelu")) == (2 * depth + 2, depth + 1)
+        assert ran.count("scaled_dot_product_attention") >= depth
+    assert_same_gradients(ours, stock)
+
+
+@pytest.mark.parametrize("p", [0.001, 0.1, 0.5, 1.0])
+def test_dropout_has_torchs_distribution_and_follows_its_seed(p):
+    module, x = torch.nn.Dropout(p), torch.ones(1_000_001)
+    torch.manual_seed(0)
+    out = drop(module, x)
+    lanes = (out[:-1] == 0).double().view(-1, 4)  # the four decisions of a word
+    assert (lanes.mean(0) - p).abs().max() <= 4 * (p * (1 - p) / len(lanes)) ** 0.5
+    if p < 1:
+        assert out.max().item() == pytest.approx(1 / (1 - p), rel=1e-4)
+        assert (torch.corrcoef(lanes.T) - torch.eye(4)).abs().max() < 0.01
+        assert not torch.equal(drop(module, x), out)
+    torch.manual_seed(0)
+    assert_close(drop(module, x, residual=x), out + 1, 1e-6)
+    assert torch.equal(drop(module.eval(), x), x)
+
+
+@pytest.mark.parametrize("kind", ["hidden_dropout_prob", "attention_probs_dropout_prob"])
+def test_dropout_spreads_the_loss_as_stocks_does(kind):
+    batch = make_batch()
+    torch.manual_seed(0)
+    with torch.no_grad():
+        ours, stock = (torch.stack([model(**batch).loss for _ in range(300)]) for model in twins(**{kind: 0.2}))
+    assert (
+        abs(ours.mean() - stock.mean()) < 4 * stock.std() * (2 / 300) ** 0.5 and 0.8 < ours.std() / stock.std() < 1.25
+    )
+
+
+def test_checkpointing_replays_the_same_dropout():
+    plain, checkpointed = (small_model(hidden_dropout_prob=0.1, attention_probs_dropout_prob=0.1) for _ in range(2))
+    checkpointed.gradient_checkpointing_enable()
+    for model in (plain, checkpointed):
+        torch.manual_seed(0)
+        model(**make_batch()).loss.backward()
+    assert_same_gradients(checkpointed, plain, 1e-7)
+
+
+def stock_model(kind):
+    settings = {
+        "vocab_size": VOCAB,
+        "hidden_size": 32,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "pad_token_id": 0,
+    }
+    settings |= {
+        "distilbert": {"hidden_dim": 48, "dropout": 0.0, "attention_dropout": 0.0},
+        "modernbert": {"intermediate_size": 48, **{f"{role}_token_id": 2 for role in ("bos", "eos", "cls", "sep")}},
+    }.get(kind, SMALL)
+    return scramble(
+        transformers.AutoModelForMaskedLM.from_config(transformers.AutoConfig.for_model(kind, **settings))
+    ).double()
+
+
+@pytest.mark.parametrize("kind", ["bert", "roberta", "xlm-roberta", "distilbert", "modernbert"])
+def test_speed_up_changes_one_instance_and_none_of_its_numbers(tmp_path, kind):
+    stock, batch = stock_model(kind), make_batch()
+    del batch["token_type_ids"]
+    fast = pickle.loads(pickle.dumps(copy.deepcopy(speed_up(speed_up(stock_model(kind))))))
+    assert list(inspect.signature(fast.forward).parameters) == list(inspect.signature(stock.forward).parameters)
+    for half in (slice(0, 1), slice(1, 4)):
+        output = fast(**{k: v[half] for k, v in batch.items()}, num_items_in_batch=(batch["labels"] != -100).sum())
+        assert output.logits is None
+        output.loss.backward()
+    expected = stock(**batch)
+    expected.loss.backward()
+    assert_same_gradients(fast, stock, 1e-6 if kind == "modernbert" else 1e-9)  # its own loss is in float32
+    assert_close(fast.eval()(**batch).logits, expected.logits)
+    for training in (True, False):
+        assert fast.train(training)(batch["input_ids"], labels=torch.full((4, 14), -100)).loss == 0
+    for name, model in {"fast": fast, "stock": stock}.items():
+        model.save_pretrained(tmp_path / name)
+    for file in ("config.json", "model.safetensors"):
+        assert (tmp_path / "fast" / file).read_bytes() == (tmp_path / "stock" / file).read_bytes()
+
+
+def test_speed_up_refuses_a_model_that_it_does_not_know():
+    with pytest.raises(TypeError, match="ElectraForMaskedLM"):
+        speed_up(stock_model("electra"))
