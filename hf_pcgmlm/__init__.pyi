@@ -27,6 +27,10 @@ from .model.bert.models import PCGBertModel as PCGBertModel
 from .model.bert.plain import BertEncoder as BertEncoder
 from .model.bert.plain import BertForMLM as BertForMLM
 from .model.bert.plain import BertLayer as BertLayer
+from .model.modernbert.models import PCGModernBertForMaskedLM as PCGModernBertForMaskedLM
+from .model.modernbert.models import PCGModernBertForSequenceClassification as PCGModernBertForSequenceClassification
+from .model.modernbert.models import PCGModernBertForTokenClassification as PCGModernBertForTokenClassification
+from .model.modernbert.models import PCGModernBertModel as PCGModernBertModel
 from .model.speed_up import speed_up as speed_up
 from .pcg32 import PCG32 as PCG32
 from .training.trainer import PCGMLMTrainer as PCGMLMTrainer

@@ -34,6 +34,7 @@ class PCGMLMCollator(SeededCollator, DataCollatorForLanguageModeling):
         max_predictions: pick at most this many tokens a row.
         static: give a row the same mask in every epoch.
         final_mlm_probability: move the rate linearly from `mlm_probability` to this one over training.
+        eval_mlm_probability: the rate in `PCGMLMTrainer`'s evaluations, where it is not `mlm_probability`.
     """
 
     recorded = (
@@ -49,6 +50,7 @@ class PCGMLMCollator(SeededCollator, DataCollatorForLanguageModeling):
         "max_predictions",
         "static",
         "final_mlm_probability",
+        "eval_mlm_probability",
     )
     _: KW_ONLY
     random_from: str = "all"
@@ -57,6 +59,7 @@ class PCGMLMCollator(SeededCollator, DataCollatorForLanguageModeling):
     max_predictions: int | None = None
     static: bool = False
     final_mlm_probability: float | None = None
+    eval_mlm_probability: float | None = None
 
     def __post_init__(self) -> None:
         # The stock method is not called: it would turn 80/10/10 into 100/0/0 for whole words.
@@ -71,11 +74,14 @@ class PCGMLMCollator(SeededCollator, DataCollatorForLanguageModeling):
                 "max_predictions",
                 "static",
                 "final_mlm_probability",
+                "eval_mlm_probability",
             ]
             if unused := [name for name in options if getattr(self, name)]:
                 raise ValueError(f"{unused[0]} needs mlm=True")
             return
         self._recipe(self.mlm_probability)
+        if self.eval_mlm_probability is not None:
+            check_share("eval_mlm_probability", self.eval_mlm_probability)
         if self.final_mlm_probability is not None:
             check_share("final_mlm_probability", self.final_mlm_probability)
             if self.static:
@@ -110,6 +116,8 @@ class PCGMLMCollator(SeededCollator, DataCollatorForLanguageModeling):
         )
 
     def _rate(self) -> float:
+        if self.eval_mlm_probability is not None and self._epoch() == EVAL_EPOCH:
+            return self.eval_mlm_probability
         if self.final_mlm_probability is None or self._epoch() == EVAL_EPOCH:
             return self.mlm_probability
         progress = self._moment.progress if self._moment else self._seeding.progress

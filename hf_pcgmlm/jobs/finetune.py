@@ -135,7 +135,9 @@ def run_finetuning(source: Source, config: Any, given: dict[str, Any]) -> dict[s
     say(plan, [*fact_lines(facts, summary["warnings"]), *(plan_lines(figures) if plan.trains else ())])
 
     rows = {"train_dataset": data.train, "eval_dataset": data.held or None}
-    trainer = ClassifierTrainer(data.task, tokenizer, summary["fingerprint"], model=model, args=args, **rows)
+    trainer = ClassifierTrainer(
+        data.task, tokenizer, summary["fingerprint"], model=model, args=args, optimizers=plan.optimizers(model), **rows
+    )
     train_metrics = run_training(plan, timetable, trainer) if plan.trains else {}
     metrics = trainer.evaluate() if data.held and plan.evaluates else {}
     if plan.trains:

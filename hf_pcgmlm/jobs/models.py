@@ -60,7 +60,8 @@ def _fresh_values(settings: ModelSettings, tokenizer: Any, length: int) -> tuple
     }
     roles = [f"{role}_token_id" for role in ("pad", "bos", "eos", "cls", "sep")]
     values |= {role: getattr(tokenizer, role) for role in roles if hasattr(defaults, role)}
-    return config_class, {**values, "vocab_size": len(tokenizer)}
+    shape = ours.shape(size.width, size.dropout) if ours else {}
+    return config_class, {**values, **shape, "vocab_size": len(tokenizer)}
 
 
 def _resumed_config(checkpoint: Path, config: Any, overrides: dict[str, Any]) -> Any:
@@ -118,7 +119,7 @@ def check_length(config: Any, length: int) -> None:
         raise ValueError(f"max_seq_length is {length}, but the model has only {limit} positions")
 
 
-def make_model(settings: ModelSettings, objective: Objective, config: Any, hub: dict[str, Any]) -> Any:
+def make_model(settings: ModelSettings, objective: Objective, config: Any, hub: dict[str, Any], counts: Any) -> Any:
     if source := settings.model_name_or_path:
         dtype = "auto" if settings.dtype == "auto" else getattr(torch, settings.dtype)
         model = open_model(
@@ -131,7 +132,7 @@ def make_model(settings: ModelSettings, objective: Objective, config: Any, hub: 
         config.dtype = torch.float32
         model = getattr(model_class, "from_config", model_class)(config)
         if settings.init == "neighbours":
-            init_neighbours(model)
+            init_neighbours(model, counts)
         model = model.to(torch.float32 if settings.dtype == "auto" else getattr(torch, settings.dtype))
     return speed_up(model) if can_speed_up(model) else model
 

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from transformers import TrainingArguments
 
-from ..training.optimizers import DEFAULT_OPTIMIZER
+from ..training.optimizers import DEFAULT_OPTIMIZER, MUON, muon_for
 from .resuming import Past
 from .settings import RunSettings, build, check_at_least, pick
 
@@ -59,13 +59,18 @@ class Plan:
     def speaks(self) -> bool:
         return self.checked.process_index == 0
 
+    def optimizers(self, model: Any) -> tuple[Any, None]:
+        """For Trainer, which makes its own where there is None."""
+        return muon_for(model, self.checked) if self.options["optim"] == MUON else None, None
+
 
 def training_arguments(options: Mapping[str, Any]) -> TrainingArguments:
     """With the defaults that follow the machine, and so are in no record."""
     machine: dict[str, Any] = {} if sys.stderr.isatty() else {"disable_tqdm": True}
     if not torch.accelerator.is_available():
         machine["use_cpu"] = True  # without it, launched processes would each train alone
-    return TrainingArguments(**{**machine, **pick(options, TrainingArguments)})
+    known = {"optim": DEFAULT_OPTIMIZER} if options["optim"] == MUON else {}
+    return TrainingArguments(**{**machine, **pick(options, TrainingArguments), **known})
 
 
 def _evaluation_defaults(given: Mapping[str, Any], along_the_way: bool) -> dict[str, Any]:
@@ -93,6 +98,9 @@ def checked_arguments(past: Past, options: Mapping[str, Any]) -> TrainingArgumen
     check_at_least(args, per_device_train_batch_size=1, per_device_eval_batch_size=1, gradient_accumulation_steps=1)
     if args.max_steps == 0 or args.num_train_epochs <= 0:
         raise ValueError("max_steps and num_train_epochs must be above 0; pass --do_train false to train nothing")
+    sharded = args.fsdp or args.deepspeed_plugin or os.environ.get("ACCELERATE_USE_FSDP", "").lower() == "true"
+    if options["optim"] == MUON and (sharded or args.optim_args):
+        raise ValueError("optim muon needs whole matrices, so neither FSDP nor DeepSpeed; and it takes no optim_args")
     if options.get("do_train", True) and not (options.get("dry_run") or options.get("overwrite_output_dir")):
         past.refuse_to_replace(Path(args.output_dir))
     return args

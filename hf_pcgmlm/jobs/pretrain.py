@@ -85,8 +85,10 @@ class Pretraining:
     def trainer(self) -> PCGMLMTrainer:
         plan, args = self.plan, training_arguments(self.schedule.arguments)
         set_seed(args.seed)
+        model = make_model(plan.model, plan.objective, self.config, plan.hub, self.corpus.token_counts)
         return PCGMLMTrainer(
-            model=make_model(plan.model, plan.objective, self.config, plan.hub),
+            model=model,
+            optimizers=plan.optimizers(model),
             args=args,
             data_collator=self.collator,
             train_dataset=self.rows,

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from transformers import TrainingArguments
@@ -80,6 +80,11 @@ def _hub(model: ModelSettings, data: DataSettings) -> dict[str, Any]:
     return {"cache_dir": data.cache_dir, "revision": model.model_revision, "token": model.token}
 
 
+def _stand_in(objective: Objective) -> Any:
+    """For a tokenizer that is yet to be trained."""
+    return train_wordpiece(["a"], 1000, True, objective.sentinels)
+
+
 def _demo_defaults(past: Past, model: ModelSettings, objective: Objective) -> dict[str, Any]:
     yields = {
         "vocab_size": model.tokenizer_name,
@@ -97,15 +102,20 @@ def _defaults(past: Past, objective: Objective) -> dict[str, Any]:
     if model.model_name_or_path:
         return defaults
 
-    kind = config.model_type if config else model.model_type or objective.model_type
-    init = model.init or ("neighbours" if architecture_named(kind) and not past.first_format else "normal")
-    if init == "neighbours" and not architecture_named(kind):
-        raise ValueError(f"init neighbours is not made for a {kind} model; pass --init normal")
-    rate = 1e-4 if config else model.preset.learning_rates[init]
-    defaults |= {**_FROM_SCRATCH, "init": init, "learning_rate": rate * objective.rate_factor}
     if not config:
-        size = model.size or "tiny"
-        defaults |= {"size": size, "model_type": kind, "max_seq_length": objective.row_lengths.get(size, length)}
+        model = replace(model, size=model.size or "tiny", model_type=model.model_type or objective.model_type)
+        length = objective.row_lengths.get(str(model.size), length)
+        defaults |= {"size": model.size, "model_type": model.model_type, "max_seq_length": length}
+    built = make_config(
+        replace(model, tokenizer_name=None), objective, _stand_in(objective), 1, _hub(model, data), None
+    )
+    ours = architecture_named(built.model_type)
+    lack = ours.cannot_start(built) if ours else "a BERT or a ModernBERT"
+    init = model.init or ("normal" if lack or past.first_format else "neighbours")
+    if init == "neighbours" and lack:
+        raise ValueError(f"init neighbours needs {lack}; pass --init normal")
+    rate = 1e-4 if config else model.preset.learning_rate(str(model.model_type), init)
+    defaults |= {**_FROM_SCRATCH, "init": init, "learning_rate": rate * objective.rate_factor}
     if not model.tokenizer_name:
         defaults |= {"vocab_size": model.preset.vocab_size, "do_lower_case": True}
     if not {"train_file", "dataset_name"} & past.chosen.keys():
@@ -114,7 +124,7 @@ def _defaults(past: Past, objective: Objective) -> dict[str, Any]:
 
 
 def _check(plan: PretrainPlan) -> None:
-    """Meet every error that does not depend on the text. An empty tokenizer stands in for one yet to be trained."""
+    """Meet every error that does not depend on the text."""
     if plan.data.dataset_name is not None and plan.run.train_file is not None:
         raise ValueError("give train_file or dataset_name, not both")
     if plan.data.streaming and sampling_strategy(plan.checked) == "group_by_length":
@@ -123,7 +133,7 @@ def _check(plan: PretrainPlan) -> None:
         if plan.data.streaming and plan.checked.max_steps < 0:
             raise ValueError("a stream has no known length; say how long to train with --max_steps")
         refuse_unsupported(plan.checked, plan.objective)
-    tokenizer = plan.named_tokenizer() or train_wordpiece(["a"], 1000, True, plan.objective.sentinels)
+    tokenizer = plan.named_tokenizer() or _stand_in(plan.objective)
     with warnings.catch_warnings(action="ignore"):
         plan.collator(tokenizer)
     check_size(plan.config(tokenizer), plan.objective.model_class, "the config")

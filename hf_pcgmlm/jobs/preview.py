@@ -29,8 +29,8 @@ def preview_masks(tokenizer: Any, texts: Source | Sequence[Source], **options: A
     """
     check_known(options, *PREVIEW_SETTINGS)
     settings, masking, read = (build(options, kind) for kind in PREVIEW_SETTINGS)
-    if masking.final_mlm_probability is not None:
-        raise ValueError("mask shows one rate; give mlm_probability, not final_mlm_probability")
+    if masking.final_mlm_probability is not None or masking.eval_mlm_probability is not None:
+        raise ValueError("mask shows one rate; give mlm_probability, not final_mlm_probability or eval_mlm_probability")
     if isinstance(tokenizer, str | os.PathLike):
         tokenizer = open_tokenizer(tokenizer)
     collator = objective_named(settings.objective).collator(tokenizer, vars(masking), seed=settings.seed)

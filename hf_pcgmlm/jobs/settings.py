@@ -5,7 +5,7 @@
 
 import difflib
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 from .. import objectives, tasks
@@ -77,6 +77,8 @@ class ModelSettings:
     objective: str = option(objectives.NAMES[0], f"One of {', '.join(objectives.NAMES)}.")
     model_name_or_path: str | None = option(None, "Go on from these weights. By default a model starts from scratch.")
     size: str | None = option(None, f"Of a new model: {', '.join(SIZES)}. By default tiny.")
+    num_layers: int | None = option(None, "Of a new model. By default it follows size.")
+    dropout: float | None = option(None, "Of a new model. By default it follows size.")
     model_type: str | None = option(None, "Of a new model, such as modernbert. By default our BERT.")
     init: str | None = option(None, "A new model's heads start on their neighbours (the default), or normal.")
     config_name: str | None = option(None, "A config to build a new model from, instead of size and model_type.")
@@ -95,13 +97,18 @@ class ModelSettings:
         check_choice("size", self.size, SIZES)
         check_choice("init", self.init, INITS)
         check_choice("dtype", self.dtype, ("float32", "bfloat16", "float16", "auto"))
-        check_at_least(self, vocab_size=SMALLEST_VOCABULARY)
+        check_at_least(self, vocab_size=SMALLEST_VOCABULARY, num_layers=1)
+        if not 0 <= (self.dropout or 0) < 1:
+            raise ValueError(f"dropout must be at least 0 and below 1, got {self.dropout}")
         if self.trust_remote_code:
             raise ValueError("trust_remote_code is not supported; load that model in Python and use PCGMLMTrainer")
-        of_a_new_tokenizer = ("vocab_size", "do_lower_case")
+        of_a_preset, of_a_new_tokenizer = (
+            ("size", "num_layers", "dropout", "model_type"),
+            ("vocab_size", "do_lower_case"),
+        )
         for ruling, ruled_out in (
-            ("model_name_or_path", ("size", "model_type", "init", "config_name", *of_a_new_tokenizer)),
-            ("config_name", ("size", "model_type")),
+            ("model_name_or_path", (*of_a_preset, "init", "config_name", *of_a_new_tokenizer)),
+            ("config_name", of_a_preset),
             ("tokenizer_name", of_a_new_tokenizer),
         ):
             for name in ruled_out:
@@ -110,7 +117,9 @@ class ModelSettings:
 
     @property
     def preset(self) -> Size:
-        return SIZES[self.size or "tiny"]
+        size = SIZES[self.size or "tiny"]
+        dropout = size.dropout if self.dropout is None else self.dropout
+        return replace(size, layers=self.num_layers or size.layers, dropout=dropout)
 
     @property
     def tokenizer_source(self) -> str | None:
@@ -127,6 +136,7 @@ class MaskingSettings:
 
     mlm_probability: float | None = option(None, "The share of tokens to pick. By default 0.15.")
     final_mlm_probability: float | None = option(None, "Move the rate linearly to this one over training.")
+    eval_mlm_probability: float | None = option(None, "The rate in evaluation. By default mlm_probability.")
     mask_replace_prob: float | None = option(None, "The share of picks that show the mask. By default 0.8.")
     random_replace_prob: float | None = option(
         None, "The share that show a random token. By default 0.1, or what is left."

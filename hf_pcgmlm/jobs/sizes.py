@@ -9,7 +9,10 @@ class Size:
     width: int
     vocab_size: int
     dropout: float
-    learning_rates: dict[str, float]  # by `--init`
+    learning_rates: dict[str, float]  # from normal weights, and from neighbours by model type where that takes more
+
+    def learning_rate(self, model_type: str, init: str) -> float:
+        return self.learning_rates.get(model_type if init == "neighbours" else init, self.learning_rates["normal"])
 
     @property
     def deviation(self) -> float:
@@ -18,9 +21,9 @@ class Size:
 
 
 SIZES = {
-    "tiny": Size(2, 128, 4000, 0.0, {"neighbours": 3e-3, "normal": 2e-3}),
-    "mini": Size(4, 256, 8000, 0.1, {"neighbours": 1e-3, "normal": 1e-3}),
-    "small": Size(4, 512, 16000, 0.1, {"neighbours": 5e-4, "normal": 5e-4}),
-    "base": Size(12, 768, 30522, 0.1, {"neighbours": 1e-4, "normal": 1e-4}),
-    "large": Size(24, 1024, 30522, 0.1, {"neighbours": 1e-4, "normal": 1e-4}),
+    "tiny": Size(2, 128, 4000, 0.0, {"normal": 2e-3, "bert": 3e-3, "modernbert": 6e-3}),
+    "mini": Size(4, 256, 8000, 0.1, {"normal": 1e-3, "modernbert": 3e-3}),
+    "small": Size(4, 512, 16000, 0.1, {"normal": 5e-4, "modernbert": 1.5e-3}),
+    "base": Size(12, 768, 30522, 0.1, {"normal": 1e-4}),
+    "large": Size(24, 1024, 30522, 0.1, {"normal": 1e-4}),
 }

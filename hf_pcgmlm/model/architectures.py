@@ -10,6 +10,8 @@ import transformers
 from .bert import models as bert
 from .bert.config import AUTO_CLASSES, PCGBertConfig, check_config, read_stock_config
 from .bert.start import start_bert
+from .modernbert import models as modern
+from .modernbert.start import cannot_start, start_modernbert
 
 
 @dataclass(frozen=True)
@@ -18,9 +20,11 @@ class Architecture:
     config_class: Any
     check: Callable[[Any], None]  # raises a ValueError for a config that our classes cannot honour
     classes: dict[str, Any]  # by the name of the Auto class that each stands in for
-    start: Callable[[Any], None]  # turns fresh normal weights into those of `init_neighbours`
+    start: Callable[[Any, Any], None]  # turns fresh normal weights into those of `init_neighbours`
     read_stock: Callable[[dict[str, Any]], Any] | None = None  # where our config is a class of its own
     import_line: str = ""  # what a script needs before the Auto classes open what we save
+    cannot_start: Callable[[Any], str | None] = lambda config: None  # what a config lacks for `start`
+    shape: Callable[[int, float], dict[str, Any]] = lambda width, dropout: {}  # its presets, where not BERT's
 
 
 ARCHITECTURES = [
@@ -32,6 +36,20 @@ ARCHITECTURES = [
         start_bert,
         read_stock_config,
         "import hf_pcgmlm  # registers the model type\n",
+    ),
+    Architecture(
+        "modernbert",
+        transformers.ModernBertConfig,
+        modern.check_config,
+        {
+            "AutoModel": modern.PCGModernBertModel,
+            "AutoModelForMaskedLM": modern.PCGModernBertForMaskedLM,
+            "AutoModelForSequenceClassification": modern.PCGModernBertForSequenceClassification,
+            "AutoModelForTokenClassification": modern.PCGModernBertForTokenClassification,
+        },
+        start_modernbert,
+        cannot_start=cannot_start,
+        shape=modern.preset_shape,
     ),
 ]
 
@@ -56,16 +74,19 @@ def fastest_class(model_class: Any, config: Any) -> Any:
     return found.classes.get(model_class.__name__, model_class) if found else model_class
 
 
-def init_neighbours(model: Any) -> Any:
+def init_neighbours(model: Any, token_counts: Any = None) -> Any:
     """Reshape a fresh model's weights so that each head starts out looking at one neighbour. Returns the model.
 
-    It takes BERT and ELECTRA, in our classes or stock's. Call it once, before training: it destroys what was learnt.
+    It takes BERT, ELECTRA and ModernBERT, in our classes or stock's. Call it once, before training: it destroys what
+    was learnt. ModernBERT's decoder starts at the frequencies of `token_counts`, by id, where those are given.
     """
     found = architecture_named(getattr(getattr(model, "config", None), "model_type", None))
     if found is None:
         kinds = " or ".join(a.stock_type for a in ARCHITECTURES)
         raise TypeError(f"init_neighbours takes a {kinds} model, not a {type(model).__name__}")
-    found.start(model)
+    if lack := found.cannot_start(model.config):
+        raise ValueError(f"init_neighbours needs a config with {lack}")
+    found.start(model, token_counts)
     return model
 
 

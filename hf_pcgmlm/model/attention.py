@@ -17,14 +17,16 @@ def attend(
     *,
     pruned: bool = False,
     weigh: bool = False,
+    window: int | None = None,
 ) -> tuple[Tensor, Tensor | None]:
     """(N, heads, size) each, to the (N, heads * size) contexts; and the attention weights if `weigh`.
 
-    With `pruned`, `query` holds only the layout's wanted tokens.
+    With `pruned`, `query` holds only the layout's wanted tokens. With a `window`, a token reads no further than that.
     """
     grid = layout.queries if pruned else layout.keys
     assert grid is not None
-    buckets = zip(grid.spread(query), layout.keys.spread(key), layout.keys.spread(value), layout.visible, strict=True)
+    visible = layout.readable(window, pruned, query.device)
+    buckets = zip(grid.spread(query), layout.keys.spread(key), layout.keys.spread(value), visible, strict=True)
     results = [_rectangle(*bucket, dropout, weigh) for bucket in buckets]
     return grid.collect([context for context, _ in results]), results[0][1]
 

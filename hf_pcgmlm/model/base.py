@@ -3,11 +3,11 @@
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from transformers import PreTrainedModel
 
 from ..pcg32 import PCG32
-from .encoder import Encoded, initialize
+from .encoder import Encoded
 from .inputs import Inputs
 from .names import complete_state_dict
 
@@ -23,14 +23,6 @@ class PackedModel(PreTrainedModel):
     def __init__(self, config: Any) -> None:
         super().__init__(config)
         self.register_load_state_dict_pre_hook(complete_state_dict)
-
-    def _deviation(self, module: nn.Module) -> float:
-        return self.config.initializer_range
-
-    def _init_weights(self, module: nn.Module) -> None:
-        if module is self.get_output_embeddings() or next(module.parameters(recurse=False), None) is None:
-            return
-        initialize(module, self._fresh_stream(), self._deviation(module))
 
     def _fresh_stream(self) -> PCG32:
         owner = self.base_model  # a head goes on in the encoder's stream

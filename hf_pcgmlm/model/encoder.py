@@ -44,14 +44,25 @@ def look_up(table: Any, inputs: Inputs, layout: Layout, sparse: bool) -> Tensor:
 
 
 def run_layers(
-    layers: Sequence[Any] | nn.ModuleList, hidden: Tensor, layout: Layout, states: bool, weights: bool, *more: Any
+    layers: Sequence[Any] | nn.ModuleList,
+    hidden: Tensor,
+    layout: Layout,
+    states: bool,
+    weights: bool,
+    *more: Any,
+    last: Any = None,
 ) -> Encoded:
-    """A layer takes `(hidden, layout, prune, weigh, *more)`. With `prune`, it gives the wanted tokens only."""
+    """A layer takes `(hidden, layout, prune, weigh, *more)`. With `prune`, it gives the wanted tokens only.
+
+    `last` is a module that follows the last layer.
+    """
     kept, attentions = [hidden] if states else [], []
     prune = False
     for depth, layer in enumerate(layers, 1):
         prune = depth == len(layers) and layout.queries is not None
         hidden, attention = layer(hidden, layout, prune, weights, *more)
+        if last is not None and depth == len(layers):
+            hidden = last(hidden)
         if states:
             kept.append(hidden)
         attentions.append(attention)
@@ -91,6 +102,11 @@ class Encoding:
         if hidden_states:
             layout.queries = None  # the last layer's state is asked for in full
         return self._run(inputs, layout, hidden_states, attentions, sparse)
+
+
+def neighbour_of(head: int, heads: int, depth: int) -> int:
+    """How far ahead a head looks under `init_neighbours`. A lone head takes turns by layer."""
+    return (1, -1, 2, -2)[(depth if heads == 1 else head) % 4]
 
 
 @torch.no_grad()

@@ -23,6 +23,10 @@ class MaskedLM(PackedModel):
     def _logits(self, hidden: Tensor) -> Tensor:
         raise NotImplementedError
 
+    def _labelled_logits(self, logits: Tensor, labels: Tensor) -> Tensor:
+        """Those that a call with labels returns."""
+        return logits
+
     def _predict(
         self,
         inputs: Inputs,
@@ -46,7 +50,7 @@ class MaskedLM(PackedModel):
         else:
             encoded = self._encode(inputs, options, labels != IGNORE, labels)
             logits = self._logits(encoded.padded())
-            loss = cross_entropy(logits, labels, total)
+            loss, logits = cross_entropy(logits, labels, total), self._labelled_logits(logits, labels)
         return self._output(MaskedLMOutput, encoded, options, loss=loss, logits=logits)
 
 

@@ -4,7 +4,7 @@ The encoder holds its tokens as one (N, D) matrix without padding. Attention alo
 length are gathered into buckets for it. All indices are worked out once a forward pass, on the host.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
@@ -41,6 +41,7 @@ class Layout:
     kept: Tensor | None = None  # the flat positions of the N tokens; None for all
     wanted: Tensor | None = None  # the tokens whose output is needed; None for all
     queries: Grid | None = None  # `wanted` as a grid, where the last layer may skip the others
+    _windows: dict[tuple[int, bool], list[Tensor | None]] = field(default_factory=dict)  # layers share them
 
     def pack(self, x: Tensor) -> Tensor:
         """(B, T, ...) -> (N, ...)"""
@@ -50,11 +51,31 @@ class Layout:
     def only_wanted(self, x: Tensor) -> Tensor:
         return x if self.wanted is None else x.index_select(0, self.wanted)
 
+    def readable(self, window: int | None, pruned: bool, device: torch.device) -> list[Tensor | None]:
+        """`visible`, less the keys that stand more than `window` columns from the query."""
+        if window is None or window >= self.shape[1] - 1:
+            return self.visible
+        if (window, pruned) not in self._windows:
+            columns = self.pack(torch.arange(self.shape[1], device=device).expand(self.shape))
+            keys = self.keys.spread(columns)
+            queries = self.queries.spread(self.only_wanted(columns)) if pruned and self.queries else keys
+            near = (
+                (q[:, None, :, None] - k[:, None, None, :]).abs() <= window for q, k in zip(queries, keys, strict=True)
+            )
+            self._windows[window, pruned] = list(map(_narrowed, self.visible, near))
+        return self._windows[window, pruned]
+
     def unpack(self, x: Tensor) -> Tensor:
         """(N, D) -> (B, T, D), zero where there is padding."""
         if self.kept is not None:
             x = x.new_zeros(self.shape[0] * self.shape[1], x.shape[-1]).index_copy(0, self.kept, x)
         return x.unflatten(0, self.shape)
+
+
+def _narrowed(visible: Tensor | None, near: Tensor) -> Tensor:
+    if visible is None or not visible.is_floating_point():
+        return near if visible is None else visible & near
+    return visible.masked_fill(~near, torch.finfo(visible.dtype).min / 2)
 
 
 def dense_layout(shape: tuple[int, int], mask: Tensor | None, wanted: Tensor | None = None) -> Layout:

@@ -63,7 +63,7 @@ def learning_warnings(metrics: Mapping[str, Any], options: Mapping[str, Any]) ->
         return []
     remedies = ["more steps or more text", f"a lower learning rate than {options['learning_rate']:.3g}"]
     if options.get("init") == "normal":
-        remedies.insert(0, "a BERT with --init neighbours")
+        remedies.insert(0, "a BERT or ModernBERT with --init neighbours")
     where = f"only {gain:.2f} nats below" if gain > 0 else f"{-gain:.2f} nats above"
     return [
         f"The model has hardly used context: its loss on blanks is {where} the unigram baseline. "

@@ -1,3 +1,73 @@
-"""The optimizers of the commands."""
+"""Muon (Jordan et al., 2024) for the layers' matrices and AdamW for the rest, as one optimizer."""
 
-DEFAULT_OPTIMIZER = "adamw_torch_fused"
+from collections import defaultdict
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+DEFAULT_OPTIMIZER, MUON = "adamw_torch_fused", "muon"
+_MOMENTUM, _STEPS, _QUINTIC = 0.95, 5, (3.4445, -4.775, 2.0315)
+_ADAMW_SIZE = 0.2  # the typical element of AdamW's update. Muon's are scaled to it, so that one rate serves both
+
+
+def _orthogonalize(matrices: Tensor) -> Tensor:
+    """(n, rows, columns), with the singular values brought near 1 by Newton-Schulz steps."""
+    tall = matrices.shape[1] > matrices.shape[2]
+    x = (matrices.mT if tall else matrices).to(torch.float32 if matrices.is_cpu else torch.bfloat16)
+    x = x / torch.linalg.matrix_norm(x, keepdim=True).clamp(min=1e-7)
+    a, b, c = _QUINTIC
+    for _ in range(_STEPS):
+        gram = x @ x.mT
+        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+    return x.mT if tall else x
+
+
+class Muon(torch.optim.AdamW):
+    """Groups marked `muon` get the update of `torch.optim.Muon` with `match_rms_adamw`.
+
+    That class takes one matrix at a time, in bfloat16, which most CPUs only emulate; and Trainer takes one optimizer.
+    """
+
+    def __init__(self, groups: list[dict[str, Any]], **settings: Any) -> None:
+        super().__init__(groups, fused=True, **settings)
+        self._step_supports_amp_scaling = False  # so a gradient scaler unscales first, and skips a step itself
+
+    def _orthogonal_step(self, group: dict[str, Any]) -> None:
+        by_shape = defaultdict(list)
+        for matrix in group["params"]:
+            if matrix.grad is not None:
+                by_shape[matrix.shape].append(matrix)
+        for shape, matrices in by_shape.items():
+            updates = []
+            for matrix in matrices:
+                if not (state := self.state[matrix]):
+                    state.update(step=torch.zeros(()), momentum=torch.zeros_like(matrix))  # AdamW's loader needs a step
+                updates.append(matrix.grad.lerp(state["momentum"].lerp_(matrix.grad, 1 - _MOMENTUM), _MOMENTUM))
+            rate = group["lr"] * _ADAMW_SIZE * max(shape) ** 0.5
+            for matrix, update in zip(matrices, _orthogonalize(torch.stack(updates)), strict=True):
+                matrix.mul_(1 - group["lr"] * group["weight_decay"]).sub_(update, alpha=rate)
+                matrix.grad = None  # which AdamW passes over
+
+    def step(self, closure: Any = None) -> Any:
+        loss = closure and closure()
+        with torch.no_grad():
+            for group in self.param_groups:
+                if group.get(MUON):
+                    self._orthogonal_step(group)
+        super().step()
+        return loss
+
+
+def muon_for(model: nn.Module, args: Any) -> Muon:
+    """A layer is whatever stands in a `ModuleList`. Only matrices and tables decay."""
+    stacks = [module for module in model.modules() if isinstance(module, nn.ModuleList)]
+    inner = {id(part.weight) for stack in stacks for part in stack.modules() if isinstance(part, nn.Linear)}
+    parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    groups: list[dict[str, Any]] = [
+        {"params": [p for p in parameters if p.ndim > 1 and id(p) not in inner]},
+        {"params": [p for p in parameters if p.ndim < 2], "weight_decay": 0.0},
+        {"params": [p for p in parameters if id(p) in inner], MUON: True},
+    ]
+    betas = args.adam_beta1, args.adam_beta2
+    return Muon(groups, lr=args.learning_rate, betas=betas, eps=args.adam_epsilon, weight_decay=args.weight_decay)

@@ -12,6 +12,7 @@ from transformers.modeling_outputs import (
 
 from ..base import PackedModel, first_positions
 from ..dropout import drop
+from ..encoder import initialize
 from ..heads import Count, MaskedLM, SequenceClassifier, TokenClassifier
 from ..inputs import Inputs
 from .config import PCGBertConfig, check_config
@@ -32,6 +33,10 @@ class PCGBertPreTrainedModel(PackedModel):
     def __init__(self, config: PCGBertConfig) -> None:
         check_config(config)
         super().__init__(config)
+
+    def _init_weights(self, module: nn.Module) -> None:
+        if module is not self.get_output_embeddings() and next(module.parameters(recurse=False), None) is not None:
+            initialize(module, self._fresh_stream(), self.config.initializer_range)
 
     def get_input_embeddings(self) -> nn.Embedding:
         return self.base_model.embeddings.word_embeddings

@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-OFFSETS = (1, -1, 2, -2)
+from ..encoder import neighbour_of
+
 _WAVES = 6  # each takes two channels: the cosine and the sine of the position
 _WAVE_RATIO = 10**-0.25  # of one frequency to the last; the first is a radian a token
 _WORD_DEVIATION = 1.25  # in `initializer_range`s
@@ -35,16 +36,15 @@ def _aim(layers: Any, heads: int, frequencies: Tensor) -> None:
         gain = math.sqrt(_PEAK * math.sqrt(size) / normed_power)
         query[:, :channels] = key[:, :channels] = 0
         for head in range(heads):
-            offset = OFFSETS[(head + depth * (heads == 1)) % len(OFFSETS)]
             query[head, :channels, :channels] = gain * torch.eye(channels)
-            key[head, :channels, :channels] = gain * _turn(frequencies * offset)
+            key[head, :channels, :channels] = gain * _turn(frequencies * neighbour_of(head, heads, depth))
         for writer in (layer.attention.output.dense, layer.output.dense):
             writer.weight /= math.sqrt(2 * len(layers))  # so that the waves reach the last layer
 
 
 @torch.no_grad()
-def start_bert(model: Any) -> None:
-    """Takes normal weights of deviation `initializer_range`, under stock BERT's names."""
+def start_bert(model: Any, token_counts: Any) -> None:
+    """Takes normal weights of deviation `initializer_range`, under stock BERT's names. The counts go unused."""
     config, bert, generator = model.config, getattr(model, "bert", model), getattr(model, "generator", None)
     stacks = [(bert.encoder.layer, config.num_attention_heads)]
     if generator is not None:

@@ -1,0 +1,201 @@
+"""ModernBERT's Hugging Face classes, with stock's config, arguments, outputs and checkpoints."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import ModernBertConfig
+from transformers.modeling_outputs import (
+    BaseModelOutput,
+    MaskedLMOutput,
+    SequenceClassifierOutput,
+    TokenClassifierOutput,
+)
+
+from ..base import PackedModel
+from ..dropout import drop
+from ..encoder import Encoded, Encoding, initialize, run_layers
+from ..heads import Count, MaskedLM, SequenceClassifier, TokenClassifier
+from ..inputs import IGNORE, Inputs
+from ..layout import Layout
+from ..linear import project
+from .layers import Embeddings, Head, PCGModernBertLayer, head_size, norm, rotary_turns
+
+
+def check_config(config: Any) -> None:
+    if config.hidden_size % (2 * config.num_attention_heads):
+        raise ValueError(
+            f"the width ({config.hidden_size}) must be an even multiple of the heads ({config.num_attention_heads})"
+        )
+    found = {f"rope_type of {kind}": config.rope_parameters[kind]["rope_type"] for kind in config.layer_types}
+    settings = {name: (value, "default") for name, value in found.items()}
+    settings["sparse_pred_ignore_index"] = config.sparse_pred_ignore_index, IGNORE
+    settings["head_dim"] = getattr(config, "head_dim", None) or head_size(config), head_size(config)
+    for name, (value, only) in settings.items():
+        if value != only:
+            raise ValueError(f"PCGModernBert supports only {only!r} as {name}, got {value!r}; use stock's for that")
+
+
+def preset_shape(width: int, dropout: float) -> dict[str, Any]:
+    return {
+        "num_attention_heads": width // (32 if width < 512 else 64),
+        "intermediate_size": 3 * width // 2,
+        "attention_bias": True,
+        "local_attention": 256,  # so that rows of 128 need no mask
+        "classifier_pooling": "mean",
+        "embedding_dropout": dropout,
+        "mlp_dropout": dropout,
+    }
+
+
+class PCGModernBertPreTrainedModel(PackedModel):
+    config_class = ModernBertConfig
+    base_model_prefix = "model"
+    _no_split_modules = ["PCGModernBertLayer"]
+    _keys_to_ignore_on_load_unexpected = [r"^(head|decoder)\."]
+
+    def __init__(self, config: ModernBertConfig) -> None:
+        check_config(config)
+        super().__init__(config)
+
+    def _init_weights(self, module: nn.Module) -> None:
+        name = next(name for name, known in self.named_modules() if known is module)
+        deviation = self.config.initializer_range
+        if name.endswith(("Wo", "dense", "decoder")):
+            deviation /= math.sqrt(2 * self.config.num_hidden_layers)
+        if next(module.parameters(recurse=False), None) is not None:
+            initialize(
+                module, self._fresh_stream(), self.config.hidden_size**-0.5 if name == "classifier" else deviation
+            )
+
+    def get_input_embeddings(self) -> nn.Embedding:
+        return self.base_model.embeddings.tok_embeddings
+
+    def set_input_embeddings(self, value: nn.Embedding) -> None:
+        self.base_model.embeddings.tok_embeddings = value
+
+    def save_pretrained(self, save_directory: Any, *args: Any, **kwargs: Any) -> None:
+        """Under stock's class name, so that nothing in the checkpoint needs this package."""
+        super().save_pretrained(save_directory, *args, **kwargs)
+        self.config.architectures = [name.removeprefix("PCG") for name in self.config.architectures]
+        if args[0] if args else kwargs.get("is_main_process", True):
+            self.config.save_pretrained(save_directory)
+
+
+class PCGModernBertModel(PCGModernBertPreTrainedModel, Encoding):
+    """The encoder, with stock `ModernBertModel`'s arguments and outputs."""
+
+    limits = {"input_ids": "vocab_size"}
+
+    def __init__(self, config: ModernBertConfig) -> None:
+        super().__init__(config)
+        self.embeddings = Embeddings(config)
+        self.layers = nn.ModuleList(PCGModernBertLayer(config, depth) for depth in range(config.num_hidden_layers))
+        self.final_norm = norm(config)
+        self.post_init()
+
+    def _run(self, inputs: Inputs, layout: Layout, states: bool, weights: bool, sparse: bool) -> Encoded:
+        hidden = self.embeddings(inputs, layout, sparse)
+        turns = rotary_turns(self.config, inputs, layout, torch.promote_types(hidden.dtype, torch.float32))
+        return run_layers(self.layers, hidden, layout, states, weights, turns, last=self.final_norm)
+
+    def forward(
+        self,
+        input_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        position_ids: Tensor | None = None,
+        inputs_embeds: Tensor | None = None,
+        **kwargs: Any,
+    ) -> BaseModelOutput:
+        encoded = self._encode(Inputs(input_ids, attention_mask, None, position_ids, inputs_embeds), kwargs)
+        return self._output(BaseModelOutput, encoded, kwargs, last_hidden_state=encoded.padded())
+
+
+class PCGModernBertForMaskedLM(PCGModernBertPreTrainedModel, MaskedLM):
+    """Stock `ModernBertForMaskedLM` in its numbers and its checkpoints. It takes `PCGBertForMaskedLM`'s keywords."""
+
+    _tied_weights_keys = {"decoder.weight": "model.embeddings.tok_embeddings.weight"}
+
+    def __init__(self, config: ModernBertConfig) -> None:
+        super().__init__(config)
+        self.model = PCGModernBertModel(config)
+        self.head = Head(config)
+        self.decoder = nn.Linear(config.hidden_size, config.vocab_size, bias=config.decoder_bias)
+        self.post_init()
+
+    def get_output_embeddings(self) -> nn.Linear:
+        return self.decoder
+
+    def set_output_embeddings(self, new_embeddings: nn.Linear) -> None:
+        self.decoder = new_embeddings
+
+    def _transform(self, hidden: Tensor) -> Tensor:
+        return self.head(hidden)
+
+    def _logits(self, hidden: Tensor) -> Tensor:
+        return project(self.decoder, self.head(hidden))
+
+    def _labelled_logits(self, logits: Tensor, labels: Tensor) -> Tensor:
+        return logits[labels != IGNORE] if self.config.sparse_prediction else logits
+
+    def forward(
+        self,
+        input_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        position_ids: Tensor | None = None,
+        inputs_embeds: Tensor | None = None,
+        labels: Tensor | None = None,
+        *,
+        skip_logits: bool | None = None,
+        logits_at: Tensor | None = None,
+        num_items_in_batch: Count = None,
+        **kwargs: Any,
+    ) -> MaskedLMOutput:
+        inputs = Inputs(input_ids, attention_mask, None, position_ids, inputs_embeds)
+        return self._predict(inputs, labels, skip_logits, logits_at, num_items_in_batch, kwargs)
+
+
+class _Classifier(PCGModernBertPreTrainedModel):
+    def __init__(self, config: ModernBertConfig) -> None:
+        super().__init__(config)
+        self.num_labels = config.num_labels
+        self.model = PCGModernBertModel(config)
+        self.head = Head(config)
+        self.drop = nn.Dropout(config.classifier_dropout)
+        self.classifier = nn.Linear(config.hidden_size, config.num_labels)
+        self.post_init()
+
+    def _logits(self, hidden: Tensor) -> Tensor:
+        return self.classifier(drop(self.drop, self.head(hidden)))
+
+    def forward(
+        self,
+        input_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        position_ids: Tensor | None = None,
+        inputs_embeds: Tensor | None = None,
+        labels: Tensor | None = None,
+        *,
+        num_items_in_batch: Count = None,
+        **kwargs: Any,
+    ) -> SequenceClassifierOutput | TokenClassifierOutput:
+        inputs = Inputs(input_ids, attention_mask, None, position_ids, inputs_embeds)
+        return self._predict(inputs, labels, num_items_in_batch, kwargs)
+
+
+class PCGModernBertForSequenceClassification(_Classifier, SequenceClassifier):
+    """Stock `ModernBertForSequenceClassification` in its numbers and its checkpoints."""
+
+    def _pool(self, inputs: Inputs, options: dict[str, Any]) -> tuple[Tensor, Encoded]:
+        if self.config.classifier_pooling == "cls":
+            return super()._pool(inputs, options)
+        encoded, mask = self._encode(inputs, options), inputs.attention_mask
+        hidden = encoded.padded()
+        if mask is None:
+            return hidden.mean(1), encoded
+        return (hidden * mask[..., None]).sum(1) / mask.sum(1, keepdim=True).clamp(min=1), encoded
+
+
+class PCGModernBertForTokenClassification(_Classifier, TokenClassifier):
+    """Stock `ModernBertForTokenClassification` in its numbers and its checkpoints."""
