@@ -1,3 +1,4 @@
+import time
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,6 +10,7 @@ from .output import closing_lines, metric_lines
 
 _FLAGS = {
     "train_file": "Files, folders or globs of text, CSV, JSON or Parquet. By default, built-in English.",
+    "budget": None,
     "validation_file": "Held-out text. By default 5% of the training text is held out.",
     "text_column": None,
     "output_dir": "Where the model, its tokenizer and its card go. By default ckpt.",
@@ -27,13 +29,14 @@ _FLAGS = {
     "dry_run": None,
 }
 _EXAMPLES = (
-    "--train_file corpus.txt",
+    "--train_file corpus.txt --budget 10m",
     "--train_file domain.jsonl --model_name_or_path google-bert/bert-base-uncased --output_dir adapted",
     "--output_dir adapted --resume_from_checkpoint true",
 )
 
 
 def configure(parser: Parser) -> None:
+    parser.set_defaults(started=time.monotonic())  # the slow imports count against a budget
     parser.add_settings_file()
     parser.add_settings(*PRETRAIN_SETTINGS)
     parser.add_trainer_flags()
@@ -41,14 +44,15 @@ def configure(parser: Parser) -> None:
 
 
 def run(options: dict[str, Any]) -> dict[str, Any]:
-    from ..jobs.pretrain import pretrain
+    from ..jobs.pretrain import run_pretraining
 
-    return pretrain(**options)
+    started = options.pop("started")
+    return run_pretraining(options, started)
 
 
 def lines(result: dict[str, Any]) -> Iterator[str]:
     if "output_dir" not in result and "eval_loss" not in result:
-        yield from map(printable, [*corpus_lines(result), *plan_lines(result["plan"])])
+        yield from map(printable, [*corpus_lines(result), *plan_lines(result["plan"], result.get("command"))])
     if streamed := result.get("streamed"):
         yield f"Streamed {streamed['documents']:,} documents, and skipped {describe(streamed['skipped'])}"
     if "eval_loss" in result:

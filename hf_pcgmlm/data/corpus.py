@@ -26,7 +26,7 @@ from .reading.sources import Part
 from .wordpiece import train_wordpiece
 
 SAMPLE_CHARS = 1 << 24  # how much text trains a tokenizer, and how much of a stream is looked at beforehand
-_CACHE_FORMAT = 1
+_CACHE_FORMAT = 2
 _MANY_UNKNOWN = 0.05
 _SCHEMA = pa.schema({"input_ids": pa.list_(pa.int32()), "mask_key": pa.int64()})
 
@@ -168,6 +168,7 @@ def _build(train: Sequence[Part], validation: Sequence[Part], tokenizer: Any, pl
         "tokens": int(counts.sum()),
         "train_tokens": int(packer.counts.sum()),
         "validation_tokens": int(held_packer.counts.sum()),
+        "validation_characters": held_packer.characters,
         "train_rows": train_rows,
         "validation_rows": validation_rows,
         "vocab_size": len(tokenizer),

@@ -98,7 +98,7 @@ class Packer:
         if self.room < 1:
             raise ValueError(f"max_seq_length {length} leaves no room for text between the framing tokens")
         self.counts = np.zeros(len(tokenizer), np.int64)  # of the text's tokens, without the framing
-        self.without_tokens = 0
+        self.without_tokens = self.characters = 0
 
     def _frame(self, tokens: np.ndarray, sizes: list[int]) -> Rows:
         """Split runs of tokens of these sizes into framed rows."""
@@ -130,6 +130,7 @@ class Packer:
             tokens = np.fromiter(chain.from_iterable(encoded), np.int32, sum(sizes))
             self.counts += np.bincount(tokens, minlength=len(self.counts))
             self.without_tokens += sizes.count(0)
+            self.characters += sum(len(document) for document in batch if isinstance(document, str))
             if not self.line_by_line and all(isinstance(document, str) for document in batch):
                 tokens = np.concatenate([tail, tokens])
                 sizes = [len(tokens) // self.room * self.room]

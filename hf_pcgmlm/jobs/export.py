@@ -1,22 +1,21 @@
-"""A stock `bert` directory from one of ours: what `pcgmlm export` runs."""
+"""A stock directory from one of ours: what `pcgmlm export` runs."""
 
+import copy
 import shutil
 from pathlib import Path
+from typing import Any
 
 from ..atomic import model_directory
-from ..model.architectures import architecture_of
+from ..model.architectures import architecture_named
 from ..model.bert.checkpoint import EXPORTED_AS, stock_config, write_weights
-from ..model.loading import has_tokenizer, open_config, open_model, open_tokenizer
+from ..model.bert.config import LOADER_FILE, PCGBertConfig
+from ..model.loading import has_tokenizer, open_config, open_model, open_tokenizer, saved_class
 from ..paths import Source
 from ..reports.cards import CURVE
 
 
-def export(model: Source, directory: Source, *, overwrite: bool = False) -> str:
-    """Write a masked LM, an encoder or a classifier so that it needs nothing of ours. Returns its stock class."""
-    target = Path(directory)
-    if target.exists() and (not target.is_dir() or (any(target.iterdir()) and not overwrite)):
-        raise ValueError(f"{target} exists and is not an empty folder; choose another, or pass --overwrite")
-    config = open_config(model)
+def _as_stock_bert(model: Source, config: Any) -> tuple[Any, Any]:
+    """The network and its stock config."""
     architecture = (config.architectures or ["BertModel"])[0]
     kind = next((kind for ending, kind in EXPORTED_AS.items() if architecture.endswith(ending)), None)
     if kind is None:
@@ -26,15 +25,40 @@ def export(model: Source, directory: Source, *, overwrite: bool = False) -> str:
         network.pooler = None  # never trained, so it is not passed off as part of the model
     stock = stock_config(network.config)
     stock.architectures = [kind.__name__.removeprefix("PCG")]
+    return network, stock
+
+
+def make_stock(folder: Path) -> None:
+    """Rewrite a model that is being saved, where it lies. It keeps the length of its rows."""
+    if (folder / LOADER_FILE).exists():
+        config = open_config(folder)
+        network, stock = _as_stock_bert(folder, copy.deepcopy(config))
+        stock.update({name: value for name, value in vars(config).items() if name == "pcgmlm_row_length"})
+        network = copy.deepcopy(network)  # its tensors may be mapped from the files that go
+        for path in (*folder.glob("model*.safetensors*"), folder / LOADER_FILE):
+            path.unlink()
+        write_weights(network, stock, folder)
+
+
+def export(model: Source, directory: Source, *, overwrite: bool = False) -> str:
+    """Write a masked LM, an encoder or a classifier so that it needs nothing of ours. Returns its stock class."""
+    target = Path(directory)
+    if target.exists() and (not target.is_dir() or (any(target.iterdir()) and not overwrite)):
+        raise ValueError(f"{target} exists and is not an empty folder; choose another, or pass --overwrite")
+    config = open_config(model)
+    if isinstance(config, PCGBertConfig):
+        network, stock = _as_stock_bert(model, config)
+    else:  # it is stock already
+        network, stock = open_model(model, saved_class(config), config, dtype="auto"), None
     tokenizer = open_tokenizer(model) if has_tokenizer(model) else None
+    ours = architecture_named(config.model_type)
     with model_directory(target) as staged:
-        write_weights(network, stock, staged)
+        write_weights(network, stock, staged) if stock else network.save_pretrained(staged)
         if tokenizer is not None:
             tokenizer.save_pretrained(staged)
         if (card := Path(model, "README.md")).is_file():
-            ours = architecture_of(network.config)
-            line = ours.import_line if ours else ""
-            (staged / card.name).write_bytes(card.read_bytes().replace(line.encode(), b""))
+            text = card.read_bytes().replace(ours.import_line.encode() if ours else b"", b"")
+            (staged / card.name).write_bytes(text.replace(b"A pcg-bert model", b"A bert model"))
         if (curve := Path(model, CURVE)).is_file():
             shutil.copyfile(curve, staged / CURVE)
-    return stock.architectures[0]
+    return (stock or network.config).architectures[0]

@@ -152,6 +152,6 @@ def run_finetuning(source: Source, config: Any, given: dict[str, Any]) -> dict[s
             metrics,
             repeating_command(plan, str(source)),
         )
-        save_run(trainer, card, train_metrics)
+        save_run(plan, trainer, card, train_metrics)
         summary |= {"output_dir": args.output_dir, "pipeline": data.task.pipeline}
     return {**summary, **train_metrics, **metrics}

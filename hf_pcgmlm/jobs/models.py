@@ -129,7 +129,6 @@ def make_model(settings: ModelSettings, objective: Objective, config: Any, hub: 
             logger.warning("%s has no head for this objective, so a fresh one is trained.", source)
     else:
         model_class = fastest_class(objective.model_class, config)
-        config.dtype = torch.float32
         model = getattr(model_class, "from_config", model_class)(config)
         if settings.init == "neighbours":
             init_neighbours(model, counts)

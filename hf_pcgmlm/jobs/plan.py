@@ -73,6 +73,10 @@ def training_arguments(options: Mapping[str, Any]) -> TrainingArguments:
     return TrainingArguments(**{**machine, **pick(options, TrainingArguments), **known})
 
 
+def is_sharded(args: TrainingArguments) -> bool:
+    return bool(args.fsdp or args.deepspeed_plugin) or os.environ.get("ACCELERATE_USE_FSDP", "").lower() == "true"
+
+
 def _evaluation_defaults(given: Mapping[str, Any], along_the_way: bool) -> dict[str, Any]:
     if not given.get("do_eval", True) or "eval_strategy" in given or not along_the_way:
         return {}
@@ -98,8 +102,7 @@ def checked_arguments(past: Past, options: Mapping[str, Any]) -> TrainingArgumen
     check_at_least(args, per_device_train_batch_size=1, per_device_eval_batch_size=1, gradient_accumulation_steps=1)
     if args.max_steps == 0 or args.num_train_epochs <= 0:
         raise ValueError("max_steps and num_train_epochs must be above 0; pass --do_train false to train nothing")
-    sharded = args.fsdp or args.deepspeed_plugin or os.environ.get("ACCELERATE_USE_FSDP", "").lower() == "true"
-    if options["optim"] == MUON and (sharded or args.optim_args):
+    if options["optim"] == MUON and (is_sharded(args) or args.optim_args):
         raise ValueError("optim muon needs whole matrices, so neither FSDP nor DeepSpeed; and it takes no optim_args")
     if options.get("do_train", True) and not (options.get("dry_run") or options.get("overwrite_output_dir")):
         past.refuse_to_replace(Path(args.output_dir))

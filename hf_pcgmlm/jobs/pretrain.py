@@ -1,141 +1,39 @@
 """From raw text to a saved model with its card: what `pcgmlm train` runs."""
 
-import os
-from pathlib import Path
+import time
 from typing import Any
 
-from accelerate.utils import broadcast_object_list
-from transformers import set_seed
-
-from ..data.builtin import BuiltinPart
-from ..data.collator_base import masking_settings
-from ..data.corpus import Corpus, prepare
-from ..data.reading.sources import Part, file_parts, hub_parts, saved_validation_parts
-from ..data.streaming import StreamedRows
-from ..model.loading import check_fit, check_size, max_positions
-from ..reports.cards import Card, data_sources
-from ..reports.summary import corpus_facts, corpus_lines, learning_warnings, plan_lines
-from ..training.trainer import PCGMLMTrainer, data_seed, sampling_strategy
+from ..reports.summary import corpus_lines, learning_warnings, plan_lines
+from .budget import fit_to_budget
 from .inference import sample_blanks
-from .models import make_model
-from .plan import training_arguments
-from .pretrain_plan import PretrainPlan, plan_pretraining
-from .runs import outline, repeating_command, run_training, save_run, say, training_section
-from .schedule import schedule
-
-
-def _parts(plan: PretrainPlan) -> tuple[list[Part], list[Part]]:
-    run, data = plan.run, plan.data
-    if data.dataset_name is not None:
-        hub = {"cache_dir": data.cache_dir, "token": plan.model.token}
-        train, validation = hub_parts(data.dataset_name, data.dataset_config_name, data.streaming, **hub)
-    elif run.train_file is not None:
-        train, validation = file_parts(run.train_file, plan.read), saved_validation_parts(run.train_file)
-    else:
-        train, validation = [BuiltinPart()], []
-    if run.validation_file is not None:
-        validation = file_parts(run.validation_file, plan.read, validation=True)
-    return train, validation
-
-
-def _first(rows: Any, most: int | None) -> Any:
-    return rows if rows is None or not most else rows.select(range(min(most, len(rows))))
-
-
-class Pretraining:
-    """A plan, with its data prepared."""
-
-    def __init__(self, plan: PretrainPlan) -> None:
-        self.plan, named = plan, plan.named_tokenizer()
-        with plan.checked.main_process_first(local=False):  # a download happens once
-            self.parts, self.held_parts = _parts(plan)
-        self.corpus = self._prepare(named)
-        self.tokenizer = self.corpus.trained_tokenizer() if named is None else named
-        self.config = plan.config(self.tokenizer)
-        if named is None:
-            self.tokenizer.model_max_length = max_positions(self.config) or max(512, plan.length)
-            if not plan.past.checkpoint:  # there, the record names what has changed
-                check_fit(self.tokenizer, self.config)
-        self.collator = plan.collator(self.tokenizer)
-
-        summary, streams = self.corpus.summary, plan.data.streaming
-        self.held_rows = _first(self.corpus.rows("validation"), plan.data.max_eval_samples)
-        self.rows = _first(self.corpus.rows("train"), plan.data.max_train_samples)
-        count = None if streams else len(self.rows)
-        useful = 0 if plan.model.model_name_or_path else plan.objective.useful_steps
-        self.schedule = schedule(plan, count, self.held_rows is not None, useful)
-        parameters = check_size(self.config, plan.objective.model_class, "the config")
-        row_tokens = summary["train_tokens"] / summary["train_rows"] + self.tokenizer.num_special_tokens_to_add()
-        self.outline = outline(plan, self.schedule, parameters, count, row_tokens)
-        if streams:
-            seed = None if sampling_strategy(plan.checked) == "sequential" else data_seed(plan.checked)
-            self.rows = StreamedRows(self.parts, self.tokenizer, plan.preparation, self.corpus.held_out, seed)
-
-    def _prepare(self, tokenizer: Any) -> Corpus:
-        """The first rank prepares. The others open its work, or repeat it once a node where no disk is shared."""
-        plan, data = self.plan, self.plan.data
-        if data.preprocessing_num_workers:
-            os.environ["RAYON_NUM_THREADS"] = str(data.preprocessing_num_workers)
-        work = self.parts, self.held_parts, tokenizer, plan.preparation, data.cache_dir
-        folder = [prepare(*work, data.overwrite_cache).folder if plan.speaks else Path()]
-        if plan.checked.world_size > 1:
-            broadcast_object_list(folder)
-        return Corpus(folder[0]) if folder[0].exists() else prepare(*work)
-
-    def trainer(self) -> PCGMLMTrainer:
-        plan, args = self.plan, training_arguments(self.schedule.arguments)
-        set_seed(args.seed)
-        model = make_model(plan.model, plan.objective, self.config, plan.hub, self.corpus.token_counts)
-        return PCGMLMTrainer(
-            model=model,
-            optimizers=plan.optimizers(model),
-            args=args,
-            data_collator=self.collator,
-            train_dataset=self.rows,
-            eval_dataset=self.held_rows,
-            processing_class=self.tokenizer,
-            token_counts=self.corpus.token_counts,
-            data_fingerprint=self.corpus.summary["fingerprint"],
-        )
-
-    def card(self, trainer: PCGMLMTrainer, metrics: dict[str, Any], warnings: list[str]) -> Card:
-        plan = self.plan
-        recipe = masking_settings(self.collator, plan.checked.seed)
-        recipe = {name: str(value) for name, value in recipe.items() if value is not None and value is not False}
-        recipe = {name: value for name, value in recipe.items() if name not in ("mlm", "special_ids", "mask_token_id")}
-        start = {"start": plan.model.init} if plan.model.init else {}
-        return Card(
-            Path(plan.checked.output_dir).resolve().name,
-            plan.objective.pipeline,
-            trainer.model,
-            plan.model.model_name_or_path,
-            plan.data.dataset_name,
-            data_sources(self.parts, self.held_parts, self.held_rows is not None)
-            | corpus_facts(self.corpus.summary, plan.length),
-            {
-                "Masking": {"objective": plan.objective.name, **recipe},
-                "Training": training_section(self.outline | start, trainer),
-            },
-            metrics,
-            repeating_command(plan),
-            warnings,
-        )
+from .pretrain_plan import plan_pretraining
+from .pretraining import Pretraining
+from .runs import repeating_command, run_training, save_run, say
 
 
 def pretrain(**options: Any) -> dict[str, Any]:
     """Run `pcgmlm train`; each flag is a keyword. Returns the data's summary, the metrics and some filled blanks."""
+    return run_pretraining(options, time.monotonic())
+
+
+def run_pretraining(options: dict[str, Any], started: float) -> dict[str, Any]:
     plan = plan_pretraining(options)
-    job = Pretraining(plan)
-    result = {**job.corpus.summary, "plan": job.outline}
+    job, notes = (
+        fit_to_budget(plan, started) if plan.data.budget and not plan.past.recorded else (Pretraining(plan), [])
+    )
+    plan, summary = job.plan, job.corpus.summary
+    result = {**summary, "warnings": summary["warnings"] + notes, "plan": job.outline}
+    if plan.data.budget:
+        result["command"] = repeating_command(plan)
     if plan.data.dry_run:
         return result
-    say(plan, [*corpus_lines(result), *(plan_lines(job.outline) if plan.trains else ())])
+    say(plan, [*corpus_lines(result), *(plan_lines(job.outline, result.get("command")) if plan.trains else ())])
     trainer = job.trainer()
     train_metrics = run_training(plan, job.schedule, trainer) if plan.trains else {}
-    metrics = trainer.evaluate() if job.held_rows is not None and plan.evaluates else {}
+    metrics = job.evaluate(trainer) if job.held_rows is not None and plan.evaluates else {}
     if plan.trains:
         result["learning_warnings"] = learning_warnings(metrics, plan.options)
-        save_run(trainer, job.card(trainer, metrics, result["learning_warnings"]), train_metrics)
+        save_run(plan, trainer, job.card(trainer, metrics, result["learning_warnings"]), train_metrics)
         result |= {"output_dir": plan.checked.output_dir, "pipeline": plan.objective.pipeline}
     if plan.data.streaming:
         result["streamed"] = {"documents": job.rows.tally.documents, "skipped": dict(+job.rows.tally.skipped)}

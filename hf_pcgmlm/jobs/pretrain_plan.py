@@ -68,6 +68,9 @@ class PretrainPlan(Plan):
         source = self.model.tokenizer_source
         return open_tokenizer(source, {**self.hub, "use_fast": self.model.use_fast_tokenizer}) if source else None
 
+    def tokenizer_or_stand_in(self) -> Any:
+        return self.named_tokenizer() or _stand_in(self.objective)
+
     def collator(self, tokenizer: Any) -> Any:
         multiple = self.length if self.data.pad_to_max_length else None
         return self.objective.collator(tokenizer, vars(self.masking), pad_to_multiple_of=multiple)
@@ -129,14 +132,17 @@ def _check(plan: PretrainPlan) -> None:
         raise ValueError("give train_file or dataset_name, not both")
     if plan.data.streaming and sampling_strategy(plan.checked) == "group_by_length":
         raise ValueError("a stream cannot be grouped by length")
+    if plan.data.budget and not plan.trains:
+        raise ValueError("a budget is for training; drop it, or do_train false")
     if not plan.data.dry_run:
-        if plan.data.streaming and plan.checked.max_steps < 0:
+        if plan.data.streaming and plan.checked.max_steps < 0 and not plan.data.budget:
             raise ValueError("a stream has no known length; say how long to train with --max_steps")
         refuse_unsupported(plan.checked, plan.objective)
-    tokenizer = plan.named_tokenizer() or _stand_in(plan.objective)
+    tokenizer = plan.tokenizer_or_stand_in()
+    source = f"the config.json of {plan.model.config_source}" if plan.model.config_source else "the config"
+    check_size(plan.config(tokenizer), plan.objective.model_class, source)
     with warnings.catch_warnings(action="ignore"):
         plan.collator(tokenizer)
-    check_size(plan.config(tokenizer), plan.objective.model_class, "the config")
 
 
 def plan_pretraining(given: Mapping[str, Any]) -> PretrainPlan:

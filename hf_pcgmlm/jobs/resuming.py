@@ -19,6 +19,7 @@ _PATHS = ("train_file", "validation_file", "dataset_name", "model_name_or_path",
 # A checkpoint restores these, so another value would be ignored. The trainer checks the masks and the rows.
 _RESTORED = {
     *("learning_rate", "weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon", "optim", "optim_args"),
+    "budget",
     *field_names(ModelSettings),
 } - {*_PATHS, *SECRETS, "use_fast_tokenizer", "model_revision"}
 

@@ -10,9 +10,11 @@ from huggingface_hub import upload_folder
 
 from ..atomic import discard, model_directory
 from ..display import json_text, printable
+from ..model.bert.config import LOADER_FILE
 from ..reports.cards import Card, command_line
 from ..training.progress import shorten_logs
 from ..training.record import list_checkpoints
+from .export import make_stock
 from .plan import Plan
 from .resuming import OF_ONE_CALL, SECRETS
 from .schedule import Schedule
@@ -49,7 +51,8 @@ def training_section(figures: dict[str, Any], trainer: Any) -> dict[str, Any]:
 
 
 def repeating_command(plan: Plan, *words: str) -> str:
-    flags = {name: value for name, value in plan.past.flags.items() if name not in (*SECRETS, *OF_ONE_CALL)}
+    unsaid = (*SECRETS, *OF_ONE_CALL, "dry_run", "budget")  # a budget has become the other flags
+    flags = {name: value for name, value in plan.past.flags.items() if name not in unsaid}
     return command_line([plan.past.command, *words], flags, plan.checked.world_size)
 
 
@@ -65,18 +68,22 @@ def run_training(plan: Plan, timetable: Schedule, trainer: Any) -> dict[str, flo
     return {**metrics, "train_tokens_per_second": round(trainer.tokens_read() / max(metrics["train_runtime"], 1e-9), 1)}
 
 
-def save_run(trainer: Any, card: Card, train_metrics: dict[str, float]) -> None:
+def save_run(plan: Plan, trainer: Any, card: Card, train_metrics: dict[str, float]) -> None:
     """The model, its tokenizer, its results and its card, all at once. Every rank calls this."""
     args = trainer.args
     if args.should_save:
         with model_directory(args.output_dir) as staged:
             trainer.save_without_pushing(str(staged))
             (staged / "training_args.bin").unlink(missing_ok=True)  # a pickle; the card has the command
+            if plan.run.save_as == "stock":
+                make_stock(staged)
             (staged / "eval_results.json").write_text(json_text(card.metrics))
             (staged / "train_results.json").write_text(json_text(train_metrics))
             (staged / "trainer_state.json").write_text(json_text(dataclasses.asdict(trainer.state)))
             card.write(staged, trainer.state.log_history)
         Path(args.output_dir, "training_args.bin").unlink(missing_ok=True)  # a push during training leaves one
+        if plan.run.save_as == "stock":
+            Path(args.output_dir, LOADER_FILE).unlink(missing_ok=True)  # of a push, or of the model that was replaced
         if args.push_to_hub:
             where = {"repo_id": trainer.hub_model_id, "revision": args.hub_revision, "token": args.hub_token}
             upload_folder(folder_path=args.output_dir, ignore_patterns=["checkpoint-*", ".*"], **where)

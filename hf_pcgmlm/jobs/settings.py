@@ -4,6 +4,7 @@
 """
 
 import difflib
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, fields, replace
 from typing import Any
@@ -27,6 +28,13 @@ def check_at_least(settings: Any, **lowest: int) -> None:
             raise ValueError(f"{name} must be at least {limit}, got {value}")
 
 
+def seconds_in(budget: str) -> float:
+    if not re.fullmatch(r"(\d+(\.\d+)?[smhd])+", str(budget)) or not re.search("[1-9]", budget):
+        raise ValueError(f"budget must be a time with its unit, such as 90s, 10m or 1h30m; got {budget!r}")
+    units = {"s": 1, "m": 60, "h": 3600, "d": 86400}
+    return sum(float(amount) * units[unit] for amount, unit in re.findall(r"([\d.]+)(.)", budget))
+
+
 @dataclass(frozen=True)
 class RowSettings:
     max_seq_length: int | None = option(None, "Tokens in a row, framing included. By default 128, or the model's.")
@@ -42,9 +50,11 @@ class RunSettings:
     validation_file: list[str] | None = option(None, "Held-out data. By default some of the training data is held out.")
     validation_split_percentage: float = option(5.0, "How much to hold out where there is no validation data.")
     overwrite_output_dir: bool = option(False, "Replace the model and the checkpoints in output_dir.")
+    save_as: str = option("pcg", "stock saves a BERT so that it opens without this package; pcg, in our class.")
     decay_share: float | None = option(None, "Hold the learning rate, and let it fall over this last share of the run.")
 
     def __post_init__(self) -> None:
+        check_choice("save_as", self.save_as, ("pcg", "stock"))
         if not 0 <= self.validation_split_percentage <= 50:
             raise ValueError(f"validation_split_percentage must be 0 to 50, got {self.validation_split_percentage}")
         if not 0 <= (self.decay_share or 0) <= 1:
@@ -53,6 +63,9 @@ class RunSettings:
 
 @dataclass(frozen=True)
 class DataSettings:
+    budget: str | None = option(
+        None, "Such as 90s, 10m or 8h: choose all that is not given, for the best model in that time."
+    )
     dataset_name: str | None = option(None, "A dataset on the Hub, instead of train_file.")
     dataset_config_name: str | None = option(None, "That dataset's configuration.")
     streaming: bool = option(False, "Read the text while training, for a corpus too large to prepare. Needs max_steps.")
@@ -66,6 +79,8 @@ class DataSettings:
 
     def __post_init__(self) -> None:
         check_at_least(self, max_train_samples=1, max_eval_samples=1, preprocessing_num_workers=1)
+        if self.budget is not None:
+            seconds_in(self.budget)
         if self.dataset_config_name and not self.dataset_name:
             raise ValueError("dataset_config_name needs dataset_name")
         if self.streaming and self.max_train_samples:

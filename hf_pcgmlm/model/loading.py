@@ -178,6 +178,14 @@ def open_model(
     return model
 
 
+def saved_class(config: Any) -> Any:
+    """The class of transformers that wrote a checkpoint."""
+    name = (config.architectures or ["AutoModel"])[0]
+    if not hasattr(transformers, name):
+        raise ValueError(f"config.json names the class {name}, which transformers does not have")
+    return getattr(transformers, name)
+
+
 def has_tokenizer(source: Source) -> bool:
     return not Path(source).is_dir() or any(any(Path(source).glob(pattern)) for pattern in _TOKENIZER_FILES)
 

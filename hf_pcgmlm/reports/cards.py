@@ -17,7 +17,8 @@ from .. import __version__
 from ..data.reading.documents import names_of
 from ..data.reading.sources import Part
 from ..display import code_block, markdown_text, number, printable
-from ..model.architectures import architecture_of
+from ..model.architectures import architecture_named
+from ..model.loading import read_json
 from .curve import loss_curve
 
 CURVE = "loss.svg"
@@ -94,11 +95,12 @@ class Card:
         ).to_yaml()
 
     def write(self, folder: Path, history: Sequence[dict[str, Any]]) -> None:
-        kind, auto = self.model.config.model_type, _AUTO_CLASSES[self.task]
-        ours = architecture_of(self.model.config)
+        kind, auto = read_json(folder / "config.json")["model_type"], _AUTO_CLASSES[self.task]
+        ours = architecture_named(kind)
         origin = f"from {markdown_text(self.base_model)}" if self.base_model else "from scratch"
+        registers = ours.import_line if ours and kind != ours.stock_type else ""
         usage = (
-            f"{ours.import_line if ours else ''}from transformers import {auto}, AutoTokenizer\n\n"
+            f"{registers}from transformers import {auto}, AutoTokenizer\n\n"
             f'tokenizer = AutoTokenizer.from_pretrained("path/to/this/folder")\n'
             f'model = {auto}.from_pretrained("path/to/this/folder")'
         )

@@ -42,7 +42,7 @@ def labelled_facts(summary: Mapping[str, Any]) -> dict[str, Any]:
     return {name.replace("_", " "): value for name, value in facts.items() if name != "warnings"}
 
 
-def plan_lines(outline: Mapping[str, Any]) -> list[str]:
+def plan_lines(outline: Mapping[str, Any], command: str | None = None) -> list[str]:
     steps = outline["steps"] and f"{outline['steps']:,}, over about {outline['tokens_to_read']:,} tokens"
     facts = {
         "device": f"{outline['device']}, in {outline['precision']}",
@@ -50,6 +50,7 @@ def plan_lines(outline: Mapping[str, Any]) -> list[str]:
         "batch": f"{outline['rows_a_step']:,} rows a step",
         "steps": steps or "not known for a stream; give --max_steps",
         "optimizer": f"{outline['optimizer']} at {outline['learning_rate']:.3g}",
+        **({"the same run": command} if command else {}),
     }
     return fact_lines(facts)
 

@@ -220,7 +220,7 @@ EFFECTS = [
 def test_the_flags_take_effect_the_loss_falls_and_eval_opens_the_result(
     cli, quick, corpus, seen, flags, kind, took_effect
 ):
-    trained = cli.json(*quick, *flags.split(), "--eval_on_start")
+    trained = cli.json(*quick, *flags.split(), "--eval_on_start", "--learning_rate", 3e-4)
     assert seen.config.model_type == kind and took_effect(seen)
     assert trained["eval_loss"] < seen.trainer.state.log_history[0]["eval_loss"]
     assert math.isfinite(cli.json("eval", "ckpt", corpus)["eval_loss"])

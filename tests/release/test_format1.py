@@ -90,7 +90,7 @@ def test_every_released_flag_is_still_accepted(command, flags):
     def parse(*words):
         parser = Parser()
         importlib.import_module(f"hf_pcgmlm.cli.{command}").configure(parser)
-        return parser.options(words)
+        return {name: value for name, value in parser.options(words).items() if name != "started"}
 
     positionals = ["x"] * (2 if command not in ("train", "finetune") else command == "finetune")
     bare = parse(*positionals)

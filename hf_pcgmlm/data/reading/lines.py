@@ -86,7 +86,7 @@ def read_pieces(path: Path, encoding: str | None, limit: int = _PIECE) -> Iterat
                     if bad := _UNDECODED.search(piece):
                         raise ValueError(
                             f"{path}, line {number}: the byte 0x{ord(bad[0]) - 0xDC00:02X} is not valid {encoding}; "
-                            "name the file's encoding with --encoding, such as cp1252 for Western Windows"
+                            "unless it is a binary file, give its --encoding, such as cp1252 for Western Windows"
                         )
                     piece = piece.removeprefix("\ufeff")  # files joined end to end keep their marks
                 yield number, piece

@@ -17,6 +17,7 @@ AUTO_CLASSES = {
     "AutoModelForTokenClassification": "PCGBertForTokenClassification",
 }
 _LOADER = "modeling_pcg_bert"
+LOADER_FILE = f"{_LOADER}.py"
 _SIZES = (
     "vocab_size",
     "hidden_size",
@@ -99,7 +100,7 @@ class PCGBertConfig(PreTrainedConfig):
         self.auto_map = {auto: f"{_LOADER}.{ours}" for auto, ours in AUTO_CLASSES.items()}
         names = "".join(f"    {name},\n" for name in AUTO_CLASSES.values())
         Path(save_directory).mkdir(parents=True, exist_ok=True)
-        Path(save_directory, f"{_LOADER}.py").write_text(
+        Path(save_directory, LOADER_FILE).write_text(
             f'"""Needs the hf-pcgmlm package."""\n\nfrom hf_pcgmlm import (  # noqa: F401\n{names})\n'
         )
         super().save_pretrained(save_directory, *args, **kwargs)

@@ -61,6 +61,7 @@ def start_bert(model: Any, token_counts: Any) -> None:
     angles = torch.arange(len(positions))[:, None] * frequencies
     amplitude = _AMPLITUDE * _WORD_DEVIATION * config.initializer_range
     positions.zero_()[:, :channels] = amplitude * torch.cat([angles.cos(), angles.sin()], 1)
+    positions[0] = 0  # so that [CLS], which a classifier reads, attends to the whole row
     for layers, heads in stacks:
         _aim(layers, heads, frequencies)
 

@@ -1,0 +1,82 @@
+"""How fast this machine trains. Every rank calls these, and gets the first rank's answer."""
+
+import gc
+import tempfile
+import time
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from accelerate.utils import broadcast_object_list
+from transformers import PrinterCallback, TrainerCallback
+
+from .models import make_model
+from .pretrain_plan import PretrainPlan
+from .pretraining import Pretraining
+
+_PROBE_ROWS, _WARM_UP, _FEWEST_STEPS, _EVAL_ROWS = 16, 2, 3, 64
+
+
+def agreed(value: Any) -> Any:
+    return broadcast_object_list([value])[0]
+
+
+def _now(device: torch.device) -> float:
+    if device.type != "cpu":
+        torch.accelerator.synchronize()
+    return time.monotonic()
+
+
+def rough_speed(plan: PretrainPlan) -> float:
+    """Tokens a second over all ranks, from a few passes on made-up rows. It needs no text."""
+    args, tokenizer = plan.checked, plan.tokenizer_or_stand_in()
+    config = plan.config(tokenizer)
+    config.vocab_size = plan.model.vocab_size or config.vocab_size
+    model = make_model(plan.model, plan.objective, config, plan.hub, None).to(args.device).train()
+    rows = min(args.train_batch_size, _PROBE_ROWS if args.device.type == "cpu" else args.train_batch_size)
+    ids = torch.tensor([i for i in range(len(tokenizer)) if i not in tokenizer.all_special_ids][:1])
+    collator = plan.objective.collator(tokenizer, {**vars(plan.masking), "final_mlm_probability": None}, seed=0)
+    batch = collator([{"input_ids": ids.expand(plan.length)}] * rows).to(args.device)
+    marks = []
+    with torch.autocast(args.device.type, torch.bfloat16, enabled=args.bf16 or args.fp16):
+        for _ in range(_WARM_UP + 2):
+            model(**batch).loss.backward()
+            marks.append(_now(args.device))
+    return agreed(2 * rows * plan.length * args.world_size / (marks[-1] - marks[-3]))
+
+
+@dataclass(frozen=True)
+class Pace:
+    step: float  # seconds
+    held_row: float  # seconds to evaluate one
+
+
+class _Stopwatch(TrainerCallback):
+    def __init__(self, seconds: float) -> None:
+        self.seconds, self.marks = seconds, list[float]()
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self.marks.append(_now(args.device))
+        timed = self.marks[_WARM_UP:]
+        control.should_training_stop |= agreed(len(timed) > _FEWEST_STEPS and timed[-1] - timed[0] >= self.seconds)
+
+
+def pace(job: Pretraining, seconds: float) -> Pace:
+    """Of the job's own trainer, over about that many seconds. What it learns meanwhile is thrown away."""
+    silent = {"logging_strategy": "no", "eval_strategy": "no", "save_strategy": "no", "report_to": "none"}
+    silent |= dict.fromkeys(("push_to_hub", "eval_on_start", "load_best_model_at_end"), False)  # type: ignore[arg-type]
+    with tempfile.TemporaryDirectory() as folder:
+        trainer, watch = (
+            job.trainer(**silent, max_steps=10**9, disable_tqdm=True, output_dir=folder),
+            _Stopwatch(seconds),
+        )
+        trainer.remove_callback(PrinterCallback)
+        trainer.add_callback(watch)
+        trainer.train()
+        timed, held_row = watch.marks[_WARM_UP:], 0.0
+        if job.held_rows is not None:
+            some = job.held_rows.select(range(min(len(job.held_rows), _EVAL_ROWS * trainer.args.world_size)))
+            held_row = trainer.evaluate(some)["eval_runtime"] / len(some)
+    del trainer
+    gc.collect()  # of the model, before the real one is built
+    return agreed(Pace((timed[-1] - timed[0]) / (len(timed) - 1), held_row))
