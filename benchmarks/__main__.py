@@ -1,4 +1,4 @@
-"""python -m benchmarks [NAME ...] prints the tables of docs/performance.md and docs/downstream.md."""
+"""python -m benchmarks [NAME ...] prints the tables of the docs."""
 
 import argparse
 import importlib
@@ -21,6 +21,8 @@ NAMES = (
     "objectives",
     "start",
 )
+NAMES += ("quality", "budgets", "race", "ladder")
+GROUPS = {"quality": ("budgets", "race")}
 
 
 def main() -> None:
@@ -29,6 +31,9 @@ def main() -> None:
     parser.add_argument("--data", type=Path, default=Path("../shared/data"), help="the folder with the corpora")
     parser.add_argument("--sizes", nargs="+", default=["tiny", "mini", "base"], choices=["tiny", "mini", "base"])
     parser.add_argument("--no_alternatives", action="store_true", help="in `step`, time only ours and stock")
+    parser.add_argument("--minutes", nargs="+", type=float, default=[1, 3, 10, 30], help="in `budgets` and `ladder`")
+    parser.add_argument("--limit", type=float, default=30, help="in `race`, the minutes after which a run is stopped")
+    parser.add_argument("--rungs", type=int, default=3, help="in `ladder`, how many to try")
     options = parser.parse_args()
     if unknown := set(options.names) - set(NAMES):
         parser.error(f"unknown benchmark {min(unknown)}")
@@ -37,7 +42,7 @@ def main() -> None:
     torch.set_num_threads(2)
     transformers.logging.set_verbosity_error()
     out = sys.stdout
-    for name in options.names or NAMES[:2]:
+    for name in [name for asked in options.names or NAMES[:2] for name in GROUPS.get(asked, [asked])]:
         print(f"\n## {name}\n", flush=True)
         with redirect_stdout(sys.stderr):
             for number, cells in enumerate(importlib.import_module(f".{name}", __package__).run(options)):

@@ -1,7 +1,10 @@
 """The models, rows and timing that the benchmarks share. Each benchmark yields a table's header, then its rows."""
 
+import json
 import multiprocessing
 import random
+import subprocess
+import sys
 import tempfile
 import threading
 import time
@@ -31,6 +34,14 @@ TASKS = {  # the files, the epochs and the learning rate
 
 def wikipedia(data: Path) -> dict[str, Any]:
     return {"train_file": data / "wikipedia-train.jsonl.gz", "validation_file": data / "wikipedia-test.jsonl.gz"}
+
+
+def budgeted_run(data: Path, minutes: float, folder: str, **more: Any) -> tuple[dict[str, Any], float]:
+    """The command as a user runs it, with nothing cached. Returns its result, and the seconds until it exited."""
+    flags = {**wikipedia(data), "budget": f"{minutes:g}m", "output_dir": f"{folder}/model", "cache_dir": folder, **more}
+    command = [sys.executable, "-m", "hf_pcgmlm", "train", "--json", *(f"--{k}={v}" for k, v in flags.items())]
+    start = time.perf_counter()
+    return json.loads(subprocess.check_output(command)), time.perf_counter() - start
 
 
 def fine_tuned(data: Path, model: str, task: str) -> list[float]:

@@ -1,0 +1,41 @@
+"""What `--budget` gives on the Wikipedia sample, beside Google's BERT of the same width."""
+
+import json
+import tempfile
+from argparse import Namespace
+from pathlib import Path
+
+import numpy as np
+
+from hf_pcgmlm import pseudo_log_likelihood
+from hf_pcgmlm.jobs.models import open_pretrained
+
+from .common import TASKS, Table, budgeted_run, fine_tuned, spread
+
+GOOGLE = "google/bert_uncased_L-2_H-128_A-2"
+SCORED_FROM = 10  # minutes
+
+
+def downstream(data: Path, model: str) -> list[str]:
+    pairs = [json.loads(line) for line in (data / "blimp-sample.jsonl").read_bytes().splitlines()]
+    good, bad = (
+        np.array(pseudo_log_likelihood(*open_pretrained(model), [pair[side] for pair in pairs], True, batch_size=256))
+        for side in ("sentence_good", "sentence_bad")
+    )
+    return [f"{100 * (good > bad).mean():.1f}", *(spread(fine_tuned(data, model, task)) for task in TASKS)]
+
+
+def run(options: Namespace) -> Table:
+    yield ["model", "took", "parameters", "tokens", "nats below unigram", "bits a character", "BLiMP", *TASKS]
+    for minutes in options.minutes:
+        with tempfile.TemporaryDirectory() as folder:
+            result, seconds = budgeted_run(options.data, minutes, folder)
+            yield [
+                f"`--budget {minutes:g}m`",
+                f"{seconds:,.0f} s",
+                *(f"{result['plan'][name] / 1e6:.1f}M" for name in ("parameters", "tokens_to_read")),
+                f"{result['eval_unigram_loss'] - result['eval_blank_loss']:.2f}",
+                f"{result['eval_bits_per_character']:.3f}",
+                *(downstream(options.data, result["output_dir"]) if minutes >= SCORED_FROM else [""] * 3),
+            ]
+    yield [GOOGLE, *[""] * 5, *downstream(options.data, GOOGLE)]

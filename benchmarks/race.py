@@ -1,0 +1,113 @@
+"""How long each model needs to reach the held-out loss of `--budget 1m`, on that run's tokenizer and rows.
+
+Stock's BERT and ModernBERT run under a plain `Trainer` with stock's collator, in our presets' shapes, each at the best
+of three rates after a tenth of the limit. The clock stops during evaluation. Draws docs/race.svg.
+"""
+
+import tempfile
+import time
+from argparse import Namespace
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from matplotlib.figure import Figure
+from transformers import DataCollatorForLanguageModeling, Trainer, TrainerCallback, TrainingArguments
+
+from hf_pcgmlm import PCGMLMCollator
+from hf_pcgmlm.jobs.pretrain_plan import plan_pretraining
+from hf_pcgmlm.jobs.pretraining import Pretraining
+from hf_pcgmlm.model.bert.checkpoint import stock_config
+from hf_pcgmlm.objectives.mlm import OBJECTIVE
+
+from .common import QUIET, Table, budgeted_run, wikipedia
+
+RATES = (5e-4, 1.5e-3, 4e-3)
+SCHEDULE = {"max_steps": 10**8, "lr_scheduler_type": "constant_with_warmup", "warmup_steps": 100}
+COLOURS = ("#d55e00", "#e69f00", "#0072b2")
+
+
+def blank_loss(model: Any, batches: list[Any], mask_id: int) -> float:
+    sums, training = OBJECTIVE.sums(model.config), model.training
+    for batch in batches:
+        OBJECTIVE.score(model.eval(), batch, mask_id, sums)
+    model.train(training)
+    return sums.report()["blank_loss"]
+
+
+class Curve(TrainerCallback):
+    """Scores the model whenever its time has grown by a tenth, and ends the run at the target or the limit."""
+
+    def __init__(self, judge: Any, target: float, limit: float) -> None:
+        self.judge, self.target, self.limit = judge, target, limit
+        self.seconds: list[float] = []
+        self.losses: list[float] = []
+
+    def on_train_begin(self, *_: Any, **kwargs: Any) -> None:
+        self.spent, self.resumed = 0.0, time.perf_counter()
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        now = self.spent + time.perf_counter() - self.resumed
+        if now >= min(self.limit, 1.1 * self.spent + 5):
+            self.seconds.append(now)
+            self.losses.append(self.judge(kwargs["model"]))
+            self.spent, self.resumed = now, time.perf_counter()
+            control.should_training_stop = now >= self.limit or self.losses[-1] <= self.target
+
+
+def stock_run(job: Pretraining, rate: float, curve: Curve, folder: str) -> Curve:
+    torch.manual_seed(0)
+    config = stock_config(job.config) if job.config.model_type == "pcg-bert" else job.config
+    config.sparse_prediction = True  # ModernBERT's own shortcut
+    settings = {"learning_rate": rate, "adam_beta2": 0.98, "weight_decay": 0.01, "per_device_train_batch_size": 32}
+    args = TrainingArguments(folder, **SCHEDULE, **settings, save_strategy="no", use_cpu=True, disable_tqdm=True)
+    model, rows = transformers.AutoModelForMaskedLM.from_config(config), job.rows.select_columns("input_ids")
+    Trainer(model, args, DataCollatorForLanguageModeling(job.tokenizer), rows, callbacks=[curve]).train()
+    return curve
+
+
+def draw(curves: dict[str, Curve], seconds: float, target: float) -> None:
+    figure = Figure(figsize=(7, 3.4), layout="constrained")
+    axes = figure.subplots()
+    for (name, curve), colour in zip(curves.items(), COLOURS, strict=True):
+        axes.plot([second / 60 for second in curve.seconds], curve.losses, color=colour, label=name)
+    axes.plot(seconds / 60, target, "o", color="#009e73", label="--budget 1m, preparation included")
+    axes.axhline(target, color="grey", linestyle=":")
+    axes.set(xlabel="minutes on two CPU cores", ylabel="held-out loss on blanks, nats")
+    axes.legend(frameon=False)
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.savefig(Path(__file__).parents[1] / "docs" / "race.svg", metadata={"Date": None})
+
+
+def run(options: Namespace) -> Table:
+    limit, curves = 60 * options.limit, {}
+    with tempfile.TemporaryDirectory() as folder:
+        result, seconds = budgeted_run(options.data, 1, folder)
+        same = {**wikipedia(options.data), **QUIET, **SCHEDULE, "tokenizer_name": result["output_dir"]}
+        jobs = {
+            kind: Pretraining(plan_pretraining({**same, "model_type": kind, "output_dir": f"{folder}/{kind}"}))
+            for kind in ("bert", "modernbert")
+        }
+        tok, held = jobs["bert"].tokenizer, jobs["bert"].held_rows["input_ids"][::4]
+        collator = PCGMLMCollator(tok, seed=0)
+        batches = [dict(collator(held[at : at + 32])) for at in range(0, len(held), 32)]
+
+        def judge(model: Any) -> float:
+            return blank_loss(model, batches, tok.mask_token_id)
+
+        target = judge(transformers.AutoModelForMaskedLM.from_pretrained(result["output_dir"]))
+        rates = {}
+        for name, job in zip(("stock BERT", "stock ModernBERT"), jobs.values(), strict=True):
+            trials = {rate: stock_run(job, rate, Curve(judge, target, limit / 10), folder) for rate in RATES}
+            rates[name] = min(trials, key=lambda rate: trials[rate].losses[-1])
+            curves[name] = stock_run(job, rates[name], Curve(judge, target, limit), folder)
+        trainer = jobs["bert"].trainer()
+        curves["our BERT"], rates["our BERT"] = Curve(judge, target, limit), trainer.args.learning_rate
+        trainer.add_callback(curves["our BERT"])
+        trainer.train()
+    draw(curves, seconds, target)
+    yield ["model", "rate", "last loss", f"time to {target:.2f} nats, over that of `--budget 1m`"]
+    for name, curve in curves.items():
+        bound = "" if curve.losses[-1] <= target else "more than "
+        yield [name, f"{rates[name]:g}", f"{curve.losses[-1]:.2f}", f"{bound}{curve.seconds[-1] / seconds:.1f} times"]
