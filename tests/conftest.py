@@ -10,6 +10,7 @@ for _name in ("HF_DATASETS_CACHE", "HF_MODULES_CACHE", "HF_METRICS_CACHE"):
 os.environ["OMP_NUM_THREADS"] = "1"  # here and in every child: another thread count rounds differently
 
 import pytest  # noqa: E402
+import torch  # noqa: E402
 from helpers import make_tokenizer, scramble, small_model  # noqa: E402
 from hypothesis import settings  # noqa: E402
 
@@ -46,6 +47,13 @@ def corpus(tmp_path):
 @pytest.fixture
 def quick(corpus):
     return ["train", "--train_file", corpus, "--max_steps", 3, "--max_seq_length", 16]
+
+
+@pytest.fixture
+def stock_in_float64(monkeypatch):
+    """Stock rounds its queries, keys and logits to float32 with `.float()`. Without that, it is exact."""
+    single = torch.Tensor.float
+    monkeypatch.setattr(torch.Tensor, "float", lambda x: x if x.dtype == torch.float64 else single(x))
 
 
 class Cli:

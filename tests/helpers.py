@@ -14,6 +14,7 @@ import pytest
 import torch
 import transformers
 
+import hf_pcgmlm
 from hf_pcgmlm import PCGBertConfig, PCGBertForMaskedLM
 
 ROOT = Path(__file__).parents[1]
@@ -79,10 +80,27 @@ def small_model(kind=PCGBertForMaskedLM, **settings):
 
 def twins(name="BertForMaskedLM", dtype=torch.float64, **settings):
     """Ours and stock's, with the same weights."""
-    import hf_pcgmlm
-
     stock = scramble(getattr(transformers, name)(transformers.BertConfig(**{**SMALL, **settings}))).to(dtype)
     ours = small_model(getattr(hf_pcgmlm, "PCG" + name), **settings).to(dtype)
+    ours.load_state_dict(stock.state_dict())
+    return ours, stock
+
+
+MODERN = {"vocab_size": VOCAB, "hidden_size": 32, "num_hidden_layers": 3, "num_attention_heads": 2}
+MODERN |= {"intermediate_size": 24, "local_attention": 8, "pad_token_id": 0}
+MODERN |= {f"{role}_token_id": 2 for role in ("bos", "eos", "cls", "sep")}
+
+
+def modern_config(**settings):
+    return transformers.ModernBertConfig(**{**MODERN, **settings})
+
+
+def modern_twins(name="ModernBertForMaskedLM", **settings):
+    stock = scramble(getattr(transformers, name)(modern_config(**settings))).double()
+    with torch.no_grad():
+        for gain in (p for key, p in stock.named_parameters() if key.endswith("norm.weight")):
+            gain += 1
+    ours = getattr(hf_pcgmlm, f"PCG{name}")(modern_config(**settings)).double()
     ours.load_state_dict(stock.state_dict())
     return ours, stock
 

@@ -21,5 +21,6 @@ def run(options: dict[str, Any]) -> dict[str, Any]:
 
 def lines(result: dict[str, Any]) -> Iterator[str]:
     yield from metric_lines(result)
-    yield f"From {result['documents']:,} documents in {result['rows']:,} rows; skipped {describe(result['skipped'])}"
+    rows = f"{result['rows']:,} rows of {result['row_length']:,} tokens"
+    yield f"From {result['documents']:,} documents in {rows}; skipped {describe(result['skipped'])}"
     yield from (f"warning: {warning}" for warning in result["warnings"])

@@ -15,6 +15,7 @@ from ..masking.functions import mlm_mask
 from ..masking.recipe import IGNORE, Recipe, check_share
 from ..pcg32 import Generator
 from .collator_base import SeededCollator
+from .flattening import flatten, split_texts
 from .padding import Padded, pad_examples
 from .seeding import EVAL_EPOCH
 from .vocabulary import Vocabulary
@@ -35,6 +36,8 @@ class PCGMLMCollator(SeededCollator, DataCollatorForLanguageModeling):
         static: give a row the same mask in every epoch.
         final_mlm_probability: move the rate linearly from `mlm_probability` to this one over training.
         eval_mlm_probability: the rate in `PCGMLMTrainer`'s evaluations, where it is not `mlm_probability`.
+        padding_free: lay the texts end to end in one row, with `position_ids` that keep them apart. An example that
+            holds several lists their lengths as `seq_lengths`.
     """
 
     recorded = (
@@ -51,6 +54,7 @@ class PCGMLMCollator(SeededCollator, DataCollatorForLanguageModeling):
         "static",
         "final_mlm_probability",
         "eval_mlm_probability",
+        "padding_free",
     )
     _: KW_ONLY
     random_from: str = "all"
@@ -60,11 +64,14 @@ class PCGMLMCollator(SeededCollator, DataCollatorForLanguageModeling):
     static: bool = False
     final_mlm_probability: float | None = None
     eval_mlm_probability: float | None = None
+    padding_free: bool = False
 
     def __post_init__(self) -> None:
         # The stock method is not called: it would turn 80/10/10 into 100/0/0 for whole words.
         if self.random_from not in ("all", "regular"):
             raise ValueError(f"random_from must be 'all' or 'regular', got {self.random_from!r}")
+        if self.padding_free and (self.pad_to_multiple_of or not self.mlm):
+            raise ValueError("padding_free needs mlm=True, and no pad_to_multiple_of")
         self._start()
         if not self.mlm:
             options = [
@@ -130,10 +137,12 @@ class PCGMLMCollator(SeededCollator, DataCollatorForLanguageModeling):
 
     def _collate(self, examples: Sequence[Any]) -> dict[str, np.ndarray]:
         vocabulary = self._vocabulary()
+        examples = split_texts(examples) if self.padding_free else examples
         batch = pad_examples(examples, vocabulary, self.pad_to_multiple_of, self.whole_word_mask or self.span_mask)
         if self.mlm:
             shown, labels = self._mask(batch, vocabulary)
-            return {**batch.columns, "input_ids": shown, "labels": labels}
+            columns = {**batch.columns, "input_ids": shown, "labels": labels}
+            return flatten(columns, batch) if self.padding_free else columns
         ids = batch.columns["input_ids"]
         return {**batch.columns, "labels": np.where(batch.allowed & (ids != vocabulary.pad_id), ids, IGNORE)}
 

@@ -18,8 +18,9 @@ from tqdm.auto import tqdm
 from transformers import AutoTokenizer
 
 from ..atomic import publish
+from .flattening import LENGTHS
 from .holdout import Survey, choose
-from .packing import Packer, TextEncoder, passages
+from .packing import PASSAGE_CHARS, Packer, TextEncoder, passages
 from .reading.documents import Document, Tally, names_of, read_documents
 from .reading.options import ReadOptions
 from .reading.sources import Part
@@ -43,9 +44,14 @@ class Preparation:
     vocab_size: int = 0  # of the tokenizer to train where none is given
     lower_case: bool = True
     sentinels: int = 0
+    fit_documents: bool = False
+
+    def packer(self, tokenizer: Any) -> Packer:
+        return Packer(tokenizer, self.length, self.line_by_line, self.fit_documents)
 
     def passages(self, parts: Sequence[Part], tally: Tally | None = None) -> Iterator[Document]:
-        return passages(read_documents(parts, self.read.text_column, tally or Tally()))
+        most = max(PASSAGE_CHARS, 32 * self.length * self.fit_documents)  # so that no document that fits a row is cut
+        return passages(read_documents(parts, self.read.text_column, tally or Tally()), most)
 
     def surveyed(self, parts: Sequence[Part], tally: Tally | None = None) -> Iterator[Document]:
         """The passages that are prepared ahead: all, or the head of a stream."""
@@ -76,10 +82,15 @@ class Corpus:
 def write_rows(packer: Packer, documents: Iterable[Document], path: Path, fingerprint: Any) -> int:
     """Pack documents into an Arrow file. The rows and their keys are those of `numbered_rows`."""
     count, ids, lengths = 0, hashlib.sha256(), hashlib.sha256()
-    with pa.OSFile(str(path), "wb") as file, pa.ipc.new_stream(file, _SCHEMA) as writer:
+    schema = _SCHEMA.append(pa.field(LENGTHS, pa.list_(pa.int32()))) if packer.fit else _SCHEMA
+    with pa.OSFile(str(path), "wb") as file, pa.ipc.new_stream(file, schema) as writer:
         for rows in packer.pack(documents):
             column = pa.ListArray.from_arrays(rows.offsets.astype(np.int32), rows.ids)
-            writer.write_batch(pa.record_batch([column, np.arange(count, count + len(column))], schema=_SCHEMA))
+            writer.write_batch(
+                pa.record_batch(
+                    [column, np.arange(count, count + len(column)), rows.lengths][: len(schema)], schema=schema
+                )
+            )
             count += len(column)
             ids.update(rows.ids.astype("<i4").tobytes())
             lengths.update(np.diff(rows.offsets).astype("<i4").tobytes())
@@ -151,7 +162,7 @@ def _build(train: Sequence[Part], validation: Sequence[Part], tokenizer: Any, pl
         tokenizer = _train_tokenizer(compress(plan.surveyed(train), ~is_held), total, plan)
         tokenizer.save_pretrained(folder / "tokenizer")
     fingerprint = hashlib.sha256()
-    packer, held_packer = (Packer(tokenizer, plan.length, plan.line_by_line) for _ in range(2))
+    packer, held_packer = plan.packer(tokenizer), plan.packer(tokenizer)
     kept = _progress(compress(plan.surveyed(train), ~is_held), "Tokenizing", total)
     train_rows = write_rows(packer, kept, folder / "train.arrow", fingerprint)
     if not train_rows:
@@ -169,6 +180,7 @@ def _build(train: Sequence[Part], validation: Sequence[Part], tokenizer: Any, pl
         "train_tokens": int(packer.counts.sum()),
         "validation_tokens": int(held_packer.counts.sum()),
         "validation_characters": held_packer.characters,
+        "train_framing": packer.framing,
         "train_rows": train_rows,
         "validation_rows": validation_rows,
         "vocab_size": len(tokenizer),

@@ -9,19 +9,22 @@ from typing import Any
 import numpy as np
 from tokenizers import Tokenizer
 
+from ..bins import best_fit
+from .flattening import LENGTHS
 from .reading.documents import Document
 from .vocabulary import check_ids
 
 PASSAGE_CHARS = 1 << 14
 _BATCH_CHARS = 1 << 19
+_WAITING_TEXTS = 4096  # that are fitted into rows together
 
 
-def passages(documents: Iterable[Document]) -> Iterator[Document]:
+def passages(documents: Iterable[Document], most: int = PASSAGE_CHARS) -> Iterator[Document]:
     """Long texts cut before a blank, which bounds the tokenizer's memory and lets part of a book be held out."""
     for document in documents:
         start = 0
-        while isinstance(document, str) and len(document) - start > PASSAGE_CHARS:
-            end = start + PASSAGE_CHARS
+        while isinstance(document, str) and len(document) - start > most:
+            end = start + most
             cut = next((at for blank in " \n" if (at := document.rfind(blank, start + 1, end)) > 0), end)
             yield document[start:cut]
             start = cut
@@ -84,21 +87,30 @@ class Rows:
 
     ids: np.ndarray  # int32
     offsets: np.ndarray  # one more than there are rows
+    lengths: list[list[int]] | None = None  # of the texts in each, where a row holds several
 
     def __iter__(self) -> Iterator[np.ndarray]:
         return iter(np.split(self.ids, self.offsets[1:-1]))
 
 
 class Packer:
-    """Cuts the stream of tokens into rows of `length`, or each document into rows of its own if `line_by_line`."""
+    """Cuts the stream of tokens into rows of `length`, or each document into rows of its own if `line_by_line`.
 
-    def __init__(self, tokenizer: Any, length: int, line_by_line: bool) -> None:
-        self.encoder, self.line_by_line = TextEncoder(tokenizer), line_by_line
+    With `fit`, those rows of single documents are then fitted together into rows that are nearly full.
+    """
+
+    def __init__(self, tokenizer: Any, length: int, line_by_line: bool, fit: bool = False) -> None:
+        self.encoder, self.line_by_line, self.length, self.fit = (
+            TextEncoder(tokenizer),
+            line_by_line or fit,
+            length,
+            fit,
+        )
         self.room = length - len(self.encoder.prefix) - len(self.encoder.suffix)
         if self.room < 1:
             raise ValueError(f"max_seq_length {length} leaves no room for text between the framing tokens")
         self.counts = np.zeros(len(tokenizer), np.int64)  # of the text's tokens, without the framing
-        self.without_tokens = self.characters = 0
+        self.without_tokens = self.characters = self.framing = 0
 
     def _frame(self, tokens: np.ndarray, sizes: list[int]) -> Rows:
         """Split runs of tokens of these sizes into framed rows."""
@@ -110,6 +122,7 @@ class Packer:
         for place, token in zip(places, prefix + suffix, strict=True):
             ids[place], is_text[place] = token, False
         ids[is_text] = tokens
+        self.framing += len(ids) - len(tokens)
         return Rows(ids, offsets)
 
     def _encoded(self, documents: Iterable[Document]) -> Iterator[tuple[list[Document], list[list[int]]]]:
@@ -123,7 +136,27 @@ class Packer:
                     yield done, future.result()
             yield from ((batch, future.result()) for batch, future in pending)
 
+    def _fitted(self, texts: list[np.ndarray]) -> Rows:
+        rows = best_fit(list(map(len, texts)), self.length)
+        lengths = [[len(texts[i]) for i in row] for row in rows]
+        return Rows(
+            np.concatenate([texts[i] for row in rows for i in row]), np.cumsum([0, *map(sum, lengths)]), lengths
+        )
+
     def pack(self, documents: Iterable[Document]) -> Iterator[Rows]:
+        if not self.fit:
+            yield from self._cut(documents)
+            return
+        waiting: list[np.ndarray] = []
+        for rows in self._cut(documents):
+            waiting += rows
+            if len(waiting) >= _WAITING_TEXTS:
+                yield self._fitted(waiting)
+                waiting = []
+        if waiting:
+            yield self._fitted(waiting)
+
+    def _cut(self, documents: Iterable[Document]) -> Iterator[Rows]:
         tail = np.empty(0, np.int32)
         for batch, encoded in self._encoded(documents):
             sizes = [len(ids) for ids in encoded]
@@ -143,5 +176,9 @@ class Packer:
 
 def numbered_rows(packer: Packer, documents: Iterable[Document]) -> Iterator[dict[str, Any]]:
     """Examples for a collator. A row's number is its `mask_key`, so that equal rows get different masks."""
-    rows = (row.copy() for block in packer.pack(documents) for row in block)
-    return ({"input_ids": row, "mask_key": number} for number, row in enumerate(rows))
+    rows = (
+        {"input_ids": row.copy(), **({LENGTHS: block.lengths[at]} if block.lengths else {})}
+        for block in packer.pack(documents)
+        for at, row in enumerate(block)
+    )
+    return ({**row, "mask_key": number} for number, row in enumerate(rows))

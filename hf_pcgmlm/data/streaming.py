@@ -9,7 +9,7 @@ from torch.utils.data import IterableDataset
 from ..pcg32 import PCG32, hash_ints
 from .corpus import Preparation
 from .holdout import passage_hash
-from .packing import Packer, numbered_rows
+from .packing import numbered_rows
 from .reading.documents import Tally
 from .reading.sources import Part
 
@@ -24,7 +24,7 @@ class StreamedRows(IterableDataset):
     ) -> None:
         """A `seed` of None keeps the rows in order."""
         self.parts, self.plan, self.seed, self.epoch = parts, plan, seed, 0
-        self.packer = Packer(tokenizer, plan.length, plan.line_by_line)
+        self.packer = plan.packer(tokenizer)
         self.held_out = set(held_out.tolist())
         self.tally = Tally()  # of the pass that has come furthest
 

@@ -13,13 +13,14 @@ from ..data.reading.lines import COMPRESSED_ENDINGS
 from ..display import duration
 from ..model.loading import open_config
 from ..training.optimizers import DEFAULT_OPTIMIZER
+from ..training.ranks import first_ranks
 from ..training.trainer import sampling_strategy
 from . import ladder
 from .plan import is_sharded
 from .pretrain_plan import PretrainPlan, plan_pretraining
 from .pretraining import Pretraining, find_parts
 from .settings import seconds_in
-from .timing import agreed, pace, rough_speed
+from .timing import pace, rough_speed
 
 _CHARACTERS_A_SECOND = 2e6  # of preparation, on two cores
 _MOST_DEVICE_ROWS = {"cpu": 32}  # more are accumulated; an accelerator takes twice as many
@@ -51,8 +52,14 @@ def _batch(plan: PretrainPlan, rows: int) -> dict[str, int]:
 
 
 def _for_the_device(plan: PretrainPlan) -> dict[str, Any]:
-    native = plan.checked.device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-    return {"bf16": True} if native and not plan.checked.fp16 else {}
+    args = plan.checked
+    if args.device.type != "cuda":
+        return {}
+    flags: dict[str, Any] = (
+        {"bf16": True} if torch.cuda.is_bf16_supported(including_emulation=False) and not args.fp16 else {}
+    )
+    workers = min(2, (os.cpu_count() or 1) // torch.cuda.device_count() - 1)
+    return flags | ({"dataloader_num_workers": workers} if workers > 0 else {})
 
 
 def _on_rung(base: PretrainPlan, rung: ladder.Rung, characters: float) -> dict[str, Any]:
@@ -122,7 +129,7 @@ def fit_to_budget(base: PretrainPlan, started: float) -> tuple[Pretraining, list
     given, budget, notes = base.past.flags, seconds_in(str(base.data.budget)), []
 
     def left() -> float:
-        return agreed(started + budget - time.monotonic())
+        return first_ranks(started + budget - time.monotonic())
 
     flags, tokens = _before_the_text(base, left())
     job = Pretraining(plan_pretraining({**flags, **given}))

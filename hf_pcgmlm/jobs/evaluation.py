@@ -5,15 +5,15 @@ from typing import Any
 
 from tqdm.auto import tqdm
 
-from ..data.corpus import tokenizer_warnings, unknown_share
-from ..data.packing import Packer, numbered_rows, passages
-from ..data.reading.documents import Tally, read_documents
+from ..data.corpus import Preparation, tokenizer_warnings, unknown_share
+from ..data.packing import numbered_rows
+from ..data.reading.documents import Tally
 from ..data.reading.sources import file_parts
 from ..data.seeding import EVAL_EPOCH
 from ..model.loading import max_positions
 from ..objectives import saved_objective
 from ..paths import Paths, Source
-from .models import ROW_LENGTH, check_length, open_pretrained
+from .models import ROW_LENGTH, check_length, check_packing, open_pretrained
 from .settings import EVAL_SETTINGS, build, check_known
 
 
@@ -28,14 +28,17 @@ def evaluate_mlm(model: Source, files: Paths, **options: Any) -> dict[str, Any]:
     limit, objective = max_positions(network.config), saved_objective(network.config)
     length = rows.max_seq_length or getattr(network.config, ROW_LENGTH, min(limit or 512, 512))
     check_length(network.config, length)
-    collator = objective.collator(tokenizer, vars(masking), seed=settings.seed)
+    check_packing(network.config, rows)
+    collator = objective.collator(tokenizer, vars(masking), rows.fit_documents, seed=settings.seed)
     collator.set_epoch(EVAL_EPOCH)
-    packer, sums = Packer(tokenizer, length, rows.line_by_line), objective.sums(network.config)
-    examples = numbered_rows(packer, passages(read_documents(parts, read.text_column, tally)))
+    cutting = Preparation(read, length, rows.line_by_line, fit_documents=rows.fit_documents)
+    packer, sums, count = cutting.packer(tokenizer), objective.sums(network.config), 0
+    examples = numbered_rows(packer, cutting.passages(parts, tally))
     with tqdm(desc="Evaluating", unit=" rows", delay=1, leave=False, disable=None) as bar:
         while batch := list(islice(examples, settings.batch_size)):
             objective.score(network, dict(collator(batch).to(network.device)), tokenizer.mask_token_id, sums)
             bar.update(len(batch))
+            count += len(batch)
     if not sums["tokens"]:
         raise ValueError("no token was picked, so there is nothing to measure; give more text, or pass --exact_count")
     tally.skipped["without any token"] = packer.without_tokens
@@ -44,7 +47,8 @@ def evaluate_mlm(model: Source, files: Paths, **options: Any) -> dict[str, Any]:
     return {
         **{f"eval_{name}": value for name, value in report.items()},
         "documents": tally.documents,
-        "rows": int(sums["rows"]),
+        "rows": count,
+        "row_length": length,
         "skipped": dict(+tally.skipped),
         "unknown_share": unknown,
         "warnings": tokenizer_warnings(unknown),

@@ -127,7 +127,7 @@ def run_finetuning(source: Source, config: Any, given: dict[str, Any]) -> dict[s
     check_fit(tokenizer, config)
     data = LabelledRows(plan, config, tokenizer)
     summary, timetable = data.summary, schedule(plan, len(data.train), bool(data.held))
-    args, facts = training_arguments(timetable.arguments), labelled_facts(summary)
+    args, facts = training_arguments(plan.past, timetable.arguments), labelled_facts(summary)
     set_seed(args.seed)
     model = _classifier(source, config, data.task, data.names)
     row_tokens = float(np.mean([len(row["input_ids"]) for row in data.train]))

@@ -9,14 +9,14 @@ import torch
 from huggingface_hub.errors import StrictDataclassError
 from transformers import CONFIG_MAPPING
 
-from ..model.architectures import architecture_named, fastest_class, init_neighbours
+from ..model.architectures import architecture_named, architecture_of, fastest_class, init_neighbours
 from ..model.loading import check_fit, max_positions, open_config, open_model, open_tokenizer
 from ..model.speed_up import can_speed_up, speed_up
 from ..objectives import saved_objective
 from ..objectives.base import Objective
 from ..paths import Source
 from ..training.record import refuse_changes
-from .settings import ModelSettings
+from .settings import ModelSettings, RowSettings
 
 ROW_LENGTH = "pcgmlm_row_length"  # the config field that remembers how long the training rows were
 logger = logging.getLogger(__name__)
@@ -117,6 +117,11 @@ def check_objective(config: Any, objective: Objective) -> None:
 def check_length(config: Any, length: int) -> None:
     if (limit := max_positions(config)) and length > limit:
         raise ValueError(f"max_seq_length is {length}, but the model has only {limit} positions")
+
+
+def check_packing(config: Any, rows: RowSettings) -> None:
+    if rows.fit_documents and not architecture_of(config):
+        raise ValueError(f"packing documents needs our BERT or ModernBERT: stock's {config.model_type} may mix them up")
 
 
 def make_model(settings: ModelSettings, objective: Objective, config: Any, hub: dict[str, Any], counts: Any) -> Any:

@@ -27,6 +27,7 @@ _DEFAULTS = {
     "adam_epsilon": 1e-8,
     "weight_decay": 0.01,
     "max_grad_norm": 1.0,
+    "logging_nan_inf_filter": False,
     "per_device_train_batch_size": 8,
     "gradient_accumulation_steps": 1,
 }
@@ -64,13 +65,26 @@ class Plan:
         return muon_for(model, self.checked) if self.options["optim"] == MUON else None, None
 
 
-def training_arguments(options: Mapping[str, Any]) -> TrainingArguments:
+class OneGpuArguments(TrainingArguments):
+    """Without a launcher, Trainer would spread each batch over all GPUs from one process, which is slow."""
+
+    @property
+    def n_gpu(self) -> int:
+        return min(1, super().n_gpu)
+
+
+def idle_gpus() -> int:
+    return 0 if "LOCAL_RANK" in os.environ else max(0, torch.cuda.device_count() - 1)
+
+
+def training_arguments(past: Past, options: Mapping[str, Any]) -> TrainingArguments:
     """With the defaults that follow the machine, and so are in no record."""
     machine: dict[str, Any] = {} if sys.stderr.isatty() else {"disable_tqdm": True}
     if not torch.accelerator.is_available():
         machine["use_cpu"] = True  # without it, launched processes would each train alone
     known = {"optim": DEFAULT_OPTIMIZER} if options["optim"] == MUON else {}
-    return TrainingArguments(**{**machine, **pick(options, TrainingArguments), **known})
+    kind = OneGpuArguments if idle_gpus() and past.command == "train" else TrainingArguments
+    return kind(**{**machine, **pick(options, TrainingArguments), **known})
 
 
 def is_sharded(args: TrainingArguments) -> bool:
@@ -98,7 +112,7 @@ def checked_arguments(past: Past, options: Mapping[str, Any]) -> TrainingArgumen
     build(options, RunSettings)
     if options.get("do_predict"):
         raise ValueError("do_predict does not apply: there is no test set to predict")
-    args = training_arguments(options)
+    args = training_arguments(past, options)
     check_at_least(args, per_device_train_batch_size=1, per_device_eval_batch_size=1, gradient_accumulation_steps=1)
     if args.max_steps == 0 or args.num_train_epochs <= 0:
         raise ValueError("max_steps and num_train_epochs must be above 0; pass --do_train false to train nothing")

@@ -6,6 +6,7 @@ from typing import Any
 from ..reports.summary import corpus_lines, learning_warnings, plan_lines
 from .budget import fit_to_budget
 from .inference import sample_blanks
+from .plan import idle_gpus
 from .pretrain_plan import plan_pretraining
 from .pretraining import Pretraining
 from .runs import repeating_command, run_training, save_run, say
@@ -22,6 +23,10 @@ def run_pretraining(options: dict[str, Any], started: float) -> dict[str, Any]:
         fit_to_budget(plan, started) if plan.data.budget and not plan.past.recorded else (Pretraining(plan), [])
     )
     plan, summary = job.plan, job.corpus.summary
+    if idle_gpus() and plan.checked.device.type == "cuda":
+        notes.append(
+            f"this runs on one of {idle_gpus() + 1} GPUs; to use all, start `accelerate launch -m hf_pcgmlm train`"
+        )
     result = {**summary, "warnings": summary["warnings"] + notes, "plan": job.outline}
     if plan.data.budget:
         result["command"] = repeating_command(plan)

@@ -15,7 +15,7 @@ from ..model.loading import check_size, max_positions, open_config, open_tokeniz
 from ..objectives import objective_named
 from ..objectives.base import Objective
 from ..training.trainer import refuse_unsupported, sampling_strategy
-from .models import make_config
+from .models import check_packing, make_config
 from .plan import Plan, checked_arguments, resolve
 from .resuming import Past, recall
 from .settings import PRETRAIN_SETTINGS, DataSettings, MaskingSettings, ModelSettings, RowSettings, build, check_known
@@ -61,6 +61,7 @@ class PretrainPlan(Plan):
             self.model.vocab_size or 0,
             self.model.do_lower_case is not False,
             self.objective.sentinels,
+            self.rows.fit_documents,
         )
 
     def named_tokenizer(self) -> Any:
@@ -73,7 +74,9 @@ class PretrainPlan(Plan):
 
     def collator(self, tokenizer: Any) -> Any:
         multiple = self.length if self.data.pad_to_max_length else None
-        return self.objective.collator(tokenizer, vars(self.masking), pad_to_multiple_of=multiple)
+        return self.objective.collator(
+            tokenizer, vars(self.masking), self.rows.fit_documents, pad_to_multiple_of=multiple
+        )
 
     def config(self, tokenizer: Any) -> Any:
         return make_config(self.model, self.objective, tokenizer, self.length, self.hub, self.past.checkpoint)
@@ -101,7 +104,13 @@ def _defaults(past: Past, objective: Objective) -> dict[str, Any]:
     model, data = build(past.chosen, ModelSettings), build(past.chosen, DataSettings)
     config = open_config(model.config_source, _hub(model, data)) if model.config_source else None
     length = min(ROW_LENGTH, (config and max_positions(config)) or ROW_LENGTH)
-    defaults = {**_ALWAYS, "objective": objective.name, "dtype": model.dtype, "max_seq_length": length}
+    defaults = {
+        **_ALWAYS,
+        "objective": objective.name,
+        "dtype": model.dtype,
+        "packing": "stream",
+        "max_seq_length": length,
+    }
     if model.model_name_or_path:
         return defaults
 
@@ -140,7 +149,8 @@ def _check(plan: PretrainPlan) -> None:
         refuse_unsupported(plan.checked, plan.objective)
     tokenizer = plan.tokenizer_or_stand_in()
     source = f"the config.json of {plan.model.config_source}" if plan.model.config_source else "the config"
-    check_size(plan.config(tokenizer), plan.objective.model_class, source)
+    check_packing(config := plan.config(tokenizer), plan.rows)
+    check_size(config, plan.objective.model_class, source)
     with warnings.catch_warnings(action="ignore"):
         plan.collator(tokenizer)
 

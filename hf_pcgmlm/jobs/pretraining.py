@@ -2,10 +2,10 @@
 
 import math
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from accelerate.utils import broadcast_object_list
 from transformers import set_seed
 
 from ..data.builtin import BuiltinPart
@@ -16,6 +16,7 @@ from ..data.streaming import StreamedRows
 from ..model.loading import check_fit, check_size, max_positions
 from ..reports.cards import Card, data_sources
 from ..reports.summary import corpus_facts
+from ..training.ranks import first_ranks, host_group
 from ..training.trainer import PCGMLMTrainer, data_seed, sampling_strategy
 from .models import make_model
 from .plan import training_arguments
@@ -24,12 +25,20 @@ from .runs import outline, repeating_command, training_section
 from .schedule import schedule
 
 
+def _first_rank_first(plan: PretrainPlan, work: Callable[[], Any]) -> Any:
+    """The others wait for its result, however long that takes."""
+    host_group()
+    return first_ranks(work() if plan.speaks else None)
+
+
 def find_parts(plan: PretrainPlan) -> tuple[list[Part], list[Part]]:
     run, data = plan.run, plan.data
     if data.dataset_name is not None:
         hub = {"cache_dir": data.cache_dir, "token": plan.model.token}
-        with plan.checked.main_process_first(local=False):  # a download happens once
-            train, validation = hub_parts(data.dataset_name, data.dataset_config_name, data.streaming, **hub)
+        source = data.dataset_name, data.dataset_config_name, data.streaming
+        if plan.checked.world_size > 1:  # a download happens once
+            _first_rank_first(plan, lambda: bool(hub_parts(*source, **hub)))
+        train, validation = hub_parts(*source, **hub)
     elif run.train_file is not None:
         train, validation = file_parts(run.train_file, plan.read), saved_validation_parts(run.train_file)
     else:
@@ -66,7 +75,7 @@ class Pretraining:
         useful = 0 if plan.model.model_name_or_path else plan.objective.useful_steps
         self.schedule = schedule(plan, count, self.held_rows is not None, useful)
         parameters = check_size(self.config, plan.objective.model_class, "the config")
-        row_tokens = summary["train_tokens"] / summary["train_rows"] + self.tokenizer.num_special_tokens_to_add()
+        row_tokens = (summary["train_tokens"] + summary["train_framing"]) / summary["train_rows"]
         self.outline = outline(plan, self.schedule, parameters, count, row_tokens)
         if streams:
             seed = None if sampling_strategy(plan.checked) == "sequential" else data_seed(plan.checked)
@@ -78,13 +87,11 @@ class Pretraining:
         if data.preprocessing_num_workers:
             os.environ["RAYON_NUM_THREADS"] = str(data.preprocessing_num_workers)
         work = self.parts, self.held_parts, tokenizer, plan.preparation, data.cache_dir
-        folder = [prepare(*work, data.overwrite_cache).folder if plan.speaks else Path()]
-        if plan.checked.world_size > 1:
-            broadcast_object_list(folder)
-        return Corpus(folder[0]) if folder[0].exists() else prepare(*work)
+        folder = _first_rank_first(plan, lambda: prepare(*work, data.overwrite_cache).folder)
+        return Corpus(folder) if folder.exists() else prepare(*work)
 
     def trainer(self, **changes: Any) -> PCGMLMTrainer:
-        plan, args = self.plan, training_arguments({**self.schedule.arguments, **changes})
+        plan, args = self.plan, training_arguments(self.plan.past, {**self.schedule.arguments, **changes})
         set_seed(args.seed)
         model = make_model(plan.model, plan.objective, self.config, plan.hub, self.corpus.token_counts)
         return PCGMLMTrainer(

@@ -39,8 +39,16 @@ def seconds_in(budget: str) -> float:
 class RowSettings:
     max_seq_length: int | None = option(None, "Tokens in a row, framing included. By default 128, or the model's.")
     line_by_line: bool = option(False, "Start a new row with each document, instead of packing rows full.")
+    packing: str = option("stream", "stream joins the documents; documents frames each, and lets it read only itself.")
+
+    @property
+    def fit_documents(self) -> bool:
+        return self.packing == "documents"
 
     def __post_init__(self) -> None:
+        check_choice("packing", self.packing, ("stream", "documents"))
+        if self.fit_documents and self.line_by_line:
+            raise ValueError("packing documents fills each row with several; drop it, or line_by_line")
         check_at_least(self, max_seq_length=2)
 
 

@@ -7,18 +7,14 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from accelerate.utils import broadcast_object_list
 from transformers import PrinterCallback, TrainerCallback
 
+from ..training.ranks import first_ranks
 from .models import make_model
 from .pretrain_plan import PretrainPlan
 from .pretraining import Pretraining
 
 _PROBE_ROWS, _WARM_UP, _FEWEST_STEPS, _EVAL_ROWS = 16, 2, 3, 64
-
-
-def agreed(value: Any) -> Any:
-    return broadcast_object_list([value])[0]
 
 
 def _now(device: torch.device) -> float:
@@ -42,7 +38,7 @@ def rough_speed(plan: PretrainPlan) -> float:
         for _ in range(_WARM_UP + 2):
             model(**batch).loss.backward()
             marks.append(_now(args.device))
-    return agreed(2 * rows * plan.length * args.world_size / (marks[-1] - marks[-3]))
+    return first_ranks(2 * rows * plan.length * args.world_size / (marks[-1] - marks[-3]))
 
 
 @dataclass(frozen=True)
@@ -58,7 +54,7 @@ class _Stopwatch(TrainerCallback):
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self.marks.append(_now(args.device))
         timed = self.marks[_WARM_UP:]
-        control.should_training_stop |= agreed(len(timed) > _FEWEST_STEPS and timed[-1] - timed[0] >= self.seconds)
+        control.should_training_stop |= first_ranks(len(timed) > _FEWEST_STEPS and timed[-1] - timed[0] >= self.seconds)
 
 
 def pace(job: Pretraining, seconds: float) -> Pace:
@@ -79,4 +75,4 @@ def pace(job: Pretraining, seconds: float) -> Pace:
             held_row = trainer.evaluate(some)["eval_runtime"] / len(some)
     del trainer
     gc.collect()  # of the model, before the real one is built
-    return agreed(Pace((timed[-1] - timed[0]) / (len(timed) - 1), held_row))
+    return first_ranks(Pace((timed[-1] - timed[0]) / (len(timed) - 1), held_row))

@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .dropout import drop, is_active
+from .kernels import has_kernel, run_kernel
 from .layout import Layout
 
 
@@ -15,20 +16,28 @@ def attend(
     layout: Layout,
     dropout: nn.Module,
     *,
-    pruned: bool = False,
+    prune: bool = False,
     weigh: bool = False,
     window: int | None = None,
 ) -> tuple[Tensor, Tensor | None]:
     """(N, heads, size) each, to the (N, heads * size) contexts; and the attention weights if `weigh`.
 
-    With `pruned`, `query` holds only the layout's wanted tokens. With a `window`, a token reads no further than that.
+    With `prune`, only the wanted tokens' come out, and `query` holds those of `layout.asking`. With a `window`, a
+    token reads no further than that.
     """
-    grid = layout.queries if pruned else layout.keys
-    assert grid is not None
-    visible = layout.readable(window, pruned, query.device)
+    if layout.bounds is not None and not weigh and not is_active(dropout):  # the kernel has no dropout
+        longest = layout.keys.shapes[0][1]
+        window = None if window is None or window >= longest - 1 else window
+        if has_kernel(value.device, value.dtype, int(value.shape[-1]), window is not None):
+            context = run_kernel(query, key, value, layout.bounds, longest, window).flatten(1)
+            return layout.only_wanted(context) if prune else context, None
+    early = prune and layout.queries is not None
+    grid = layout.queries if early and layout.queries else layout.keys
+    visible = layout.readable(window, early, query.device)
     buckets = zip(grid.spread(query), layout.keys.spread(key), layout.keys.spread(value), visible, strict=True)
     results = [_rectangle(*bucket, dropout, weigh) for bucket in buckets]
-    return grid.collect([context for context, _ in results]), results[0][1]
+    context = grid.collect([context for context, _ in results])
+    return layout.only_wanted(context) if prune and not early else context, results[0][1]
 
 
 def _rectangle(

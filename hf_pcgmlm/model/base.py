@@ -1,5 +1,6 @@
 """What all of our Hugging Face classes share, whatever their architecture and head."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -8,7 +9,8 @@ from transformers import PreTrainedModel
 
 from ..pcg32 import PCG32
 from .encoder import Encoded
-from .inputs import Inputs
+from .inputs import Inputs, Request
+from .layout import Layout
 from .names import complete_state_dict
 
 _DECODER_ARGUMENTS = ("encoder_hidden_states", "encoder_attention_mask", "past_key_values", "cache", "head_mask")
@@ -46,21 +48,19 @@ class PackedModel(PreTrainedModel):
     def _encode(
         self,
         inputs: Inputs,
+        request: Request,
         options: dict[str, Any],
-        wanted: Tensor | None = None,
-        labels: Tensor | None = None,
-        *,
-        only: bool = False,
         sparse: bool = False,
+        layout: Layout | None = None,
     ) -> Encoded:
         for name in _DECODER_ARGUMENTS:
             if options.get(name) is not None:
                 raise ValueError(f"{type(self).__name__} is an encoder and does not take {name}")
         states, weights = self._asked("output_hidden_states", options), self._asked("output_attentions", options)
-        sparse = sparse and not (states or weights)  # a loss on those alone would leave the gradient sparse
-        return self.base_model.encode(
-            inputs, wanted, labels, only=only, hidden_states=states, attentions=weights, sparse=sparse
-        )
+        if states or weights:  # a loss on those alone would leave the gradient sparse, and they have no spare tokens
+            return self.base_model.encode(inputs, replace(request, for_loss=False, dense=weights), None, states)
+        layout = layout if layout and layout.shape == inputs.shape else None  # a prompt may have been put in front
+        return self.base_model.encode(inputs, request, layout, False, sparse)
 
     def _output(self, kind: type, encoded: Encoded, options: dict[str, Any], **values: Any) -> Any:
         output = kind(hidden_states=encoded.hidden_states, attentions=encoded.attentions, **values)

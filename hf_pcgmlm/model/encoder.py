@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..pcg32 import PCG32, normals
-from .inputs import Inputs, lay_out
+from .inputs import IGNORE, Inputs, Limits, Request, lay_out
 from .layout import Layout
 from .linear import has_hooks, is_capturing
 
@@ -23,9 +23,10 @@ class Encoded:
     hidden_states: tuple[Tensor, ...] | None = None
     attentions: tuple[Tensor, ...] | None = None
 
-    def select(self, values: Tensor) -> Tensor:
-        """The values of a (B, T) tensor that go with `tokens`."""
-        return self.layout.only_wanted(self.layout.pack(values))
+    def select(self, labels: Tensor) -> Tensor:
+        """The (B, T) labels that go with `tokens`. A spare token gets none."""
+        labels = self.layout.only_wanted(self.layout.pack(labels))
+        return labels if self.layout.counts is None else labels.masked_fill(~self.layout.counts, IGNORE)
 
     def padded(self) -> Tensor:
         """Every packed token back in its place, as (B, T, D)."""
@@ -59,7 +60,7 @@ def run_layers(
     kept, attentions = [hidden] if states else [], []
     prune = False
     for depth, layer in enumerate(layers, 1):
-        prune = depth == len(layers) and layout.queries is not None
+        prune = depth == len(layers) and layout.wanted is not None and not states
         hidden, attention = layer(hidden, layout, prune, weights, *more)
         if last is not None and depth == len(layers):
             hidden = last(hidden)
@@ -75,33 +76,22 @@ def run_layers(
 
 
 class Encoding:
-    """An architecture's encoder. It names its `limits`, and runs its embeddings and layers in `_run`."""
+    """An architecture's encoder. It names its `tables`, and runs its embeddings and layers in `_run`."""
 
     config: Any
-    limits: ClassVar[dict[str, str]]  # for each input that indexes a table, the config field with its size
+    tables: ClassVar[dict[str, str]]  # for each input that indexes a table, the config field with its size
 
     def _run(self, inputs: Inputs, layout: Layout, states: bool, weights: bool, sparse: bool) -> Encoded:
         raise NotImplementedError
 
-    def encode(
-        self,
-        inputs: Inputs,
-        wanted: Tensor | None = None,
-        labels: Tensor | None = None,
-        *,
-        only: bool = False,
-        hidden_states: bool = False,
-        attentions: bool = False,
-        sparse: bool = False,
-    ) -> Encoded:
-        """Encode the real tokens, and those that the (B, T) flags `wanted` name even if they are padding.
+    def limits(self) -> Limits:
+        return Limits.of(self.config, self.tables)
 
-        With `only`, just the wanted ones come out. `labels` are token ids to check along with the inputs.
-        """
-        layout = lay_out(inputs, self.config, self.limits, wanted, labels, only, dense=attentions)
-        if hidden_states:
-            layout.queries = None  # the last layer's state is asked for in full
-        return self._run(inputs, layout, hidden_states, attentions, sparse)
+    def encode(
+        self, inputs: Inputs, request: Request, layout: Layout | None = None, states: bool = False, sparse: bool = False
+    ) -> Encoded:
+        """A loader may have worked out the `layout` for this request. Attention weights come with a dense one."""
+        return self._run(inputs, layout or lay_out(inputs, self.limits(), request), states, request.dense, sparse)
 
 
 def neighbour_of(head: int, heads: int, depth: int) -> int:

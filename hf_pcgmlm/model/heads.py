@@ -8,7 +8,7 @@ from transformers.modeling_outputs import MaskedLMOutput, SequenceClassifierOutp
 
 from .base import PackedModel, first_positions
 from .encoder import Encoded
-from .inputs import IGNORE, Inputs
+from .inputs import IGNORE, LAYOUT, Inputs, Request, loss_request
 from .linear import is_plain
 from .loss import at_least_float32, cross_entropy, decoder_loss, denominator
 
@@ -38,17 +38,17 @@ class MaskedLM(PackedModel):
     ) -> MaskedLMOutput:
         loss = logits = None
         if labels is None:
-            encoded = self._encode(inputs, options, logits_at, only=logits_at is not None)
+            encoded = self._encode(inputs, Request(logits_at, only=logits_at is not None), options)
             logits = self._logits(encoded.padded() if logits_at is None else encoded.tokens)
         elif logits_at is not None:
             raise ValueError("give labels or logits_at, not both")
         elif self.training if skip_logits is None else skip_logits:
             decoder = self.get_output_embeddings()
             tied = is_plain(decoder) and decoder.weight is self.get_input_embeddings().weight
-            encoded = self._encode(inputs, options, labels != IGNORE, labels, only=True, sparse=tied)
+            encoded = self._encode(inputs, loss_request(labels), options, tied, options.get(LAYOUT))
             loss = decoder_loss(self._transform(encoded.tokens), decoder, encoded.select(labels), total)
         else:
-            encoded = self._encode(inputs, options, labels != IGNORE, labels)
+            encoded = self._encode(inputs, Request(labels != IGNORE, labels), options)
             logits = self._logits(encoded.padded())
             loss, logits = cross_entropy(logits, labels, total), self._labelled_logits(logits, labels)
         return self._output(MaskedLMOutput, encoded, options, loss=loss, logits=logits)
@@ -62,7 +62,7 @@ class SequenceClassifier(PackedModel):
 
     def _pool(self, inputs: Inputs, options: dict[str, Any]) -> tuple[Tensor, Encoded]:
         """One vector a row: that of the first token, which is all that the last layer then runs on."""
-        encoded = self._encode(inputs, options, first_positions(inputs), only=True)
+        encoded = self._encode(inputs, Request(first_positions(inputs), only=True), options)
         return encoded.tokens, encoded
 
     def _predict(
@@ -96,7 +96,7 @@ class TokenClassifier(PackedModel):
     def _predict(
         self, inputs: Inputs, labels: Tensor | None, total: Count, options: dict[str, Any]
     ) -> TokenClassifierOutput:
-        encoded = self._encode(inputs, options, None if labels is None else labels != IGNORE)
+        encoded = self._encode(inputs, Request(None if labels is None else labels != IGNORE), options)
         logits = encoded.layout.unpack(self._logits(encoded.tokens))
         loss = None if labels is None else cross_entropy(logits, labels, total)
         return self._output(TokenClassifierOutput, encoded, options, loss=loss, logits=logits)

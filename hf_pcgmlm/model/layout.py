@@ -1,16 +1,14 @@
 """Which positions of a batch the encoder works on, and how they line up for attention.
 
-The encoder holds its tokens as one (N, D) matrix without padding. Attention alone needs rectangles, so rows of like
-length are gathered into buckets for it. All indices are worked out once a forward pass, on the host.
+The encoder holds its tokens as one (N, D) matrix without padding. Attention alone needs rectangles. A layout holds the
+indices that lead from one to the other; `arranging.py` works them out on the host.
 """
 
 from dataclasses import dataclass, field
+from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
-
-_BUCKET_COST = 600_000  # the overhead of one more bucket on a CPU, as query x key x width products
 
 
 @dataclass
@@ -40,8 +38,12 @@ class Layout:
     visible: list[Tensor | None]  # for each bucket, which keys may be read: broadcasts to (rows, heads, queries, keys)
     kept: Tensor | None = None  # the flat positions of the N tokens; None for all
     wanted: Tensor | None = None  # the tokens whose output is needed; None for all
-    queries: Grid | None = None  # `wanted` as a grid, where the last layer may skip the others
-    _windows: dict[tuple[int, bool], list[Tensor | None]] = field(default_factory=dict)  # layers share them
+    queries: Grid | None = None  # `wanted` as a grid, where the last layer's attention may skip the others
+    # A rounded layout has one rectangle, several texts in a row, and spare tokens that repeat the batch's first.
+    bounds: Tensor | None = None  # int32: where each text or run of spare tokens starts, and then N
+    owners: Tensor | None = None  # (rows, length): whose each token is; None where each row is one whole text
+    counts: Tensor | None = None  # for each of `wanted`: is it more than a spare?
+    _masks: dict[tuple[int | None, bool], list[Tensor | None]] = field(default_factory=dict)  # layers share them
 
     def pack(self, x: Tensor) -> Tensor:
         """(B, T, ...) -> (N, ...)"""
@@ -51,95 +53,77 @@ class Layout:
     def only_wanted(self, x: Tensor) -> Tensor:
         return x if self.wanted is None else x.index_select(0, self.wanted)
 
-    def readable(self, window: int | None, pruned: bool, device: torch.device) -> list[Tensor | None]:
-        """`visible`, less the keys that stand more than `window` columns from the query."""
-        if window is None or window >= self.shape[1] - 1:
-            return self.visible
-        if (window, pruned) not in self._windows:
-            columns = self.pack(torch.arange(self.shape[1], device=device).expand(self.shape))
-            keys = self.keys.spread(columns)
-            queries = self.queries.spread(self.only_wanted(columns)) if pruned and self.queries else keys
-            near = (
-                (q[:, None, :, None] - k[:, None, None, :]).abs() <= window for q, k in zip(queries, keys, strict=True)
-            )
-            self._windows[window, pruned] = list(map(_narrowed, self.visible, near))
-        return self._windows[window, pruned]
+    def asking(self, x: Tensor, prune: bool) -> Tensor:
+        """The tokens that need a query."""
+        return self.only_wanted(x) if prune and self.queries is not None else x
 
     def unpack(self, x: Tensor) -> Tensor:
         """(N, D) -> (B, T, D), zero where there is padding."""
+        assert self.bounds is None, "spare tokens have no place in the batch"
         if self.kept is not None:
             x = x.new_zeros(self.shape[0] * self.shape[1], x.shape[-1]).index_copy(0, self.kept, x)
         return x.unflatten(0, self.shape)
 
+    def readable(self, window: int | None, pruned: bool, device: torch.device) -> list[Tensor | None]:
+        """`visible`, less the keys of other texts, and those more than `window` columns from the query."""
+        if window is not None and window >= (self.shape[1] if self.bounds is None else self.keys.shapes[0][1]) - 1:
+            window = None
+        if window is None and self.owners is None:
+            return self.visible
+        if (masks := self._masks.get((window, pruned))) is None:
+            masks = self.visible if self.owners is None else [_pairs(self.owners, self.owners) == 0]
+            if window is not None:
+                columns = self.pack(torch.arange(self.shape[1], device=device).expand(self.shape))
+                keys = self.keys.spread(columns)
+                queries = self.queries.spread(self.only_wanted(columns)) if pruned and self.queries else keys
+                masks = [
+                    narrowed(*x, _pairs(q, k).abs() <= window) for *x, q, k in zip(masks, queries, keys, strict=True)
+                ]
+            if not torch.compiler.is_compiling():  # which finds the repeats by itself
+                self._masks[window, pruned] = masks
+        return masks
 
-def _narrowed(visible: Tensor | None, near: Tensor) -> Tensor:
+    def sent(self, device: torch.device) -> "Layout":
+        def each(value: Any) -> Any:
+            if isinstance(value, Grid):
+                return Grid(value.shapes, each(value.token_at), each(value.slot_of))
+            return send(value, device)
+
+        parts = self.kept, self.wanted, self.queries, self.bounds, self.owners, self.counts
+        return Layout(self.shape, each(self.keys), list(map(each, self.visible)), *map(each, parts))
+
+
+def send(value: Any, device: torch.device) -> Any:
+    """A tensor on the device, without the host waiting for the copy; anything else as it is."""
+    if not isinstance(value, Tensor):
+        return value
+    if device.type == "cuda" and value.device.type == "cpu":
+        return value.pin_memory().to(device, non_blocking=True)
+    return value.to(device)
+
+
+def _pairs(queries: Tensor, keys: Tensor) -> Tensor:
+    """The differences, as (rows, 1, queries, keys)."""
+    return queries[:, None, :, None] - keys[:, None, None, :]
+
+
+def narrowed(visible: Tensor | None, allowed: Tensor) -> Tensor:
     if visible is None or not visible.is_floating_point():
-        return near if visible is None else visible & near
-    return visible.masked_fill(~near, torch.finfo(visible.dtype).min / 2)
+        return allowed if visible is None else visible & allowed
+    return visible.masked_fill(~allowed, torch.finfo(visible.dtype).min / 2)
 
 
-def dense_layout(shape: tuple[int, int], mask: Tensor | None, wanted: Tensor | None = None) -> Layout:
-    """Every position, padding too. `mask` is (B, T), (B, T, T), or (B, heads or 1, T, T) as stock takes it."""
+def dense_layout(
+    shape: tuple[int, int], mask: Tensor | None, wanted: Tensor | None = None, texts: Tensor | None = None
+) -> Layout:
+    """Every position, padding too. `mask` is (B, T), (B, T, T), or (B, heads or 1, T, T) as stock takes it.
+
+    `texts` numbers the text that each position belongs to, where a row has several.
+    """
     if mask is not None:
         additive = mask.ndim == 4 and mask.is_floating_point()
         mask = mask if additive else mask != 0
         mask = mask[:, None, None] if mask.ndim == 2 else mask[:, None] if mask.ndim == 3 else mask
+    if texts is not None:
+        mask = narrowed(mask, _pairs(texts, texts) == 0)
     return Layout(shape, Grid([shape]), [mask], wanted=None if wanted is None else wanted.flatten().nonzero()[:, 0])
-
-
-def _buckets(lengths: np.ndarray, width: int, split: bool) -> list[np.ndarray]:
-    """The non-empty rows, cut into groups wherever the padding saved outweighs a bucket's overhead."""
-    rows = np.flatnonzero(lengths)
-
-    def cut(order: np.ndarray) -> list[np.ndarray]:  # longest first
-        area = lengths[order] ** 2
-        saved = (area[0] - area) * np.arange(len(order), 0, -1)
-        best = int(saved.argmax())
-        return cut(order[:best]) + cut(order[best:]) if saved[best] * width > _BUCKET_COST else [np.sort(order)]
-
-    return cut(rows[np.argsort(-lengths[rows], kind="stable")]) if split else [rows]
-
-
-def _grid(counts: np.ndarray, buckets: list[np.ndarray], device: torch.device) -> tuple[Grid, np.ndarray]:
-    """A grid for tokens packed row by row, `counts` of them in each row; and each token's slot."""
-    shapes = [(len(rows), max(1, int(counts[rows].max()))) for rows in buckets]
-    first_slot, slots = np.zeros_like(counts), 0
-    for rows, (count, length) in zip(buckets, shapes, strict=True):
-        first_slot[rows] = slots + length * np.arange(count)
-        slots += count * length
-    tokens = np.arange(counts.sum())
-    slot_of = tokens + np.repeat(first_slot - (np.cumsum(counts) - counts), counts)
-    if slots == len(tokens) and (slot_of == tokens).all():
-        return Grid(shapes), slot_of
-    token_at = np.zeros(slots, np.int64)
-    token_at[slot_of] = tokens
-    return Grid(shapes, _send(token_at, device), _send(slot_of, device)), slot_of
-
-
-def _send(array: np.ndarray, device: torch.device) -> Tensor:
-    return torch.from_numpy(array).to(device, non_blocking=device.type == "cuda")
-
-
-def packed_layout(real: np.ndarray, wanted: np.ndarray | None, only: bool, width: int, device: torch.device) -> Layout:
-    """The real tokens and the wanted ones, from (B, T) flags. A wanted padded position reads, and is never read."""
-    kept = real if wanted is None else real | wanted
-    if not kept.any():
-        kept = np.ones_like(real)
-    lengths = kept.sum(1)
-    buckets = _buckets(lengths, width, split=device.type == "cpu")
-    keys, slot_of = _grid(lengths, buckets, device)
-    sizes = [rows * length for rows, length in keys.shapes]
-    readable = np.zeros(sum(sizes), bool)
-    readable[slot_of] = real[kept]
-    visible = [
-        None if part.all() else _send(part.reshape(rows, 1, 1, length), device)
-        for part, (rows, length) in zip(np.split(readable, np.cumsum(sizes[:-1], dtype=int)), keys.shapes, strict=True)
-    ]
-    layout = Layout((real.shape[0], real.shape[1]), keys, visible)
-    if not kept.all():
-        layout.kept = _send(np.flatnonzero(kept), device)
-    if wanted is not None and only:
-        layout.wanted = _send(np.flatnonzero(wanted[kept]), device)
-        if wanted.any():
-            layout.queries = _grid(wanted.sum(1), buckets, device)[0]
-    return layout

@@ -38,8 +38,8 @@ class _DecoderLoss(torch.autograd.Function):
     ) -> Tensor:
         exact = torch.promote_types(table.dtype, torch.float32)
         wants_table = ctx.needs_input_grad[1]
-        scale = count.to(exact).reciprocal()
-        loss = scale.new_zeros(())
+        scales, labels = (labels != IGNORE) / count.to(exact), labels.clamp(min=0)
+        loss = scales.new_zeros(())
         grad_hidden = torch.empty_like(hidden, dtype=exact)
         grad_table = torch.empty_like(table, dtype=exact) if wants_table else None
         grad_bias = torch.zeros_like(bias, dtype=exact)
@@ -51,6 +51,7 @@ class _DecoderLoss(torch.autograd.Function):
         tiles = [slice(start, start + span) for start in range(0, len(table), span)]
         for start in range(0, len(hidden), step):
             x, y = hidden[start : start + step].to(low), labels[start : start + step]  # (n, D), (n,)
+            scale = scales[start : start + step]
             powers, peaks, sums = [], [], []
             for tile in tiles:
                 logits = linear(x, table[tile], bias[tile]).to(exact)  # (n, span)
@@ -60,11 +61,11 @@ class _DecoderLoss(torch.autograd.Function):
             peak = torch.stack(peaks)
             log_total = (peak + torch.stack(sums).log()).logsumexp(0)
             right, x = table[y].to(exact), x.to(exact)
-            loss += (log_total - (x * right).sum(1) - bias[y]).sum() * scale
+            loss += ((log_total - (x * right).sum(1) - bias[y]) * scale).sum()
 
             # The gradient of the logits is (softmax - one-hot) * scale, and a tile's softmax is its powers times a
             # factor for each row. That factor goes into the small operand, which saves a pass over the tile.
-            grad_x = right * -scale
+            grad_x = right * -scale[:, None]
             for tile, power, factor in zip(tiles, powers, (peak - log_total).exp() * scale, strict=True):
                 grad_x.addcmul_(linear(power, table[tile].T), factor[:, None])
                 grad_bias[tile] += factor.to(low) @ power
@@ -72,9 +73,9 @@ class _DecoderLoss(torch.autograd.Function):
                     part = outer_sum(power, (x * factor[:, None]).to(low))
                     grad_table[tile].add_(part) if start else grad_table[tile].copy_(part)
             grad_hidden[start : start + step] = grad_x
-            grad_bias.index_add_(0, y, (-scale).expand(len(y)))
+            grad_bias.index_add_(0, y, -scale)
             if grad_table is not None:
-                grad_table.index_add_(0, y, x * -scale)
+                grad_table.index_add_(0, y, x * -scale[:, None])
         ctx.save_for_backward(grad_hidden, grad_table, grad_bias)
         return loss
 
@@ -82,13 +83,12 @@ class _DecoderLoss(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         if torch.is_grad_enabled():
             raise RuntimeError("second derivatives of the masked-LM loss need the full logits; pass skip_logits=False")
-        unit = grad.is_cpu and bool(grad == 1)
-        return *(g if g is None or unit else g * grad for g in ctx.saved_tensors), None, None, None
+        return *(g if g is None else g * grad for g in ctx.saved_tensors), None, None, None
 
 
 @torch.compiler.disable
 def decoder_loss(hidden: Tensor, decoder: Any, labels: Tensor, total: Tensor | float | None = None) -> Tensor:
-    """`cross_entropy(decoder(hidden), labels, total)` for (N, D) rows that all have a label."""
+    """`cross_entropy(decoder(hidden), labels, total)` for (N, D) rows, of which few or none lack a label."""
     kind = hidden.device.type
     low = hidden.dtype
     if torch.is_autocast_enabled(kind) and low != torch.float64:
@@ -97,6 +97,6 @@ def decoder_loss(hidden: Tensor, decoder: Any, labels: Tensor, total: Tensor | f
     if not (len(hidden) and is_plain(decoder) and torch.is_grad_enabled()) or low == torch.float16 or is_capturing():
         return cross_entropy(decoder(hidden), labels, total)
     bias = decoder.weight.new_zeros(len(decoder.weight)) if decoder.bias is None else decoder.bias
-    count = denominator(total, len(labels), hidden.device)
+    count = denominator(total, (labels != IGNORE).sum(), hidden.device)
     with torch.autocast(kind, enabled=False):
         return _DecoderLoss.apply(hidden, decoder.weight, bias, labels.long(), count, low)

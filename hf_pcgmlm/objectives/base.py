@@ -1,6 +1,8 @@
 """What an objective settles. The values here are the masked LM's; another objective replaces those that differ."""
 
+from collections.abc import Callable
 from dataclasses import fields
+from functools import partial
 from typing import Any, ClassVar
 
 import torch
@@ -10,6 +12,8 @@ from transformers import MODEL_FOR_MASKED_LM_MAPPING, AutoModelForMaskedLM
 
 from ..data.collator import PCGMLMCollator
 from ..masking.recipe import IGNORE
+from ..model.heads import MaskedLM
+from ..model.inputs import LAYOUT, Inputs, Limits, lay_out, loss_request
 from ..model.speed_up import is_fast, logits_at
 from .sums import Sums
 
@@ -28,6 +32,10 @@ def real_tokens(batch: Batch) -> Tensor:
     return torch.ones_like(batch["input_ids"], dtype=torch.bool)
 
 
+def _layout(limits: Limits, device: torch.device, batch: Batch) -> dict[str, Any]:
+    return {LAYOUT: lay_out(Inputs.of(batch), limits, loss_request(batch["labels"]), device)}
+
+
 class Objective:
     name = "mlm"
     pipeline = "fill-mask"  # the Hub's tag for what comes out
@@ -39,9 +47,10 @@ class Objective:
     def takes(self, option: str) -> bool:
         return option in {field.name for field in fields(self.collator_class)}
 
-    def collator(self, tokenizer: Any, masking: dict[str, Any], **more: Any) -> Any:
+    def collator(self, tokenizer: Any, masking: dict[str, Any], flat: bool = False, **more: Any) -> Any:
         """In `masking`, None leaves the collator's default."""
         given = {name: value for name, value in masking.items() if value is not None}
+        given |= {"padding_free": True} if flat else {}
         if foreign := [name for name in sorted(given) if not self.takes(name)]:
             raise ValueError(f"{foreign[0]} does not apply to the objective {self.name}")
         if 0.9 < given.get("mask_replace_prob", 0) <= 1:
@@ -79,6 +88,13 @@ class Objective:
     def loss_counts(self, model: Any, labels: Tensor, tokens: Tensor | None) -> dict[str, Any]:
         """The arguments that make the model divide by a whole step's counts; none where it cannot."""
         return {"num_items_in_batch": labels} if is_fast(model) else {}
+
+    def host_work(self, model: Any, device: torch.device) -> Callable[[Batch], dict[str, Any]] | None:
+        """What a loader can do for a step ahead of it, so that the step reads nothing from the device.
+
+        The function goes to the workers, and returns more arguments for the model.
+        """
+        return partial(_layout, model.base_model.limits(), device) if isinstance(model, MaskedLM) else None
 
     def run_settings(self, config: Any) -> dict[str, Any]:
         """What a resume must not change, besides the masks and the rows."""

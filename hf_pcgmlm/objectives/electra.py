@@ -1,11 +1,15 @@
 """ELECTRA's objective (Clark et al., 2020): say of each token whether a small generator replaced it."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
-from ..model.bert.electra import ELECTRA_FIELDS, PCGElectraForPreTraining
+from ..model.bert.electra import ELECTRA_FIELDS, PCGElectraForPreTraining, prepare
+from ..model.inputs import Inputs, Limits
 from .base import Batch, Objective, real_tokens
 from .sums import Sums
 
@@ -39,6 +43,10 @@ class JudgedSums(Sums):
         return report
 
 
+def _prepared(limits: Limits, seed: int, device: torch.device, batch: Batch) -> dict[str, Any]:
+    return {"prepared": prepare(Inputs.of(batch), batch["labels"], limits, seed, device)}
+
+
 class Electra(Objective):
     name = "electra"
     pipeline = "feature-extraction"
@@ -61,6 +69,9 @@ class Electra(Objective):
 
     def loss_counts(self, model: Any, labels: Tensor, tokens: Tensor | None) -> dict[str, Any]:
         return {"num_items_in_batch": labels, "num_tokens_in_batch": tokens}
+
+    def host_work(self, model: Any, device: torch.device) -> Callable[[Batch], dict[str, Any]]:
+        return partial(_prepared, model.bert.limits(), model.config.sample_seed, device)
 
     def run_settings(self, config: Any) -> dict[str, Any]:
         return {name: getattr(config, name) for name in ("sample_seed", "discriminator_weight")}

@@ -17,6 +17,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from ..data.collator_base import Moment, pinned
 from ..data.seeding import EVAL_EPOCH
+from ..model.layout import send
 
 FILLER = "is_filler"  # marks a batch that only keeps a rank in step with the others; it counts for nothing
 
@@ -80,20 +81,28 @@ class Tickets:
                 number += 1
 
 
+class Batch(dict[str, Any]):
+    ahead: dict[str, Any] = {}  # more arguments for the model, which the loader has made from this batch
+
+
 @dataclass
 class Collate:
     """A collator behind the removal of unused columns."""
 
     collator: Any
     columns: set[str] | None  # those to keep; None keeps all
+    ahead: Callable[[Any], dict[str, Any]] | None = None
 
     def at(self, moment: Moment) -> "Collate":
-        return Collate(pinned(self.collator, moment), self.columns)
+        return Collate(pinned(self.collator, moment), self.columns, self.ahead)
 
     def __call__(self, rows: list[Any]) -> dict[str, Any]:
         if (keep := self.columns) and isinstance(rows[0], Mapping):
             rows = [{k: v for k, v in row.items() if k in keep} if "input_ids" in row else row for row in rows]
-        return dict(self.collator(rows))
+        batch = Batch(self.collator(rows))
+        if self.ahead and "labels" in batch:
+            batch.ahead = self.ahead(batch)
+        return batch
 
 
 class _BatchMaker(Dataset):
@@ -119,7 +128,35 @@ class _BatchMaker(Dataset):
             many = getattr(self.dataset, "__getitems__", None)
             rows = many(rows) if many else [self.dataset[i] for i in rows]
         batch = self.collate.at(ticket.moment)(rows)
-        return {**batch, FILLER: True} if ticket.filler else batch
+        if ticket.filler:
+            batch[FILLER] = True
+        return batch
+
+
+class Ahead:
+    """What the loader worked out for a step's batches. It is dropped if they are changed."""
+
+    def __init__(self) -> None:
+        self._known: list[tuple[dict[str, tuple[torch.Tensor, int]], dict[str, Any]]] = []
+
+    def send(self, batches: list[dict[str, Any]], device: torch.device) -> list[dict[str, Any]]:
+        """The batches on the device. The host does not wait for the copies."""
+
+        def sent(values: dict[str, Any]) -> dict[str, Any]:
+            return {name: x.sent(device) if hasattr(x, "sent") else send(x, device) for name, x in values.items()}
+
+        ready = [sent(getattr(batch, "ahead", {})) for batch in batches]
+        batches = list(map(sent, batches))
+        stamps = ({name: (x, x._version) for name, x in batch.items() if torch.is_tensor(x)} for batch in batches)
+        self._known = list(zip(stamps, ready, strict=True))
+        return batches
+
+    def arguments(self, inputs: dict[str, Any]) -> dict[str, Any]:
+        for stamps, ready in self._known:
+            same = (inputs[name] is x and x._version == version for name, (x, version) in stamps.items())
+            if inputs.keys() == stamps.keys() and all(same):
+                return ready
+        return {}
 
 
 def _unchanged(batch: Any) -> Any:

@@ -17,6 +17,7 @@ from ..model.loading import weight_shapes
 from ..model.names import complete_state_dict
 from ..objectives.base import real_tokens
 from .batches import FILLER
+from .guard import FiniteGuard
 from .interrupts import SaveOnSignal
 from .progress import closing_bars
 from .record import STATE, Record, check_same_run, find_checkpoint, list_checkpoints
@@ -43,6 +44,9 @@ class CheckpointingTrainer(Trainer):
         self._signals = SaveOnSignal()
         self.add_callback(self._signals)
         self.add_callback(_GivenIntervals)
+        self._guard = FiniteGuard(scaled=getattr(self.accelerator, "scaler", None) is not None)
+        self.add_callback(self._guard)  # after the callbacks that ask for a save
+        self.args.logging_nan_inf_filter = False  # it hides what the guard stops, and reads from the device each step
         self._tokens_read: Any = 0
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
@@ -59,7 +63,9 @@ class CheckpointingTrainer(Trainer):
     def training_step(self, model: Any, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
         if "input_ids" in inputs and FILLER not in inputs:
             self._tokens_read += real_tokens(inputs).sum()
-        return super().training_step(model, inputs, *args, **kwargs)
+        loss = super().training_step(model, inputs, *args, **kwargs)
+        self._guard.note(loss, self.state.global_step)
+        return loss
 
     def tokens_read(self) -> int:
         """The real tokens that all ranks have trained on since they started. Every rank calls this."""

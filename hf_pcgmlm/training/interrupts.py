@@ -7,8 +7,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import torch
 from transformers import TrainerCallback
+
+from .ranks import largest
 
 logger = logging.getLogger(__name__)
 
@@ -40,11 +41,7 @@ class SaveOnSignal(TrainerCallback):
         self.received = number
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self.agreed = self.received
-        if args.world_size > 1:
-            heard = torch.tensor(int(self.agreed), device=args.device)
-            torch.distributed.all_reduce(heard, torch.distributed.ReduceOp.MAX)
-            self.agreed = int(heard)
+        self.agreed = largest(int(self.received))
         if self.agreed:
             control.should_save, control.should_evaluate = True, False
 

@@ -16,14 +16,17 @@ from transformers.trainer_pt_utils import get_length_grouped_indices
 
 from ..data.collator import PCGMLMCollator
 from ..data.collator_base import Moment, SeededCollator, masking_settings
+from ..data.flattening import LENGTHS
 from ..data.padding import HELPER_COLUMNS
 from ..data.seeding import EVAL_EPOCH
 from ..masking.recipe import IGNORE
+from ..model.base import PackedModel
+from ..model.layout import send
 from ..objectives import objective_of
 from ..objectives.base import Objective, base_model_of, real_tokens
 from ..objectives.sums import Sums
 from ..pcg32 import hash_ints, permutation
-from .batches import FILLER, Collate, Tickets, make_loader
+from .batches import FILLER, Ahead, Collate, Tickets, make_loader
 from .checkpoints import CheckpointingTrainer
 
 logger = logging.getLogger(__name__)
@@ -81,6 +84,10 @@ def refuse_unsupported(args: Any, objective: Objective, custom_loss: bool = Fals
             raise ValueError(f"PCGMLMTrainer does not support {what}")
 
 
+def _keeps_texts_apart(model: Any) -> bool:
+    return isinstance(model, PackedModel) or "flash" in str(getattr(model.config, "_attn_implementation", ""))
+
+
 def _likeliest(logits: Any, labels: Tensor) -> Tensor:
     logits = logits[0] if isinstance(logits, tuple) else logits
     return logits.argmax(-1) if logits.ndim == 3 else logits
@@ -111,22 +118,25 @@ class PCGMLMTrainer(CheckpointingTrainer):
             )
         self._objective = objective_of(base_model_of(self.model))
         refuse_unsupported(self.args, self._objective, self.compute_loss_func is not None)
+        if getattr(self.data_collator, "padding_free", False) and not _keeps_texts_apart(base_model_of(self.model)):
+            raise ValueError("padding_free needs our BERT or ModernBERT, or flash attention; others mix the texts up")
         if self.preprocess_logits_for_metrics is None and not self.args.batch_eval_metrics:
             self.preprocess_logits_for_metrics: Callable[..., Tensor] | None = _likeliest
         self.model_accepts_loss_kwargs = True  # `compute_loss` divides by the step's labels for every model
         self._token_counts, self._data_fingerprint = token_counts, data_fingerprint
         self._tokens_in_step: Tensor | None = None
         self._sums: Sums | None = None
-        self._epochs = _SetEpoch()
+        self._ahead, self._epochs = Ahead(), _SetEpoch()
         self.add_callback(self._epochs)
 
     # Data
 
-    def _collate(self) -> Collate:
+    def _collate(self, ahead: Any = None) -> Collate:
         columns = None
         if self.args.remove_unused_columns:
             columns = {*inspect.signature(base_model_of(self.model).forward).parameters, *HELPER_COLUMNS, "labels"}
-        return Collate(self.data_collator, columns)
+            columns |= {LENGTHS} if getattr(self.data_collator, "padding_free", False) else set()
+        return Collate(self.data_collator, columns, ahead)
 
     def _order(self, epoch: int) -> Sequence[int]:
         dataset, strategy = self.train_dataset, sampling_strategy(self.args)
@@ -155,7 +165,8 @@ class PCGMLMTrainer(CheckpointingTrainer):
         if hasattr(self.train_dataset, "__len__") and len(tickets) == 0:
             raise ValueError(f"{len(self.train_dataset)} training rows make no batch of {tickets.stride}")
         self._epochs.tickets, self._epochs.collator = tickets, self.data_collator
-        return make_loader(tickets, self._collate(), self.args)
+        ahead = self._objective.host_work(base_model_of(self.model), self.args.device)
+        return make_loader(tickets, self._collate(ahead), self.args)
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> DataLoader:
         dataset = self.eval_dataset[eval_dataset] if isinstance(eval_dataset, str) else eval_dataset
@@ -195,12 +206,12 @@ class PCGMLMTrainer(CheckpointingTrainer):
         counts = torch.zeros(2, dtype=torch.long)
         for batch in batches:
             if FILLER not in batch:
-                counts += torch.stack([(batch["labels"] != IGNORE).sum(), real_tokens(batch).sum()]).cpu()
-        counts = counts.to(device)
+                counts += torch.stack([(batch["labels"] != IGNORE).sum(), real_tokens(batch).sum()]).to("cpu")
+        counts = send(counts, device)
         if self.args.average_tokens_across_devices:
             counts = self.accelerator.reduce(counts, "sum")
         self._tokens_in_step = counts[1]
-        return batches, counts[0]
+        return self._ahead.send(batches, device), counts[0]
 
     def compute_loss(
         self, model: Any, inputs: dict[str, Any], return_outputs: bool = False, num_items_in_batch: Any = None
@@ -212,6 +223,7 @@ class PCGMLMTrainer(CheckpointingTrainer):
             return super().compute_loss(model, inputs, return_outputs)
         own = (inputs["labels"] != IGNORE).sum()
         if not (self.label_smoother or self.compute_loss_func):
+            inputs |= self._ahead.arguments(inputs)
             inputs |= self._objective.loss_counts(base_model_of(self.model), total, self._tokens_in_step)
         if self.compute_loss_func:
             labels = inputs.pop("labels")

@@ -14,7 +14,7 @@ from runs import DROPOUT
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from hf_pcgmlm import speed_up
-from hf_pcgmlm.model import layout, linear, loss
+from hf_pcgmlm.model import arranging, linear, loss
 from hf_pcgmlm.model.dropout import drop
 
 RAGGED = (64, 5, 40, 64, 1, 33, 7, 60, 64, 20)
@@ -22,7 +22,7 @@ RAGGED = (64, 5, 40, 64, 1, 33, 7, 60, 64, 20)
 
 @pytest.fixture
 def shortcuts(monkeypatch):
-    monkeypatch.setattr(layout, "_BUCKET_COST", 20_000)
+    monkeypatch.setattr(arranging, "_BUCKET_COST", 20_000)
     monkeypatch.setattr(loss, "_CHUNK_LOGITS", 25_000)
     monkeypatch.setattr(loss, "_TILE_LOGITS", 1)
     monkeypatch.setattr(linear, "_SMALLEST_ONEDNN_PRODUCT", 1)

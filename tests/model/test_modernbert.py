@@ -3,42 +3,18 @@ import json
 import pytest
 import torch
 import transformers
-from helpers import VOCAB, assert_close, assert_same_gradients, make_batch, scramble
+from helpers import VOCAB, assert_close, assert_same_gradients, make_batch, modern_config, modern_twins
 from test_start import IDS, favourite_offsets
 
 import hf_pcgmlm as pcg
-from hf_pcgmlm.model import layout
+from hf_pcgmlm.model import arranging
 
 RAGGED = (40, 5, 33, 40, 1, 17)
 BIASES = dict.fromkeys(("norm_bias", "attention_bias", "mlp_bias", "classifier_bias"), True)
-SHAPE = {"vocab_size": VOCAB, "hidden_size": 32, "num_hidden_layers": 3, "num_attention_heads": 2}
-SHAPE |= {"intermediate_size": 24, "local_attention": 8, "pad_token_id": 0}
-SHAPE |= {f"{role}_token_id": 2 for role in ("bos", "eos", "cls", "sep")}
-
-
-def config(**settings):
-    return transformers.ModernBertConfig(**{**SHAPE, **settings})
-
-
-def twins(name="ModernBertForMaskedLM", **settings):
-    stock = scramble(getattr(transformers, name)(config(**settings))).double()
-    with torch.no_grad():
-        for gain in (p for key, p in stock.named_parameters() if key.endswith("norm.weight")):
-            gain += 1
-    ours = getattr(pcg, f"PCG{name}")(config(**settings)).double()
-    ours.load_state_dict(stock.state_dict())
-    return ours, stock
 
 
 def batch_of(*arguments):
     return {name: values for name, values in make_batch(*arguments).items() if name != "token_type_ids"}
-
-
-@pytest.fixture
-def stock_in_float64(monkeypatch):
-    """Stock rounds its queries, keys and logits to float32 with `.float()`. Without that, it is exact."""
-    single = torch.Tensor.float
-    monkeypatch.setattr(torch.Tensor, "float", lambda x: x if x.dtype == torch.float64 else single(x))
 
 
 @pytest.mark.parametrize("padding", ["none", "right", "left", "holes"])
@@ -52,8 +28,8 @@ def stock_in_float64(monkeypatch):
     ids=["plain", "biases", "untied"],
 )
 def test_the_loss_and_every_gradient_equal_stocks(stock_in_float64, monkeypatch, padding, settings):
-    monkeypatch.setattr(layout, "_BUCKET_COST", 20_000)
-    (ours, stock), batch = twins(**settings), batch_of(RAGGED, padding)
+    monkeypatch.setattr(arranging, "_BUCKET_COST", 20_000)
+    (ours, stock), batch = modern_twins(**settings), batch_of(RAGGED, padding)
     got, expected = ours(**batch), stock(**batch)
     assert got.logits is None
     assert_close(got.loss, expected.loss)
@@ -64,13 +40,13 @@ def test_the_loss_and_every_gradient_equal_stocks(stock_in_float64, monkeypatch,
 
 
 def test_against_stock_as_it_is_the_gap_is_its_rounding():
-    (ours, stock), batch = twins(**BIASES), batch_of(RAGGED)
+    (ours, stock), batch = modern_twins(**BIASES), batch_of(RAGGED)
     (ours(**batch).loss + stock(**batch).loss).backward()
     assert_same_gradients(ours, stock, 1e-6)
 
 
 def test_states_attentions_given_positions_and_sparse_prediction_are_stocks(stock_in_float64):
-    (ours, stock), batch = twins(sparse_prediction=True), batch_of(RAGGED, "none")
+    (ours, stock), batch = modern_twins(sparse_prediction=True), batch_of(RAGGED, "none")
     stock.set_attn_implementation("eager")
     asked = {"output_hidden_states": True, "output_attentions": True, "position_ids": 3 * torch.arange(40)[None]}
     got, expected, real = ours.eval()(**batch, **asked), stock(**batch, **asked), batch["attention_mask"] != 0
@@ -88,7 +64,7 @@ def test_states_attentions_given_positions_and_sparse_prediction_are_stocks(stoc
     ],
 )
 def test_the_classifiers_equal_stocks(stock_in_float64, name, settings):
-    (ours, stock), batch = twins(f"ModernBertFor{name}", num_labels=3, **settings), batch_of(RAGGED)
+    (ours, stock), batch = modern_twins(f"ModernBertFor{name}", num_labels=3, **settings), batch_of(RAGGED)
     tags = batch["labels"].where(batch["labels"] < 0, batch["labels"] % 3)
     batch["labels"] = tags if "Token" in name else torch.arange(len(RAGGED)) % 3
     (ours(**batch).loss + stock(**batch).loss).backward()
@@ -97,7 +73,7 @@ def test_the_classifiers_equal_stocks(stock_in_float64, name, settings):
 
 @pytest.mark.parametrize("name", ["Model", "ForMaskedLM", "ForSequenceClassification", "ForTokenClassification"])
 def test_it_saves_stocks_own_files_and_opens_them(tmp_path, name):
-    ours, stock = twins(f"ModernBert{name}")
+    ours, stock = modern_twins(f"ModernBert{name}")
     for folder, model in {"ours": ours, "stock": stock}.items():
         model.save_pretrained(tmp_path / folder)
     files = [{path.name: path.read_bytes() for path in (tmp_path / folder).iterdir()} for folder in ("ours", "stock")]
@@ -106,7 +82,7 @@ def test_it_saves_stocks_own_files_and_opens_them(tmp_path, name):
 
 
 def test_a_missing_head_is_made_afresh_and_the_word_table_is_kept(tmp_path):
-    encoder = twins("ModernBertModel")[0]
+    encoder = modern_twins("ModernBertModel")[0]
     encoder.save_pretrained(tmp_path)
     model = pcg.PCGModernBertForMaskedLM.from_pretrained(tmp_path)
     assert_close(model.model.state_dict(), encoder.state_dict(), 0)
@@ -116,14 +92,14 @@ def test_a_missing_head_is_made_afresh_and_the_word_table_is_kept(tmp_path):
 
 def test_what_it_cannot_honour_is_refused():
     with pytest.raises(ValueError, match="rope_type"):
-        pcg.PCGModernBertModel(config(rope_scaling={"rope_type": "linear", "factor": 2.0}))
+        pcg.PCGModernBertModel(modern_config(rope_scaling={"rope_type": "linear", "factor": 2.0}))
     with pytest.raises(ValueError, match="attention_bias"):
-        pcg.init_neighbours(pcg.PCGModernBertModel(config()))
+        pcg.init_neighbours(pcg.PCGModernBertModel(modern_config()))
 
 
 def test_in_stocks_model_each_head_starts_on_its_neighbour_and_the_decoder_on_the_counts():
     torch.manual_seed(0)
-    settings = config(hidden_size=128, num_attention_heads=4, attention_bias=True, attn_implementation="eager")
+    settings = modern_config(hidden_size=128, num_attention_heads=4, attention_bias=True, attn_implementation="eager")
     model = pcg.init_neighbours(transformers.ModernBertForMaskedLM(settings), [9, 19, *[0] * (VOCAB - 2)])
     for weights in model(IDS, output_attentions=True).attentions:
         offsets, share = favourite_offsets(weights)

@@ -7,7 +7,7 @@ from helpers import SMALL, assert_close, make_batch, scramble, small_model
 from scipy.stats import chisquare, mannwhitneyu
 
 from hf_pcgmlm import PCGBertForTokenClassification, PCGElectraForPreTraining
-from hf_pcgmlm.model.bert.electra import sample
+from hf_pcgmlm.model.bert.electra import sample, uniforms
 from hf_pcgmlm.objectives.electra import JudgedSums
 
 
@@ -60,11 +60,16 @@ def test_a_sample_equal_to_the_original_counts_as_original(model):
 
 def test_samples_follow_the_softmax_and_the_seed_but_not_torch():
     chances, ids = torch.tensor([0.5, 0.0, 0.3, 0.2]), torch.arange(20_000).view(200, 100)
-    arguments = chances.log().expand(20_000, 4), ids, ids, torch.ones_like(ids)
-    drawn = sample(*arguments, seed=1)
+
+    def sampled(seed):
+        return sample(
+            chances.log().expand(20_000, 4), torch.tensor(uniforms(*[ids.numpy()] * 2, np.ones(ids.shape), seed))
+        )
+
+    drawn = sampled(1)
     counts = drawn.bincount()
     assert counts[1] == 0 and chisquare(counts[[0, 2, 3]], [10_000, 6_000, 4_000]).pvalue > 1e-3
-    assert torch.equal(drawn, sample(*arguments, seed=1)) and not torch.equal(drawn, sample(*arguments, seed=2))
+    assert torch.equal(drawn, sampled(1)) and not torch.equal(drawn, sampled(2))
 
 
 def test_without_labels_every_parameter_still_gets_a_finite_gradient(model):

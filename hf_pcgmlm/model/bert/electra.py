@@ -1,7 +1,7 @@
 """ELECTRA (Clark et al., 2020): a small masked LM proposes tokens, and the encoder says which were replaced."""
 
 import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,8 @@ from torch import Tensor, nn
 from transformers.utils import ModelOutput
 
 from ...pcg32 import PCG32, hash_ints, row_keys, to_word
-from ..inputs import IGNORE, Inputs, lay_out
+from ..inputs import BOUNDS, IGNORE, Inputs, Limits, Request, lay_out
+from ..layout import Layout, send
 from ..linear import project
 from ..loss import at_least_float32, cross_entropy, denominator
 from .config import PCGBertConfig
@@ -70,25 +71,56 @@ class DiscriminatorHead(nn.Module):
         return self.dense_prediction(F.gelu(project(self.dense, hidden)))
 
 
+@dataclass
+class Prepared:
+    """What a step needs of the host. A loader works it out, or else the forward pass does."""
+
+    generator: Layout
+    judge: Layout
+    picks: Tensor  # the flat positions of the labels
+    draws: Tensor  # a uniform for each
+
+    def sent(self, device: torch.device) -> "Prepared":
+        layouts = self.generator.sent(device), self.judge.sent(device)
+        return Prepared(*layouts, send(self.picks, device), send(self.draws, device))
+
+
+def uniforms(ids: np.ndarray, labels: np.ndarray, real: np.ndarray, seed: int) -> list[float]:
+    """One for each label. Each row has a generator keyed by the seed and its masked tokens.
+
+    So there is no state to save, and the samples do not depend on how rows are split among batches or ranks.
+    """
+    keys = row_keys(to_word(hash_ints(seed)), np.hstack([ids, labels]), np.hstack([real, real]) != 0)
+    streams = (PCG32(key).substream("sample") for key in keys.tolist())
+    return [rng.uniform() for rng, count in zip(streams, (labels != IGNORE).sum(1), strict=True) for _ in range(count)]
+
+
+@torch.compiler.disable
+def prepare(inputs: Inputs, labels: Tensor, limits: Limits, seed: int, device: torch.device | None = None) -> Prepared:
+    assert inputs.input_ids is not None
+    mask, starts = inputs.attention_mask, inputs.starts()
+    columns = [inputs.input_ids, labels, torch.ones_like(labels) if mask is None else mask != 0]
+    host = torch.stack([x.long() for x in (*columns, *([] if starts is None else [starts]))]).cpu().numpy()
+    texts = [host] if starts is None else np.split(host.reshape(4, 1, -1), np.flatnonzero(host[3])[1:], axis=2)
+    draws = [draw for ids, told, real, *_ in texts for draw in uniforms(ids, told, real, seed)]
+    return Prepared(
+        lay_out(inputs, limits, Request(labels != IGNORE, labels, only=True), device),
+        lay_out(inputs, limits, Request(), device),
+        torch.from_numpy(np.flatnonzero(host[1] != IGNORE)).to(inputs.device),
+        torch.tensor(draws, dtype=torch.float32 if (device or inputs.device).type == "mps" else torch.float64).to(
+            inputs.device
+        ),
+    )
+
+
 @torch.compiler.disable
 @torch.no_grad()
-def sample(logits: Tensor, ids: Tensor, labels: Tensor, real: Tensor, seed: int) -> Tensor:
-    """One token from each row of logits, by inverting its distribution function at a PCG32 uniform.
-
-    Each example has a generator keyed by the seed and its masked row. So there is no state to save, and the samples
-    do not depend on how rows are split among batches or ranks.
-    """
-    shown, told, kept = torch.stack([ids, labels, real]).long().cpu().numpy()
-    start = to_word(hash_ints(seed))
-    draws = []
-    for row, key in enumerate(row_keys(start, np.hstack([shown, told]), np.hstack([kept, kept]) != 0).tolist()):
-        rng = PCG32(key).substream("sample")
-        draws += [rng.uniform() for _ in range(int((told[row] != IGNORE).sum()))]
-    picks = [labels.new_empty(0)]
-    for start_row in range(0, len(draws), _SAMPLE_BLOCK):
-        rows = slice(start_row, start_row + _SAMPLE_BLOCK)
-        totals = at_least_float32(logits[rows]).softmax(-1).cumsum(-1)
-        marks = totals.new_tensor(draws[rows])[:, None] * totals[:, -1:]
+def sample(logits: Tensor, draws: Tensor) -> Tensor:
+    """One token from each row of logits, by inverting its distribution function at that row's uniform."""
+    picks = []
+    for block, uniform in zip(logits.split(_SAMPLE_BLOCK), draws.split(_SAMPLE_BLOCK), strict=True):
+        totals = at_least_float32(block).softmax(-1).cumsum(-1)
+        marks = uniform.to(totals.dtype)[:, None] * totals[:, -1:]
         picks.append(torch.searchsorted(totals, marks, right=True)[:, 0].clamp_(max=logits.shape[-1] - 1))
     return torch.cat(picks)
 
@@ -133,6 +165,7 @@ class PCGElectraForPreTraining(PCGBertPreTrainedModel):
         *,
         num_items_in_batch: Tensor | float | None = None,
         num_tokens_in_batch: Tensor | float | None = None,
+        prepared: Prepared | None = None,
         **kwargs: Any,
     ) -> ElectraOutput:
         """Without labels, the discriminator judges `input_ids` as they are.
@@ -142,25 +175,28 @@ class PCGElectraForPreTraining(PCGBertPreTrainedModel):
             num_tokens_in_batch: the real tokens in the whole step, which divide the binary loss. `PCGMLMTrainer` gives
                 both. With only the first, this batch's share of the labels stands for its share of the tokens.
         """
-        inputs = Inputs(input_ids, attention_mask, token_type_ids, position_ids)
+        inputs = Inputs(input_ids, attention_mask, token_type_ids, position_ids, None, kwargs.get(BOUNDS))
         if labels is None:
-            encoded = self._encode(inputs, kwargs)
+            encoded = self._encode(inputs, Request(), kwargs)
             logits = encoded.layout.unpack(self.discriminator_predictions(encoded.tokens))[..., 0]
             return self._output(ElectraOutput, encoded, kwargs, logits=logits)
 
         picked = labels != IGNORE
         real = torch.ones_like(picked) if attention_mask is None else attention_mask != 0
-        layout = lay_out(inputs, self.config, self.bert.limits, picked, labels, only=True, dense=False)
+        prepared = prepared or prepare(inputs, labels, self.bert.limits(), self.config.sample_seed)
+        layout = prepared.generator
         narrow = project(self.generator.embeddings_project, self.bert.embeddings(inputs, layout))
         proposal = self.generator.encoder(narrow, layout, False, False)
         proposals = self.generator.predictions(proposal.tokens)
         mlm_loss = cross_entropy(proposals, proposal.select(labels), num_items_in_batch)
 
-        corrupted = input_ids.masked_scatter(
-            picked, sample(proposals, input_ids, labels, real, self.config.sample_seed)
+        corrupted = (
+            input_ids.flatten()
+            .index_copy(0, prepared.picks, sample(proposals, prepared.draws).to(input_ids.dtype))
+            .view_as(labels)
         )
         replaced = picked & (corrupted != labels)
-        encoded = self._encode(Inputs(corrupted, attention_mask, token_type_ids, position_ids), kwargs)
+        encoded = self._encode(replace(inputs, input_ids=corrupted), Request(), kwargs, layout=prepared.judge)
         logits = encoded.layout.unpack(self.discriminator_predictions(encoded.tokens))[..., 0]
         exact = at_least_float32(logits)
         summed = F.binary_cross_entropy_with_logits(

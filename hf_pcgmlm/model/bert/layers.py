@@ -27,9 +27,7 @@ class Embeddings(nn.Module):
 
     def forward(self, inputs: Inputs, layout: Layout, sparse: bool = False) -> Tensor:
         words = look_up(self.word_embeddings, inputs, layout, sparse)
-        positions, types = inputs.position_ids, inputs.token_type_ids
-        if positions is None:
-            positions = torch.arange(inputs.shape[1], device=inputs.device)
+        positions, types = inputs.positions(), inputs.token_type_ids
         if types is None:
             types = torch.zeros_like(positions)
         hidden = words + self.token_type_embeddings(layout.pack(types.expand(inputs.shape)))
@@ -46,16 +44,13 @@ class SelfAttention(nn.Module):
         self.value = nn.Linear(config.hidden_size, config.hidden_size)
         self.dropout = nn.Dropout(config.attention_probs_dropout_prob)
 
-    def forward(
-        self, hidden: Tensor, asking: Tensor | None, layout: Layout, weigh: bool
-    ) -> tuple[Tensor, Tensor | None]:
-        """Each token's context, or only that of the `asking` ones; and the attention weights if `weigh`."""
-        if asking is None:
-            parts = project_all([self.query, self.key, self.value], hidden)
+    def forward(self, hidden: Tensor, layout: Layout, prune: bool, weigh: bool) -> tuple[Tensor, Tensor | None]:
+        if prune and layout.queries is not None:
+            parts = [project(self.query, layout.only_wanted(hidden)), *project_all([self.key, self.value], hidden)]
         else:
-            parts = [project(self.query, asking), *project_all([self.key, self.value], hidden)]
+            parts = list(project_all([self.query, self.key, self.value], hidden))
         query, key, value = (part.unflatten(-1, (self.heads, -1)) for part in parts)
-        return attend(query, key, value, layout, self.dropout, pruned=asking is not None, weigh=weigh)
+        return attend(query, key, value, layout, self.dropout, prune=prune, weigh=weigh)
 
 
 class AddAndNorm(nn.Module):
@@ -78,9 +73,8 @@ class Attention(nn.Module):
         self.output = AddAndNorm(config, config.hidden_size)
 
     def forward(self, hidden: Tensor, layout: Layout, prune: bool, weigh: bool) -> tuple[Tensor, Tensor | None]:
-        asking = layout.only_wanted(hidden) if prune else None
-        context, weights = self.self(hidden, asking, layout, weigh)
-        return self.output(context, hidden if asking is None else asking), weights
+        context, weights = self.self(hidden, layout, prune, weigh)
+        return self.output(context, layout.only_wanted(hidden) if prune else hidden), weights
 
 
 class Intermediate(nn.Module):
@@ -119,7 +113,7 @@ class Stack(nn.Module):
 class BertEncoding(Encoding):
     embeddings: Embeddings
     encoder: Stack
-    limits = {
+    tables = {
         "input_ids": "vocab_size",
         "token_type_ids": "type_vocab_size",
         "position_ids": "max_position_embeddings",

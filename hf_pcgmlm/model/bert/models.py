@@ -14,7 +14,7 @@ from ..base import PackedModel, first_positions
 from ..dropout import drop
 from ..encoder import initialize
 from ..heads import Count, MaskedLM, SequenceClassifier, TokenClassifier
-from ..inputs import Inputs
+from ..inputs import BOUNDS, Inputs, Request
 from .config import PCGBertConfig, check_config
 from .layers import BertEncoding, Embeddings, MLMHead, Pooler, Stack
 
@@ -64,8 +64,8 @@ class PCGBertModel(PCGBertPreTrainedModel, BertEncoding):
         inputs_embeds: Tensor | None = None,
         **kwargs: Any,
     ) -> BaseModelOutputWithPooling:
-        inputs = Inputs(input_ids, attention_mask, token_type_ids, position_ids, inputs_embeds)
-        encoded = self._encode(inputs, kwargs, None if attention_mask is None else first_positions(inputs))
+        inputs = Inputs(input_ids, attention_mask, token_type_ids, position_ids, inputs_embeds, kwargs.get(BOUNDS))
+        encoded = self._encode(inputs, Request(None if attention_mask is None else first_positions(inputs)), kwargs)
         hidden = encoded.padded()
         pooled = None if self.pooler is None else self.pooler(hidden[:, 0])
         return self._output(BaseModelOutputWithPooling, encoded, kwargs, last_hidden_state=hidden, pooler_output=pooled)
@@ -119,7 +119,7 @@ class PCGBertForMaskedLM(PCGBertPreTrainedModel, MaskedLM):
             logits_at: (B, T) flags, instead of labels; returns the (N, vocab) logits of just those positions.
             num_items_in_batch: what the summed loss is divided by, instead of this batch's count of labels.
         """
-        inputs = Inputs(input_ids, attention_mask, token_type_ids, position_ids, inputs_embeds)
+        inputs = Inputs(input_ids, attention_mask, token_type_ids, position_ids, inputs_embeds, kwargs.get(BOUNDS))
         return self._predict(inputs, labels, skip_logits, logits_at, num_items_in_batch, kwargs)
 
 
@@ -148,7 +148,7 @@ class _Classifier(PCGBertPreTrainedModel):
         num_items_in_batch: Count = None,
         **kwargs: Any,
     ) -> SequenceClassifierOutput | TokenClassifierOutput:
-        inputs = Inputs(input_ids, attention_mask, token_type_ids, position_ids, inputs_embeds)
+        inputs = Inputs(input_ids, attention_mask, token_type_ids, position_ids, inputs_embeds, kwargs.get(BOUNDS))
         return self._predict(inputs, labels, num_items_in_batch, kwargs)
 
 

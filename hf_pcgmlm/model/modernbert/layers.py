@@ -28,8 +28,7 @@ def frequencies(config: Any, kind: str, device: torch.device | None = None) -> T
 
 
 def rotary_turns(config: Any, inputs: Inputs, layout: Layout, dtype: torch.dtype) -> Turns:
-    given = inputs.position_ids
-    positions = torch.arange(inputs.shape[1], device=inputs.device)[None] if given is None else given
+    positions = inputs.positions()
     turns = {}
     for kind in set(config.layer_types):
         angles = positions[..., None].float() * frequencies(config, kind, inputs.device)
@@ -73,10 +72,9 @@ class Attention(nn.Module):
         self, hidden: Tensor, layout: Layout, prune: bool, weigh: bool, turns: Turns
     ) -> tuple[Tensor, Tensor | None]:
         query, key, value = project(self.Wqkv, hidden).unflatten(-1, (3, self.heads, -1)).unbind(1)
-        asking = (query, *turns[self.kind])
-        query = _rotate(*(map(layout.only_wanted, asking) if prune else asking))
+        query = _rotate(*(layout.asking(x, prune) for x in (query, *turns[self.kind])))
         key = _rotate(key, *turns[self.kind])
-        context, weights = attend(query, key, value, layout, self.drop, pruned=prune, weigh=weigh, window=self.window)
+        context, weights = attend(query, key, value, layout, self.drop, prune=prune, weigh=weigh, window=self.window)
         return drop(self.out_drop, project(self.Wo, context)), weights
 
 

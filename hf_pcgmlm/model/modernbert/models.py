@@ -17,7 +17,7 @@ from ..base import PackedModel
 from ..dropout import drop
 from ..encoder import Encoded, Encoding, initialize, run_layers
 from ..heads import Count, MaskedLM, SequenceClassifier, TokenClassifier
-from ..inputs import IGNORE, Inputs
+from ..inputs import BOUNDS, IGNORE, Inputs, Request
 from ..layout import Layout
 from ..linear import project
 from .layers import Embeddings, Head, PCGModernBertLayer, head_size, norm, rotary_turns
@@ -86,7 +86,7 @@ class PCGModernBertPreTrainedModel(PackedModel):
 class PCGModernBertModel(PCGModernBertPreTrainedModel, Encoding):
     """The encoder, with stock `ModernBertModel`'s arguments and outputs."""
 
-    limits = {"input_ids": "vocab_size"}
+    tables = {"input_ids": "vocab_size"}
 
     def __init__(self, config: ModernBertConfig) -> None:
         super().__init__(config)
@@ -108,7 +108,9 @@ class PCGModernBertModel(PCGModernBertPreTrainedModel, Encoding):
         inputs_embeds: Tensor | None = None,
         **kwargs: Any,
     ) -> BaseModelOutput:
-        encoded = self._encode(Inputs(input_ids, attention_mask, None, position_ids, inputs_embeds), kwargs)
+        encoded = self._encode(
+            Inputs(input_ids, attention_mask, None, position_ids, inputs_embeds, kwargs.get(BOUNDS)), Request(), kwargs
+        )
         return self._output(BaseModelOutput, encoded, kwargs, last_hidden_state=encoded.padded())
 
 
@@ -152,7 +154,7 @@ class PCGModernBertForMaskedLM(PCGModernBertPreTrainedModel, MaskedLM):
         num_items_in_batch: Count = None,
         **kwargs: Any,
     ) -> MaskedLMOutput:
-        inputs = Inputs(input_ids, attention_mask, None, position_ids, inputs_embeds)
+        inputs = Inputs(input_ids, attention_mask, None, position_ids, inputs_embeds, kwargs.get(BOUNDS))
         return self._predict(inputs, labels, skip_logits, logits_at, num_items_in_batch, kwargs)
 
 
@@ -180,7 +182,7 @@ class _Classifier(PCGModernBertPreTrainedModel):
         num_items_in_batch: Count = None,
         **kwargs: Any,
     ) -> SequenceClassifierOutput | TokenClassifierOutput:
-        inputs = Inputs(input_ids, attention_mask, None, position_ids, inputs_embeds)
+        inputs = Inputs(input_ids, attention_mask, None, position_ids, inputs_embeds, kwargs.get(BOUNDS))
         return self._predict(inputs, labels, num_items_in_batch, kwargs)
 
 
@@ -190,7 +192,7 @@ class PCGModernBertForSequenceClassification(_Classifier, SequenceClassifier):
     def _pool(self, inputs: Inputs, options: dict[str, Any]) -> tuple[Tensor, Encoded]:
         if self.config.classifier_pooling == "cls":
             return super()._pool(inputs, options)
-        encoded, mask = self._encode(inputs, options), inputs.attention_mask
+        encoded, mask = self._encode(inputs, Request(), options), inputs.attention_mask
         hidden = encoded.padded()
         if mask is None:
             return hidden.mean(1), encoded

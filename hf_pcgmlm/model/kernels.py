@@ -1,0 +1,62 @@
+"""Attention kernels that take texts end to end, with no mask. One is used only after it has given the right answer."""
+
+import logging
+from collections.abc import Callable
+from functools import cache
+
+import torch
+from torch import Tensor
+from torch.nn.attention.varlen import varlen_attn
+
+Kernel = Callable[..., Tensor]
+KERNELS: dict[tuple[str, torch.dtype], Kernel] = {
+    ("cuda", dtype): varlen_attn  # type: ignore[misc]
+    for dtype in (torch.bfloat16, torch.float16)
+}
+_warned: list[str] = []
+logger = logging.getLogger(__name__)
+
+
+def run_kernel(q: Tensor, k: Tensor, v: Tensor, bounds: Tensor, longest: int, window: int | None) -> Tensor:
+    """(N, heads, size) each. `bounds` holds where each text starts, and then N."""
+    reach = {} if window is None else {"window_size": (window, window)}
+    return KERNELS[q.device.type, q.dtype](q, k, v, bounds, bounds, longest, longest, **reach)
+
+
+def plain_attention(q: Tensor, k: Tensor, v: Tensor, bounds: Tensor, window: int | None) -> Tensor:
+    """The same by its definition, in at least float32."""
+    places = torch.arange(len(q), device=q.device)
+    texts = torch.searchsorted(bounds.long(), places, right=True)
+    hidden = (texts[:, None] != texts) | ((places[:, None] - places).abs() > (len(q) if window is None else window))
+    q, k, v = (x.to(torch.promote_types(x.dtype, torch.float32)).transpose(0, 1) for x in (q, k, v))
+    return ((q @ k.mT * q.shape[-1] ** -0.5).masked_fill(hidden, -torch.inf).softmax(-1) @ v).transpose(0, 1)
+
+
+def kernel_gap(device: torch.device, dtype: torch.dtype, size: int, window: int | None) -> float:
+    """The largest difference from plain attention on a tiny input, in the result or a gradient."""
+    draws = torch.randn(4, 24, 2, size, generator=torch.Generator().manual_seed(0), device="cpu")
+    *inputs, direction = (x.to(device, dtype).requires_grad_() for x in draws)
+    bounds = torch.tensor([0, 1, 8, 24, 24], dtype=torch.int32, device=device)
+    results = [run_kernel(*inputs, bounds, 16, window), plain_attention(*inputs, bounds, window).to(dtype)]  # type: ignore[call-arg]
+    found, expected = (torch.stack([y, *torch.autograd.grad(y, inputs, direction)]).float() for y in results)
+    return float((found - expected).abs().nan_to_num(torch.inf).max().detach())
+
+
+@cache
+def _passes(device: torch.device, dtype: torch.dtype, size: int, windowed: bool) -> bool:
+    hooks = torch.autograd.graph.saved_tensors_hooks(lambda x: x, lambda x: x)  # hides this from a checkpointed layer
+    try:
+        with torch.enable_grad(), hooks, torch.autocast(device.type, enabled=False):
+            gap = kernel_gap(device, dtype, size, 3 if windowed else None)
+        problem = None if gap < 0.1 else f"it is off by {gap:.2g}"
+    except Exception as error:  # an older card or torch, or a head's size that it was not built for
+        problem = str(error).partition("\n")[0] or type(error).__name__
+    if problem and not _warned:
+        _warned.append(problem)
+        logger.warning("The variable-length attention kernel is not used, and SDPA is: %s", problem)
+    return problem is None
+
+
+@torch.compiler.assume_constant_result
+def has_kernel(device: torch.device, dtype: torch.dtype, size: int, windowed: bool) -> bool:
+    return (device.type, dtype) in KERNELS and _passes(device, dtype, size, windowed)
