@@ -1,10 +1,11 @@
 # Every target sets up what it needs in a virtual environment of its own.
 PYTHON ?= python3
 VENV ?= .venv
+DEVICE ?= cuda
 BIN = $(VENV)/bin
 PIP = $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint gpu bench
 
 # Trains into ckpt, or into ckpt-2, ckpt-3, ... where that is taken.
 demo: $(VENV)/.core
@@ -17,6 +18,9 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+gpu: $(VENV)/.core
+	$(BIN)/python -m benchmarks.gpu --device $(DEVICE)
 
 bench: $(VENV)/.dev
 	$(BIN)/python -m benchmarks $(ARGS)

@@ -185,10 +185,10 @@ def run_python(*arguments, status=0, **options):
     return out
 
 
-def launcher():
-    """`accelerate launch` with the example's config for two CPU processes, on a free loopback port."""
+def launcher(config="cpu.yaml"):
+    """`accelerate launch` with an example's config, for two CPU processes on a free loopback port."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
-    config = ROOT / "examples" / "accelerate" / "cpu.yaml"
-    return ["-m", "accelerate.commands.launch", "--config_file", config, "--main_process_port", port]
+    place = ["--num_processes", 2, "--main_process_ip", "127.0.0.1", "--main_process_port", port]
+    return ["-m", "accelerate.commands.launch", "--config_file", ROOT / "examples" / "accelerate" / config, *place]

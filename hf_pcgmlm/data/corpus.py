@@ -210,6 +210,10 @@ def tokenizer_warnings(share: float) -> list[str]:
     return [message] if share > _MANY_UNKNOWN else []
 
 
+def cache_folder(cache_dir: str | None, key: str) -> Path:
+    return Path(cache_dir or datasets.config.HF_DATASETS_CACHE, "pcgmlm", key).absolute()
+
+
 def prepare(
     train: Sequence[Part],
     validation: Sequence[Part],
@@ -220,7 +224,7 @@ def prepare(
 ) -> Corpus:
     """The cache is keyed by the files' content, so a changed file is never served from it."""
     key = _cache_key(train, validation, tokenizer, plan)
-    folder = Path(cache_dir or datasets.config.HF_DATASETS_CACHE, "pcgmlm", key).absolute()
+    folder = cache_folder(cache_dir, key)
     folder.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(folder.with_suffix(".lock")):
         if overwrite or not folder.exists():

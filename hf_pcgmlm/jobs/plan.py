@@ -118,6 +118,10 @@ def checked_arguments(past: Past, options: Mapping[str, Any]) -> TrainingArgumen
         raise ValueError("max_steps and num_train_epochs must be above 0; pass --do_train false to train nothing")
     if options["optim"] == MUON and (is_sharded(args) or args.optim_args):
         raise ValueError("optim muon needs whole matrices, so neither FSDP nor DeepSpeed; and it takes no optim_args")
+    if args.deepspeed_plugin and args.deepspeed_plugin.zero_stage == 3:
+        raise ValueError(
+            "DeepSpeed's stage 3 is not supported: it hides the weights that are checked and saved; use FSDP"
+        )
     if options.get("do_train", True) and not (options.get("dry_run") or options.get("overwrite_output_dir")):
         past.refuse_to_replace(Path(args.output_dir))
     return args

@@ -10,7 +10,7 @@ from transformers import set_seed
 
 from ..data.builtin import BuiltinPart
 from ..data.collator_base import masking_settings
-from ..data.corpus import Corpus, prepare
+from ..data.corpus import Corpus, cache_folder, prepare
 from ..data.reading.sources import Part, file_parts, hub_parts, saved_validation_parts
 from ..data.streaming import StreamedRows
 from ..model.loading import check_fit, check_size, max_positions
@@ -87,7 +87,9 @@ class Pretraining:
         if data.preprocessing_num_workers:
             os.environ["RAYON_NUM_THREADS"] = str(data.preprocessing_num_workers)
         work = self.parts, self.held_parts, tokenizer, plan.preparation, data.cache_dir
-        folder = _first_rank_first(plan, lambda: prepare(*work, data.overwrite_cache).folder)
+        folder = cache_folder(
+            data.cache_dir, _first_rank_first(plan, lambda: prepare(*work, data.overwrite_cache).folder.name)
+        )
         return Corpus(folder) if folder.exists() else prepare(*work)
 
     def trainer(self, **changes: Any) -> PCGMLMTrainer:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ..paths import as_list
-from ..training.record import Record, find_checkpoint, list_checkpoints, refuse_changes
+from ..training.record import Record, find_checkpoint, last_checkpoint, list_checkpoints, refuse_changes
 from .settings import ModelSettings, field_names
 
 SECRETS = ("token", "hub_token")
@@ -95,7 +95,7 @@ def recall(command: str, given: Mapping[str, Any], default_dir: str) -> Past:
     output = Path(output_dir).expanduser()
     if output.exists() and not output.is_dir():
         raise ValueError(f"output_dir {output} is a file")
-    wanted = {"true": True, "false": None}.get(str(wanted).lower(), wanted)
+    wanted = {"true": True, "false": None, "auto": last_checkpoint(output)}.get(str(wanted).lower(), wanted)
     if not wanted:
         return Past(command, output_dir, given)
     checkpoint = find_checkpoint(output, wanted)

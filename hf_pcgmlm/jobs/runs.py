@@ -11,6 +11,7 @@ from huggingface_hub import upload_folder
 from ..atomic import discard, model_directory
 from ..display import json_text, printable
 from ..model.bert.config import LOADER_FILE
+from ..model.loading import weight_shapes
 from ..reports.cards import Card, command_line
 from ..training.progress import shorten_logs
 from ..training.record import list_checkpoints
@@ -73,7 +74,8 @@ def save_run(plan: Plan, trainer: Any, card: Card, train_metrics: dict[str, floa
     args = trainer.args
     if args.should_save:
         with model_directory(args.output_dir) as staged:
-            trainer.save_without_pushing(str(staged))
+            trainer.save_whole(str(staged))
+            weight_shapes(staged)  # raises if an engine has kept them to itself
             (staged / "training_args.bin").unlink(missing_ok=True)  # a pickle; the card has the command
             if plan.run.save_as == "stock":
                 make_stock(staged)
@@ -88,5 +90,5 @@ def save_run(plan: Plan, trainer: Any, card: Card, train_metrics: dict[str, floa
             where = {"repo_id": trainer.hub_model_id, "revision": args.hub_revision, "token": args.hub_token}
             upload_folder(folder_path=args.output_dir, ignore_patterns=["checkpoint-*", ".*"], **where)
     else:
-        trainer.save_without_pushing(None)  # sharded weights are gathered by all ranks together
+        trainer.save_whole(None)  # sharded weights are gathered by all ranks together
     trainer.accelerator.wait_for_everyone()

@@ -22,6 +22,7 @@ from .interrupts import SaveOnSignal
 from .progress import closing_bars
 from .record import STATE, Record, check_same_run, find_checkpoint, list_checkpoints
 from .secret import Secret
+from .sharding import keep_tied_tensors_together
 
 
 class _GivenIntervals(TrainerCallback):
@@ -41,6 +42,10 @@ class CheckpointingTrainer(Trainer):
         super().__init__(*args, **kwargs)
         if isinstance(self.args.hub_token, str):
             self.args.hub_token = Secret(self.args.hub_token)
+        if self.args.save_on_each_node:  # newer models write on the first rank alone, whatever Trainer asks
+            self.model.should_save_on_this_rank = bool
+        if self.is_fsdp_enabled and self.accelerator.is_fsdp2:
+            keep_tied_tensors_together(self.accelerator, self.model)
         self._signals = SaveOnSignal()
         self.add_callback(self._signals)
         self.add_callback(_GivenIntervals)
@@ -71,7 +76,10 @@ class CheckpointingTrainer(Trainer):
         """The real tokens that all ranks have trained on since they started. Every rank calls this."""
         return int(self.accelerator.reduce(torch.as_tensor(self._tokens_read, device=self.args.device), "sum"))
 
-    def save_without_pushing(self, output_dir: str | None) -> None:
+    def save_whole(self, output_dir: str | None) -> None:
+        """Without a push, and in full even if checkpoints are sharded: there Trainer would write nothing."""
+        if self.is_fsdp_enabled:
+            self.accelerator.state.fsdp_plugin.set_state_dict_type("FULL_STATE_DICT")
         self.save_model(output_dir, _internal_call=True)
 
     def _run_settings(self) -> dict[str, Any]:
@@ -118,6 +126,8 @@ class CheckpointingTrainer(Trainer):
             for path in others[: max(0, len(list_checkpoints(run_dir)) - args.save_total_limit)]:
                 discard(path)
         self.accelerator.wait_for_everyone()
+        if args.local_process_index == 0 and not args.should_save:  # on a node with a disk of its own
+            shutil.rmtree(staging, ignore_errors=True)
         if push:
             for loader in (run_dir / name).glob("*.py") if args.should_save else ():  # Trainer's push leaves it out
                 shutil.copy(loader, args.output_dir)
@@ -147,6 +157,8 @@ class CheckpointingTrainer(Trainer):
             self.args._setup_devices = torch.device("cpu")
         try:
             super()._load_optimizer_and_scheduler(checkpoint)
+        except torch.OutOfMemoryError:
+            raise
         except (pickle.UnpicklingError, RuntimeError, EOFError, OSError) as error:
             raise ValueError(
                 f"optimizer.pt or scheduler.pt in {checkpoint} is damaged, or holds more than data"

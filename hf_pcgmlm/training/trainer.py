@@ -107,6 +107,9 @@ class PCGMLMTrainer(CheckpointingTrainer):
         self, *args: Any, token_counts: Any = None, data_fingerprint: str | None = None, **kwargs: Any
     ) -> None:
         given = inspect.signature(Trainer.__init__).bind(self, *args, **kwargs).arguments
+        ours, asked = isinstance(given.get("model"), PackedModel), given.get("args")
+        if ours and asked is not None and asked.world_size > 1 and asked.ddp_find_unused_parameters is None:
+            asked.ddp_find_unused_parameters = False  # ours use all, and the search reads from the device
         super().__init__(*args, **kwargs)
         if given.get("data_collator") is None:
             if self.processing_class is None:

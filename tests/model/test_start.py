@@ -19,13 +19,15 @@ def favourite_offsets(weights):
 
 
 @pytest.mark.parametrize(("width", "heads", "layers"), [(128, 2, 2), (256, 4, 4), (96, 6, 1), (768, 12, 3)])
-def test_in_stocks_model_each_head_of_each_layer_starts_on_its_neighbour(width, heads, layers):
+def test_in_stocks_model_each_head_starts_on_its_neighbour_but_half_of_the_last_layers(width, heads, layers):
     shape = {"hidden_size": width, "num_attention_heads": heads, "num_hidden_layers": layers, "vocab_size": 120}
     torch.manual_seed(0)
     config = transformers.BertConfig(**shape, intermediate_size=4 * width, attn_implementation="eager")
-    for weights in init_neighbours(transformers.BertForMaskedLM(config)).eval()(IDS, output_attentions=True).attentions:
+    *inner, last = init_neighbours(transformers.BertForMaskedLM(config)).eval()(IDS, output_attentions=True).attentions
+    for weights in (*inner, last[:, : heads // 2]):
         offsets, share = favourite_offsets(weights)
-        assert offsets == ([1, -1, 2, -2] * 3)[:heads] and share > 0.3
+        assert offsets == ([1, -1, 2, -2] * 3)[: weights.shape[1]] and share > 0.3
+    assert last[:, heads // 2 :].max() < 0.2
 
 
 def test_electras_generator_starts_on_neighbours_too():

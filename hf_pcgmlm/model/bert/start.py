@@ -34,8 +34,9 @@ def _aim(layers: Any, heads: int, frequencies: Tensor) -> None:
         wave_power = len(frequencies) * _AMPLITUDE**2
         normed_power = wave_power * width / (wave_power + width - channels)  # what a LayerNorm leaves of it
         gain = math.sqrt(_PEAK * math.sqrt(size) / normed_power)
-        query[:, :channels] = key[:, :channels] = 0
-        for head in range(heads):
+        aimed = heads if depth + 1 < len(layers) else -(-heads // 2)  # the others gather from the whole row
+        query[:aimed, :channels] = key[:aimed, :channels] = 0
+        for head in range(aimed):
             query[head, :channels, :channels] = gain * torch.eye(channels)
             key[head, :channels, :channels] = gain * _turn(frequencies * neighbour_of(head, heads, depth))
         for writer in (layer.attention.output.dense, layer.output.dense):

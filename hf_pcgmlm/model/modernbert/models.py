@@ -79,7 +79,7 @@ class PCGModernBertPreTrainedModel(PackedModel):
         """Under stock's class name, so that nothing in the checkpoint needs this package."""
         super().save_pretrained(save_directory, *args, **kwargs)
         self.config.architectures = [name.removeprefix("PCG") for name in self.config.architectures]
-        if args[0] if args else kwargs.get("is_main_process", True):
+        if getattr(self, "should_save_on_this_rank", bool)(args[0] if args else kwargs.get("is_main_process", True)):
             self.config.save_pretrained(save_directory)
 
 

@@ -9,8 +9,8 @@ from ..encoder import neighbour_of
 from .layers import frequencies, head_size
 
 _WAVES_SHARE = 3 / 16  # of a head's frequencies, the highest
-_PEAK = 9.0  # a head's score for its neighbour
-_HEAD_GAIN = 1.0
+_PEAK = 24.0  # a head's score for its neighbour
+_HEAD_GAIN = 0.4  # keeps the first logits small
 
 
 def cannot_start(config: Any) -> str | None:
