@@ -22,7 +22,7 @@ from safetensors.torch import load_file
 import hf_pcgmlm as pcg
 from hf_pcgmlm.data.builtin import BuiltinPart
 from hf_pcgmlm.data.reading.documents import Tally, read_documents
-from hf_pcgmlm.data.wordpiece import train_wordpiece
+from hf_pcgmlm.data.tokenizing.wordpiece import train_wordpiece
 from hf_pcgmlm.model import inputs, kernels
 from hf_pcgmlm.objectives.mlm import OBJECTIVE
 from hf_pcgmlm.training.batches import Ahead, Collate

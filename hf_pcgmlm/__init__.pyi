@@ -9,6 +9,7 @@ from .jobs.inference import fill_mask as fill_mask
 from .jobs.inference import pseudo_log_likelihood as pseudo_log_likelihood
 from .jobs.pretrain import pretrain as pretrain
 from .jobs.preview import preview_masks as preview_masks
+from .jobs.tokenizer import inspect_tokenizer as inspect_tokenizer
 from .masking.functions import apply_mlm_mask as apply_mlm_mask
 from .masking.functions import mlm_mask as mlm_mask
 from .masking.functions import whole_word_spans as whole_word_spans

@@ -1,6 +1,7 @@
 """Directory writes that a crash or a full disk cannot leave half done."""
 
 import ctypes
+import errno
 import filecmp
 import os
 import re
@@ -10,11 +11,33 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from safetensors import SafetensorError
-
 STAGING_PREFIX = ".pcgmlm-partial-"
 _WEIGHT_FILES = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
+_FULL = (errno.ENOSPC, errno.EFBIG, getattr(errno, "EDQUOT", errno.ENOSPC))
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
+
+
+def _why_full(folder: Path) -> str | None:
+    """torch and others report a failed write without the system's reason, so the write is tried once more."""
+    files = [path for path in folder.rglob("*") if path.is_file()]
+    try:
+        with max(files, key=lambda path: path.stat().st_size, default=folder / "probe").open("ab") as file:
+            file.write(bytes(1 << 20))
+    except OSError as error:
+        return error.strerror if error.errno in _FULL else None
+    return None
+
+
+@contextmanager
+def writing(target: Path, staged: Path, comfort: str = "") -> Iterator[None]:
+    """A full disk gets one message, with the path and the cause. `staged` is the folder that is then thrown away."""
+    try:
+        yield
+    except Exception as error:  # each library has its own, and `tokenizers` a bare one
+        full = isinstance(error, OSError) and error.errno in _FULL
+        if cause := os.strerror(error.errno) if full else _why_full(staged):  # type: ignore[attr-defined]
+            raise OSError(f"could not write {target}: {cause}{comfort}") from error
+        raise
 
 
 def flush(path: Path) -> None:
@@ -90,10 +113,8 @@ def model_directory(directory: str | os.PathLike[str]) -> Iterator[Path]:
         shutil.rmtree(leftover, ignore_errors=True)
     staged = Path(tempfile.mkdtemp(prefix=f"{STAGING_PREFIX}model-", dir=target))
     try:
-        try:
+        with writing(Path(directory), staged):
             yield staged
-        except SafetensorError as error:
-            raise OSError(f"could not write the weights to {directory}: {error}") from error
         flush_tree(staged)
         new, old = set(os.listdir(staged)), set(os.listdir(target))
         stale = [name for name in old - new if _WEIGHT_FILES.fullmatch(name)]

@@ -15,6 +15,7 @@ from .flags import Parser
 COMMANDS = {
     "train": "pretrain on text; without arguments, a small model on built-in English",
     "fill": "the likeliest tokens for each mask in a text",
+    "tokenizer": "train or inspect a tokenizer on some text",
     "mask": "show what the collator does to a text or a file",
     "eval": "loss, perplexity and accuracy on fixed masks",
     "score": "pseudo-log-likelihood of a text, or of each document in a file",
@@ -31,7 +32,7 @@ def _parser(name: str) -> Parser:
 
 
 def _run(argv: list[str]) -> None:
-    listing = "commands:\n" + "\n".join(f"  {name:<10}{text}" for name, text in COMMANDS.items())
+    listing = "commands:\n" + "\n".join(f"  {name:<11}{text}" for name, text in COMMANDS.items())
     top = Parser(prog="pcgmlm", epilog=listing, formatter_class=argparse.RawDescriptionHelpFormatter)
     top.add_argument("--version", action="version", version=__version__)
     top.add_argument("command", choices=COMMANDS, metavar="COMMAND", help="see `pcgmlm COMMAND --help`")

@@ -17,6 +17,7 @@ _FLAGS = {
     "model_name_or_path": None,
     "size": None,
     "objective": None,
+    "tokenizer_type": None,
     "vocab_size": "Of the tokenizer to train. By default 4,000 at the size tiny.",
     "max_seq_length": None,
     "max_steps": "By default 3 epochs, or for a new model on a small text about 2,000 steps.",

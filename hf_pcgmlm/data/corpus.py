@@ -17,14 +17,16 @@ from filelock import FileLock
 from tqdm.auto import tqdm
 from transformers import AutoTokenizer
 
-from ..atomic import publish
+from ..atomic import publish, writing
 from .flattening import LENGTHS
 from .holdout import Survey, choose
 from .packing import PASSAGE_CHARS, Packer, TextEncoder, passages
 from .reading.documents import Document, Tally, names_of, read_documents
 from .reading.options import ReadOptions
 from .reading.sources import Part
-from .wordpiece import train_wordpiece
+from .tokenizing.coverage import WARN_ABOVE, Sampler, loss_message, measure
+from .tokenizing.kinds import TokenizerSpec, train_tokenizer
+from .vocabulary import special_ids
 
 SAMPLE_CHARS = 1 << 24  # how much text trains a tokenizer, and how much of a stream is looked at beforehand
 _CACHE_FORMAT = 2
@@ -41,9 +43,7 @@ class Preparation:
     line_by_line: bool = False
     held_out_share: float = 0.05
     streaming: bool = False
-    vocab_size: int = 0  # of the tokenizer to train where none is given
-    lower_case: bool = True
-    sentinels: int = 0
+    tokenizer: TokenizerSpec | None = None  # to train where none is given
     fit_documents: bool = False
 
     def packer(self, tokenizer: Any) -> Packer:
@@ -129,19 +129,12 @@ def _cache_key(train: Sequence[Part], validation: Sequence[Part], tokenizer: Any
     return key.hexdigest()[:32]
 
 
-def _train_tokenizer(texts: Iterable[Document], total: int, plan: Preparation) -> Any:
-    """On an even sample of the text, where there is more than `SAMPLE_CHARS` of it."""
-    sample, seen, taken = [], 0, 0
-    for text in _progress(texts, "Sampling for the tokenizer", total):
-        if not isinstance(text, str):
-            raise ValueError(
-                "the rows are token ids, so no tokenizer can be trained; name theirs with --tokenizer_name"
-            )
-        if taken * total <= seen * SAMPLE_CHARS:
-            sample.append(text)
-            taken += len(text)
-        seen += len(text)
-    return train_wordpiece(sample, plan.vocab_size, plan.lower_case, plan.sentinels)
+def tokenizer_for(texts: Iterable[Document], total: int, spec: TokenizerSpec) -> Any:
+    """Trained on an even sample of the text, where there is more than `SAMPLE_CHARS` of it."""
+    sampler = Sampler(total, SAMPLE_CHARS)
+    if not all(isinstance(text, str) for text in sampler.watch(_progress(texts, "Sampling for the tokenizer", total))):
+        raise ValueError("the rows are token ids, so no tokenizer can be trained; name theirs with --tokenizer_name")
+    return train_tokenizer(sampler.texts, spec)
 
 
 def _build(train: Sequence[Part], validation: Sequence[Part], tokenizer: Any, plan: Preparation, folder: Path) -> None:
@@ -158,12 +151,14 @@ def _build(train: Sequence[Part], validation: Sequence[Part], tokenizer: Any, pl
         tally.skipped["also in the validation text"] = int(is_held.sum())
     total = int(survey.sizes[~is_held].sum(dtype=np.int64))
 
-    if tokenizer is None:
-        tokenizer = _train_tokenizer(compress(plan.surveyed(train), ~is_held), total, plan)
+    trained = tokenizer is None
+    if trained and plan.tokenizer:
+        tokenizer = tokenizer_for(compress(plan.surveyed(train), ~is_held), total, plan.tokenizer)
         tokenizer.save_pretrained(folder / "tokenizer")
     fingerprint = hashlib.sha256()
     packer, held_packer = plan.packer(tokenizer), plan.packer(tokenizer)
-    kept = _progress(compress(plan.surveyed(train), ~is_held), "Tokenizing", total)
+    sampler = Sampler(total)
+    kept = sampler.watch(_progress(compress(plan.surveyed(train), ~is_held), "Tokenizing", total))
     train_rows = write_rows(packer, kept, folder / "train.arrow", fingerprint)
     if not train_rows:
         raise ValueError(f"{names_of(train)} gives no token with this tokenizer")
@@ -188,7 +183,11 @@ def _build(train: Sequence[Part], validation: Sequence[Part], tokenizer: Any, pl
         "head_of_stream_only": bool(plan.streaming and survey.sizes.sum(dtype=np.int64) >= SAMPLE_CHARS),
         "fingerprint": fingerprint.hexdigest()[:32],
     }
-    summary["warnings"] = tokenizer_warnings(summary["unknown_share"])
+    summary["warnings"], found = tokenizer_warnings(summary["unknown_share"]), measure(tokenizer, sampler.texts)
+    summary |= {name: found[name] for name in ("lost_share", "marks_share")}
+    summary["learnable_tokens"] = int(np.delete(packer.counts, special_ids(tokenizer)).sum())
+    if found["lost_share"] > WARN_ABOVE:
+        summary["warnings"].insert(0, loss_message(found, trained))
     if not validation_rows and plan.held_out_share:
         summary["warnings"].append(
             "there is too little text to hold any out: all of it trains, and nothing is evaluated"
@@ -232,7 +231,8 @@ def prepare(
             shutil.rmtree(staged, ignore_errors=True)
             staged.mkdir()
             try:
-                _build(train, validation, tokenizer, plan, staged)
+                with writing(folder, staged, "; free some room, or choose another --cache_dir"):
+                    _build(train, validation, tokenizer, plan, staged)
                 if _cache_key(train, validation, tokenizer, plan) != key:
                     raise ValueError(f"{names_of([*train, *validation])} changed while it was being read; run again")
                 publish(staged, folder)

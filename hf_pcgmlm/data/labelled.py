@@ -8,11 +8,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from .reading.columns import cell, column_names, find_column, text_column
+from .reading.columns import column_names, find_column, text_column, values_of
 from .reading.documents import Tally, as_text, check_not_empty, is_null, sampled
 from .reading.options import Record, plain_name
 from .reading.sources import Part
 
+_ID_NAMES = ("id", "idx", "index", "uid", "guid", "uuid", "key")
 _LABEL_NAMES = ("label", "labels", "tags", "nertags", "target", "class", "category", "sentiment", "score")
 
 
@@ -42,7 +43,9 @@ def _split_lines(records: Iterator[Record]) -> Iterator[Record]:
 
 
 def _name(value: Any, part: Part, record: Record) -> str:
-    return as_text(int(value) if isinstance(value, float) and value.is_integer() else value, part, record)
+    return unicodedata.normalize(
+        "NFC", as_text(int(value) if isinstance(value, float) and value.is_integer() else value, part, record)
+    )
 
 
 def _label(value: Any, part: Part, record: Record) -> str | list[str]:
@@ -52,6 +55,16 @@ def _label(value: Any, part: Part, record: Record) -> str | list[str]:
         except ValueError:
             return value
     return [_name(item, part, record) for item in value] if isinstance(value, list) else _name(value, part, record)
+
+
+def _field(record: Record, column: str) -> Any:
+    found = values_of(record, column)
+    return found[0] if len(found) == 1 else found
+
+
+def _holds_ids(sample: Sequence[Record], column: str) -> bool:
+    worded = any(any(map(str.isalpha, str(_field(record, column) or ""))) for record in sample)
+    return not worded or plain_name(column) in _ID_NAMES
 
 
 def read_examples(
@@ -71,19 +84,26 @@ def read_examples(
         words = next((name for name in column_names(others) if plain_name(name) in ("tokens", "words")), None)
         listed = any(isinstance(record.values.get(label_at), list) for record in sample)
         text_at = words if words and listed and not text else text_column(others, text, part)
-        tally.columns.add(text_at)
+        if not text and not listed and _holds_ids(sample, text_at):
+            raise ValueError(
+                f"no column of {part} seems to hold text; choose one of {column_names(sample)} with --text_column"
+            )
+        tally.roles |= {
+            role: name for role, name in (("text", text_at), ("pair", pair_at), ("label", label_at)) if name
+        }
+        no_label = ("", "-") if getattr(part, "format", None) in ("csv", "tsv") else ("",)
         for record in records:
-            body, tag = cell(record.values, text_at), cell(record.values, label_at)
+            body, tag = _field(record, text_at), _field(record, label_at)
             if not is_null(body):
                 body = (
                     [as_text(w, part, record) for w in body] if isinstance(body, list) else as_text(body, part, record)
                 )
             if is_null(body) or not body:
                 tally.skipped["empty"] += 1
-            elif is_null(tag) or (tag := _label(tag, part, record)) == "":
+            elif is_null(tag) or (tag := _label(tag, part, record)) in no_label:
                 tally.skipped["without a label"] += 1
             else:
-                second = as_text(cell(record.values, pair_at) or "", part, record) if pair_at else None
+                second = as_text(_field(record, pair_at) or "", part, record) if pair_at else None
                 examples.append(Example(part.where(record), body, second, tag))
                 tally.documents += 1
     check_not_empty(parts, tally)

@@ -7,9 +7,14 @@ from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
+import regex
 
-from ..masking.words import Spelling
+from ..masking.words import UNSPACED, Spelling
 
+# A setting of the tokenizers that we train. With "tokens" each is a word by itself, and with "letters" each piece of a
+# script without blanks is.
+WORD_RULE = "pcgmlm_words"
+_UNSPACED_PIECE = regex.compile(rf"##(?!\p{{M}})[{UNSPACED}]")
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 _SENTINEL = re.compile(r"<extra_id_(\d+)>")
 
@@ -75,6 +80,11 @@ class Vocabulary:
         steps = [] if backend is None else [backend.pre_tokenizer, backend.decoder]
         step_names = json.dumps([json.loads(step.__getstate__()) for step in steps if step is not None])
 
+        rule = getattr(self.tokenizer, "init_kwargs", {}).get(WORD_RULE)
+        if rule == "tokens":
+            return partial(np.take, np.zeros(self.size, bool))
+        if rule == "letters":
+            tokens = ["" if _UNSPACED_PIECE.match(token) else token for token in tokens]
         prefix = getattr(model, "continuing_subword_prefix", None) or ("##" if model is None else None)
         if prefix and (model is not None or any(token.startswith(prefix) for token in tokens)):
             return partial(np.take, np.array([token.startswith(prefix) and token != prefix for token in tokens]))

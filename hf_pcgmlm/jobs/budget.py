@@ -3,6 +3,7 @@
 import math
 import os
 import time
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ import torch
 
 from ..data.corpus import SAMPLE_CHARS
 from ..data.reading.lines import COMPRESSED_ENDINGS
+from ..data.tokenizing.kinds import suitable_kind
 from ..display import duration
 from ..model.loading import open_config
 from ..training.optimizers import DEFAULT_OPTIMIZER
@@ -36,6 +38,11 @@ def _characters(plan: PretrainPlan) -> float:
         return 4e5
     packed = (*COMPRESSED_ENDINGS, ".parquet")
     return sum(os.path.getsize(p) * (3 if p.suffix.lower() in packed else 1) if p else math.inf for p in paths)
+
+
+def _head(plan: PretrainPlan) -> list[str]:
+    passages = plan.preparation.passages(find_parts(plan)[0])
+    return [text[:2000] for text in islice(passages, 100) if isinstance(text, str)]
 
 
 def _batch(plan: PretrainPlan, rows: int) -> dict[str, int]:
@@ -73,6 +80,8 @@ def _on_rung(base: PretrainPlan, rung: ladder.Rung, characters: float) -> dict[s
         **_batch(base, rung.rows),
     }
     flags["vocab_size"] = int(min(rung.vocab_size, max(1000, round(characters / ladder.CHARACTERS_AN_ENTRY, -3))))
+    if not (base.model.tokenizer_name or "tokenizer_type" in given):
+        flags["tokenizer_type"] = suitable_kind(_head(base), given.get("vocab_size", flags["vocab_size"]))
     flags["learning_rate"] = rung.learning_rate
     ruled_out = {
         "size num_layers dropout model_type learning_rate": base.model.config_name,

@@ -12,6 +12,7 @@ from ..data.holdout import Survey, choose
 from ..data.labelled import Example, label_warnings, read_examples
 from ..data.reading.documents import Tally, names_of
 from ..data.reading.sources import file_parts, saved_validation_parts
+from ..data.tokenizing.coverage import WARN_ABOVE, loss_message, measure
 from ..model.loading import check_fit, max_positions, open_config, open_model, open_tokenizer
 from ..paths import Source
 from ..reports.cards import Card, data_sources
@@ -19,6 +20,7 @@ from ..reports.summary import fact_lines, labelled_facts, plan_lines
 from ..tasks import find_task, task_named
 from ..tasks.base import RowMaker, Task
 from ..training.classifier import ClassifierTrainer
+from .guards import claimed_folder, within_memory
 from .models import check_length
 from .plan import Plan, checked_arguments, resolve, training_arguments
 from .resuming import recall
@@ -63,9 +65,9 @@ class LabelledRows:
 
     def __init__(self, plan: Plan, config: Any, tokenizer: Any) -> None:
         settings, run, read = (build(plan.options, kind) for kind in FINETUNE_SETTINGS)
-        self.parts = file_parts(run.train_file, read)
+        self.parts = file_parts(run.train_file, read, labelled=True)
         self.held_parts = (
-            file_parts(run.validation_file, read, validation=True)
+            file_parts(run.validation_file, read, validation=True, labelled=True)
             if run.validation_file
             else saved_validation_parts(run.train_file)
         )
@@ -84,9 +86,12 @@ class LabelledRows:
         splits = _split(examples, held, run.validation_split_percentage / 100, tally)
         self.train, self.held = (task.rows(split, maker) for split in splits)
         counts = np.bincount([i for row in self.train + self.held for i in row["input_ids"]], minlength=len(tokenizer))
-        unknown = unknown_share(counts, tokenizer)
+        unknown, some = unknown_share(counts, tokenizer), examples[:: 1 + len(examples) // 2000]
+        found = measure(tokenizer, [e.text if isinstance(e.text, str) else " ".join(e.text) for e in some])
+        losses = [loss_message(found, trained=False)] if found["lost_share"] > WARN_ABOVE else []
         self.summary: dict[str, Any] = {
             "problem_type": task.name,
+            "columns": tally.roles,
             "labels": self.names,
             "documents": tally.documents + held_tally.documents,
             "tokens": int(counts.sum()),
@@ -95,7 +100,7 @@ class LabelledRows:
             "skipped": dict(tally.skipped + held_tally.skipped),
             "unknown_share": unknown,
             "fingerprint": hashlib.sha256(repr((self.names, self.train, self.held)).encode()).hexdigest()[:32],
-            "warnings": tokenizer_warnings(unknown) + label_warnings(self.names),
+            "warnings": losses + tokenizer_warnings(unknown) + label_warnings(self.names),
         }
 
 
@@ -125,6 +130,11 @@ def run_finetuning(source: Source, config: Any, given: dict[str, Any]) -> dict[s
     """The class of `config` decides whose classifier trains, ours or stock's."""
     plan, tokenizer = _plan(given, config), open_tokenizer(source)
     check_fit(tokenizer, config)
+    with claimed_folder(plan), within_memory(plan):
+        return _run(plan, source, config, tokenizer)
+
+
+def _run(plan: Plan, source: Source, config: Any, tokenizer: Any) -> dict[str, Any]:
     data = LabelledRows(plan, config, tokenizer)
     summary, timetable = data.summary, schedule(plan, len(data.train), bool(data.held))
     args, facts = training_arguments(plan.past, timetable.arguments), labelled_facts(summary)

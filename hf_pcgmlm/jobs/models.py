@@ -9,6 +9,7 @@ import torch
 from huggingface_hub.errors import StrictDataclassError
 from transformers import CONFIG_MAPPING
 
+from ..data.tokenizing.kinds import TokenizerSpec
 from ..model.architectures import architecture_named, architecture_of, fastest_class, init_neighbours
 from ..model.loading import check_fit, max_positions, open_config, open_model, open_tokenizer
 from ..model.speed_up import can_speed_up, speed_up
@@ -16,10 +17,18 @@ from ..objectives import saved_objective
 from ..objectives.base import Objective
 from ..paths import Source
 from ..training.record import refuse_changes
-from .settings import ModelSettings, RowSettings
+from .settings import ModelSettings, RowSettings, TokenizerSettings
 
 ROW_LENGTH = "pcgmlm_row_length"  # the config field that remembers how long the training rows were
 logger = logging.getLogger(__name__)
+
+
+def tokenizer_spec(settings: TokenizerSettings, vocab_size: int) -> TokenizerSpec:
+    kind = settings.tokenizer_type or "wordpiece"
+    lower_case = kind in ("wordpiece", "unigram") if settings.do_lower_case is None else settings.do_lower_case
+    return TokenizerSpec(
+        settings.vocab_size or vocab_size, kind, lower_case, bool(settings.strip_accents), settings.kmer_size
+    )
 
 
 def _overrides(text: str | None, config_class: Any, objective: Objective) -> dict[str, Any]:

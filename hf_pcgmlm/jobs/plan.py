@@ -12,6 +12,7 @@ import torch
 from transformers import TrainingArguments
 
 from ..training.optimizers import DEFAULT_OPTIMIZER, MUON, muon_for
+from ..training.supervised import LOWER_IS_BETTER
 from .resuming import Past
 from .settings import RunSettings, build, check_at_least, pick
 
@@ -92,9 +93,22 @@ def is_sharded(args: TrainingArguments) -> bool:
 
 
 def _evaluation_defaults(given: Mapping[str, Any], along_the_way: bool) -> dict[str, Any]:
-    if not given.get("do_eval", True) or "eval_strategy" in given or not along_the_way:
-        return {}
-    return {"eval_strategy": "steps", "eval_steps": _EVAL_SHARE}
+    """To keep the best model, a run must save whenever it evaluates."""
+    best, metric = given.get("load_best_model_at_end"), given.get("metric_for_best_model")
+    defaults: dict[str, Any] = {"greater_is_better": not metric.endswith(LOWER_IS_BETTER)} if metric else {}
+    if best:
+        saving = given.get("save_strategy")
+        strategy = given.get("eval_strategy", saving if saving in ("steps", "epoch") else "steps")
+        every = given.get("eval_steps", given.get("save_steps", _EVAL_SHARE))
+        return defaults | {
+            "eval_strategy": strategy,
+            "save_strategy": strategy,
+            "eval_steps": every,
+            "save_steps": every,
+        }
+    if along_the_way and given.get("do_eval", True) and "eval_strategy" not in given:
+        return defaults | {"eval_strategy": "steps", "eval_steps": _EVAL_SHARE}
+    return defaults
 
 
 def resolve(past: Past, defaults: Mapping[str, Any], evaluates_along_the_way: bool) -> Mapping[str, Any]:
@@ -112,6 +126,10 @@ def checked_arguments(past: Past, options: Mapping[str, Any]) -> TrainingArgumen
     build(options, RunSettings)
     if options.get("do_predict"):
         raise ValueError("do_predict does not apply: there is no test set to predict")
+    if options.get("greater_is_better") and options.get("metric_for_best_model", "").endswith(LOWER_IS_BETTER[1:]):
+        raise ValueError(f"a lower {options['metric_for_best_model']} is better; drop greater_is_better")
+    if past.checkpoint and not options.get("do_train", True):
+        raise ValueError("without training nothing is resumed; to score a checkpoint, run `pcgmlm eval` on it")
     args = training_arguments(past, options)
     check_at_least(args, per_device_train_batch_size=1, per_device_eval_batch_size=1, gradient_accumulation_steps=1)
     if args.max_steps == 0 or args.num_train_epochs <= 0:

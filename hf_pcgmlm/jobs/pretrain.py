@@ -5,6 +5,7 @@ from typing import Any
 
 from ..reports.summary import corpus_lines, learning_warnings, plan_lines
 from .budget import fit_to_budget
+from .guards import claimed_folder, within_memory
 from .inference import sample_blanks
 from .plan import idle_gpus
 from .pretrain_plan import plan_pretraining
@@ -19,9 +20,16 @@ def pretrain(**options: Any) -> dict[str, Any]:
 
 def run_pretraining(options: dict[str, Any], started: float) -> dict[str, Any]:
     plan = plan_pretraining(options)
-    job, notes = (
-        fit_to_budget(plan, started) if plan.data.budget and not plan.past.recorded else (Pretraining(plan), [])
-    )
+    with claimed_folder(plan):
+        with within_memory(plan):
+            job, notes = (
+                fit_to_budget(plan, started) if plan.data.budget and not plan.past.recorded else (Pretraining(plan), [])
+            )
+        with within_memory(job.plan):
+            return _run(job, notes)
+
+
+def _run(job: Pretraining, notes: list[str]) -> dict[str, Any]:
     plan, summary = job.plan, job.corpus.summary
     if idle_gpus() and plan.checked.device.type == "cuda":
         notes.append(

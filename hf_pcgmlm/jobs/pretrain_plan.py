@@ -9,13 +9,14 @@ from transformers import TrainingArguments
 
 from ..data.corpus import Preparation
 from ..data.reading.options import ReadOptions
-from ..data.wordpiece import train_wordpiece
+from ..data.tokenizing.wordpiece import train_wordpiece
 from ..model.architectures import architecture_named
 from ..model.loading import check_size, max_positions, open_config, open_tokenizer
 from ..objectives import objective_named
 from ..objectives.base import Objective
+from ..training.supervised import HALF_WEIGHTS
 from ..training.trainer import refuse_unsupported, sampling_strategy
-from .models import check_packing, make_config
+from .models import check_packing, make_config, tokenizer_spec
 from .plan import Plan, checked_arguments, resolve
 from .resuming import Past, recall
 from .settings import PRETRAIN_SETTINGS, DataSettings, MaskingSettings, ModelSettings, RowSettings, build, check_known
@@ -30,7 +31,13 @@ _FROM_SCRATCH = {
 }
 # The run without arguments, tuned to learn from context in about two minutes on two cores.
 _DEMO = {"mlm_probability": 0.3, "vocab_size": 1500, "max_steps": 2000, "per_device_train_batch_size": 8}
-_FORMAT_1_DEMO = {"mlm_probability": 0.3, "vocab_size": 1500, "max_steps": 2800, "max_seq_length": 32}
+_FORMAT_1_DEMO = {
+    "per_device_train_batch_size": 32,
+    "mlm_probability": 0.3,
+    "vocab_size": 1500,
+    "max_steps": 2800,
+    "max_seq_length": 32,
+}
 
 
 @dataclass(frozen=True)
@@ -52,15 +59,16 @@ class PretrainPlan(Plan):
 
     @property
     def preparation(self) -> Preparation:
+        spec = replace(
+            tokenizer_spec(self.model, 0), sentinels=self.objective.sentinels, word_rule=self.options.get("word_rule")
+        )
         return Preparation(
             self.read,
             self.length,
             self.rows.line_by_line,
             self.run.validation_split_percentage / 100,
             self.data.streaming,
-            self.model.vocab_size or 0,
-            self.model.do_lower_case is not False,
-            self.objective.sentinels,
+            None if self.model.tokenizer_source else spec,
             self.rows.fit_documents,
         )
 
@@ -129,7 +137,11 @@ def _defaults(past: Past, objective: Objective) -> dict[str, Any]:
     rate = 1e-4 if config else model.preset.learning_rate(str(model.model_type), init)
     defaults |= {**_FROM_SCRATCH, "init": init, "learning_rate": rate * objective.rate_factor}
     if not model.tokenizer_name:
-        defaults |= {"vocab_size": model.preset.vocab_size, "do_lower_case": True}
+        spec = tokenizer_spec(model, model.preset.vocab_size)
+        defaults |= {"tokenizer_type": spec.kind, "vocab_size": spec.vocab_size, "do_lower_case": spec.lower_case}
+        defaults |= {"strip_accents": False, "word_rule": spec.word_rule}
+        if past.first_format:
+            defaults |= {"strip_accents": spec.lower_case, "word_rule": None}
     if not {"train_file", "dataset_name"} & past.chosen.keys():
         defaults |= _demo_defaults(past, model, objective)
     return defaults
@@ -150,6 +162,13 @@ def _check(plan: PretrainPlan) -> None:
     tokenizer = plan.tokenizer_or_stand_in()
     source = f"the config.json of {plan.model.config_source}" if plan.model.config_source else "the config"
     check_packing(config := plan.config(tokenizer), plan.rows)
+    stored = str(config.dtype).removeprefix("torch.") if plan.model.model_name_or_path else None
+    if (
+        plan.trains
+        and not plan.data.dry_run
+        and (stored if plan.model.dtype == "auto" else plan.model.dtype) == "float16"
+    ):
+        raise ValueError(HALF_WEIGHTS)
     check_size(config, plan.objective.model_class, source)
     with warnings.catch_warnings(action="ignore"):
         plan.collator(tokenizer)

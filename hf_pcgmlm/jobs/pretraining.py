@@ -13,6 +13,7 @@ from ..data.collator_base import masking_settings
 from ..data.corpus import Corpus, cache_folder, prepare
 from ..data.reading.sources import Part, file_parts, hub_parts, saved_validation_parts
 from ..data.streaming import StreamedRows
+from ..data.tokenizing.coverage import STOP_ABOVE
 from ..model.loading import check_fit, check_size, max_positions
 from ..reports.cards import Card, data_sources
 from ..reports.summary import corpus_facts
@@ -48,6 +49,14 @@ def find_parts(plan: PretrainPlan) -> tuple[list[Part], list[Part]]:
     return train, validation
 
 
+def _check_little_is_lost(summary: dict[str, Any], plan: PretrainPlan) -> None:
+    asked_for = summary["marks_share"] if plan.model.strip_accents else 0.0
+    if summary["lost_share"] - asked_for > STOP_ABOVE:
+        raise ValueError(summary["warnings"][0])
+    if not summary["learnable_tokens"]:
+        raise ValueError("every token is unknown or special, so there is nothing to learn; check --tokenizer_name")
+
+
 def _first(rows: Any, most: int | None) -> Any:
     return rows if rows is None or not most else rows.select(range(min(most, len(rows))))
 
@@ -61,6 +70,8 @@ class Pretraining:
         self.parts, self.held_parts = (like.parts, like.held_parts) if like else find_parts(plan)
         self.corpus: Corpus = like.corpus if like else self._prepare(named)
         self.tokenizer = self.corpus.trained_tokenizer() if named is None else named
+        if not plan.past.checkpoint:
+            _check_little_is_lost(self.corpus.summary, plan)
         self.config = plan.config(self.tokenizer)
         if named is None:
             self.tokenizer.model_max_length = max_positions(self.config) or max(512, plan.length)

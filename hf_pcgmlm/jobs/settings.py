@@ -14,6 +14,8 @@ from ..data.reading.options import ReadOptions, option
 from .sizes import SIZES, Size
 
 SMALLEST_VOCABULARY = 16
+TOKENIZER_TYPES = ("wordpiece", "bpe", "unigram", "char", "kmer")
+_OF_A_NEW_TOKENIZER = ("tokenizer_type", "vocab_size", "do_lower_case", "strip_accents", "kmer_size")
 INITS = ("neighbours", "normal")
 
 
@@ -96,7 +98,36 @@ class DataSettings:
 
 
 @dataclass(frozen=True)
-class ModelSettings:
+class TokenizerSettings:
+    tokenizer_name: str | None = option(None, "By default the model's own, or one trained on the text.")
+    tokenizer_type: str | None = option(
+        None, f"Of the one to train: {', '.join(TOKENIZER_TYPES)}. By default the first."
+    )
+    vocab_size: int | None = option(None, "Of the tokenizer to train. By default it follows size.")
+    do_lower_case: bool | None = option(None, "Whether it drops case. By default wordpiece and unigram do.")
+    strip_accents: bool | None = option(None, "Whether it drops accents and vowel marks. By default it does not.")
+    kmer_size: int | None = option(None, "The letters in a token of kmer. By default it follows vocab_size.")
+
+    def __post_init__(self) -> None:
+        check_choice("tokenizer_type", self.tokenizer_type, TOKENIZER_TYPES)
+        check_at_least(self, vocab_size=SMALLEST_VOCABULARY, kmer_size=1)
+        if self.kmer_size and self.tokenizer_type != "kmer":
+            raise ValueError("kmer_size needs tokenizer_type kmer")
+        self._check_settled("tokenizer_name", *_OF_A_NEW_TOKENIZER)
+
+    def _check_settled(self, ruling: str, *ruled_out: str) -> None:
+        for name in ruled_out:
+            if getattr(self, ruling) and getattr(self, name) is not None:
+                raise ValueError(f"{name} cannot be set along with {ruling}, which settles it")
+
+
+@dataclass(frozen=True)
+class TokenizerOutput:
+    output_dir: str | None = option(None, "Save the tokenizer here, for tokenizer_name of a run.")
+
+
+@dataclass(frozen=True)
+class ModelSettings(TokenizerSettings):
     objective: str = option(objectives.NAMES[0], f"One of {', '.join(objectives.NAMES)}.")
     model_name_or_path: str | None = option(None, "Go on from these weights. By default a model starts from scratch.")
     size: str | None = option(None, f"Of a new model: {', '.join(SIZES)}. By default tiny.")
@@ -106,9 +137,6 @@ class ModelSettings:
     init: str | None = option(None, "A new model's heads start on their neighbours (the default), or normal.")
     config_name: str | None = option(None, "A config to build a new model from, instead of size and model_type.")
     config_overrides: str | None = option(None, "Changes to the config, such as hidden_size=192,num_attention_heads=3.")
-    tokenizer_name: str | None = option(None, "By default the model's own, or a WordPiece trained on the text.")
-    vocab_size: int | None = option(None, "Of the tokenizer to train. By default it follows size.")
-    do_lower_case: bool | None = option(None, "Whether that tokenizer drops case and accents. By default it does.")
     use_fast_tokenizer: bool = option(True, "Passed to AutoTokenizer as use_fast.")
     model_revision: str = option("main", "A branch, tag or commit on the Hub.")
     token: str | None = option(None, "For private Hub repositories.")
@@ -116,27 +144,19 @@ class ModelSettings:
     dtype: str = option("float32", "Of the weights: float32, bfloat16, float16 or auto.")
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         check_choice("objective", self.objective, objectives.NAMES)
         check_choice("size", self.size, SIZES)
         check_choice("init", self.init, INITS)
         check_choice("dtype", self.dtype, ("float32", "bfloat16", "float16", "auto"))
-        check_at_least(self, vocab_size=SMALLEST_VOCABULARY, num_layers=1)
+        check_at_least(self, num_layers=1)
         if not 0 <= (self.dropout or 0) < 1:
             raise ValueError(f"dropout must be at least 0 and below 1, got {self.dropout}")
         if self.trust_remote_code:
             raise ValueError("trust_remote_code is not supported; load that model in Python and use PCGMLMTrainer")
-        of_a_preset, of_a_new_tokenizer = (
-            ("size", "num_layers", "dropout", "model_type"),
-            ("vocab_size", "do_lower_case"),
-        )
-        for ruling, ruled_out in (
-            ("model_name_or_path", (*of_a_preset, "init", "config_name", *of_a_new_tokenizer)),
-            ("config_name", of_a_preset),
-            ("tokenizer_name", of_a_new_tokenizer),
-        ):
-            for name in ruled_out:
-                if getattr(self, ruling) and getattr(self, name) is not None:
-                    raise ValueError(f"{name} cannot be set along with {ruling}, which settles it")
+        of_a_preset = "size", "num_layers", "dropout", "model_type"
+        self._check_settled("model_name_or_path", *of_a_preset, "init", "config_name", *_OF_A_NEW_TOKENIZER)
+        self._check_settled("config_name", *of_a_preset)
 
     @property
     def preset(self) -> Size:
@@ -213,6 +233,7 @@ class PreviewSettings:
 PRETRAIN_SETTINGS = (RunSettings, DataSettings, RowSettings, ReadOptions, ModelSettings, MaskingSettings)
 FINETUNE_SETTINGS = (FinetuneSettings, RunSettings, ReadOptions)
 EVAL_SETTINGS = (EvalSettings, RowSettings, ReadOptions, MaskingSettings)
+TOKENIZER_SETTINGS = (TokenizerSettings, TokenizerOutput, ReadOptions)
 PREVIEW_SETTINGS = (PreviewSettings, MaskingSettings, ReadOptions)
 
 

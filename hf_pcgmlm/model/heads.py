@@ -10,9 +10,15 @@ from .base import PackedModel, first_positions
 from .encoder import Encoded
 from .inputs import IGNORE, LAYOUT, Inputs, Request, loss_request
 from .linear import is_plain
-from .loss import at_least_float32, cross_entropy, decoder_loss, denominator
+from .loss import SMOOTHING, at_least_float32, cross_entropy, decoder_loss, denominator
 
 Count = Tensor | float | None  # what a summed loss is divided by, instead of this batch's count of labels
+
+
+def is_tied(model: Any) -> bool:
+    """Will the decoder give the word table a dense gradient?"""
+    decoder = model.get_output_embeddings()
+    return is_plain(decoder) and decoder.weight is model.get_input_embeddings().weight
 
 
 class MaskedLM(PackedModel):
@@ -37,6 +43,7 @@ class MaskedLM(PackedModel):
         options: dict[str, Any],
     ) -> MaskedLMOutput:
         loss = logits = None
+        smoothing = options.get(SMOOTHING, 0.0)
         if labels is None:
             encoded = self._encode(inputs, Request(logits_at, only=logits_at is not None), options)
             logits = self._logits(encoded.padded() if logits_at is None else encoded.tokens)
@@ -44,13 +51,12 @@ class MaskedLM(PackedModel):
             raise ValueError("give labels or logits_at, not both")
         elif self.training if skip_logits is None else skip_logits:
             decoder = self.get_output_embeddings()
-            tied = is_plain(decoder) and decoder.weight is self.get_input_embeddings().weight
-            encoded = self._encode(inputs, loss_request(labels), options, tied, options.get(LAYOUT))
-            loss = decoder_loss(self._transform(encoded.tokens), decoder, encoded.select(labels), total)
+            encoded = self._encode(inputs, loss_request(labels), options, is_tied(self), options.get(LAYOUT))
+            loss = decoder_loss(self._transform(encoded.tokens), decoder, encoded.select(labels), total, smoothing)
         else:
             encoded = self._encode(inputs, Request(labels != IGNORE, labels), options)
             logits = self._logits(encoded.padded())
-            loss, logits = cross_entropy(logits, labels, total), self._labelled_logits(logits, labels)
+            loss, logits = cross_entropy(logits, labels, total, smoothing), self._labelled_logits(logits, labels)
         return self._output(MaskedLMOutput, encoded, options, loss=loss, logits=logits)
 
 

@@ -1,5 +1,6 @@
 """Linear layers by the fastest route that leaves hooks and adapters in effect."""
 
+import os
 import platform
 from collections.abc import Sequence
 from pathlib import Path
@@ -27,6 +28,9 @@ def _onednn_is_faster() -> bool:
 
 
 PREFER_ONEDNN = _onednn_is_faster()
+# oneDNN, which runs GELU on any x86, keeps code for each shape in two caches of 1,024. Ragged rows would fill both.
+for _cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+    os.environ.setdefault(_cache, "64")
 
 
 def is_capturing() -> bool:

@@ -1,4 +1,4 @@
-"""Opening a model directory strictly: a damaged file is named, nothing is filled at random, no pickle is read."""
+"""Opening a model directory strictly: a damaged file is named, nothing is filled at random, and no code is run."""
 
 import copy
 import json
@@ -89,15 +89,24 @@ def open_config(source: Source, hub: dict[str, Any] | None = None) -> Any:
         raise ValueError(f"{path}: {' '.join(str(error).split())}") from error
 
 
+def _pickled_shapes(path: Path) -> dict[str, list[int]]:
+    try:
+        return {name: list(x.shape) for name, x in torch.load(path, "meta", weights_only=True).items()}
+    except Exception as error:  # a pickle can fail in any way
+        raise ValueError(
+            f"{path} is damaged, or is a pickle of more than tensors, which is never opened here"
+        ) from error
+
+
 def weight_shapes(folder: Path) -> dict[str, list[int]]:
-    """The tensors in a directory's safetensors files, from their headers."""
+    """The tensors in a directory's weights, without their values."""
     index = folder / "model.safetensors.index.json"
     files = ["model.safetensors"]
     if not (folder / files[0]).exists():
         if not index.exists():
-            pickled = next(folder.glob("pytorch_model*.bin"), None)
-            why = f"; {pickled.name} is a pickle, which is never opened here, so convert it" if pickled else ""
-            raise FileNotFoundError(f"{folder / files[0]} is missing{why}")
+            if pickles := sorted(folder.glob("pytorch_model*.bin")):
+                return {name: shape for path in pickles for name, shape in _pickled_shapes(path).items()}
+            raise FileNotFoundError(f"{folder / files[0]} is missing")
         files = sorted(set(read_json(index).get("weight_map", {}).values()))
     shapes: dict[str, list[int]] = {}
     for name in files:
@@ -154,7 +163,7 @@ def open_model(
             source,
             config=config,
             dtype=dtype,
-            use_safetensors=True,
+            weights_only=True,
             ignore_mismatched_sizes=True,
             output_loading_info=True,
             **hub or {},

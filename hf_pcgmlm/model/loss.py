@@ -11,6 +11,7 @@ from .linear import is_capturing, is_plain, linear, outer_sum
 
 _CHUNK_LOGITS = 1 << 24  # the most logits alive at once on a CPU; an accelerator gets eight times as many
 _TILE_LOGITS = 1 << 19  # a CPU works through a chunk in tiles that stay in its cache
+SMOOTHING = "label_smoothing"  # a keyword of the fast masked LMs
 
 
 def at_least_float32(x: Tensor) -> Tensor:
@@ -22,10 +23,14 @@ def denominator(total: Tensor | float | None, own: Tensor | int, device: torch.d
     return torch.as_tensor(own if total is None else total, device=device).reshape(()).clamp(min=1)
 
 
-def cross_entropy(logits: Tensor, labels: Tensor, total: Tensor | float | None = None) -> Tensor:
+def cross_entropy(
+    logits: Tensor, labels: Tensor, total: Tensor | float | None = None, smoothing: float = 0.0
+) -> Tensor:
     """The mean over labels other than -100, and 0 where there is none."""
     labels = labels.reshape(-1).to(logits.device, torch.long)
-    summed = F.cross_entropy(at_least_float32(logits).flatten(0, -2), labels, ignore_index=IGNORE, reduction="sum")
+    summed = F.cross_entropy(
+        at_least_float32(logits).flatten(0, -2), labels, ignore_index=IGNORE, reduction="sum", label_smoothing=smoothing
+    )
     return summed / denominator(total, (labels != IGNORE).sum(), logits.device)
 
 
@@ -87,16 +92,24 @@ class _DecoderLoss(torch.autograd.Function):
 
 
 @torch.compiler.disable
-def decoder_loss(hidden: Tensor, decoder: Any, labels: Tensor, total: Tensor | float | None = None) -> Tensor:
-    """`cross_entropy(decoder(hidden), labels, total)` for (N, D) rows, of which few or none lack a label."""
+def decoder_loss(
+    hidden: Tensor, decoder: Any, labels: Tensor, total: Tensor | float | None = None, smoothing: float = 0.0
+) -> Tensor:
+    """`cross_entropy(decoder(hidden), ...)` for (N, D) rows, of which few or none lack a label."""
     kind = hidden.device.type
     low = hidden.dtype
     if torch.is_autocast_enabled(kind) and low != torch.float64:
         low = torch.get_autocast_dtype(kind)
     # float16 needs the gradient scaler's factor before it rounds, and that arrives only in the backward pass.
     if not (len(hidden) and is_plain(decoder) and torch.is_grad_enabled()) or low == torch.float16 or is_capturing():
-        return cross_entropy(decoder(hidden), labels, total)
+        return cross_entropy(decoder(hidden), labels, total, smoothing)
     bias = decoder.weight.new_zeros(len(decoder.weight)) if decoder.bias is None else decoder.bias
     count = denominator(total, (labels != IGNORE).sum(), hidden.device)
     with torch.autocast(kind, enabled=False):
-        return _DecoderLoss.apply(hidden, decoder.weight, bias, labels.long(), count, low)
+        loss = _DecoderLoss.apply(hidden, decoder.weight, bias, labels.long(), count, low)
+        if not smoothing:
+            return loss
+        # Smoothing adds the right logit less the mean one, and the mean logit is that of the table's mean row.
+        table, bias, right = at_least_float32(decoder.weight), at_least_float32(bias), labels.long().clamp(min=0)
+        margins = (hidden * (table[right] - table.mean(0))).sum(1) + bias[right] - bias.mean()
+        return loss + smoothing * (margins * (labels != IGNORE)).sum() / count

@@ -1,4 +1,4 @@
-"""The labelled-rows head for stock masked LMs."""
+"""The packed forward pass and the labelled-rows head, for stock masked LMs."""
 
 import inspect
 from collections.abc import Callable
@@ -9,9 +9,12 @@ import transformers
 from torch import Tensor, nn
 from transformers.modeling_outputs import MaskedLMOutput
 
-from .heads import MaskedLM
-from .inputs import IGNORE
-from .loss import cross_entropy, decoder_loss
+from .borrowed import borrowed_encoder
+from .heads import MaskedLM, is_tied
+from .inputs import IGNORE, LAYOUT, Inputs, Limits, loss_request
+from .loss import SMOOTHING, cross_entropy, decoder_loss
+
+_PACKED_INPUTS = {"input_ids", "attention_mask", "token_type_ids", "position_ids", "inputs_embeds"}
 
 
 def _roberta(model: Any, hidden: Tensor) -> Tensor:
@@ -28,11 +31,27 @@ _TRANSFORMS: dict[str, Callable[[Any, Tensor], Tensor]] = {
 }
 
 
-class _FastForward:
+def _packed(model: Any, given: dict[str, Any], labels: Tensor, layout: Any) -> tuple[Tensor, Tensor] | None:
+    """The labelled rows' states and their labels; None for a call that only stock's forward pass can answer."""
+    given = {name: value for name, value in given.items() if value is not None and value is not False}
+    mask, config = given.get("attention_mask"), model.config
+    if given.keys() - _PACKED_INPUTS or config.output_hidden_states or config.output_attentions:
+        return None
+    if not ("position_ids" not in given if mask is None else isinstance(mask, Tensor) and mask.ndim == 2):
+        return None
+    if (encoder := borrowed_encoder(model)) is None:
+        return None
+    inputs = Inputs.of(given)
+    layout = layout if layout and layout.shape == inputs.shape else None
+    encoded = encoder.encode(inputs, loss_request(labels), layout, False, is_tied(model))
+    return encoded.tokens, encoded.select(labels)
+
+
+class FastForward:
     """Stands in for one instance's `forward`. It is an object, not a closure, so that copies and pickles work."""
 
-    def __init__(self, model: Any) -> None:
-        self.model = model
+    def __init__(self, model: Any, active: bool = True) -> None:
+        self.model, self.active = model, active
 
     @property
     def __signature__(self) -> inspect.Signature:  # Trainer keeps the columns that this names
@@ -41,24 +60,35 @@ class _FastForward:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         model = self.model
+        if not self.active:
+            return type(model).forward(model, *args, **kwargs)
         if args:
             kwargs = dict(**dict(zip(self.__signature__.parameters, args, strict=False)), **kwargs)
-        labels, total, skip = (kwargs.pop(name, None) for name in ("labels", "num_items_in_batch", "skip_logits"))
+        ours = "labels", "num_items_in_batch", "skip_logits", LAYOUT
+        (labels, total, skip, layout), smoothing = (kwargs.pop(name, None) for name in ours), kwargs.pop(SMOOTHING, 0.0)
         if labels is None:
             return type(model).forward(model, **kwargs)
-        as_dict = kwargs.pop("return_dict", None)
+        as_dict, logits, inner = kwargs.pop("return_dict", None), None, MaskedLMOutput()
         if model.training if skip is None else skip:
-            inner = model.base_model(**kwargs, return_dict=True)
-            rows = (labels.flatten() != IGNORE).nonzero()[:, 0]
-            hidden = _TRANSFORMS[type(model).__name__](model, inner[0].flatten(0, 1).index_select(0, rows))
-            logits, loss = None, decoder_loss(hidden, model.get_output_embeddings(), labels.flatten()[rows], total)
+            if (found := _packed(model, kwargs, labels, layout)) is None:
+                inner = model.base_model(**kwargs, return_dict=True)
+                rows = (labels.flatten() != IGNORE).nonzero()[:, 0]
+                found = inner[0].flatten(0, 1).index_select(0, rows), labels.flatten()[rows]
+            hidden = _TRANSFORMS[type(model).__name__](model, found[0])
+            loss = decoder_loss(hidden, model.get_output_embeddings(), found[1], total, smoothing)
         else:
             inner = type(model).forward(model, **kwargs, return_dict=True)
-            logits, loss = inner.logits, cross_entropy(inner.logits, labels, total)
+            logits, loss = inner.logits, cross_entropy(inner.logits, labels, total, smoothing)
         output = MaskedLMOutput(
             loss=loss, logits=logits, hidden_states=inner.hidden_states, attentions=inner.attentions
         )
         return output if (model.config.return_dict if as_dict is None else as_dict) else output.to_tuple()
+
+
+def packed_limits(model: Any) -> Limits | None:
+    """What a loader needs to lay out batches for this masked LM; None where its forward pass is not packed."""
+    encoder = model.base_model if isinstance(model, MaskedLM) else can_speed_up(model) and borrowed_encoder(model)
+    return encoder.limits() if encoder else None
 
 
 def can_speed_up(model: nn.Module) -> bool:
@@ -72,9 +102,10 @@ def is_fast(model: nn.Module) -> bool:
 
 
 def speed_up(model: Any) -> Any:
-    """Give one stock masked LM the labelled-rows head, a loss of 0 without labels, and right gradient accumulation.
+    """Run one stock masked LM's training steps on packed tokens, with the head on labelled rows only.
 
-    It changes that instance only, and none of its weights or checkpoints. Returns the model.
+    Its loss is then 0 without labels, and right under gradient accumulation. It changes that instance only,
+    and none of its weights or checkpoints. Returns the model.
     """
     if is_fast(model):
         return model
@@ -82,7 +113,7 @@ def speed_up(model: Any) -> Any:
         raise TypeError(f"speed_up does not know {type(model).__name__}; it takes {', '.join(_TRANSFORMS)}")
     if "forward" in vars(model):
         raise ValueError("something has already replaced this model's forward; call speed_up before wrapping the model")
-    model.forward = _FastForward(model)
+    model.forward = FastForward(model)
     model._pcgmlm_fast = model.accepts_loss_kwargs = True
     return model
 

@@ -12,9 +12,8 @@ from transformers import MODEL_FOR_MASKED_LM_MAPPING, AutoModelForMaskedLM
 
 from ..data.collator import PCGMLMCollator
 from ..masking.recipe import IGNORE
-from ..model.heads import MaskedLM
 from ..model.inputs import LAYOUT, Inputs, Limits, lay_out, loss_request
-from ..model.speed_up import is_fast, logits_at
+from ..model.speed_up import logits_at, packed_limits
 from .sums import Sums
 
 Batch = dict[str, Tensor]
@@ -85,16 +84,16 @@ class Objective:
     owns_loss = False  # is its loss more than a cross-entropy, which label smoothing or a user's could replace?
     fills_blanks = True
 
-    def loss_counts(self, model: Any, labels: Tensor, tokens: Tensor | None) -> dict[str, Any]:
-        """The arguments that make the model divide by a whole step's counts; none where it cannot."""
-        return {"num_items_in_batch": labels} if is_fast(model) else {}
+    def loss_counts(self, labels: Tensor, tokens: Tensor | None) -> dict[str, Any]:
+        """The arguments that make one of our models, or a sped-up one, divide by a whole step's counts."""
+        return {"num_items_in_batch": labels}
 
     def host_work(self, model: Any, device: torch.device) -> Callable[[Batch], dict[str, Any]] | None:
         """What a loader can do for a step ahead of it, so that the step reads nothing from the device.
 
         The function goes to the workers, and returns more arguments for the model.
         """
-        return partial(_layout, model.base_model.limits(), device) if isinstance(model, MaskedLM) else None
+        return partial(_layout, limits, device) if (limits := packed_limits(model)) else None
 
     def run_settings(self, config: Any) -> dict[str, Any]:
         """What a resume must not change, besides the masks and the rows."""

@@ -67,7 +67,7 @@ class Electra(Objective):
     def wrote(self, config: Any) -> bool:
         return config.architectures == [self.model_class.__name__]
 
-    def loss_counts(self, model: Any, labels: Tensor, tokens: Tensor | None) -> dict[str, Any]:
+    def loss_counts(self, labels: Tensor, tokens: Tensor | None) -> dict[str, Any]:
         return {"num_items_in_batch": labels, "num_tokens_in_batch": tokens}
 
     def host_work(self, model: Any, device: torch.device) -> Callable[[Batch], dict[str, Any]]:

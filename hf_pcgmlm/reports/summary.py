@@ -20,6 +20,7 @@ def corpus_lines(summary: Mapping[str, Any]) -> list[str]:
         "tokens": f"{summary['train_tokens']:,} to train on, {summary['validation_tokens']:,} held out",
         "rows": f"{summary['train_rows']:,} to train on, {summary['validation_rows']:,} held out",
         "unknown": f"{summary['unknown_share']:.2%} of tokens, in a vocabulary of {summary['vocab_size']:,}",
+        "characters lost": f"{summary['lost_share']:.2%}",
         "fingerprint": summary["fingerprint"],
     }
     return fact_lines(facts, summary["warnings"])
@@ -30,6 +31,7 @@ def corpus_facts(summary: Mapping[str, Any], row_length: int) -> dict[str, Any]:
         **{name.replace("_", " "): summary[name] for name in ("documents", "train_tokens", "validation_tokens")},
         "skipped": describe(summary["skipped"]),
         "unknown tokens": f"{summary['unknown_share']:.2%}",
+        "characters lost": f"{summary['lost_share']:.2%}",
         "row length": row_length,
         "fingerprint": summary["fingerprint"],
         **({"these figures cover": "the head of the stream"} if summary["head_of_stream_only"] else {}),
@@ -38,6 +40,7 @@ def corpus_facts(summary: Mapping[str, Any], row_length: int) -> dict[str, Any]:
 
 def labelled_facts(summary: Mapping[str, Any]) -> dict[str, Any]:
     facts = {**summary, "labels": ", ".join(summary["labels"]), "skipped": describe(summary["skipped"])}
+    facts["columns"] = ", ".join(f"{name!r} as the {role}" for role, name in summary["columns"].items())
     facts["unknown_share"] = f"{summary['unknown_share']:.2%}"
     return {name.replace("_", " "): value for name, value in facts.items() if name != "warnings"}
 

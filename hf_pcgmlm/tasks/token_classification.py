@@ -17,7 +17,7 @@ def _rows(example: Example, encoder: TextEncoder, maker: RowMaker) -> Iterator[d
     ids: list[int] = []
     labels: list[int] = []
     for pieces, tag in zip(
-        encoder.encode([f" {word}" for word in example.text]), maker.label_ids(example), strict=True
+        encoder.encode([word and f" {word}" for word in example.text]), maker.label_ids(example), strict=True
     ):
         maker.tally.skipped["words without any token"] += not pieces
         ids += pieces

@@ -9,20 +9,22 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
-from transformers import Trainer, TrainerCallback
+from transformers import TrainerCallback
 
-from ..atomic import STAGING_PREFIX, discard, publish
-from ..model.loading import weight_shapes
+from ..atomic import STAGING_PREFIX, discard, publish, writing
+from ..model.loading import read_json, weight_shapes
 from ..model.names import complete_state_dict
-from ..objectives.base import real_tokens
-from .batches import FILLER
-from .guard import FiniteGuard
-from .interrupts import SaveOnSignal
 from .progress import closing_bars
-from .record import STATE, Record, check_same_run, find_checkpoint, list_checkpoints
-from .secret import Secret
+from .record import STATE, Record, check_same_run, find_checkpoint, list_checkpoints, refuse_changes
 from .sharding import keep_tied_tensors_together
+from .supervised import SupervisedTrainer
+
+_SETTINGS = {
+    "initial_lr": "learning_rate",
+    "weight_decay": "weight_decay",
+    "betas": "adam_betas",
+    "eps": "adam_epsilon",
+}
 
 
 class _GivenIntervals(TrainerCallback):
@@ -32,49 +34,34 @@ class _GivenIntervals(TrainerCallback):
         state.compute_steps(args, state.max_steps)
 
 
-class CheckpointingTrainer(Trainer):
-    """Saves atomically, saves on Ctrl-C and SIGTERM, and refuses to resume another run."""
+class CheckpointingTrainer(SupervisedTrainer):
+    """Saves atomically, and refuses to resume another run."""
 
     plan_record: dict[str, Any] | None = None  # a command puts its plan here, to be stored in each checkpoint
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         self._staging: Path | None = None
         super().__init__(*args, **kwargs)
-        if isinstance(self.args.hub_token, str):
-            self.args.hub_token = Secret(self.args.hub_token)
         if self.args.save_on_each_node:  # newer models write on the first rank alone, whatever Trainer asks
             self.model.should_save_on_this_rank = bool
         if self.is_fsdp_enabled and self.accelerator.is_fsdp2:
             keep_tied_tensors_together(self.accelerator, self.model)
-        self._signals = SaveOnSignal()
-        self.add_callback(self._signals)
         self.add_callback(_GivenIntervals)
-        self._guard = FiniteGuard(scaled=getattr(self.accelerator, "scaler", None) is not None)
-        self.add_callback(self._guard)  # after the callbacks that ask for a save
-        self.args.logging_nan_inf_filter = False  # it hides what the guard stops, and reads from the device each step
-        self._tokens_read: Any = 0
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         if resume_from_checkpoint:
             checkpoint = find_checkpoint(self.args.output_dir, resume_from_checkpoint)
             check_same_run(checkpoint, self._run_settings())
+            state, record = read_json(checkpoint / STATE), Record.read(checkpoint) or Record()
+            self._losses.open(state["global_step"], record.losses, state["log_history"])
             resume_from_checkpoint = str(checkpoint)
+        else:
+            self._losses.open(0, {}, [])
         try:
-            with self._signals.listening(), closing_bars(self):
+            with closing_bars(self):
                 return super().train(resume_from_checkpoint, *args, **kwargs)
         finally:
             self.callback_handler.train_dataloader = None  # ends persistent workers now; later it takes seconds each
-
-    def training_step(self, model: Any, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
-        if "input_ids" in inputs and FILLER not in inputs:
-            self._tokens_read += real_tokens(inputs).sum()
-        loss = super().training_step(model, inputs, *args, **kwargs)
-        self._guard.note(loss, self.state.global_step)
-        return loss
-
-    def tokens_read(self) -> int:
-        """The real tokens that all ranks have trained on since they started. Every rank calls this."""
-        return int(self.accelerator.reduce(torch.as_tensor(self._tokens_read, device=self.args.device), "sum"))
 
     def save_whole(self, output_dir: str | None) -> None:
         """Without a push, and in full even if checkpoints are sharded: there Trainer would write nothing."""
@@ -105,17 +92,17 @@ class CheckpointingTrainer(Trainer):
                 shutil.rmtree(leftover, ignore_errors=True)
         self.accelerator.wait_for_everyone()
         push, args.push_to_hub, self._staging = args.push_to_hub, False, staging
+        record = Record(settings=self._run_settings(), plan=self.plan_record, losses=self._losses.settled())
         try:
-            super()._save_checkpoint(model, trial)
-            self.accelerator.wait_for_everyone()
-            if state.best_model_checkpoint == str(staging / name):
-                state.best_model_checkpoint = str(run_dir / name)
-            if args.should_save:
-                state.save_to_json(str(staging / name / STATE))
-                Record(settings=self._run_settings(), plan=self.plan_record).write(staging / name)
-                publish(staging / name, run_dir / name)
-        except (OSError, RuntimeError, SafetensorError) as error:  # torch reports a full disk as a RuntimeError
-            raise OSError(f"could not write {run_dir / name}; earlier checkpoints are untouched. {error}") from error
+            with writing(run_dir / name, staging, "; earlier checkpoints are untouched"):
+                super()._save_checkpoint(model, trial)
+                self.accelerator.wait_for_everyone()
+                if state.best_model_checkpoint == str(staging / name):
+                    state.best_model_checkpoint = str(run_dir / name)
+                if args.should_save:
+                    state.save_to_json(str(staging / name / STATE))
+                    record.write(staging / name)
+                    publish(staging / name, run_dir / name)
         finally:
             args.push_to_hub, self._staging = push, None
             if args.should_save:
@@ -155,6 +142,7 @@ class CheckpointingTrainer(Trainer):
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         if self.args.device.type == "cpu":  # older Trainers ask torch to load onto "cpu:0", which it cannot
             self.args._setup_devices = torch.device("cpu")
+        asked = self._optimizer_settings()
         try:
             super()._load_optimizer_and_scheduler(checkpoint)
         except torch.OutOfMemoryError:
@@ -163,3 +151,11 @@ class CheckpointingTrainer(Trainer):
             raise ValueError(
                 f"optimizer.pt or scheduler.pt in {checkpoint} is damaged, or holds more than data"
             ) from error
+        if checkpoint:
+            refuse_changes(checkpoint, self._optimizer_settings(), asked)
+
+    def _optimizer_settings(self) -> dict[str, Any]:
+        """Those that loading a state replaces, whatever the arguments say."""
+        groups = [group for group in getattr(self.optimizer, "param_groups", []) if group["params"]]
+        found = {name: groups[0][key] for key, name in _SETTINGS.items() if groups and key in groups[0]}
+        return {name: list(x) if isinstance(x, tuple) else x for name, x in found.items() if not torch.is_tensor(x)}

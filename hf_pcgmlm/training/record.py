@@ -22,6 +22,7 @@ class Record:
     pcgmlm_format: int = RECORD_FORMAT
     settings: dict[str, Any] = field(default_factory=dict)  # what the trainer checks: masks, rows and seeds
     plan: dict[str, Any] | None = None  # of a command's run; a script's and format 1 have none
+    losses: dict[str, float] = field(default_factory=dict)  # the sums behind the reported training loss
 
     def write(self, checkpoint: Path) -> None:
         (checkpoint / RECORD).write_text(json.dumps(asdict(self), indent=1))
@@ -32,7 +33,7 @@ class Record:
             return None
         stored = read_json(checkpoint / RECORD)
         version = check_format(stored, checkpoint / RECORD, RECORD_FORMAT)
-        return cls(version, stored.get("settings", {}), stored.get("plan"))
+        return cls(version, stored.get("settings", {}), stored.get("plan"), stored.get("losses", {}))
 
 
 def list_checkpoints(output_dir: str | Path) -> list[Path]:

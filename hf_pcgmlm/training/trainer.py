@@ -3,6 +3,7 @@
 import inspect
 import logging
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from itertools import islice
 from typing import Any
 
@@ -22,6 +23,8 @@ from ..data.seeding import EVAL_EPOCH
 from ..masking.recipe import IGNORE
 from ..model.base import PackedModel
 from ..model.layout import send
+from ..model.loss import SMOOTHING
+from ..model.speed_up import FastForward, can_speed_up, is_fast
 from ..objectives import objective_of
 from ..objectives.base import Objective, base_model_of, real_tokens
 from ..objectives.sums import Sums
@@ -101,10 +104,17 @@ class PCGMLMTrainer(CheckpointingTrainer):
     Args:
         token_counts: how often each id stands in the training text; adds `eval_unigram_loss`.
         data_fingerprint: anything that names the data; a resume with another is refused.
+        speed_up: take the route of `speed_up` in training steps, for a stock model that it knows. The model is left
+            as it was.
     """
 
     def __init__(
-        self, *args: Any, token_counts: Any = None, data_fingerprint: str | None = None, **kwargs: Any
+        self,
+        *args: Any,
+        token_counts: Any = None,
+        data_fingerprint: str | None = None,
+        speed_up: bool = True,
+        **kwargs: Any,
     ) -> None:
         given = inspect.signature(Trainer.__init__).bind(self, *args, **kwargs).arguments
         ours, asked = isinstance(given.get("model"), PackedModel), given.get("args")
@@ -129,6 +139,8 @@ class PCGMLMTrainer(CheckpointingTrainer):
         self._token_counts, self._data_fingerprint = token_counts, data_fingerprint
         self._tokens_in_step: Tensor | None = None
         self._sums: Sums | None = None
+        self._speeds_up = speed_up and self.model_init is None
+        self._route: FastForward | None = None
         self._ahead, self._epochs = Ahead(), _SetEpoch()
         self.add_callback(self._epochs)
 
@@ -168,7 +180,9 @@ class PCGMLMTrainer(CheckpointingTrainer):
         if hasattr(self.train_dataset, "__len__") and len(tickets) == 0:
             raise ValueError(f"{len(self.train_dataset)} training rows make no batch of {tickets.stride}")
         self._epochs.tickets, self._epochs.collator = tickets, self.data_collator
-        ahead = self._objective.host_work(base_model_of(self.model), self.args.device)
+        base = base_model_of(self.model)
+        packs = self._route is not None or is_fast(base) or self._objective.owns_loss
+        ahead = self._objective.host_work(base, self.args.device) if packs else None
         return make_loader(tickets, self._collate(ahead), self.args)
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> DataLoader:
@@ -201,6 +215,28 @@ class PCGMLMTrainer(CheckpointingTrainer):
             }
         return settings | self._objective.run_settings(getattr(self.model, "config", None))
 
+    def train(self, *args: Any, **kwargs: Any) -> Any:
+        """A stock model's fast route is put in before accelerate wraps its `forward`, and lies idle between steps."""
+        base = base_model_of(self.model)
+        if self._speeds_up and can_speed_up(base) and "forward" not in vars(base):
+            base.forward = self._route = FastForward(base, active=False)
+        try:
+            return super().train(*args, **kwargs)
+        finally:
+            if self._route is not None and vars(base).get("forward") is self._route:
+                del base.forward
+                self._route = None
+
+    @contextmanager
+    def _borrowing(self, wanted: bool) -> Iterator[None]:
+        if self._route is not None:
+            self._route.active = wanted
+        try:
+            yield
+        finally:
+            if self._route is not None:
+                self._route.active = False
+
     def get_batch_samples(
         self, epoch_iterator: Iterator[Any], num_batches: int, device: Any
     ) -> tuple[list[Any], Tensor]:
@@ -225,17 +261,22 @@ class PCGMLMTrainer(CheckpointingTrainer):
         if total is None:
             return super().compute_loss(model, inputs, return_outputs)
         own = (inputs["labels"] != IGNORE).sum()
-        if not (self.label_smoother or self.compute_loss_func):
-            inputs |= self._ahead.arguments(inputs)
-            inputs |= self._objective.loss_counts(base_model_of(self.model), total, self._tokens_in_step)
+        base = base_model_of(self.model)
+        borrows = self._route is not None and not return_outputs and not base._forward_hooks  # who may want logits
         if self.compute_loss_func:
             labels = inputs.pop("labels")
             outputs = model(**inputs)
             loss = self.compute_loss_func(outputs, labels, num_items_in_batch=total)
+        elif (borrows or is_fast(base) or self._objective.owns_loss) and not (self.label_smoother and return_outputs):
+            inputs |= self._ahead.arguments(inputs) | self._objective.loss_counts(total, self._tokens_in_step)
+            with self._borrowing(borrows):
+                outputs = model(**inputs, **({SMOOTHING: self.label_smoother.epsilon} if self.label_smoother else {}))
+            loss = outputs["loss"] if isinstance(outputs, dict) else outputs[0]
         else:
             loss, outputs = super().compute_loss(model, inputs, return_outputs=True)
-            if "num_items_in_batch" not in inputs:  # a mean over this batch alone, and NaN without a label
-                loss = torch.where(own > 0, loss, 0.0) * own / total.clamp(min=1)
+            loss = (
+                torch.where(own > 0, loss, 0.0) * own / total.clamp(min=1)
+            )  # of this batch alone; NaN without a label
         ranks = self.args.world_size if self.args.average_tokens_across_devices else 1  # whose gradients get averaged
         loss = loss * (0 if filler else ranks)
         return (loss, outputs) if return_outputs else loss

@@ -14,7 +14,8 @@ from hf_pcgmlm.data.reading.documents import Tally, read_documents
 from hf_pcgmlm.data.reading.options import ReadOptions
 from hf_pcgmlm.data.reading.sources import file_parts
 from hf_pcgmlm.data.streaming import StreamedRows
-from hf_pcgmlm.data.wordpiece import train_wordpiece
+from hf_pcgmlm.data.tokenizing.kinds import TokenizerSpec
+from hf_pcgmlm.data.tokenizing.wordpiece import train_wordpiece
 
 
 def parts(path):
@@ -98,7 +99,7 @@ def test_rows_of_token_ids_are_kept_as_rows(tmp_path, tok):
     path.write_text("\n".join(json.dumps({"input_ids": row}) for row in ([2, 5, 6, 3, 0, 0], [7, 8], [2, 9, 3, 10, 3])))
     assert rows_of(prepared(path, tok, held_out_share=0)) == [[2, 5, 6, 3], [2, 7, 8, 3], [2, 9, 3, 10, 3]]
     with pytest.raises(ValueError, match="--tokenizer_name"):
-        prepared(path, None, vocab_size=100)
+        prepared(path, None, tokenizer=TokenizerSpec(100))
     path.write_text('{"input_ids": [5, 999]}')
     with pytest.raises(ValueError, match="999.*120"):
         prepared(path, tok)

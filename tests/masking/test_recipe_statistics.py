@@ -9,7 +9,7 @@ from scipy.stats import chisquare
 from hf_pcgmlm import PCGMLMCollator, PCGSpanCorruptionCollator
 from hf_pcgmlm.data.builtin import BuiltinPart
 from hf_pcgmlm.data.reading.documents import Tally, read_documents
-from hf_pcgmlm.data.wordpiece import train_wordpiece
+from hf_pcgmlm.data.tokenizing.wordpiece import train_wordpiece
 
 GEOMETRIC = 0.8 ** np.arange(10) / (0.8 ** np.arange(10)).sum()
 

@@ -201,3 +201,31 @@ def test_a_damaged_directory_gets_one_message_that_names_the_file(cli, model_dir
     assert cause in cli.error("export", model_dir, "out")
     assert cause in cli.error("train", "--model_name_or_path", model_dir, "--train_file", corpus)
     assert not os.path.exists("unpickled")
+
+
+KINDS = ["Model", "ForMaskedLM", "ForSequenceClassification", "ForTokenClassification"]
+CLASSES = [*(getattr(pcg, f"PCGBert{kind}") for kind in KINDS), pcg.PCGElectraForPreTraining]
+
+
+@pytest.mark.parametrize("written_by", [*CLASSES, transformers.BertModel, transformers.BertForPreTraining])
+def test_every_kind_of_checkpoint_opens_in_every_class_and_starts_a_run(cli, quick, tok, written_by):
+    config = (pcg.PCGBertConfig if written_by in CLASSES else transformers.BertConfig)(**SMALL)
+    saved = scramble(written_by(config))
+    saved.save_pretrained("start")
+    tok.save_pretrained("start")
+    for kind in CLASSES:
+        model = kind.from_pretrained("start")
+        assert all(not p.is_meta and p.isfinite().all() and p.abs().max() < 3 for p in model.parameters())
+        assert_close(model.base_model.encoder.state_dict(), saved.base_model.encoder.state_dict(), 0)
+        if (decoder := model.get_output_embeddings()) is not None:
+            assert decoder.weight is model.get_input_embeddings().weight
+            assert [p is decoder.bias for _, p in model.named_parameters(remove_duplicate=False)].count(True) == 2
+    for objective in ("mlm", "electra"):
+        assert cli.json(*quick, "--model_name_or_path", "start", "--objective", objective, "--output_dir", objective)
+
+
+def test_weights_that_were_published_only_as_a_pickle_open(cli, model_dir):
+    expected = cli.json("fill", model_dir, "w5 [MASK]")
+    torch.save(load_file(model_dir / "model.safetensors"), model_dir / "pytorch_model.bin")
+    (model_dir / "model.safetensors").unlink()
+    assert cli.json("fill", model_dir, "w5 [MASK]")["masks"][0] == list(map(pytest.approx, expected["masks"][0]))

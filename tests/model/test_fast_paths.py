@@ -1,19 +1,15 @@
 """Each shortcut, forced on at a size that is quick to check."""
 
 import copy
-import inspect
-import pickle
 
 import peft
 import pytest
 import torch
-import transformers
-from helpers import SMALL, VOCAB, assert_close, assert_same_gradients, make_batch, scramble, small_model, twins
+from helpers import SMALL, assert_close, assert_same_gradients, make_batch, small_model, twins
 from reads import device_reads
 from runs import DROPOUT
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from hf_pcgmlm import speed_up
 from hf_pcgmlm.model import arranging, linear, loss
 from hf_pcgmlm.model.dropout import drop
 
@@ -185,47 +181,3 @@ def test_checkpointing_replays_the_same_dropout():
         torch.manual_seed(0)
         model(**make_batch()).loss.backward()
     assert_same_gradients(checkpointed, plain, 1e-7)
-
-
-def stock_model(kind):
-    settings = {
-        "vocab_size": VOCAB,
-        "hidden_size": 32,
-        "num_hidden_layers": 2,
-        "num_attention_heads": 4,
-        "pad_token_id": 0,
-    }
-    settings |= {
-        "distilbert": {"hidden_dim": 48, "dropout": 0.0, "attention_dropout": 0.0},
-        "modernbert": {"intermediate_size": 48, **{f"{role}_token_id": 2 for role in ("bos", "eos", "cls", "sep")}},
-    }.get(kind, SMALL)
-    return scramble(
-        transformers.AutoModelForMaskedLM.from_config(transformers.AutoConfig.for_model(kind, **settings))
-    ).double()
-
-
-@pytest.mark.parametrize("kind", ["bert", "roberta", "xlm-roberta", "distilbert", "modernbert"])
-def test_speed_up_changes_one_instance_and_none_of_its_numbers(tmp_path, kind):
-    stock, batch = stock_model(kind), make_batch()
-    del batch["token_type_ids"]
-    fast = pickle.loads(pickle.dumps(copy.deepcopy(speed_up(speed_up(stock_model(kind))))))
-    assert list(inspect.signature(fast.forward).parameters) == list(inspect.signature(stock.forward).parameters)
-    for half in (slice(0, 1), slice(1, 4)):
-        output = fast(**{k: v[half] for k, v in batch.items()}, num_items_in_batch=(batch["labels"] != -100).sum())
-        assert output.logits is None
-        output.loss.backward()
-    expected = stock(**batch)
-    expected.loss.backward()
-    assert_same_gradients(fast, stock, 1e-6 if kind == "modernbert" else 1e-9)  # its own loss is in float32
-    assert_close(fast.eval()(**batch).logits, expected.logits)
-    for training in (True, False):
-        assert fast.train(training)(batch["input_ids"], labels=torch.full((4, 14), -100)).loss == 0
-    for name, model in {"fast": fast, "stock": stock}.items():
-        model.save_pretrained(tmp_path / name)
-    for file in ("config.json", "model.safetensors"):
-        assert (tmp_path / "fast" / file).read_bytes() == (tmp_path / "stock" / file).read_bytes()
-
-
-def test_speed_up_refuses_a_model_that_it_does_not_know():
-    with pytest.raises(TypeError, match="ElectraForMaskedLM"):
-        speed_up(stock_model("electra"))

@@ -1,6 +1,8 @@
 """Which column holds the text."""
 
+from collections import Counter
 from collections.abc import Sequence
+from itertools import repeat
 from typing import Any
 
 import regex
@@ -23,12 +25,46 @@ def cell(values: dict[str, Any], name: str) -> Any:
     return next((value for key, value in values.items() if plain_name(key) == plain_name(name)), None)
 
 
+def nested(value: Any, path: Sequence[str]) -> list[Any]:
+    """All that stands at the end of a path of names. It goes on through each item of a list."""
+    if isinstance(value, list) and (path or not all(type(item) is int for item in value)):
+        return [found for item in value for found in nested(item, path)]
+    if not path:
+        return [value]
+    return nested(cell(value, path[0]), path[1:]) if isinstance(value, dict) else [None]
+
+
+def values_of(record: Record, column: str) -> list[Any]:
+    """A cell, or for a dotted name that no column has, the nested fields."""
+    value = cell(record.values, column)
+    return nested(record.values, column.split(".")) if value is None and "." in column else [value]
+
+
+def _nested_sizes(value: Any, name: str, sizes: Counter[str]) -> None:
+    if isinstance(value, dict | list):
+        for key, inner in value.items() if isinstance(value, dict) else zip(repeat(None), value[:20]):
+            _nested_sizes(inner, name if key is None else f"{name}.{key}".lstrip("."), sizes)
+    elif isinstance(value, str) and "." in name and _PROSE.search(value[:500]):
+        sizes[name] += len(value)
+
+
+def nested_texts(sample: Sequence[Record]) -> Counter[str]:
+    """The dotted names of the nested fields that hold prose, and about how much."""
+    sizes: Counter[str] = Counter()
+    for record in sample:
+        _nested_sizes({name: v for name, v in record.values.items() if not isinstance(v, str)}, "", sizes)
+    return sizes
+
+
 def find_column(sample: Sequence[Record], wanted: str, source: object, flag: str) -> str:
     names = column_names(sample)
     for name in sorted(names, key=lambda name: name != wanted):
         if plain_name(name) == plain_name(wanted):
             return name
-    raise ValueError(f"{source} has no column {wanted!r}; choose one of {names} with {flag}")
+    for dotted in (wanted, wanted.partition(".")[2]) if "." in wanted else ():  # the reader unwraps {"data": [...]}
+        if any(value is not None for record in sample for value in values_of(record, dotted)):
+            return dotted
+    raise ValueError(f"{source} has no column {wanted!r}; choose one of {[*names, *nested_texts(sample)]} with {flag}")
 
 
 def text_column(sample: Sequence[Record], wanted: str | None, source: object) -> str:
@@ -48,7 +84,9 @@ def text_column(sample: Sequence[Record], wanted: str | None, source: object) ->
     others = [name for name in worded if name not in prose]
     rivals = [n for n in others if plain_name(n) in TEXT_NAMES or sum(map(len, texts[n])) > 80 * len(texts[n])]
     longer_than_labels = [name for name in worded if sum(map(len, texts[name])) > 12 * len(texts[name])]
+    inner = nested_texts(sample)
     for fitting in (names, prose + rivals or longer_than_labels):
-        if len(fitting) == 1:
+        if len(fitting) == 1 and inner.total() <= 4 * sum(map(len, texts[fitting[0]])):  # else it is a mere title
             return fitting[0]
+    names += inner
     raise ValueError(f"cannot tell which column of {source} holds the text; choose one of {names} with --text_column")

@@ -1,35 +1,90 @@
-"""CoNLL: a word a line, and a blank line after each sentence."""
+"""CoNLL: a word a line, and a blank line after each sentence. Only tabs and plain spaces part the columns."""
 
-from collections.abc import Iterator
-from itertools import groupby
+import re
+from collections.abc import Iterable, Iterator
+from itertools import chain, groupby, islice
 from pathlib import Path
 
 from .lines import read_lines
 from .options import Record
 
-_UNIVERSAL = {"tokens": 1, "labels": 3, "upos": 3, "xpos": 4, "deprel": 7}  # CoNLL-U's columns that we offer
+_BLANKS = " \t\n"
+_UNIVERSAL = ["id", "form", "lemma", "upos", "xpos", "feats", "head", "deprel", "deps", "misc"]
+_DECLARED = re.compile(r"#\s*global\.columns\s*=(.*)", re.DOTALL)
+_NOT_A_WORD = re.compile(r"\d+[-.]\d+")  # a multiword token's range, or an empty node
+Sentence = list[tuple[int, list[str]]]
+
+
+def _cells(line: str) -> list[str]:
+    line = line.strip(_BLANKS)
+    return [cell.strip(" ") for cell in line.split("\t")] if "\t" in line else re.split(" +", line)
+
+
+def _sentences(lines: Iterable[tuple[int, str]]) -> Iterator[Sentence]:
+    """With their comments, which cannot be told from a word `#` before the columns are known."""
+    for blank, group in groupby(lines, lambda line: not line[1].strip(_BLANKS)):
+        if not blank:
+            yield [(number, cells) for number, line in group if (cells := _cells(line))[0] != "-DOCSTART-"]
+
+
+def _plain_rows(sentences: Iterable[Sentence]) -> list[list[list[str]]]:
+    found = ([cells for _, cells in sentence if not cells[0].startswith("#")] for sentence in sentences)
+    return [rows for rows in found if rows]
+
+
+def _are_numbered(sentences: list[list[list[str]]]) -> bool:
+    numbers = [[row[0] for row in rows if not _NOT_A_WORD.fullmatch(row[0])] for rows in sentences]
+    return any(all(found == [str(first + i) for i in range(len(found))] for found in numbers) for first in (0, 1))
+
+
+def looks_like_conll(head: list[tuple[int, str]]) -> bool:
+    """For a file whose ending does not say so: blocks of lines of one width, with no blank within a cell."""
+    sentences = _plain_rows(_sentences(head))
+    rows = [row for rows in sentences for row in rows]
+    widths, one_word = {len(row) for row in rows}, sum(" " not in "".join(row) for row in rows)
+    if len(sentences) < 2 or len(rows) < 2 * len(sentences) or len(widths) != 1 or widths == {1}:
+        return False
+    return one_word > 0.95 * len(rows) and len({row[-1] for row in rows}) <= max(
+        len({row[0] for row in rows}), len(rows) / 3
+    )
+
+
+def _places(names: list[str] | None, width: int, numbered: bool, path: Path) -> dict[str, int]:
+    if names is None:
+        if numbered and width < 3:
+            raise ValueError(f"{path}: the first column numbers the words, and one column is left for words and tags")
+        return {"tokens": int(numbered), "labels": -1, **{str(i + 1): i for i in range(1, width)}}
+    if "form" not in names:
+        raise ValueError(f"{path}: global.columns names no FORM")
+    others = {name: at for at, name in enumerate(names) if name not in ("id", "form")}
+    return {"tokens": names.index("form"), "labels": others.get("upos", -1), **others}
 
 
 def read_conll(path: Path, encoding: str | None) -> Iterator[Record]:
-    """CoNLL-U, labelled by UPOS; or any columns with the word first, labelled by the last and named 2, 3, ..."""
-    width = None
-    for blank, lines in groupby(read_lines(path, encoding), lambda line: not line[1].strip()):
-        rows: list[list[str]] = []
-        start = 0
-        for number, line in () if blank else lines:
-            cells = [cell.strip() for cell in line.strip().split("\t")] if "\t" in line.strip() else line.split()
-            comment = line.startswith("#") and not rows and "\t" not in line and (len(cells) != width or "=" in cells)
-            if comment or cells[0] == "-DOCSTART-":
+    """CoNLL-U and CoNLL-U Plus, labelled by UPOS; or any columns, labelled by the last and named 2, 3, ..."""
+    sentences = _sentences(read_lines(path, encoding))
+    head = list(islice(sentences, 50))
+    declared = _DECLARED.match(" ".join(head[0][0][1])) if head and head[0] else None
+    if not (sample := _plain_rows(head)):
+        sample = [[cells for _, cells in sentence] for sentence in head if sentence and not declared]
+    if not sample:
+        return
+    width = len(sample[0][0])
+    numbered = _are_numbered(sample) and (width > 2 or max(map(len, sample)) > 1)
+    universal = width == 10 and sample[0][0][0][:1].isdigit()
+    names = declared[1].lower().split() if declared else _UNIVERSAL if universal else None
+    width, numbered = (len(names), names[0] == "id") if names else (width, numbered)
+    places = _places(names, width, numbered, path)
+    for sentence in chain(head, sentences):
+        rows: Sentence = []
+        for number, cells in sentence:
+            unlike_a_word = len(cells) != width or "=" in cells[1:]
+            if cells[0].startswith("#") and (numbered or (unlike_a_word and not rows)):
                 continue
-            width = width or len(cells)
             if len(cells) != width or width < 2:
                 raise ValueError(f"{path}, line {number}: {len(cells)} columns, where {max(width, 2)} are expected")
-            start = start or number
-            rows.append(cells)
-        if not rows:
-            continue
-        places = {"tokens": 0, "labels": -1, **{str(i + 1): i for i in range(1, len(rows[0]))}}
-        if width == 10 and rows[0][0][:1].isdigit():
-            rows, places = [row for row in rows if row[0].isdigit()], _UNIVERSAL  # 1-2 and 1.1 are not words
-        values = {name: [row[place] for row in rows] for name, place in places.items()}
-        yield Record(start, {"text": " ".join(values["tokens"]), **values})
+            if not (numbered and _NOT_A_WORD.fullmatch(cells[0])):
+                rows.append((number, cells))
+        if rows:
+            values = {name: [cells[place] for _, cells in rows] for name, place in places.items()}
+            yield Record(rows[0][0], {"text": " ".join(values["tokens"]), **values})

@@ -9,7 +9,7 @@ from itertools import chain
 from typing import Any
 
 from ...display import describe
-from .columns import cell, text_column
+from .columns import text_column, values_of
 from .lines import too_long
 from .options import MAX_DOCUMENT_CHARS, Record
 from .sources import Part
@@ -26,6 +26,7 @@ class Tally:
     documents: int = 0
     skipped: Counter[str] = field(default_factory=Counter)
     columns: set[str] = field(default_factory=set)
+    roles: dict[str, str] = field(default_factory=dict)  # of labelled data: the columns of the text, pair and label
 
 
 def sampled(part: Part, tally: Tally) -> tuple[list[Record], Iterator[Record]]:
@@ -80,8 +81,7 @@ def located_documents(
         column = text_column(sample, wanted, part)
         tally.columns.add(column)
         holds_ids = column.lower() == "input_ids"
-        for record in records:
-            value = cell(record.values, column)
+        for record, value in ((each, found) for each in records for found in values_of(each, column) or [None]):
             if is_null(value):
                 tally.skipped["null" if record.values else "empty"] += 1
             elif document := (_ids if holds_ids or isinstance(value, list) else as_text)(value, part, record):

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 MAX_DOCUMENT_CHARS = 1 << 26
-FORMATS = ("text", "csv", "tsv", "json", "jsonl", "parquet", "conll")
+FORMATS = ("text", "csv", "tsv", "json", "jsonl", "parquet", "conll", "fasta", "wikiextractor", "paragraphs")
 
 
 def option(default: Any, help: str) -> Any:
@@ -15,7 +15,9 @@ def option(default: Any, help: str) -> Any:
 
 @dataclass(frozen=True)
 class ReadOptions:
-    text_column: str | None = option(None, "The column that holds the text, or token ids. Found where only one fits.")
+    text_column: str | None = option(
+        None, "The column that holds the text, or token ids; a.b is a nested field. Found where only one fits."
+    )
     file_format: str | None = option(None, f"One of {', '.join(FORMATS)}. By default, from the file's ending.")
     encoding: str | None = option(None, "Such as cp1252. By default UTF-8, or UTF-16 or UTF-32 where recognised.")
     delimiter: str | None = option(None, "A table's separator, one character or 'tab'. By default it is found.")

@@ -3,7 +3,7 @@
 import hashlib
 import os
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
@@ -14,19 +14,20 @@ import pyarrow.parquet as pq
 
 from ...paths import Paths, as_list, matches
 from .conll import read_conll
+from .corpora import read_fasta, read_paragraphs, read_wikiextractor
+from .formats import format_of
 from .json_files import read_json, read_jsonl
-from .lines import inner_name, read_lines, read_pieces
+from .lines import read_lines
 from .options import ReadOptions, Record
 from .tables import read_table
 
-_ENDINGS = {
-    **dict.fromkeys((".txt", ".text", ".md", ".rst", ".raw", ".tokens"), "text"),
-    **dict.fromkeys((".jsonl", ".ndjson"), "jsonl"),
-    **dict.fromkeys((".tsv", ".tab"), "tsv"),
-    **dict.fromkeys((".conll", ".conllu", ".iob", ".bio"), "conll"),
-    **dict.fromkeys((".parquet", ".pq"), "parquet"),
-    ".csv": "csv",
-    ".json": "json",
+_READERS = {
+    "json": read_json,
+    "jsonl": read_jsonl,
+    "conll": read_conll,
+    "fasta": read_fasta,
+    "wikiextractor": read_wikiextractor,
+    "paragraphs": read_paragraphs,
 }
 _BATCH = 256
 
@@ -47,24 +48,28 @@ def _file_digest(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
+def _named(rows: Iterable[dict[str, Any]], features: Any) -> Iterator[Record]:
+    """A `ClassLabel`'s number becomes its name, and -1 becomes None."""
+    kinds = {name: getattr(kind, "feature", kind) for name, kind in features.items()}
+    classes = {
+        name: dict(enumerate(kind.names)) for name, kind in kinds.items() if isinstance(kind, datasets.ClassLabel)
+    }
+    for number, row in enumerate(rows, 1):
+        for name, names in classes.items():
+            row[name] = list(map(names.get, row[name])) if isinstance(row[name], list) else names.get(row[name])
+        yield Record(number, row)
+
+
 @dataclass
 class FilePart:
     path: Path
     options: ReadOptions
+    labelled: bool = False
 
     def __post_init__(self) -> None:
         if not self.path.is_file():
             raise ValueError(f"{self.path} is not a regular file; it is read more than once, so save it to disk first")
-        with self.path.open("rb") as file:
-            parquet = file.read(5) == b"PAR1\x15"
-        ending = Path(inner_name(self.path)).suffix.lower()
-        self.format = self.options.file_format or ("parquet" if parquet else _ENDINGS.get(ending, "text"))
-        if self.format == "jsonl":
-            start = next(
-                (text.strip() for _, text in read_pieces(self.path, self.options.encoding) if text.strip()), ""
-            )
-            if start in ("[", "{") or start.startswith(("[{", '["')):
-                self.format = "json"
+        self.format = format_of(self.path, self.options, self.labelled)
 
     def __str__(self) -> str:
         return str(self.path)
@@ -82,15 +87,14 @@ class FilePart:
             return read_table(self.path, self.options, "," if self.format == "csv" else "\t", skipped)
         if self.format == "parquet":
             return self._parquet()
-        return {"json": read_json, "jsonl": read_jsonl, "conll": read_conll}[self.format](
-            self.path, self.options.encoding
-        )
+        return _READERS[self.format](self.path, self.options.encoding)
 
     def _parquet(self) -> Iterator[Record]:
         try:
             with pq.ParquetFile(self.path, buffer_size=1 << 20, pre_buffer=False) as file:
                 rows = (row for batch in file.iter_batches(_BATCH) for row in batch.to_pylist())
-                yield from (Record(number, row) for number, row in enumerate(rows, 1))
+                by_datasets = b"huggingface" in (file.schema_arrow.metadata or {})
+                yield from _named(rows, datasets.Features.from_arrow_schema(file.schema_arrow) if by_datasets else {})
         except (pa.ArrowException, OSError) as error:
             raise ValueError(f"{self.path} is not a whole Parquet file: {error}") from error
 
@@ -113,14 +117,7 @@ class DatasetPart:
         return self.dataset._fingerprint
 
     def records(self, skipped: Counter[str]) -> Iterator[Record]:
-        features = self.dataset.features or {}
-        classes = {name: getattr(kind, "feature", kind) for name, kind in features.items()}
-        classes = {name: kind.names for name, kind in classes.items() if isinstance(kind, datasets.ClassLabel)}
-        for number, row in enumerate(self.dataset.with_format(None), 1):
-            for name, names in classes.items():
-                lookup = dict(enumerate(names)).get
-                row[name] = [lookup(i) for i in row[name]] if isinstance(row[name], list) else lookup(row[name])
-            yield Record(number, row)
+        return _named(self.dataset.with_format(None), self.dataset.features or {})
 
 
 def _split_of(name: str, splits: Any, validation: bool) -> str | None:
@@ -146,21 +143,21 @@ def _is_saved(path: Path) -> bool:
     return (path / "dataset_dict.json").is_file() or ((path / "state.json").is_file() and any(path.glob("*.arrow")))
 
 
-def _folder(folder: Path, options: ReadOptions) -> Iterator[Part]:
+def _folder(folder: Path, *how: Any) -> Iterator[Part]:
     if _is_saved(folder):
         yield from _saved(folder)
         return
     for path in sorted(folder.iterdir()):
         if not path.name.startswith(".") and path.name not in ("_SUCCESS", "__MACOSX", "Thumbs.db", "desktop.ini"):
-            yield from _folder(path, options) if path.is_dir() else [FilePart(path, options)]
+            yield from _folder(path, *how) if path.is_dir() else [FilePart(path, *how)]
 
 
-def file_parts(paths: Paths, options: ReadOptions, validation: bool = False) -> list[Part]:
+def file_parts(paths: Paths, options: ReadOptions, validation: bool = False, labelled: bool = False) -> list[Part]:
     """Every file that the paths name, in sorted order within a folder or a glob, and each once."""
     parts: dict[str, Part] = {}
     for name in as_list(paths):
-        places = map(Path, matches(name))
-        found = [p for m in places for p in (_folder(m, options) if m.is_dir() else [FilePart(m, options)])]
+        places, how = map(Path, matches(name)), (options, labelled)
+        found = [p for m in places for p in (_folder(m, *how) if m.is_dir() else [FilePart(m, *how)])]
         if not found:
             raise ValueError(f"{name} holds no file")
         parts |= {os.path.realpath(str(part)): part for part in found}

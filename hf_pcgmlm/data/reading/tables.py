@@ -89,6 +89,11 @@ def _guess(sample: list[tuple[int, str]], delimiter: str, options: ReadOptions, 
     return _Guess(delimiter, header, bool(names), sum(len(cells) == len(header[1]) for cells in body) / len(body))
 
 
+def _swallows_a_tab(cells: list[str], width: int) -> bool:
+    """Most TSV files do not quote, so one cell's opening mark may seem to be closed by another's."""
+    return any("\t" in cell and ("\n" in cell or len(cells) < width) for cell in cells)
+
+
 def read_table(path: Path, options: ReadOptions, usual: str, skipped: Counter[str]) -> Iterator[Record]:
     """Find the separator and the header, then yield each row by column name. `usual` is the ending's separator."""
     sample = list(islice(read_lines(path, options.encoding), _SAMPLE_LINES + (options.header_line or 0)))
@@ -121,9 +126,9 @@ def read_table(path: Path, options: ReadOptions, usual: str, skipped: Counter[st
                 f"{path}, line {number}: {len(cells)} cells, where the header has {len(names)}. "
                 f"Quote the cells that hold {best.delimiter!r}, or name another --delimiter"
             )
-        elif best.delimiter == "\t" and options.quoting is None and any("\n" in c and "\t" in c for c in cells):
+        elif best.delimiter == "\t" and options.quoting is None and _swallows_a_tab(cells, len(names)):
             raise ValueError(
-                f"{path}, line {number}: a quoted cell runs over tabs and lines. "
+                f"{path}, line {number}: a quoted cell runs over tabs into other cells. "
                 "Pass --quoting csv if it is one cell, or --quoting none if the marks are part of the text"
             )
         else:

@@ -16,6 +16,8 @@ from ..linear import project, project_all
 
 
 class Embeddings(nn.Module):
+    positions = staticmethod(Inputs.positions)
+
     def __init__(self, config: Any) -> None:
         super().__init__()
         width = config.hidden_size
@@ -26,11 +28,11 @@ class Embeddings(nn.Module):
         self.dropout = nn.Dropout(config.hidden_dropout_prob)
 
     def forward(self, inputs: Inputs, layout: Layout, sparse: bool = False) -> Tensor:
-        words = look_up(self.word_embeddings, inputs, layout, sparse)
-        positions, types = inputs.positions(), inputs.token_type_ids
-        if types is None:
-            types = torch.zeros_like(positions)
-        hidden = words + self.token_type_embeddings(layout.pack(types.expand(inputs.shape)))
+        hidden = look_up(self.word_embeddings, inputs, layout, sparse)
+        positions, types = self.positions(inputs), inputs.token_type_ids
+        if self.token_type_embeddings is not None:
+            types = torch.zeros_like(positions) if types is None else types
+            hidden = hidden + self.token_type_embeddings(layout.pack(types.expand(inputs.shape)))
         hidden = hidden + self.position_embeddings(layout.pack(positions.expand(inputs.shape)))
         return drop(self.dropout, self.LayerNorm(hidden))
 
@@ -78,12 +80,14 @@ class Attention(nn.Module):
 
 
 class Intermediate(nn.Module):
+    activate = staticmethod(F.gelu)
+
     def __init__(self, config: Any) -> None:
         super().__init__()
         self.dense = nn.Linear(config.hidden_size, config.intermediate_size)
 
     def forward(self, hidden: Tensor) -> Tensor:
-        return F.gelu(project(self.dense, hidden))
+        return self.activate(project(self.dense, hidden))
 
 
 class PCGBertLayer(GradientCheckpointingLayer):
@@ -152,7 +156,8 @@ class Predictions(nn.Module):
         self.transform = Transform(config)
         self.bias = nn.Parameter(torch.zeros(config.vocab_size))
         self.decoder = nn.Linear(config.hidden_size, config.vocab_size, device="meta")
-        self.decoder.weight, self.decoder.bias = words.weight, self.bias
+        if not self.bias.is_meta:  # `from_pretrained` ties them itself, and would not fill a missing one that is tied
+            self.decoder.weight, self.decoder.bias = words.weight, self.bias
 
     def forward(self, hidden: Tensor) -> Tensor:
         return project(self.decoder, self.transform(hidden))

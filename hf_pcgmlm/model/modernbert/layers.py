@@ -9,7 +9,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from ..attention import attend
 from ..dropout import drop
-from ..encoder import look_up
+from ..encoder import Encoded, Encoding, look_up, run_layers
 from ..inputs import Inputs
 from ..layout import Layout
 from ..linear import project
@@ -19,6 +19,10 @@ Turns = dict[str, tuple[Tensor, Tensor]]  # by the kind of layer, each token's c
 
 def head_size(config: Any) -> int:
     return config.hidden_size // config.num_attention_heads
+
+
+def window_of(config: Any, kind: str) -> int | None:
+    return config.local_attention // 2 if kind == "sliding_attention" else None
 
 
 def frequencies(config: Any, kind: str, device: torch.device | None = None) -> Tensor:
@@ -62,7 +66,7 @@ class Attention(nn.Module):
     def __init__(self, config: Any, kind: str) -> None:
         super().__init__()
         self.heads, self.kind = config.num_attention_heads, kind
-        self.window = config.local_attention // 2 if kind == "sliding_attention" else None
+        self.window = window_of(config, kind)
         self.Wqkv = nn.Linear(config.hidden_size, 3 * config.hidden_size, bias=config.attention_bias)
         self.Wo = nn.Linear(config.hidden_size, config.hidden_size, bias=config.attention_bias)
         self.drop = nn.Dropout(config.attention_dropout)
@@ -105,6 +109,18 @@ class PCGModernBertLayer(GradientCheckpointingLayer):
         context, weights = self.attn(self.attn_norm(hidden), layout, prune, weigh, turns)
         hidden = (layout.only_wanted(hidden) if prune else hidden) + context
         return hidden + self.mlp(self.mlp_norm(hidden)), weights
+
+
+class ModernBertEncoding(Encoding):
+    embeddings: Embeddings
+    layers: nn.ModuleList
+    final_norm: nn.Module
+    tables = {"input_ids": "vocab_size"}
+
+    def _run(self, inputs: Inputs, layout: Layout, states: bool, weights: bool, sparse: bool) -> Encoded:
+        hidden = self.embeddings(inputs, layout, sparse)
+        turns = rotary_turns(self.config, inputs, layout, torch.promote_types(hidden.dtype, torch.float32))
+        return run_layers(self.layers, hidden, layout, states, weights, turns, last=self.final_norm)
 
 
 class Head(nn.Module):

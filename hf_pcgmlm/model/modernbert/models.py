@@ -3,7 +3,6 @@
 import math
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from transformers import ModernBertConfig
 from transformers.modeling_outputs import (
@@ -15,12 +14,11 @@ from transformers.modeling_outputs import (
 
 from ..base import PackedModel
 from ..dropout import drop
-from ..encoder import Encoded, Encoding, initialize, run_layers
+from ..encoder import Encoded, initialize
 from ..heads import Count, MaskedLM, SequenceClassifier, TokenClassifier
 from ..inputs import BOUNDS, IGNORE, Inputs, Request
-from ..layout import Layout
 from ..linear import project
-from .layers import Embeddings, Head, PCGModernBertLayer, head_size, norm, rotary_turns
+from .layers import Embeddings, Head, ModernBertEncoding, PCGModernBertLayer, head_size, norm
 
 
 def check_config(config: Any) -> None:
@@ -83,10 +81,8 @@ class PCGModernBertPreTrainedModel(PackedModel):
             self.config.save_pretrained(save_directory)
 
 
-class PCGModernBertModel(PCGModernBertPreTrainedModel, Encoding):
+class PCGModernBertModel(PCGModernBertPreTrainedModel, ModernBertEncoding):
     """The encoder, with stock `ModernBertModel`'s arguments and outputs."""
-
-    tables = {"input_ids": "vocab_size"}
 
     def __init__(self, config: ModernBertConfig) -> None:
         super().__init__(config)
@@ -94,11 +90,6 @@ class PCGModernBertModel(PCGModernBertPreTrainedModel, Encoding):
         self.layers = nn.ModuleList(PCGModernBertLayer(config, depth) for depth in range(config.num_hidden_layers))
         self.final_norm = norm(config)
         self.post_init()
-
-    def _run(self, inputs: Inputs, layout: Layout, states: bool, weights: bool, sparse: bool) -> Encoded:
-        hidden = self.embeddings(inputs, layout, sparse)
-        turns = rotary_turns(self.config, inputs, layout, torch.promote_types(hidden.dtype, torch.float32))
-        return run_layers(self.layers, hidden, layout, states, weights, turns, last=self.final_norm)
 
     def forward(
         self,

@@ -7,14 +7,34 @@ from typing import Any
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, trainers
 from transformers import BertTokenizer
 
+from ..vocabulary import WORD_RULE
+
 SPECIALS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
 
 
-def train_wordpiece(texts: Sequence[str], vocab_size: int, lower_case: bool, sentinels: int = 0) -> Any:
+def sentinel_tokens(count: int) -> list[str]:
+    return ["</s>", *(f"<extra_id_{i}>" for i in range(count))] if count else []
+
+
+def add_sentinels(tokenizer: Any, count: int) -> Any:
+    if count:
+        tokenizer.add_special_tokens({"extra_special_tokens": sentinel_tokens(count)})
+        tokenizer.eos_token = "</s>"
+    return tokenizer
+
+
+def train_wordpiece(
+    texts: Sequence[str],
+    vocab_size: int,
+    lower_case: bool,
+    sentinels: int = 0,
+    strip_accents: bool = False,
+    word_rule: str | None = None,
+) -> Any:
     """A `BertTokenizer` of at most `vocab_size` tokens; with `sentinels`, it gets those and T5's end token."""
-    extra = ["</s>", *(f"<extra_id_{i}>" for i in range(sentinels))] if sentinels else []
+    extra = sentinel_tokens(sentinels)
     backend = Tokenizer(models.WordPiece(unk_token="[UNK]"))
-    backend.normalizer = normalizers.BertNormalizer(lowercase=lower_case)
+    backend.normalizer = normalizers.BertNormalizer(lowercase=lower_case, strip_accents=strip_accents)
     backend.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
     raw: Counter[str] = Counter()
     for text in texts:
@@ -46,8 +66,5 @@ def train_wordpiece(texts: Sequence[str], vocab_size: int, lower_case: bool, sen
         show_progress=False,
     )
     backend.train_from_iterator(texts, trainer)
-    tokenizer = BertTokenizer(vocab=backend.get_vocab(with_added_tokens=False), do_lower_case=lower_case)
-    if extra:
-        tokenizer.add_special_tokens({"extra_special_tokens": extra})
-        tokenizer.eos_token = "</s>"
-    return tokenizer
+    settings = {"do_lower_case": lower_case, "strip_accents": strip_accents, WORD_RULE: word_rule}
+    return add_sentinels(BertTokenizer(vocab=backend.get_vocab(with_added_tokens=False), **settings), sentinels)

@@ -1,0 +1,63 @@
+"""Corpora in which a document takes several lines: FASTA, WikiExtractor's shards, and BERT's own format."""
+
+import re
+from collections.abc import Iterable, Iterator
+from itertools import groupby
+from pathlib import Path
+
+from .lines import read_lines, too_long
+from .options import MAX_DOCUMENT_CHARS, Record
+
+DOC_TAG = re.compile(r'<doc id="[^"]*".*>\s*')
+
+
+def _joined(lines: Iterable[str], between: str, where: str) -> str:
+    kept, size = [], 0
+    for line in lines:
+        kept.append(line)
+        if (size := size + len(line)) > MAX_DOCUMENT_CHARS:
+            raise too_long(where)
+    return between.join(kept)
+
+
+def read_paragraphs(path: Path, encoding: str | None) -> Iterator[Record]:
+    """A blank line ends a document."""
+    for blank, lines in groupby(read_lines(path, encoding), lambda line: not line[1].strip()):
+        if not blank:
+            number, first = next(lines)
+            rest = _joined((line for _, line in lines), "", f"{path}, line {number}")
+            yield Record(number, {"text": first + rest})
+
+
+def _headed(
+    path: Path, encoding: str | None, starts: re.Pattern[str], what: str
+) -> Iterator[tuple[int, str, Iterator[str]]]:
+    """Each header's line number and text, and the lines up to the next header."""
+    header = 0, ""
+
+    def owner(line: tuple[int, str]) -> tuple[int, str]:
+        nonlocal header
+        return (header := line if starts.match(line[1]) else header)
+
+    for (number, text), lines in groupby(read_lines(path, encoding), owner):
+        if number:
+            yield number, text, (line for at, line in lines if at != number)
+        elif stray := next((at for at, line in lines if line.strip() and not line.startswith(";")), 0):
+            raise ValueError(f"{path}, line {stray}: text before the first {what}; check --file_format")
+
+
+def read_fasta(path: Path, encoding: str | None) -> Iterator[Record]:
+    for number, header, lines in _headed(path, encoding, re.compile(">"), "FASTA header"):
+        letters = ("".join(line.split()) for line in lines if not line.startswith(";"))
+        yield Record(number, {"text": _joined(letters, "", f"{path}, line {number}"), "header": header[1:].strip()})
+
+
+def read_wikiextractor(path: Path, encoding: str | None) -> Iterator[Record]:
+    """An article's first line is its title, which stays."""
+    for number, _, lines in _headed(path, encoding, DOC_TAG, "<doc> line"):
+        text = _joined(lines, "", f"{path}, line {number}").rstrip()
+        if not text.endswith("</doc>"):
+            raise ValueError(
+                f"{path}, line {number}: this <doc> does not end in </doc>, so the file is cut off or damaged"
+            )
+        yield Record(number, {"text": text.removesuffix("</doc>")})

@@ -1,0 +1,57 @@
+"""Which format a file is in: by its ending, or by its first lines where that says too little."""
+
+import json
+import re
+from contextlib import suppress
+from itertools import islice
+from pathlib import Path
+
+from .conll import looks_like_conll
+from .corpora import DOC_TAG
+from .lines import inner_name, read_pieces
+from .options import ReadOptions
+
+_ENDINGS = {
+    **dict.fromkeys((".txt", ".text", ".md", ".rst", ".raw", ".tokens"), "text"),
+    **dict.fromkeys((".jsonl", ".ndjson"), "jsonl"),
+    **dict.fromkeys((".tsv", ".tab"), "tsv"),
+    **dict.fromkeys((".conll", ".conllu", ".conllup", ".cupt", ".iob", ".iob2", ".bio"), "conll"),
+    **dict.fromkeys((".parquet", ".pq"), "parquet"),
+    **dict.fromkeys((".fasta", ".fa", ".faa", ".fna", ".ffn", ".fas"), "fasta"),
+    ".csv": "csv",
+    ".json": "json",
+}
+_HEAD_LINES = 400
+_RESIDUES = re.compile(r"[A-Za-z*.-]+")
+
+
+def _is_fasta(lines: list[str]) -> bool:
+    letters = [line for line in lines if line[0] not in ">;"]
+    return lines[0][0] == ">" and all(map(_RESIDUES.fullmatch, letters)) and max(map(len, letters), default=0) >= 20
+
+
+def _is_json_object(line: str) -> bool:
+    with suppress(ValueError, RecursionError):
+        return isinstance(json.loads(line), dict)
+    return line.startswith('{"') and len(line) > 1 << 15  # too long to be seen whole
+
+
+def format_of(path: Path, options: ReadOptions, labelled: bool) -> str:
+    with path.open("rb") as file:
+        parquet = file.read(5) == b"PAR1\x15"
+    named = options.file_format or ("parquet" if parquet else _ENDINGS.get(Path(inner_name(path)).suffix.lower()))
+    if named not in (None, "text", "tsv", "jsonl") or options.file_format in ("text", "tsv"):
+        return str(named)
+    head = list(islice(read_pieces(path, options.encoding, 1 << 16), _HEAD_LINES))
+    if not (lines := [line.strip() for _, line in head if line.strip()]):
+        return named or "text"
+    if named == "jsonl":
+        return "json" if lines[0] in ("[", "{") or lines[0].startswith(("[{", '["')) else named
+    as_table = options.text_column or options.delimiter or options.quoting or options.header_line is not None
+    if labelled and not as_table and looks_like_conll(head):
+        return "conll"
+    if named != "tsv" and DOC_TAG.fullmatch(lines[0]):
+        return "wikiextractor"
+    if named != "tsv" and _is_fasta(lines):
+        return "fasta"
+    return named or ("jsonl" if _is_json_object(lines[0]) else "text")

@@ -1,0 +1,1 @@
+"""Training tokenizers that come out the same every time, and measuring what one loses."""

@@ -1,0 +1,154 @@
+"""Each kind of tokenizer, from a sample of text. docs/tokenizers.md says what each does to a text."""
+
+import json
+import re
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
+from transformers import PreTrainedTokenizerFast
+
+from ..vocabulary import WORD_RULE
+from .wordpiece import SPECIALS, add_sentinels, sentinel_tokens, train_wordpiece
+
+_LONGEST_WORD = 100  # that WordPiece takes
+# A word with its marks and the blank before it. The limits keep training quick on text without blanks.
+_BYTE_WORDS = Regex(r" ?[\p{L}\p{M}]{1,48}| ?\p{N}{1,3}| ?[^\s\p{L}\p{M}\p{N}]{1,16}|\s+(?!\S)|\s+")
+_UNIGRAM_WORDS = Regex(r"▁?[\p{L}\p{M}]{1,48}|▁?\p{N}{1,3}|▁?[^▁]|▁")
+
+
+@dataclass(frozen=True)
+class TokenizerSpec:
+    vocab_size: int
+    kind: str = "wordpiece"
+    lower_case: bool = True
+    strip_accents: bool = False
+    kmer_size: int | None = None
+    sentinels: int = 0
+    word_rule: str | None = "letters"  # a WordPiece of format 1 has none
+
+    @property
+    def specials(self) -> list[str]:
+        return [*SPECIALS, *sentinel_tokens(self.sentinels)]
+
+
+def share_in_long_runs(texts: Sequence[str]) -> float:
+    """Of the characters, those in runs without a blank that are too long for a word."""
+    runs = [len(run) for text in texts for run in text.split()]
+    return sum(size for size in runs if size > _LONGEST_WORD) / max(1, sum(runs))
+
+
+def _are_sequences(texts: Sequence[str]) -> bool:
+    """Like DNA or proteins: few letters, and no words."""
+    some = [text[:2000] for text in texts[:: max(1, len(texts) // 200)]]
+    runs = [run for text in some for run in text.split()]
+    return sum(map(len, runs)) > 30 * len(runs) and all(run.isascii() and run.isalpha() for run in runs[::10])
+
+
+def suitable_kind(texts: Sequence[str], vocab_size: int) -> str:
+    letters = Counter("".join(texts).upper())
+    if _are_sequences(texts):
+        return "kmer" if sum(letters[base] for base in "ACGTUN") > 0.9 * letters.total() else "char"
+    return "bpe" if share_in_long_runs(texts) > 0.002 or 4 * len(letters) > vocab_size else "wordpiece"
+
+
+def _backend(model: Any, spec: TokenizerSpec, keep_blanks: bool = False) -> Tokenizer:
+    backend = Tokenizer(model)
+    steps = [normalizers.NFD(), normalizers.Replace(Regex(r"\p{Mn}"), "")] if spec.strip_accents else []
+    steps += [normalizers.Lowercase()] if spec.lower_case else []
+    steps += [] if keep_blanks else [normalizers.Replace(Regex(r"\s+"), " ")]
+    backend.normalizer = normalizers.Sequence([*steps, normalizers.NFC()])
+    return backend
+
+
+def _normal(texts: Sequence[str], spec: TokenizerSpec) -> list[str]:
+    return list(map(_backend(models.BPE(), spec).normalizer.normalize_str, texts))
+
+
+def _numbered(spec: TokenizerSpec, *counts: Counter[str]) -> dict[str, int]:
+    """The specials, then the commonest of each count in turn, while there is room."""
+    tokens = [*spec.specials, *(token for count in counts for token in sorted(count, key=lambda t: (-count[t], t)))]
+    return {token: i for i, token in enumerate(list(dict.fromkeys(tokens))[: spec.vocab_size])}
+
+
+def _bpe(texts: Sequence[str], spec: TokenizerSpec) -> Tokenizer:
+    if spec.vocab_size < (least := 256 + len(spec.specials)):
+        raise ValueError(f"bpe has a token for each byte, so vocab_size must be at least {least}")
+    backend, in_bytes = _backend(models.BPE(), spec, keep_blanks=True), pre_tokenizers.ByteLevel(False, use_regex=False)
+    backend.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.Split(_BYTE_WORDS, "isolated"), in_bytes])
+    backend.decoder = decoders.ByteLevel()
+    settings = {"special_tokens": spec.specials, "initial_alphabet": in_bytes.alphabet(), "show_progress": False}
+    backend.train_from_iterator(texts, trainers.BpeTrainer(vocab_size=spec.vocab_size, **settings))
+    return backend
+
+
+def _unigram(texts: Sequence[str], spec: TokenizerSpec) -> Tokenizer:
+    backend, blanks = _backend(models.Unigram(), spec), pre_tokenizers.Metaspace()
+    backend.pre_tokenizer = pre_tokenizers.Sequence([blanks, pre_tokenizers.Split(_UNIGRAM_WORDS, "isolated")])
+    backend.decoder = decoders.Metaspace()
+    if spec.vocab_size <= (least := len(set("".join(_normal(texts, spec)))) + len(spec.specials)):
+        raise ValueError(f"unigram has a token for each character, so vocab_size must be above {least} for this text")
+    settings = {"special_tokens": spec.specials, "unk_token": "[UNK]", "show_progress": False}
+    backend.train_from_iterator(texts, trainers.UnigramTrainer(vocab_size=spec.vocab_size, **settings))
+    # The trainer adds up in hash order, and scores the rarest characters 0.0001 apart in that order too.
+    pieces = [pair for pair in json.loads(backend.to_str())["model"]["vocab"] if pair[0] not in spec.specials]
+    floor = min(score for _, score in pieces) + 1e-4 * sum(len(piece) == 1 for piece, _ in pieces)
+    pieces = sorted(((piece, round(max(score, floor), 3)) for piece, score in pieces), key=lambda p: (-p[1], p[0]))
+    backend.model = models.Unigram([(token, 0.0) for token in spec.specials] + pieces, SPECIALS.index("[UNK]"))
+    return backend
+
+
+def _characters(texts: Sequence[str], spec: TokenizerSpec) -> Tokenizer:
+    letters = Counter("".join(_normal(texts, spec)).replace(" ", "▁") + "▁")
+    backend = _backend(models.BPE(_numbered(spec, letters), [], unk_token="[UNK]"), spec)
+    scheme = "never" if _are_sequences(texts) else "always"
+    backend.pre_tokenizer, backend.decoder = (k.Metaspace(prepend_scheme=scheme) for k in (pre_tokenizers, decoders))
+    return backend
+
+
+def _kmers(texts: Sequence[str], spec: TokenizerSpec) -> Tokenizer:
+    """Runs of k letters that do not overlap. One that is not in the vocabulary falls apart into shorter ones."""
+    normal = _normal(texts, spec)
+    letters = Counter("".join(normal).replace(" ", ""))
+    usual = max(2, sum(count > letters.total() / 100 for count in letters.values()))
+    size = spec.kmer_size or max(k for k in range(1, 13) if k == 1 or usual**k <= spec.vocab_size / 2)
+    kmers = Counter(kmer for text in normal for kmer in re.findall(f"[^ ]{{1,{size}}}", text))
+    model = models.WordPiece(_numbered(spec, letters, kmers), unk_token="[UNK]", continuing_subword_prefix="")
+    backend, runs = _backend(model, spec), pre_tokenizers.Split(Regex(f".{{1,{size}}}"), "isolated")
+    backend.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.WhitespaceSplit(), runs])
+    backend.decoder = decoders.Fuse()
+    return backend
+
+
+_TRAINERS: dict[str, Callable[[Sequence[str], TokenizerSpec], Tokenizer]] = {
+    "bpe": _bpe,
+    "unigram": _unigram,
+    "char": _characters,
+    "kmer": _kmers,
+}
+
+
+def train_tokenizer(texts: Sequence[str], spec: TokenizerSpec) -> Any:
+    """At most `vocab_size` tokens, BERT's five specials first. Plain `AutoTokenizer` opens what it saves."""
+    if spec.kind not in _TRAINERS:
+        return train_wordpiece(
+            texts, spec.vocab_size, spec.lower_case, spec.sentinels, spec.strip_accents, spec.word_rule
+        )
+    backend, (pad, unknown, first, last, mask) = _TRAINERS[spec.kind](texts, spec), SPECIALS
+    backend.post_processor = processors.TemplateProcessing(
+        f"{first} $A {last}", f"{first} $A {last} $B:1 {last}:1", [(t, SPECIALS.index(t)) for t in (first, last)]
+    )
+    tokenizer = PreTrainedTokenizerFast(
+        tokenizer_object=backend,
+        pad_token=pad,
+        unk_token=unknown,
+        cls_token=first,
+        sep_token=last,
+        mask_token=AddedToken(mask, lstrip=spec.kind != "char", special=True, normalized=False),  # with its blank
+        model_input_names=["input_ids", "token_type_ids", "attention_mask"],
+        clean_up_tokenization_spaces=False,
+        **({WORD_RULE: "tokens"} if spec.kind == "kmer" or _are_sequences(texts) else {}),
+    )
+    return add_sentinels(tokenizer, spec.sentinels)
