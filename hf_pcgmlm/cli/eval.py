@@ -23,4 +23,7 @@ def lines(result: dict[str, Any]) -> Iterator[str]:
     yield from metric_lines(result)
     rows = f"{result['rows']:,} rows of {result['row_length']:,} tokens"
     yield f"From {result['documents']:,} documents in {rows}; skipped {describe(result['skipped'])}"
+    if found := result.get("comparison"):
+        yield f"On the same blanks: {found['model']:.3f} {found['unit']}, against the baseline's {found['baseline']:.3f}"
+        yield f"The difference is {found['difference']:+.3f}; with 95% confidence, {found['low']:+.3f} to {found['high']:+.3f}"
     yield from (f"warning: {warning}" for warning in result["warnings"])

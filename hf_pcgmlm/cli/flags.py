@@ -20,7 +20,7 @@ from .trainer_flags import trainer_flags
 _SETTINGS_ENDINGS = (".yaml", ".yml", ".json")
 _MOST_SETTINGS_BYTES = 1 << 24
 _FILES = ("train_file", "validation_file", "files")
-_SOURCES = ("model", "tokenizer", "model_name_or_path", "tokenizer_name")
+_SOURCES = ("model", "tokenizer", "model_name_or_path", "tokenizer_name", "baseline")
 
 
 def _truth(word: str) -> bool:
@@ -57,8 +57,8 @@ class Parser(argparse.ArgumentParser):
                 form: Any = {"type": hint, "metavar": "X"}
                 if hint is bool:  # alone, it means true
                     form = {"type": _truth, "nargs": "?", "const": True, "metavar": "BOOL"}
-                elif hint == list[str]:
-                    form = {"action": "extend", "nargs": "+", "metavar": "X"}
+                elif typing.get_origin(hint) is list:
+                    form = {"type": typing.get_args(hint)[0], "action": "extend", "nargs": "+", "metavar": "X"}
                 common: Any = {"dest": field.name, "default": argparse.SUPPRESS}
                 group.add_argument(*_spellings(field.name), help=text.replace("%", "%%"), **common, **form)
                 if field.default is True:

@@ -49,6 +49,7 @@ def closing_lines(result: dict[str, Any]) -> list[str]:
     }.get(pipeline, ["python", "-c", f'{trial}("Some text."))'])
     return [
         f"Trained for {duration(result['train_runtime'])}, at {result['train_tokens_per_second']:,.0f} tokens a second",
-        f"Saved the model, its tokenizer and its card in {printable(folder)}",
+        f"Saved the model, its tokenizer and its card in {printable(folder)}"
+        + ("; it opens with this package, and after --save_as stock or `pcgmlm export` without" * result["needs_us"]),
         f"Next, try: {printable(shlex.join(words))}",
     ]

@@ -4,7 +4,7 @@ from typing import Any
 
 from ..display import describe, printable
 from ..jobs.settings import PRETRAIN_SETTINGS
-from ..reports.summary import corpus_lines, plan_lines
+from ..reports.summary import before_and_after, corpus_lines, plan_lines
 from .flags import Parser
 from .output import closing_lines, metric_lines
 
@@ -31,8 +31,8 @@ _FLAGS = {
 }
 _EXAMPLES = (
     "--train_file corpus.txt --budget 10m",
-    "--train_file domain.jsonl --model_name_or_path google-bert/bert-base-uncased --output_dir adapted",
-    "--output_dir adapted --resume_from_checkpoint true",
+    "--train_file domain.jsonl --model_name_or_path google-bert/bert-base-uncased --save_as stock",
+    "--output_dir ckpt --resume_from_checkpoint true",
 )
 
 
@@ -63,6 +63,7 @@ def lines(result: dict[str, Any]) -> Iterator[str]:
         ours, baseline = result["eval_blank_loss"], result["eval_unigram_loss"]
         verdict = f"{abs(baseline - ours):.2f} {'better' if ours < baseline else 'worse'}"
         yield f"Loss on blanks: {ours:.2f} nats; unigram baseline: {baseline:.2f} ({verdict})"
+    yield from (printable(f"{name}: {text}") for name, text in before_and_after(result.get("by_file", {})).items())
     for blank in result.get("blanks", []):
         yield printable(f"  {blank['text']}")
         yield printable(f"      guessed {' | '.join(blank['guesses'])}; it was {blank['answer']}")

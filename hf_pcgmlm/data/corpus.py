@@ -5,7 +5,7 @@ import json
 import shutil
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass
-from itertools import compress
+from itertools import chain, compress, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -45,6 +45,8 @@ class Preparation:
     streaming: bool = False
     tokenizer: TokenizerSpec | None = None  # to train where none is given
     fit_documents: bool = False
+    sources: tuple[int, ...] = ()  # of text that is mixed by weight, how many parts each source has
+    held_sources: tuple[int, ...] = ()  # likewise of validation files that are also scored one by one
 
     def packer(self, tokenizer: Any) -> Packer:
         return Packer(tokenizer, self.length, self.line_by_line, self.fit_documents)
@@ -62,6 +64,11 @@ class Preparation:
                 return
 
 
+def grouped(parts: Sequence[Part], sizes: Sequence[int]) -> list[Sequence[Part]]:
+    ends = np.cumsum([0, *(sizes or [len(parts)])])
+    return [parts[start:end] for start, end in pairwise(ends)]
+
+
 class Corpus:
     """A prepared corpus in the cache."""
 
@@ -71,9 +78,9 @@ class Corpus:
         self.token_counts = np.load(folder / "counts.npy")
         self.held_out = np.load(folder / "held_out.npy")
 
-    def rows(self, split: str) -> datasets.Dataset | None:
-        path = self.folder / f"{split}.arrow"
-        return datasets.Dataset.from_file(str(path)) if self.summary[f"{split}_rows"] else None
+    def rows(self, name: str) -> datasets.Dataset | None:
+        """Of `train`, `validation`, or one of several sources of either, such as `train-1`."""
+        return datasets.Dataset.from_file(str(self.folder / f"{name}.arrow")) if self.summary["rows"][name] else None
 
     def trained_tokenizer(self) -> Any:
         return AutoTokenizer.from_pretrained(self.folder / "tokenizer")
@@ -121,7 +128,7 @@ def _cache_key(train: Sequence[Part], validation: Sequence[Part], tokenizer: Any
     key = hashlib.sha256(
         repr((_CACHE_FORMAT, tokenizers.__version__, asdict(plan), _tokenizer_digest(tokenizer))).encode()
     )
-    for parts in (train, validation):
+    for parts in (*grouped(train, plan.sources), validation):
         contents = plan.surveyed(parts) if plan.streaming and parts else (part.digest() for part in parts)
         for content in contents:
             key.update(repr(content).encode())
@@ -139,7 +146,9 @@ def tokenizer_for(texts: Iterable[Document], total: int, spec: TokenizerSpec) ->
 
 def _build(train: Sequence[Part], validation: Sequence[Part], tokenizer: Any, plan: Preparation, folder: Path) -> None:
     tally, held_tally = Tally(), Tally()
-    survey = Survey.of(_progress(plan.surveyed(train, tally), "Reading"))
+    sources = grouped(train, plan.sources)
+    surveys = [Survey.of(_progress(plan.surveyed(parts, tally), "Reading")) for parts in sources]
+    survey = Survey(*(np.concatenate([getattr(each, name) for each in surveys]) for name in ("hashes", "sizes")))
     if validation:
         held_out = np.unique(Survey.of(plan.surveyed(validation, held_tally)).hashes)
     else:
@@ -151,19 +160,28 @@ def _build(train: Sequence[Part], validation: Sequence[Part], tokenizer: Any, pl
         tally.skipped["also in the validation text"] = int(is_held.sum())
     total = int(survey.sizes[~is_held].sum(dtype=np.int64))
 
+    def split(held: bool) -> list[Iterator[Document]]:
+        """Each source's passages that are held out, or that are not."""
+        flags = (np.isin(each.hashes, held_out) == held for each in surveys)
+        return [compress(plan.surveyed(parts), keep) for parts, keep in zip(sources, flags, strict=True)]
+
     trained = tokenizer is None
     if trained and plan.tokenizer:
-        tokenizer = tokenizer_for(compress(plan.surveyed(train), ~is_held), total, plan.tokenizer)
+        tokenizer = tokenizer_for(chain(*split(held=False)), total, plan.tokenizer)
         tokenizer.save_pretrained(folder / "tokenizer")
-    fingerprint = hashlib.sha256()
+    fingerprint, sampler, rows, tokens = hashlib.sha256(), Sampler(total), {}, []
     packer, held_packer = plan.packer(tokenizer), plan.packer(tokenizer)
-    sampler = Sampler(total)
-    kept = sampler.watch(_progress(compress(plan.surveyed(train), ~is_held), "Tokenizing", total))
-    train_rows = write_rows(packer, kept, folder / "train.arrow", fingerprint)
-    if not train_rows:
-        raise ValueError(f"{names_of(train)} gives no token with this tokenizer")
-    held = plan.surveyed(validation) if validation else compress(plan.surveyed(train), is_held)
-    validation_rows = write_rows(held_packer, held, folder / "validation.arrow", fingerprint)
+    for number, (parts, kept) in enumerate(zip(sources, split(held=False), strict=True)):
+        name, kept = f"train-{number}" if plan.sources else "train", sampler.watch(_progress(kept, "Tokenizing", total))
+        rows[name] = write_rows(packer, kept, folder / f"{name}.arrow", fingerprint)
+        tokens.append(int(packer.counts.sum()) - sum(tokens))
+        if not rows[name]:
+            raise ValueError(f"{names_of(parts)} gives no token to train on with this tokenizer")
+    held = plan.surveyed(validation) if validation else chain(*split(held=True))
+    rows["validation"] = validation_rows = write_rows(held_packer, held, folder / "validation.arrow", fingerprint)
+    for number, parts in enumerate(grouped(validation, plan.held_sources) if plan.held_sources else ()):
+        path = folder / f"validation-{number}.arrow"
+        rows[path.stem] = write_rows(plan.packer(tokenizer), plan.surveyed(parts), path, hashlib.sha256())
 
     tally.skipped["without any token"] = packer.without_tokens + held_packer.without_tokens
     counts = packer.counts + held_packer.counts
@@ -176,11 +194,15 @@ def _build(train: Sequence[Part], validation: Sequence[Part], tokenizer: Any, pl
         "validation_tokens": int(held_packer.counts.sum()),
         "validation_characters": held_packer.characters,
         "train_framing": packer.framing,
-        "train_rows": train_rows,
+        "train_rows": packer.rows,
+        "rows": rows,
+        "source_tokens": tokens,
         "validation_rows": validation_rows,
         "vocab_size": len(tokenizer),
         "unknown_share": unknown_share(counts, tokenizer),
-        "head_of_stream_only": bool(plan.streaming and survey.sizes.sum(dtype=np.int64) >= SAMPLE_CHARS),
+        "head_of_stream_only": bool(
+            plan.streaming and max(each.sizes.sum(dtype=np.int64) for each in surveys) >= SAMPLE_CHARS
+        ),
         "fingerprint": fingerprint.hexdigest()[:32],
     }
     summary["warnings"], found = tokenizer_warnings(summary["unknown_share"]), measure(tokenizer, sampler.texts)

@@ -110,7 +110,7 @@ class Packer:
         if self.room < 1:
             raise ValueError(f"max_seq_length {length} leaves no room for text between the framing tokens")
         self.counts = np.zeros(len(tokenizer), np.int64)  # of the text's tokens, without the framing
-        self.without_tokens = self.characters = self.framing = 0
+        self.without_tokens = self.characters = self.framing = self.rows = 0
 
     def _frame(self, tokens: np.ndarray, sizes: list[int]) -> Rows:
         """Split runs of tokens of these sizes into framed rows."""
@@ -144,9 +144,11 @@ class Packer:
         )
 
     def pack(self, documents: Iterable[Document]) -> Iterator[Rows]:
-        if not self.fit:
-            yield from self._cut(documents)
-            return
+        for rows in self._fit(documents) if self.fit else self._cut(documents):
+            self.rows += len(rows.offsets) - 1
+            yield rows
+
+    def _fit(self, documents: Iterable[Document]) -> Iterator[Rows]:
         waiting: list[np.ndarray] = []
         for rows in self._cut(documents):
             waiting += rows

@@ -144,6 +144,7 @@ def fit_to_budget(base: PretrainPlan, started: float) -> tuple[Pretraining, list
     job = Pretraining(plan_pretraining({**flags, **given}))
     text = job.corpus.summary
     rows = math.inf if text["head_of_stream_only"] else min(text["train_rows"], base.data.max_train_samples or math.inf)
+    rows = len(job.rows) if base.data.train_weights and not job.plan.data.streaming else rows
     if "dropout" in flags and "dropout" not in given and tokens > ladder.PLAIN_EPOCHS * rows * job.plan.length:
         flags["dropout"] = ladder.DROPOUT
         job = Pretraining(plan_pretraining({**flags, **given}), job)
@@ -167,7 +168,8 @@ def fit_to_budget(base: PretrainPlan, started: float) -> tuple[Pretraining, list
             flags["eval_strategy"], along_the_way = "no", 0
         else:
             flags["eval_steps"] = math.ceil(1000 / along_the_way) / 1000
-        steps = int((left() - _CLOSING_SECONDS - (1 + along_the_way) * evaluation) / speed.step)
+        by_file = 2 if job.reading.held_sources else bool(base.model.model_name_or_path)
+        steps = int((left() - _CLOSING_SECONDS - (1 + along_the_way + by_file) * evaluation) / speed.step)
         epochs = ladder.MOST_EPOCHS_FROM_WEIGHTS if base.model.model_name_or_path else ladder.MOST_EPOCHS
         if rows < math.inf and steps > (most := epochs * math.ceil(rows / job.plan.rows_a_step)):
             notes.append(

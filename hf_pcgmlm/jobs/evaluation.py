@@ -1,10 +1,12 @@
 """Loss, perplexity and accuracy of a saved model on a corpus: what `pcgmlm eval` runs."""
 
+from collections.abc import Iterable, Iterator
 from itertools import islice
 from typing import Any
 
 from tqdm.auto import tqdm
 
+from ..data.collator_base import Moment, pinned
 from ..data.corpus import Preparation, tokenizer_warnings, unknown_share
 from ..data.packing import numbered_rows
 from ..data.reading.documents import Tally
@@ -12,44 +14,73 @@ from ..data.reading.sources import file_parts
 from ..data.seeding import EVAL_EPOCH
 from ..model.loading import max_positions
 from ..objectives import saved_objective
+from ..objectives.base import Objective
 from ..paths import Paths, Source
+from .comparing import difference, on_same_tokens, on_same_words
+from .inference import in_eval_mode
 from .models import ROW_LENGTH, check_length, check_packing, open_pretrained
 from .settings import EVAL_SETTINGS, build, check_known
 
 
+def fixed_batches(collator: Any, rows: Iterable[Any], seed: int, size: int, device: Any) -> Iterator[dict[str, Any]]:
+    """With the masks that `PCGMLMTrainer` evaluates on."""
+    collate, waiting = pinned(collator, Moment(seed, EVAL_EPOCH)), iter(rows)
+    with tqdm(desc="Evaluating", unit=" rows", delay=1, leave=False, disable=None) as bar:
+        while batch := list(islice(waiting, size)):
+            yield dict(collate(batch).to(device))
+            bar.update(len(batch))
+
+
+def measured(
+    model: Any, objective: Objective, batches: Iterable[dict[str, Any]], mask_id: int | None
+) -> dict[str, float]:
+    sums = objective.sums(model.config)
+    with in_eval_mode(model):
+        for batch in batches:
+            objective.score(model, batch, mask_id, sums)
+    return sums.report()
+
+
 def evaluate_mlm(model: Source, files: Paths, **options: Any) -> dict[str, Any]:
-    """Run `pcgmlm eval`; each flag is a keyword. The masks are those that `PCGMLMTrainer` evaluates on."""
+    """Run `pcgmlm eval` on a pretrained model; each flag is a keyword."""
     check_known(options, *EVAL_SETTINGS)
     settings, rows, read, masking = (build(options, kind) for kind in EVAL_SETTINGS)
     if masking.final_mlm_probability is not None:
         raise ValueError("evaluation masks at one rate; give mlm_probability, not final_mlm_probability")
     parts, tally = file_parts(files, read), Tally()
-    network, tokenizer = open_pretrained(model, to_fill_blanks=False)
-    limit, objective = max_positions(network.config), saved_objective(network.config)
-    length = rows.max_seq_length or getattr(network.config, ROW_LENGTH, min(limit or 512, 512))
-    check_length(network.config, length)
-    check_packing(network.config, rows)
-    collator = objective.collator(tokenizer, vars(masking), rows.fit_documents, seed=settings.seed)
-    collator.set_epoch(EVAL_EPOCH)
+    pairs = [open_pretrained(source, bool(settings.baseline)) for source in (model, settings.baseline) if source]
+    (network, tokenizer), networks = pairs[0], [each for each, _ in pairs]
+    objective, limit = saved_objective(network.config), min(max_positions(each.config) or 512 for each in networks)
+    length = rows.max_seq_length or getattr(network.config, ROW_LENGTH, min(limit, 512))
+    for each in networks:
+        check_length(each.config, length)
+        check_packing(each.config, rows)
+    collator = objective.collator(tokenizer, vars(masking), rows.fit_documents)
     cutting = Preparation(read, length, rows.line_by_line, fit_documents=rows.fit_documents)
-    packer, sums, count = cutting.packer(tokenizer), objective.sums(network.config), 0
-    examples = numbered_rows(packer, cutting.passages(parts, tally))
-    with tqdm(desc="Evaluating", unit=" rows", delay=1, leave=False, disable=None) as bar:
-        while batch := list(islice(examples, settings.batch_size)):
-            objective.score(network, dict(collator(batch).to(network.device)), tokenizer.mask_token_id, sums)
-            bar.update(len(batch))
-            count += len(batch)
-    if not sums["tokens"]:
+
+    def batches(packer: Any, counted: Tally) -> Iterator[dict[str, Any]]:
+        examples = numbered_rows(packer, cutting.passages(parts, counted))
+        return fixed_batches(collator, examples, settings.seed, settings.batch_size, network.device)
+
+    packer = cutting.packer(tokenizer)
+    report = measured(network, objective, batches(packer, tally), tokenizer.mask_token_id)
+    if not report["tokens"]:
         raise ValueError("no token was picked, so there is nothing to measure; give more text, or pass --exact_count")
     tally.skipped["without any token"] = packer.without_tokens
-    report = sums.report()
     unknown = unknown_share(packer.counts, tokenizer)
-    return {
+    result = {
         **{f"eval_{name}": value for name, value in report.items()},
         "documents": tally.documents,
-        "rows": count,
+        "rows": packer.rows,
         "row_length": length,
         "skipped": dict(+tally.skipped),
         "unknown_share": unknown,
         "warnings": tokenizer_warnings(unknown),
     }
+    if settings.baseline and pairs[1][1].get_vocab() == tokenizer.get_vocab():
+        scored = on_same_tokens(networks, batches(cutting.packer(tokenizer), Tally()), tokenizer.mask_token_id)
+        result["comparison"] = difference(scored, "nats a blank")
+    elif settings.baseline:
+        how = length, collator.mlm_probability, settings.seed, settings.batch_size
+        result["comparison"] = difference(on_same_words(pairs, cutting.passages(parts), *how), "bits a character")
+    return result

@@ -24,7 +24,7 @@ from .guards import claimed_folder, within_memory
 from .models import check_length
 from .plan import Plan, checked_arguments, resolve, training_arguments
 from .resuming import recall
-from .runs import outline, repeating_command, run_training, save_run, say, training_section
+from .runs import needs_us, outline, repeating_command, run_training, save_run, say, training_section
 from .schedule import schedule
 from .settings import FINETUNE_SETTINGS, build, check_known
 
@@ -163,5 +163,5 @@ def _run(plan: Plan, source: Source, config: Any, tokenizer: Any) -> dict[str, A
             repeating_command(plan, str(source)),
         )
         save_run(plan, trainer, card, train_metrics)
-        summary |= {"output_dir": args.output_dir, "pipeline": data.task.pipeline}
+        summary |= {"output_dir": args.output_dir, "pipeline": data.task.pipeline, "needs_us": needs_us(plan)}
     return {**summary, **train_metrics, **metrics}

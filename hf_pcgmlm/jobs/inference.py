@@ -24,7 +24,7 @@ class TextTooLong(ValueError):
 
 
 @contextmanager
-def _inference(model: Any) -> Iterator[None]:
+def in_eval_mode(model: Any) -> Iterator[None]:
     modes = [(module, module.training) for module in model.modules()]
     model.eval()
     try:
@@ -44,7 +44,7 @@ def _check(model: Any, tokenizer: Any, rows: Sequence[Sequence[int]]) -> None:
             raise TextTooLong(index, len(row), limit)
 
 
-def _logits(model: Any, rows: Sequence[np.ndarray], asked: Sequence[np.ndarray], pad_id: int | None) -> Tensor:
+def ragged_logits(model: Any, rows: Sequence[np.ndarray], asked: Sequence[np.ndarray], pad_id: int | None) -> Tensor:
     """The logits at the flagged positions of ragged rows."""
     frame = Frame([len(row) for row in rows])
     arrays = (
@@ -72,8 +72,8 @@ def fill_mask(model: Any, tokenizer: Any, text: str, top_k: int = 5) -> list[lis
     _check(model, tokenizer, [row.tolist()])
     if tokenizer.mask_token_id not in row:
         raise ValueError(f"the text has no blank to fill; write {tokenizer.mask_token} for one")
-    with _inference(model):
-        return _candidates(_logits(model, [row], [row == tokenizer.mask_token_id], None), tokenizer, top_k)
+    with in_eval_mode(model):
+        return _candidates(ragged_logits(model, [row], [row == tokenizer.mask_token_id], None), tokenizer, top_k)
 
 
 def sample_blanks(model: Any, tokenizer: Any, rows: Any, count: int = 5, context: int = 7) -> list[dict[str, Any]]:
@@ -94,9 +94,9 @@ def sample_blanks(model: Any, tokenizer: Any, rows: Any, count: int = 5, context
             break
         at = min(words, key=lambda at: abs(2 * at - len(ids)))
         blank = np.arange(len(ids)) == at
-        with _inference(model):
+        with in_eval_mode(model):
             guesses = _candidates(
-                _logits(model, [np.where(blank, vocabulary.mask_id, ids)], [blank], None), tokenizer, 3
+                ragged_logits(model, [np.where(blank, vocabulary.mask_id, ids)], [blank], None), tokenizer, 3
             )
         sides = (ids[max(0, at - context) : at], ids[at + 1 : at + 1 + context])
         text = " [MASK] ".join(tokenizer.decode(side, skip_special_tokens=True).strip() for side in sides)
@@ -134,10 +134,10 @@ def pseudo_log_likelihood(
                 yield index, ids[at], shown, np.arange(len(ids)) == at
 
     totals, pending = np.zeros(len(rows)), copies()
-    with _inference(model):
+    with in_eval_mode(model):
         while batch := list(islice(pending, batch_size)):
             owners, answers, shown, asked = zip(*batch, strict=True)
-            logits = _logits(model, shown, asked, tokenizer.pad_token_id)
+            logits = ragged_logits(model, shown, asked, tokenizer.pad_token_id)
             np.subtract.at(
                 totals, list(owners), token_scores(logits, torch.tensor(answers, device=logits.device))[0].numpy()
             )

@@ -1,7 +1,9 @@
 """The model that a run starts from, and the masked LM that a command opens."""
 
+import copy
 import json
 import logging
+import math
 from pathlib import Path
 from typing import Any
 
@@ -11,12 +13,14 @@ from transformers import CONFIG_MAPPING
 
 from ..data.tokenizing.kinds import TokenizerSpec
 from ..model.architectures import architecture_named, architecture_of, fastest_class, init_neighbours
+from ..model.growing import grow_positions, grow_words
 from ..model.loading import check_fit, max_positions, open_config, open_model, open_tokenizer
 from ..model.speed_up import can_speed_up, speed_up
 from ..objectives import saved_objective
 from ..objectives.base import Objective
 from ..paths import Source
 from ..training.record import refuse_changes
+from .adapting import new_words
 from .settings import ModelSettings, RowSettings, TokenizerSettings
 
 ROW_LENGTH = "pcgmlm_row_length"  # the config field that remembers how long the training rows were
@@ -99,6 +103,12 @@ def make_config(
     else:
         config_class, values = _fresh_values(settings, tokenizer, length)
         values |= objective.config_values(tokenizer)
+    if (
+        settings.model_name_or_path
+        and settings.adds_words
+        and new_words(settings.model_name_or_path, tokenizer, hub)[1]
+    ):
+        values["vocab_size"] = max(values["vocab_size"], len(tokenizer))
     overrides = _overrides(settings.config_overrides, config_class, objective)
     try:
         config = config_class(**{**values, **overrides})
@@ -133,12 +143,23 @@ def check_packing(config: Any, rows: RowSettings) -> None:
         raise ValueError(f"packing documents needs our BERT or ModernBERT: stock's {config.model_type} may mix them up")
 
 
-def make_model(settings: ModelSettings, objective: Objective, config: Any, hub: dict[str, Any], counts: Any) -> Any:
+def make_model(
+    settings: ModelSettings, objective: Objective, config: Any, tokenizer: Any, hub: dict[str, Any], counts: Any
+) -> Any:
     if source := settings.model_name_or_path:
         dtype = "auto" if settings.dtype == "auto" else getattr(torch, settings.dtype)
+        stored, smaller = open_config(source, hub), copy.deepcopy(config)
+        first, pieces = new_words(source, tokenizer, hub) if settings.adds_words else (0, [])
+        smaller.vocab_size = stored.vocab_size if pieces else config.vocab_size
+        if longer := (max_positions(config) or 0) > (max_positions(stored) or math.inf):
+            smaller.max_position_embeddings = stored.max_position_embeddings
         model = open_model(
-            source, objective.model_class, config, new_head=objective.takes_new_head, dtype=dtype, hub=hub
+            source, objective.model_class, smaller, new_head=objective.takes_new_head, dtype=dtype, hub=hub
         )
+        if pieces:
+            grow_words(model, first, pieces)
+        if longer:
+            grow_positions(model, config.max_position_embeddings)
         if model.fresh_tensors:
             logger.warning("%s has no head for this objective, so a fresh one is trained.", source)
     else:

@@ -1,6 +1,7 @@
 """From raw text to a saved model with its card: what `pcgmlm train` runs."""
 
 import time
+from collections import Counter
 from typing import Any
 
 from ..reports.summary import corpus_lines, learning_warnings, plan_lines
@@ -10,7 +11,7 @@ from .inference import sample_blanks
 from .plan import idle_gpus
 from .pretrain_plan import plan_pretraining
 from .pretraining import Pretraining
-from .runs import repeating_command, run_training, save_run, say
+from .runs import needs_us, repeating_command, run_training, save_run, say
 
 
 def pretrain(**options: Any) -> dict[str, Any]:
@@ -42,14 +43,33 @@ def _run(job: Pretraining, notes: list[str]) -> dict[str, Any]:
         return result
     say(plan, [*corpus_lines(result), *(plan_lines(job.outline, result.get("command")) if plan.trains else ())])
     trainer = job.trainer()
+    before = job.by_file(trainer.model)
     train_metrics = run_training(plan, job.schedule, trainer) if plan.trains else {}
     metrics = job.evaluate(trainer) if job.held_rows is not None and plan.evaluates else {}
     if plan.trains:
         result["learning_warnings"] = learning_warnings(metrics, plan.options)
-        save_run(plan, trainer, job.card(trainer, metrics, result["learning_warnings"]), train_metrics)
-        result |= {"output_dir": plan.checked.output_dir, "pipeline": plan.objective.pipeline}
+        after = (
+            job.by_file(trainer.model)
+            if len(before) > 1
+            else dict.fromkeys(before, {key.removeprefix("eval_"): value for key, value in metrics.items()})
+        )
+        result["by_file"] = {
+            name: {"before": before[name], "after": {key: after[name][key] for key in before[name]}} for name in before
+        }
+        save_run(
+            plan, trainer, job.card(trainer, metrics, result["learning_warnings"], result["by_file"]), train_metrics
+        )
+        result |= {
+            "output_dir": plan.checked.output_dir,
+            "pipeline": plan.objective.pipeline,
+            "needs_us": needs_us(plan),
+        }
     if plan.data.streaming:
-        result["streamed"] = {"documents": job.rows.tally.documents, "skipped": dict(+job.rows.tally.skipped)}
+        tallies = [stream.tally for stream in job.streams]
+        result["streamed"] = {
+            "documents": sum(t.documents for t in tallies),
+            "skipped": dict(sum((t.skipped for t in tallies), Counter())),
+        }
     if metrics and plan.objective.fills_blanks:
         result["blanks"] = sample_blanks(trainer.model, job.tokenizer, job.held_rows)
     return {**result, **train_metrics, **metrics}

@@ -14,6 +14,7 @@ from ..model.architectures import architecture_named
 from ..model.loading import check_size, max_positions, open_config, open_tokenizer
 from ..objectives import objective_named
 from ..objectives.base import Objective
+from ..paths import as_list
 from ..training.supervised import HALF_WEIGHTS
 from ..training.trainer import refuse_unsupported, sampling_strategy
 from .models import check_packing, make_config, tokenizer_spec
@@ -151,6 +152,11 @@ def _check(plan: PretrainPlan) -> None:
     """Meet every error that does not depend on the text."""
     if plan.data.dataset_name is not None and plan.run.train_file is not None:
         raise ValueError("give train_file or dataset_name, not both")
+    if weights := plan.data.train_weights:
+        if len(weights) != len(as_list(plan.run.train_file or ())):
+            raise ValueError(f"train_weights needs one number for each train_file, and has {len(weights)}")
+        if sampling_strategy(plan.checked) != "random":
+            raise ValueError("train_weights draws rows at random; drop train_sampling_strategy")
     if plan.data.streaming and sampling_strategy(plan.checked) == "group_by_length":
         raise ValueError("a stream cannot be grouped by length")
     if plan.data.budget and not plan.trains:

@@ -15,11 +15,20 @@ from .settings import ModelSettings, field_names
 SECRETS = ("token", "hub_token")
 OF_ONE_CALL = ("resume_from_checkpoint", "overwrite_output_dir", "overwrite_cache")
 _NOT_RECORDED = (*SECRETS, *OF_ONE_CALL, "output_dir", "dry_run", "do_train", "use_cpu", "disable_tqdm")
-_PATHS = ("train_file", "validation_file", "dataset_name", "model_name_or_path", "tokenizer_name", "config_name")
+_PATHS = (
+    "train_file",
+    "validation_file",
+    "dataset_name",
+    "model_name_or_path",
+    "tokenizer_name",
+    "config_name",
+    "add_tokens",
+)
 # A checkpoint restores these, so another value would be ignored. The trainer checks the masks and the rows.
 _RESTORED = {
     *("learning_rate", "weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon", "optim", "optim_args"),
     "budget",
+    "train_weights",
     *field_names(ModelSettings),
 } - {*_PATHS, *SECRETS, "use_fast_tokenizer", "model_revision"}
 
@@ -44,7 +53,11 @@ def _found_from_here(options: dict[str, Any], start: Path) -> dict[str, Any]:
 
     if start.resolve() == Path.cwd():
         return options
-    moved = {name: list(map(find, as_list(options[name]))) for name in _PATHS if options.get(name)}
+    moved = {
+        name: list(map(find, as_list(str(v) if isinstance(v := options[name], int) else v)))
+        for name in _PATHS
+        if options.get(name)
+    }
     return options | {name: paths if name.endswith("_file") else paths[0] for name, paths in moved.items()}
 
 

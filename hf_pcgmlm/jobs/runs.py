@@ -13,6 +13,7 @@ from ..display import json_text, printable
 from ..model.bert.config import LOADER_FILE
 from ..model.loading import weight_shapes
 from ..reports.cards import Card, command_line
+from ..reports.summary import source_facts
 from ..training.progress import shorten_logs
 from ..training.record import list_checkpoints
 from .export import make_stock
@@ -48,13 +49,19 @@ def outline(plan: Plan, timetable: Schedule, parameters: int, rows: int | None, 
 def training_section(figures: dict[str, Any], trainer: Any) -> dict[str, Any]:
     """The outline, as it came out: a run may stop early, or find a smaller batch."""
     ran = {**figures, "steps": trainer.state.global_step, "rows_a_step": trainer.rows_per_step()}
-    return {name.replace("_", " "): value for name, value in ran.items()}
+    sources = source_facts(ran.pop("sources", ()))
+    return {name.replace("_", " "): value for name, value in ran.items()} | sources
 
 
 def repeating_command(plan: Plan, *words: str) -> str:
     unsaid = (*SECRETS, *OF_ONE_CALL, "dry_run", "budget")  # a budget has become the other flags
     flags = {name: value for name, value in plan.past.flags.items() if name not in unsaid}
     return command_line([plan.past.command, *words], flags, plan.checked.world_size)
+
+
+def needs_us(plan: Plan) -> bool:
+    """Does the saved model open only where this package is installed?"""
+    return Path(plan.checked.output_dir, LOADER_FILE).exists()
 
 
 def run_training(plan: Plan, timetable: Schedule, trainer: Any) -> dict[str, float]:
@@ -79,7 +86,9 @@ def save_run(plan: Plan, trainer: Any, card: Card, train_metrics: dict[str, floa
             (staged / "training_args.bin").unlink(missing_ok=True)  # a pickle; the card has the command
             if plan.run.save_as == "stock":
                 make_stock(staged)
-            (staged / "eval_results.json").write_text(json_text(card.metrics))
+            (staged / "eval_results.json").write_text(
+                json_text({**card.metrics, **({"by_file": card.by_file} if card.by_file else {})})
+            )
             (staged / "train_results.json").write_text(json_text(train_metrics))
             (staged / "trainer_state.json").write_text(json_text(dataclasses.asdict(trainer.state)))
             card.write(staged, trainer.state.log_history)

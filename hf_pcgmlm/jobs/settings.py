@@ -4,6 +4,7 @@
 """
 
 import difflib
+import os
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, fields, replace
@@ -76,6 +77,9 @@ class DataSettings:
     budget: str | None = option(
         None, "Such as 90s, 10m or 8h: choose all that is not given, for the best model in that time."
     )
+    train_weights: list[float] | None = option(
+        None, "The share of the rows for each train_file. An epoch is the first's."
+    )
     dataset_name: str | None = option(None, "A dataset on the Hub, instead of train_file.")
     dataset_config_name: str | None = option(None, "That dataset's configuration.")
     streaming: bool = option(False, "Read the text while training, for a corpus too large to prepare. Needs max_steps.")
@@ -89,6 +93,10 @@ class DataSettings:
 
     def __post_init__(self) -> None:
         check_at_least(self, max_train_samples=1, max_eval_samples=1, preprocessing_num_workers=1)
+        if not all(0 < weight < float("inf") for weight in self.train_weights or ()):
+            raise ValueError(f"train_weights must all be above 0, got {self.train_weights}")
+        if self.train_weights and self.max_train_samples:
+            raise ValueError("max_train_samples does not go with train_weights; limit the run with max_steps")
         if self.budget is not None:
             seconds_in(self.budget)
         if self.dataset_config_name and not self.dataset_name:
@@ -137,6 +145,7 @@ class ModelSettings(TokenizerSettings):
     init: str | None = option(None, "A new model's heads start on their neighbours (the default), or normal.")
     config_name: str | None = option(None, "A config to build a new model from, instead of size and model_type.")
     config_overrides: str | None = option(None, "Changes to the config, such as hidden_size=192,num_attention_heads=3.")
+    add_tokens: str | None = option(None, "New words for given weights: how many to learn, or a file with one a line.")
     use_fast_tokenizer: bool = option(True, "Passed to AutoTokenizer as use_fast.")
     model_revision: str = option("main", "A branch, tag or commit on the Hub.")
     token: str | None = option(None, "For private Hub repositories.")
@@ -154,6 +163,10 @@ class ModelSettings(TokenizerSettings):
             raise ValueError(f"dropout must be at least 0 and below 1, got {self.dropout}")
         if self.trust_remote_code:
             raise ValueError("trust_remote_code is not supported; load that model in Python and use PCGMLMTrainer")
+        if self.add_tokens is not None and not self.model_name_or_path:
+            raise ValueError("add_tokens needs model_name_or_path; a new model gets a tokenizer made for its text")
+        if self.add_tokens is not None and not (str(self.add_tokens).isdecimal() or os.path.isfile(self.add_tokens)):
+            raise ValueError(f"add_tokens takes a number or a file, and {self.add_tokens} is neither")
         of_a_preset = "size", "num_layers", "dropout", "model_type"
         self._check_settled("model_name_or_path", *of_a_preset, "init", "config_name", *_OF_A_NEW_TOKENIZER)
         self._check_settled("config_name", *of_a_preset)
@@ -167,6 +180,10 @@ class ModelSettings(TokenizerSettings):
     @property
     def tokenizer_source(self) -> str | None:
         return self.tokenizer_name or self.model_name_or_path
+
+    @property
+    def adds_words(self) -> bool:
+        return bool(self.add_tokens or self.tokenizer_name)
 
     @property
     def config_source(self) -> str | None:
@@ -211,6 +228,7 @@ class FinetuneSettings:
 class EvalSettings:
     seed: int = option(42, "Of the masks.")
     batch_size: int = option(16, "Rows at a time; the result does not depend on it.")
+    baseline: str | None = option(None, "Another masked LM to score on the same blanks.")
 
     def __post_init__(self) -> None:
         check_at_least(self, batch_size=1)

@@ -28,7 +28,7 @@ def rough_speed(plan: PretrainPlan) -> float:
     args, tokenizer = plan.checked, plan.tokenizer_or_stand_in()
     config = plan.config(tokenizer)
     config.vocab_size = plan.model.vocab_size or config.vocab_size
-    model = make_model(plan.model, plan.objective, config, plan.hub, None).to(args.device).train()
+    model = make_model(plan.model, plan.objective, config, tokenizer, plan.hub, None).to(args.device).train()
     rows = min(args.train_batch_size, _PROBE_ROWS if args.device.type == "cpu" else args.train_batch_size)
     ids = torch.tensor([i for i in range(len(tokenizer)) if i not in tokenizer.all_special_ids][:1])
     collator = plan.objective.collator(tokenizer, {**vars(plan.masking), "final_mlm_probability": None}, seed=0)

@@ -20,6 +20,7 @@ from ..display import code_block, markdown_text, number, printable
 from ..model.architectures import architecture_named
 from ..model.loading import read_json
 from .curve import loss_curve
+from .summary import before_and_after
 
 CURVE = "loss.svg"
 _TIMINGS = ("runtime", "per_second", "preparation_time", "epoch")
@@ -76,6 +77,7 @@ class Card:
     metrics: dict[str, Any]
     command: str
     warnings: Sequence[str] = ()
+    by_file: dict[str, Any] | None = None  # each held-out file's metrics `before` and `after`
 
     def _metadata(self) -> str:
         dataset, measured_on = _hub_name(self.dataset), printable(self.data["held out"])
@@ -120,10 +122,11 @@ class Card:
             code_block(usage, "python"),
             "## Held-out results",
             _table(results) if results else "Nothing was evaluated.",
+            *([_table(before_and_after(self.by_file))] if self.by_file else []),
             f"![Loss against training steps]({CURVE})",
             *(f"## {title}\n\n{_table(rows)}" for title, rows in {"Data": self.data, **self.sections}.items()),
             f"## Reproduce\n\n{code_block(self.command, 'sh')}",
             _table(versions),
         ]
         (folder / "README.md").write_text("\n\n".join(blocks) + "\n", encoding="utf-8")
-        (folder / CURVE).write_text(loss_curve(history), encoding="utf-8")
+        (folder / CURVE).write_text(loss_curve(history, self.by_file or {}), encoding="utf-8")

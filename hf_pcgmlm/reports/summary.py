@@ -45,6 +45,21 @@ def labelled_facts(summary: Mapping[str, Any]) -> dict[str, Any]:
     return {name.replace("_", " "): value for name, value in facts.items() if name != "warnings"}
 
 
+def source_facts(sources: Iterable[Mapping[str, Any]]) -> dict[str, str]:
+    return {
+        f"source {place}": f"{each['name']}: about {each['tokens']:,} tokens"
+        + ("" if each["epochs"] is None else f", {each['epochs']:.2f} epochs")
+        for place, each in enumerate(sources, 1)
+    }
+
+
+def before_and_after(by_file: Mapping[str, Any]) -> dict[str, str]:
+    return {
+        name: f"loss {each['before']['loss']:.3f} before, {each['after']['loss']:.3f} after"
+        for name, each in by_file.items()
+    }
+
+
 def plan_lines(outline: Mapping[str, Any], command: str | None = None) -> list[str]:
     steps = outline["steps"] and f"{outline['steps']:,}, over about {outline['tokens_to_read']:,} tokens"
     facts = {
@@ -53,6 +68,7 @@ def plan_lines(outline: Mapping[str, Any], command: str | None = None) -> list[s
         "batch": f"{outline['rows_a_step']:,} rows a step",
         "steps": steps or "not known for a stream; give --max_steps",
         "optimizer": f"{outline['optimizer']} at {outline['learning_rate']:.3g}",
+        **source_facts(outline.get("sources", ())),
         **({"the same run": command} if command else {}),
     }
     return fact_lines(facts)

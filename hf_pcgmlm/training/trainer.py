@@ -18,6 +18,7 @@ from transformers.trainer_pt_utils import get_length_grouped_indices
 from ..data.collator import PCGMLMCollator
 from ..data.collator_base import Moment, SeededCollator, masking_settings
 from ..data.flattening import LENGTHS
+from ..data.mixing import MixedRows
 from ..data.padding import HELPER_COLUMNS
 from ..data.seeding import EVAL_EPOCH
 from ..masking.recipe import IGNORE
@@ -155,6 +156,8 @@ class PCGMLMTrainer(CheckpointingTrainer):
 
     def _order(self, epoch: int) -> Sequence[int]:
         dataset, strategy = self.train_dataset, sampling_strategy(self.args)
+        if isinstance(dataset, MixedRows):
+            return dataset.order(epoch)
         if strategy == "sequential":
             return range(len(dataset))
         if strategy == "random":

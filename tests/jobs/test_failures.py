@@ -124,7 +124,7 @@ command = ["train", "--train_file", "corpus.txt", "--max_steps", "1"]
 assert main([*command, "--output_dir", "warm"]) == 0
 sys.stderr = sys.stdout
 sys.excepthook = lambda _, error, __: sys.exit(repr(error))
-for limit, flags in [(1000, "--cache_dir a"), (8000, "--cache_dir b"), (10**6, "--save_strategy no"), (3 * 10**6, "")]:
+for limit, flags in [(3000, "--cache_dir a"), (8000, "--cache_dir b"), (10**6, "--save_strategy no"), (3 * 10**6, "")]:
     resource.setrlimit(resource.RLIMIT_FSIZE, (limit, resource.RLIM_INFINITY))
     assert main([*command, *flags.split()]) == 2"""
     errors = [line for line in run_python("-c", script, cwd=tmp_path).splitlines() if line.startswith("pcgmlm: error")]
