@@ -1,14 +1,10 @@
 """What `--budget` gives on the Wikipedia sample, beside Google's BERT of the same width."""
 
-import json
 import tempfile
 from argparse import Namespace
 from pathlib import Path
 
-import numpy as np
-
-from hf_pcgmlm import pseudo_log_likelihood
-from hf_pcgmlm.jobs.models import open_pretrained
+from hf_pcgmlm import score_pairs
 
 from .common import TASKS, Table, budgeted_run, fine_tuned, spread
 
@@ -17,12 +13,8 @@ SCORED_FROM = 10  # minutes
 
 
 def downstream(data: Path, model: str) -> list[str]:
-    pairs = [json.loads(line) for line in (data / "blimp-sample.jsonl").read_bytes().splitlines()]
-    good, bad = (
-        np.array(pseudo_log_likelihood(*open_pretrained(model), [pair[side] for pair in pairs], True, batch_size=256))
-        for side in ("sentence_good", "sentence_bad")
-    )
-    return [f"{100 * (good > bad).mean():.1f}", *(spread(fine_tuned(data, model, task)) for task in TASKS)]
+    blimp = score_pairs(model, data / "blimp-sample.jsonl", within_word=True, batch_size=256)["accuracy"]
+    return [f"{100 * blimp:.1f}", *(spread(fine_tuned(data, model, task)) for task in TASKS)]
 
 
 def run(options: Namespace) -> Table:

@@ -2,13 +2,16 @@ from .data.collator import PCGMLMCollator as PCGMLMCollator
 from .data.collator import mlm_batch as mlm_batch
 from .data.span_collator import PCGSpanCorruptionCollator as PCGSpanCorruptionCollator
 from .data.vocabulary import special_ids as special_ids
+from .jobs.classifying import evaluate_classifier as evaluate_classifier
 from .jobs.evaluation import evaluate_mlm as evaluate_mlm
 from .jobs.export import export as export
 from .jobs.finetune import finetune as finetune
 from .jobs.inference import fill_mask as fill_mask
 from .jobs.inference import pseudo_log_likelihood as pseudo_log_likelihood
+from .jobs.predict import predict as predict
 from .jobs.pretrain import pretrain as pretrain
 from .jobs.preview import preview_masks as preview_masks
+from .jobs.scoring import score_pairs as score_pairs
 from .jobs.tokenizer import inspect_tokenizer as inspect_tokenizer
 from .masking.functions import apply_mlm_mask as apply_mlm_mask
 from .masking.functions import mlm_mask as mlm_mask
@@ -28,6 +31,8 @@ from .model.bert.models import PCGBertModel as PCGBertModel
 from .model.bert.plain import BertEncoder as BertEncoder
 from .model.bert.plain import BertForMLM as BertForMLM
 from .model.bert.plain import BertLayer as BertLayer
+from .model.bert.reading_heads import PCGBertForMultipleChoice as PCGBertForMultipleChoice
+from .model.bert.reading_heads import PCGBertForQuestionAnswering as PCGBertForQuestionAnswering
 from .model.modernbert.models import PCGModernBertForMaskedLM as PCGModernBertForMaskedLM
 from .model.modernbert.models import PCGModernBertForSequenceClassification as PCGModernBertForSequenceClassification
 from .model.modernbert.models import PCGModernBertForTokenClassification as PCGModernBertForTokenClassification

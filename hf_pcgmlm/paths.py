@@ -28,3 +28,11 @@ def may_be_on_hub(source: Source) -> bool:
 def check_source(source: Source) -> None:
     if not (os.path.isdir(source) or may_be_on_hub(source)):
         raise FileNotFoundError(f"{source} is not a directory")
+
+
+def without_root(name: object) -> str:
+    """For what is published: an absolute path from the working directory, or by its last part if it lies elsewhere."""
+    path = Path(str(name))
+    if not path.is_absolute():
+        return str(name)
+    return str(path.relative_to(Path.cwd())) if path.is_relative_to(Path.cwd()) else path.name

@@ -1,3 +1,4 @@
+import json
 import re
 import runpy
 import sys
@@ -7,7 +8,9 @@ import pytest
 import torch
 import transformers
 from accelerate.commands.config.config_args import load_config_from_file
-from helpers import ROOT, labelled_texts, launcher, run_python
+from helpers import ROOT, labelled_texts, launcher, run_python, small_model
+
+from hf_pcgmlm import init_neighbours
 
 EXAMPLES = ROOT / "examples"
 
@@ -49,6 +52,24 @@ def test_embeddings(example, model_dir, tok):
     first, second = (stock(**tok(text, return_tensors="pt"))[0].mean(1) for text in texts)
     expected = [1, torch.cosine_similarity(first, second).item()]
     assert figures(example("embeddings.py", model_dir, *texts)) == pytest.approx(expected, abs=1e-4)
+
+
+def test_embedder(example, model_dir, tmp_path):
+    texts = labelled_texts()
+    rows = (f"{a},{b},{5 * (i == j)}\n" for (i, a), (j, b) in zip(texts, texts[::2] + texts[1::2], strict=True))
+    (tmp_path / "a.csv").write_text("".join(rows))
+    before, after = figures(example("embedder.py", model_dir, "a.csv", "a.csv").splitlines()[-1])
+    assert after > before + 0.1 and Path("embedder/modules.json").exists()
+
+
+def test_reranker(example, tok, tmp_path):
+    init_neighbours(small_model(initializer_range=0.1)).save_pretrained(tmp_path / "start")
+    tok.save_pretrained(tmp_path / "start")
+    rows = (json.dumps({"question": f"w{5 + k}", "text": f"w{5 + k}"}) + "\n" for k, _ in labelled_texts() * 5)
+    (tmp_path / "a.jsonl").write_text("".join(rows))
+    (tmp_path / "b.jsonl").write_text("".join((tmp_path / "a.jsonl").read_text().splitlines(True)[:40]))
+    before, after = figures(example("reranker.py", "start", "a.jsonl", "b.jsonl").splitlines()[-1])
+    assert after > before and Path("reranker/model.safetensors").exists()
 
 
 def test_lora(example, model_dir, corpus):

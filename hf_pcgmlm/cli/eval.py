@@ -2,7 +2,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from ..display import describe
-from ..jobs.settings import EVAL_SETTINGS
+from ..jobs.settings import CLASSIFY_SETTINGS, EVAL_SETTINGS
 from .flags import Parser
 from .output import metric_lines
 
@@ -10,13 +10,16 @@ from .output import metric_lines
 def configure(parser: Parser) -> None:
     parser.add_argument("model", help="A directory, or a name on the Hub.")
     parser.add_argument("files", nargs="+", help="Files, folders, globs or save_to_disk directories.")
-    parser.add_settings(*EVAL_SETTINGS)
+    parser.add_settings(*EVAL_SETTINGS, *CLASSIFY_SETTINGS)
 
 
 def run(options: dict[str, Any]) -> dict[str, Any]:
+    from ..jobs.classifying import evaluate_classifier
     from ..jobs.evaluation import evaluate_mlm
+    from ..model.loading import open_config
+    from ..tasks import saved_task
 
-    return evaluate_mlm(**options)
+    return (evaluate_classifier if saved_task(open_config(options["model"])) else evaluate_mlm)(**options)
 
 
 def lines(result: dict[str, Any]) -> Iterator[str]:
@@ -24,6 +27,7 @@ def lines(result: dict[str, Any]) -> Iterator[str]:
     rows = f"{result['rows']:,} rows of {result['row_length']:,} tokens"
     yield f"From {result['documents']:,} documents in {rows}; skipped {describe(result['skipped'])}"
     if found := result.get("comparison"):
-        yield f"On the same blanks: {found['model']:.3f} {found['unit']}, against the baseline's {found['baseline']:.3f}"
-        yield f"The difference is {found['difference']:+.3f}; with 95% confidence, {found['low']:+.3f} to {found['high']:+.3f}"
+        ours, theirs, unit = found["model"], found["baseline"], found["unit"]
+        yield f"On the same blanks: {ours:.3f} {unit}, against the baseline's {theirs:.3f}"
+        yield "The difference is {difference:+.3f}; with 95% confidence, {low:+.3f} to {high:+.3f}".format(**found)
     yield from (f"warning: {warning}" for warning in result["warnings"])

@@ -7,6 +7,7 @@ from .output import closing_lines, metric_lines
 _FLAGS = {
     "train_file": "Labelled CSV, JSON, Parquet or CoNLL files.",
     "validation_file": "Held-out examples. By default 5% of the training examples are held out.",
+    "test_file": None,
     "text_column": "The column that holds the text. Found where only one fits.",
     "text_pair_column": None,
     "label_column": None,
@@ -15,12 +16,12 @@ _FLAGS = {
     "output_dir": "Where the model, its tokenizer and its card go. By default finetuned.",
     "num_train_epochs": "By default 3.",
     "per_device_train_batch_size": "Rows a step. By default 32.",
-    "learning_rate": "By default 5e-5. A tiny model wants about 1e-3.",
+    "learning_rate": "By default it follows the model's width: 1e-3 at 128, 5e-5 at 768.",
     "seed": "By default 42.",
     "resume_from_checkpoint": "true goes on with the run in output_dir, and needs no other flag.",
 }
 _EXAMPLES = (
-    "ckpt --train_file reviews.csv --learning_rate 1e-3",
+    "ckpt --train_file reviews.csv",
     "ckpt --train_file train.conllu --validation_file dev.conllu",
     "ckpt --train_file pairs.jsonl --text_column premise --text_pair_column hypothesis",
 )

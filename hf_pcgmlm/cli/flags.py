@@ -19,7 +19,7 @@ from .trainer_flags import trainer_flags
 
 _SETTINGS_ENDINGS = (".yaml", ".yml", ".json")
 _MOST_SETTINGS_BYTES = 1 << 24
-_FILES = ("train_file", "validation_file", "files")
+_FILES = ("train_file", "validation_file", "test_file", "files")
 _SOURCES = ("model", "tokenizer", "model_name_or_path", "tokenizer_name", "baseline")
 
 
@@ -50,7 +50,7 @@ class Parser(argparse.ArgumentParser):
         )
         for kind in kinds:
             group = self.add_argument_group(kind.__name__)
-            for field in fields(kind):
+            for field in (field for field in fields(kind) if f"--{field.name}" not in self._option_string_actions):
                 text, hint = field.metadata["help"], (typing.get_args(field.type) or [field.type])[0]
                 if field.default not in (None, False):
                     text += f" By default {json.dumps(field.default).strip(chr(34))}."

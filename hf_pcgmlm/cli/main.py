@@ -17,10 +17,11 @@ COMMANDS = {
     "fill": "the likeliest tokens for each mask in a text",
     "tokenizer": "train or inspect a tokenizer on some text",
     "mask": "show what the collator does to a text or a file",
-    "eval": "loss, perplexity and accuracy on fixed masks",
+    "eval": "loss, perplexity and accuracy on fixed masks; or a classifier's scores",
     "score": "pseudo-log-likelihood of a text, or of each document in a file",
     "finetune": "train a sequence or token classifier",
-    "export": "write a stock bert directory",
+    "predict": "a classifier's label or entities for each record of a file",
+    "export": "write a directory that opens without this package",
 }
 
 

@@ -1,7 +1,6 @@
 """Pieces of output, and of input, that several commands share."""
 
 import glob
-import json
 import os
 import shlex
 from collections.abc import Iterator
@@ -32,21 +31,26 @@ def texts_and_files(arguments: list[str]) -> list[str | Path]:
 
 
 def metric_lines(result: dict[str, Any], leave_out: tuple[str, ...] = ()) -> Iterator[str]:
-    for name, value in result.items():
-        if name.startswith("eval_") and name not in leave_out and not name.endswith(("runtime", "per_second", "_time")):
-            yield f"{name.removeprefix('eval_').replace('_', ' '):<24}{number(value)}"
+    shown = [name for name in result if name.startswith("eval_") or (name.startswith("test_") and name != "test_file")]
+    for name in sorted(shown, key=lambda name: (name[0], "_entity_" not in name)):
+        if name not in leave_out and not name.endswith(("runtime", "per_second", "_time")):
+            yield f"{name.removeprefix('eval_').replace('_', ' '):<24}{number(result[name])}"
+    if table := result.get("by_label"):
+        yield f"{'':<24}{'precision':>10}{'recall':>10}{'f1':>10}{'support':>10}"
+        yield from (
+            f"{printable(name):<24}" + "".join(f"{number(x):>10}" for x in row.values()) for name, row in table.items()
+        )
 
 
 def closing_lines(result: dict[str, Any]) -> list[str]:
     if "output_dir" not in result:
         return []
     folder, pipeline = result["output_dir"], result["pipeline"]
-    trial = f"import hf_pcgmlm, transformers; print(transformers.pipeline({json.dumps(pipeline)}, {json.dumps(folder)})"
     words = {
         "fill-mask": ["pcgmlm", "fill", folder, "This is a [MASK] of text."],
         "feature-extraction": ["pcgmlm", "finetune", folder, "--train_file", "LABELLED_FILE"],
         "text-generation": ["pcgmlm", "eval", folder, "TEXT_FILE"],
-    }.get(pipeline, ["python", "-c", f'{trial}("Some text."))'])
+    }.get(pipeline, ["pcgmlm", "predict", folder, "TEXT_FILE"])
     return [
         f"Trained for {duration(result['train_runtime'])}, at {result['train_tokens_per_second']:,.0f} tokens a second",
         f"Saved the model, its tokenizer and its card in {printable(folder)}"

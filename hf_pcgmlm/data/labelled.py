@@ -57,13 +57,13 @@ def _label(value: Any, part: Part, record: Record) -> str | list[str]:
     return [_name(item, part, record) for item in value] if isinstance(value, list) else _name(value, part, record)
 
 
-def _field(record: Record, column: str) -> Any:
+def field_of(record: Record, column: str) -> Any:
     found = values_of(record, column)
     return found[0] if len(found) == 1 else found
 
 
 def _holds_ids(sample: Sequence[Record], column: str) -> bool:
-    worded = any(any(map(str.isalpha, str(_field(record, column) or ""))) for record in sample)
+    worded = any(any(map(str.isalpha, str(field_of(record, column) or ""))) for record in sample)
     return not worded or plain_name(column) in _ID_NAMES
 
 
@@ -93,7 +93,7 @@ def read_examples(
         }
         no_label = ("", "-") if getattr(part, "format", None) in ("csv", "tsv") else ("",)
         for record in records:
-            body, tag = _field(record, text_at), _field(record, label_at)
+            body, tag = field_of(record, text_at), field_of(record, label_at)
             if not is_null(body):
                 body = (
                     [as_text(w, part, record) for w in body] if isinstance(body, list) else as_text(body, part, record)
@@ -103,7 +103,7 @@ def read_examples(
             elif is_null(tag) or (tag := _label(tag, part, record)) in no_label:
                 tally.skipped["without a label"] += 1
             else:
-                second = as_text(_field(record, pair_at) or "", part, record) if pair_at else None
+                second = as_text(field_of(record, pair_at) or "", part, record) if pair_at else None
                 examples.append(Example(part.where(record), body, second, tag))
                 tally.documents += 1
     check_not_empty(parts, tally)

@@ -18,7 +18,7 @@ from ..objectives.base import Objective
 from ..paths import Paths, Source
 from .comparing import difference, on_same_tokens, on_same_words
 from .inference import in_eval_mode
-from .models import ROW_LENGTH, check_length, check_packing, open_pretrained
+from .models import ROW_LENGTH, check_length, check_packing, length_warnings, open_pretrained
 from .settings import EVAL_SETTINGS, build, check_known
 
 
@@ -75,7 +75,7 @@ def evaluate_mlm(model: Source, files: Paths, **options: Any) -> dict[str, Any]:
         "row_length": length,
         "skipped": dict(+tally.skipped),
         "unknown_share": unknown,
-        "warnings": tokenizer_warnings(unknown),
+        "warnings": tokenizer_warnings(unknown) + length_warnings(network, length),
     }
     if settings.baseline and pairs[1][1].get_vocab() == tokenizer.get_vocab():
         scored = on_same_tokens(networks, batches(cutting.packer(tokenizer), Tally()), tokenizer.mask_token_id)

@@ -6,12 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from ..atomic import model_directory
-from ..model.architectures import architecture_named
 from ..model.bert.checkpoint import EXPORTED_AS, stock_config, write_weights
 from ..model.bert.config import LOADER_FILE, PCGBertConfig
 from ..model.loading import has_tokenizer, open_config, open_model, open_tokenizer, saved_class
 from ..paths import Source
-from ..reports.cards import CURVE
+from ..reports.cards import CURVE, exported_card
 
 
 def _as_stock_bert(model: Source, config: Any) -> tuple[Any, Any]:
@@ -51,14 +50,12 @@ def export(model: Source, directory: Source, *, overwrite: bool = False) -> str:
     else:  # it is stock already
         network, stock = open_model(model, saved_class(config), config, dtype="auto"), None
     tokenizer = open_tokenizer(model) if has_tokenizer(model) else None
-    ours = architecture_named(config.model_type)
     with model_directory(target) as staged:
         write_weights(network, stock, staged) if stock else network.save_pretrained(staged)
         if tokenizer is not None:
             tokenizer.save_pretrained(staged)
         if (card := Path(model, "README.md")).is_file():
-            text = card.read_bytes().replace(ours.import_line.encode() if ours else b"", b"")
-            (staged / card.name).write_bytes(text.replace(b"A pcg-bert model", b"A bert model"))
+            (staged / card.name).write_bytes(exported_card(card.read_bytes(), (stock or config).architectures[0]))
         if (curve := Path(model, CURVE)).is_file():
             shutil.copyfile(curve, staged / CURVE)
     return (stock or network.config).architectures[0]

@@ -19,15 +19,19 @@ from ..reports.cards import Card, data_sources
 from ..reports.summary import fact_lines, labelled_facts, plan_lines
 from ..tasks import find_task, task_named
 from ..tasks.base import RowMaker, Task
+from ..tasks.token_classification import GOES_ON
 from ..training.classifier import ClassifierTrainer
+from .classifying import scores, stored_labels
 from .guards import claimed_folder, within_memory
-from .models import check_length
+from .models import check_length, length_warnings
 from .plan import Plan, checked_arguments, resolve, training_arguments
 from .resuming import recall
-from .runs import needs_us, outline, repeating_command, run_training, save_run, say, training_section
+from .runs import about, needs_us, outline, repeating_command, run_training, save_run, say, training_section
 from .schedule import schedule
 from .settings import FINETUNE_SETTINGS, build, check_known
+from .sizes import fine_tuning_rate
 
+_MANY_LABELS = 20
 _DEFAULTS = {
     "per_device_train_batch_size": 32,
     "per_device_eval_batch_size": 64,
@@ -39,7 +43,8 @@ _DEFAULTS = {
 def _plan(given: dict[str, Any], config: Any) -> Plan:
     check_known(given, *FINETUNE_SETTINGS, TrainingArguments)
     past = recall("finetune", given, "finetuned")
-    options = resolve(past, {**_DEFAULTS, "max_seq_length": max_positions(config) or 512}, False)
+    rate = {} if past.first_format else {"learning_rate": fine_tuning_rate(config.hidden_size)}
+    options = resolve(past, {**_DEFAULTS, **rate, "max_seq_length": max_positions(config) or 512}, False)
     settings, run, _ = (build(options, kind) for kind in FINETUNE_SETTINGS)
     if run.train_file is None:
         raise ValueError("finetune needs labelled data; give it with --train_file")
@@ -79,12 +84,30 @@ class LabelledRows:
         self.names = task.label_names(examples)
         if len(self.names) < task.fewest_labels:
             raise ValueError(f"{names_of(self.parts)} has only the labels {self.names}; a classifier needs more")
+        if (
+            len(self.names) > max(_MANY_LABELS, len(examples) / 2)
+            and task is task_named(Task.name)
+            and not plan.past.checkpoint
+        ):
+            raise ValueError(
+                f"{names_of(self.parts)} has {len(self.names):,} labels in {len(examples):,} examples, too few "
+                "of each to learn. If these are queries and their answers, train an embedder or a reranker: see "
+                "examples/embedder.py"
+            )
         if set(self.names) == set(config.id2label.values()):
-            self.names = _stored_labels(config)
+            self.names = stored_labels(config)
         ids = {name: i for i, name in enumerate(self.names)}
         maker = RowMaker(ids, tokenizer, settings.max_seq_length, settings.truncate, tally)
         splits = _split(examples, held, run.validation_split_percentage / 100, tally)
         self.train, self.held = (task.rows(split, maker) for split in splits)
+        tested = (
+            read_examples(file_parts(settings.test_file, read, True, True), *columns, held_tally)
+            if settings.test_file
+            else []
+        )
+        task.settle(tested)
+        self.test = task.rows(tested, maker)
+        plain = [[{k: v for k, v in row.items() if k != GOES_ON} for row in rows] for rows in (self.train, self.held)]
         counts = np.bincount([i for row in self.train + self.held for i in row["input_ids"]], minlength=len(tokenizer))
         unknown, some = unknown_share(counts, tokenizer), examples[:: 1 + len(examples) // 2000]
         found = measure(tokenizer, [e.text if isinstance(e.text, str) else " ".join(e.text) for e in some])
@@ -99,18 +122,14 @@ class LabelledRows:
             "validation_rows": len(self.held),
             "skipped": dict(tally.skipped + held_tally.skipped),
             "unknown_share": unknown,
-            "fingerprint": hashlib.sha256(repr((self.names, self.train, self.held)).encode()).hexdigest()[:32],
+            "fingerprint": hashlib.sha256(repr((self.names, *plain)).encode()).hexdigest()[:32],
             "warnings": losses + tokenizer_warnings(unknown) + label_warnings(self.names),
         }
 
 
-def _stored_labels(config: Any) -> list[str]:
-    return [config.id2label[i] for i in range(config.num_labels)]
-
-
 def _classifier(source: Source, config: Any, task: Task, names: list[str]) -> Any:
     """A head that the checkpoint has is kept if the task can use it, and replaced if not."""
-    keeps_head = task.keeps_head(names, _stored_labels(config))
+    keeps_head = task.keeps_head(names, stored_labels(config))
     config.id2label, config.label2id = dict(enumerate(names)), {name: i for i, name in enumerate(names)}
     config.problem_type = task.problem_type
     model = open_model(source, task.model_class, config, new_head=True)
@@ -140,6 +159,7 @@ def _run(plan: Plan, source: Source, config: Any, tokenizer: Any) -> dict[str, A
     args, facts = training_arguments(plan.past, timetable.arguments), labelled_facts(summary)
     set_seed(args.seed)
     model = _classifier(source, config, data.task, data.names)
+    summary["warnings"] += length_warnings(model, max(len(row["input_ids"]) for row in data.train + data.held))
     row_tokens = float(np.mean([len(row["input_ids"]) for row in data.train]))
     summary["plan"] = figures = outline(plan, timetable, model.num_parameters(), len(data.train), row_tokens)
     say(plan, [*fact_lines(facts, summary["warnings"]), *(plan_lines(figures) if plan.trains else ())])
@@ -150,6 +170,11 @@ def _run(plan: Plan, source: Source, config: Any, tokenizer: Any) -> dict[str, A
     )
     train_metrics = run_training(plan, timetable, trainer) if plan.trains else {}
     metrics = trainer.evaluate() if data.held and plan.evaluates else {}
+    metrics = dict(sorted(metrics.items(), key=lambda item: "_entity_" not in item[0]))
+    if data.test:
+        found = scores(trainer.model, tokenizer, data.task, data.test, args.eval_batch_size)[0]
+        metrics |= {f"test_{name}": value for name, value in found.items()}
+    summary["by_label"] = trainer.by_label
     if plan.trains:
         card = Card(
             Path(args.output_dir).resolve().name,
@@ -157,10 +182,14 @@ def _run(plan: Plan, source: Source, config: Any, tokenizer: Any) -> dict[str, A
             trainer.model,
             str(source),
             None,
-            data_sources(data.parts, data.held_parts, bool(data.held)) | facts,
+            data_sources(data.parts, data.held_parts, bool(data.held))
+            | facts
+            | {"row length": plan.options["max_seq_length"]},
             {"Training": training_section(figures, trainer)},
             metrics,
             repeating_command(plan, str(source)),
+            by_label=trainer.by_label,
+            about=about(plan, tokenizer),
         )
         save_run(plan, trainer, card, train_metrics)
         summary |= {"output_dir": args.output_dir, "pipeline": data.task.pipeline, "needs_us": needs_us(plan)}

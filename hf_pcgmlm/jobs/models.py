@@ -13,7 +13,7 @@ from transformers import CONFIG_MAPPING
 
 from ..data.tokenizing.kinds import TokenizerSpec
 from ..model.architectures import architecture_named, architecture_of, fastest_class, init_neighbours
-from ..model.growing import grow_positions, grow_words
+from ..model.growing import grow_positions, grow_words, learnt_positions
 from ..model.loading import check_fit, max_positions, open_config, open_model, open_tokenizer
 from ..model.speed_up import can_speed_up, speed_up
 from ..objectives import saved_objective
@@ -114,13 +114,13 @@ def make_config(
         config = config_class(**{**values, **overrides})
     except (TypeError, StrictDataclassError) as error:
         raise ValueError(f"config_overrides: {' '.join(str(error).split())}") from error
+    if settings.tokenizer_source:
+        check_fit(tokenizer, config, own=settings.tokenizer_source == source)
     if checkpoint and (checkpoint / "config.json").is_file():
         config = _resumed_config(checkpoint, config, overrides)
     setattr(config, ROW_LENGTH, length)
     check_objective(config, objective)
     check_length(config, length)
-    if settings.tokenizer_source:
-        check_fit(tokenizer, config, own=settings.tokenizer_source == source)
     return config
 
 
@@ -171,6 +171,19 @@ def make_model(
     return speed_up(model) if can_speed_up(model) else model
 
 
+def length_warnings(model: Any, longest: int) -> list[str]:
+    trained = getattr(model.config, ROW_LENGTH, None)
+    if learnt_positions(model) is None or not trained or longest <= trained:
+        return []
+    return [
+        f"rows have up to {longest:,} tokens, and the model has learnt only {trained:,} positions; it does worse beyond"
+    ]
+
+
+def accelerator_or_cpu() -> torch.device:
+    return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+
+
 def open_pretrained(source: Source, to_fill_blanks: bool = True) -> tuple[Any, Any]:
     """A model in eval mode, on the accelerator if there is one, and its tokenizer."""
     config = open_config(source)
@@ -180,4 +193,4 @@ def open_pretrained(source: Source, to_fill_blanks: bool = True) -> tuple[Any, A
     check_objective(config, objective)
     model, tokenizer = open_model(source, objective.model_class, config), open_tokenizer(source)
     check_fit(tokenizer, config)
-    return model.to(torch.accelerator.current_accelerator(check_available=True) or "cpu"), tokenizer
+    return model.to(accelerator_or_cpu()), tokenizer

@@ -27,7 +27,7 @@ from .evaluation import fixed_batches, measured
 from .models import make_model
 from .plan import training_arguments
 from .pretrain_plan import PretrainPlan
-from .runs import outline, repeating_command, training_section
+from .runs import about, outline, repeating_command, training_section
 from .schedule import schedule
 
 
@@ -215,4 +215,5 @@ class Pretraining:
             repeating_command(plan),
             warnings,
             by_file,
+            about=about(plan, self.tokenizer),
         )

@@ -16,6 +16,7 @@ SECRETS = ("token", "hub_token")
 OF_ONE_CALL = ("resume_from_checkpoint", "overwrite_output_dir", "overwrite_cache")
 _NOT_RECORDED = (*SECRETS, *OF_ONE_CALL, "output_dir", "dry_run", "do_train", "use_cpu", "disable_tqdm")
 _PATHS = (
+    "test_file",
     "train_file",
     "validation_file",
     "dataset_name",

@@ -9,9 +9,10 @@ from typing import Any
 from huggingface_hub import upload_folder
 
 from ..atomic import discard, model_directory
-from ..display import json_text, printable
+from ..display import duration, json_text, printable
 from ..model.bert.config import LOADER_FILE
 from ..model.loading import weight_shapes
+from ..paths import without_root
 from ..reports.cards import Card, command_line
 from ..reports.summary import source_facts
 from ..training.progress import shorten_logs
@@ -49,8 +50,15 @@ def outline(plan: Plan, timetable: Schedule, parameters: int, rows: int | None, 
 def training_section(figures: dict[str, Any], trainer: Any) -> dict[str, Any]:
     """The outline, as it came out: a run may stop early, or find a smaller batch."""
     ran = {**figures, "steps": trainer.state.global_step, "rows_a_step": trainer.rows_per_step()}
-    sources = source_facts(ran.pop("sources", ()))
+    sources = source_facts({**each, "name": without_root(each["name"])} for each in ran.pop("sources", ()))
+    del ran["tokens_to_read"]
+    ran |= {"tokens_seen": int(trainer.spent["tokens"]), "training_time": duration(trainer.spent["seconds"])}
     return {name.replace("_", " "): value for name, value in ran.items()} | sources
+
+
+def about(plan: Plan, tokenizer: Any) -> dict[str, Any]:
+    cased = tokenizer.tokenize("The A") != tokenizer.tokenize("the a")
+    return {"license": plan.run.license, "language": plan.run.language, "cased": cased}
 
 
 def repeating_command(plan: Plan, *words: str) -> str:
@@ -73,7 +81,7 @@ def run_training(plan: Plan, timetable: Schedule, trainer: Any) -> dict[str, flo
     trainer.plan_record = plan.past.record(timetable.options)
     shorten_logs(trainer)
     metrics = trainer.train(str(checkpoint) if checkpoint else None).metrics
-    return {**metrics, "train_tokens_per_second": round(trainer.tokens_read() / max(metrics["train_runtime"], 1e-9), 1)}
+    return {**metrics, "train_tokens_per_second": round(trainer.tokens_read / max(metrics["train_runtime"], 1e-9), 1)}
 
 
 def save_run(plan: Plan, trainer: Any, card: Card, train_metrics: dict[str, float]) -> None:

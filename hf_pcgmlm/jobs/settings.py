@@ -62,6 +62,8 @@ class RunSettings:
     validation_split_percentage: float = option(5.0, "How much to hold out where there is no validation data.")
     overwrite_output_dir: bool = option(False, "Replace the model and the checkpoints in output_dir.")
     save_as: str = option("pcg", "stock saves a BERT so that it opens without this package; pcg, in our class.")
+    license: str | None = option(None, "For the card, by its name on the Hub, such as apache-2.0.")
+    language: list[str] | None = option(None, "For the card: ISO 639 codes, such as en.")
     decay_share: float | None = option(None, "Hold the learning rate, and let it fall over this last share of the run.")
 
     def __post_init__(self) -> None:
@@ -212,16 +214,33 @@ class MaskingSettings:
 
 
 @dataclass(frozen=True)
-class FinetuneSettings:
+class LabelledSettings:
     label_column: str | None = option(None, "The column that holds the labels. Found where it has a usual name.")
     text_pair_column: str | None = option(None, "A second text, for tasks on pairs.")
-    problem_type: str | None = option(None, f"One of {', '.join(tasks.NAMES)}. By default it is told from the labels.")
     max_seq_length: int | None = option(None, "Tokens in a row. By default as many as the model takes.")
     truncate: bool = option(False, "Cut texts that are too long for a row, and count them, instead of stopping.")
 
     def __post_init__(self) -> None:
-        check_choice("problem_type", self.problem_type, tasks.NAMES)
         check_at_least(self, max_seq_length=4)
+
+
+@dataclass(frozen=True)
+class FinetuneSettings(LabelledSettings):
+    problem_type: str | None = option(None, f"One of {', '.join(tasks.NAMES)}. By default it is told from the labels.")
+    test_file: list[str] | None = option(None, "Labelled data to score the finished model on, once.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_choice("problem_type", self.problem_type, tasks.NAMES)
+
+
+@dataclass(frozen=True)
+class ClassifySettings(LabelledSettings):
+    batch_size: int = option(32, "Rows at a time; the result does not depend on it.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_at_least(self, batch_size=1)
 
 
 @dataclass(frozen=True)
@@ -251,6 +270,7 @@ class PreviewSettings:
 PRETRAIN_SETTINGS = (RunSettings, DataSettings, RowSettings, ReadOptions, ModelSettings, MaskingSettings)
 FINETUNE_SETTINGS = (FinetuneSettings, RunSettings, ReadOptions)
 EVAL_SETTINGS = (EvalSettings, RowSettings, ReadOptions, MaskingSettings)
+CLASSIFY_SETTINGS = (ClassifySettings, ReadOptions)
 TOKENIZER_SETTINGS = (TokenizerSettings, TokenizerOutput, ReadOptions)
 PREVIEW_SETTINGS = (PreviewSettings, MaskingSettings, ReadOptions)
 

@@ -27,3 +27,8 @@ SIZES = {
     "base": Size(12, 768, 30522, 0.1, {"normal": 1e-4}),
     "large": Size(24, 1024, 30522, 0.1, {"normal": 1e-4}),
 }
+
+
+def fine_tuning_rate(width: int) -> float:
+    """A narrow model wants a far higher one. From a width of 768 on, it is Trainer's."""
+    return float(f"{5e-5 * max(1.0, 768 / max(width, 64)) ** 1.67:.1e}")

@@ -8,6 +8,7 @@ from typing import Any
 import transformers
 
 from .bert import models as bert
+from .bert import reading_heads
 from .bert.config import AUTO_CLASSES, PCGBertConfig, check_config, read_stock_config
 from .bert.start import start_bert
 from .modernbert import models as modern
@@ -32,7 +33,7 @@ ARCHITECTURES = [
         "bert",
         PCGBertConfig,
         check_config,
-        {auto: getattr(bert, ours) for auto, ours in AUTO_CLASSES.items() if auto != "AutoConfig"},
+        {auto: (vars(bert) | vars(reading_heads))[ours] for auto, ours in AUTO_CLASSES.items() if auto != "AutoConfig"},
         start_bert,
         read_stock_config,
         "import hf_pcgmlm  # registers the model type\n",

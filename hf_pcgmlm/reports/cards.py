@@ -6,19 +6,22 @@ import platform
 import re
 import shlex
 from collections.abc import Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import EvalResult, ModelCardData
+import yaml
+from huggingface_hub import EvalResult, ModelCardData, metadata_load
 
 from .. import __version__
 from ..data.reading.documents import names_of
 from ..data.reading.sources import Part
 from ..display import code_block, markdown_text, number, printable
-from ..model.architectures import architecture_named
+from ..model.architectures import ARCHITECTURES, architecture_named
 from ..model.loading import read_json
+from ..paths import without_root
 from .curve import loss_curve
 from .summary import before_and_after
 
@@ -35,21 +38,24 @@ _AUTO_CLASSES = {
 
 def command_line(words: Sequence[str], options: dict[str, Any], processes: int) -> str:
     """The command that repeats a run with these options."""
-    parts = list(words)
+    parts = list(map(without_root, words))
     for name, value in options.items():
         if value is not None:
             values = value if isinstance(value, list | tuple) else [value]
             parts += [
                 f"--{name}",
-                *(json.dumps(v) if isinstance(v, bool | dict) else str(getattr(v, "value", v)) for v in values),
+                *(
+                    json.dumps(v) if isinstance(v, bool | dict) else without_root(getattr(v, "value", v))
+                    for v in values
+                ),
             ]
     start = "pcgmlm" if processes == 1 else f"accelerate launch --num_processes {processes} -m hf_pcgmlm"
     return f"{start} {printable(shlex.join(parts))}"
 
 
 def data_sources(parts: Sequence[Part], held_parts: Sequence[Part], has_held_rows: bool) -> dict[str, str]:
-    held = names_of(held_parts) if held_parts else f"part of {names_of(parts)}"
-    return {"source": names_of(parts), "held out": held if has_held_rows else "nothing"}
+    source, held = (names_of(list(map(without_root, some))) for some in (parts, held_parts))
+    return {"source": source, "held out": (held or f"part of {source}") if has_held_rows else "nothing"}
 
 
 def results_only(metrics: dict[str, Any]) -> dict[str, Any]:
@@ -65,6 +71,20 @@ def _hub_name(source: str | None) -> str | None:
     return source if source and re.fullmatch(r"[\w.-]+(/[\w.-]+)?", source) and not Path(source).exists() else None
 
 
+def _public_base(source: str | None) -> str | None:
+    """The model on the Hub that a chain of runs began with: each card hands it on."""
+    if source and (card := Path(source, "README.md")).is_file():
+        with suppress(ValueError, yaml.YAMLError):
+            found = (metadata_load(card) or {}).get("base_model")
+            return found if isinstance(found, str) else None
+    return _hub_name(source)
+
+
+def _table_by_label(table: dict[str, dict[str, float]]) -> str:
+    rows = (f"| {markdown_text(name)} | {' | '.join(map(number, row.values()))} |" for name, row in table.items())
+    return "\n".join(["| | precision | recall | F1 | support |", "|---" * 5 + "|", *rows])
+
+
 @dataclass
 class Card:
     name: str
@@ -78,20 +98,24 @@ class Card:
     command: str
     warnings: Sequence[str] = ()
     by_file: dict[str, Any] | None = None  # each held-out file's metrics `before` and `after`
+    by_label: dict[str, dict[str, float]] | None = None
+    about: dict[str, Any] = field(default_factory=dict)  # its `license`, its `language`, and whether it is `cased`
 
     def _metadata(self) -> str:
         dataset, measured_on = _hub_name(self.dataset), printable(self.data["held out"])
         results = [
             EvalResult(self.task, dataset or "custom", measured_on, name.removeprefix("eval_"), value)
             for name, value in results_only(self.metrics).items()
-            if isinstance(value, float) and math.isfinite(value)
+            if name.startswith("eval_") and isinstance(value, float) and math.isfinite(value)
         ]
         return ModelCardData(
             model_name=printable(self.name),
             library_name="transformers",
             pipeline_tag=self.task,
             tags=["hf-pcgmlm"],
-            base_model=_hub_name(self.base_model),
+            base_model=_public_base(self.base_model),
+            license=self.about.get("license"),
+            language=self.about.get("language"),
             datasets=[dataset] if dataset else None,
             eval_results=results or None,
         ).to_yaml()
@@ -99,7 +123,7 @@ class Card:
     def write(self, folder: Path, history: Sequence[dict[str, Any]]) -> None:
         kind, auto = read_json(folder / "config.json")["model_type"], _AUTO_CLASSES[self.task]
         ours = architecture_named(kind)
-        origin = f"from {markdown_text(self.base_model)}" if self.base_model else "from scratch"
+        origin = f"from {markdown_text(without_root(self.base_model))}" if self.base_model else "from scratch"
         registers = ours.import_line if ours and kind != ours.stock_type else ""
         usage = (
             f"{registers}from transformers import {auto}, AutoTokenizer\n\n"
@@ -117,12 +141,18 @@ class Card:
             f"---\n{self._metadata()}\n---",
             f"# {markdown_text(self.name)}",
             f"A {kind} model of {self.model.num_parameters():,} parameters, trained {origin} with hf-pcgmlm. "
+            f"It {'keeps' if self.about.get('cased') else 'ignores'} letter case. "
             "It reflects its training data, errors and biases included, and was measured only as shown here.",
             *(f"> **Warning.** {warning}" for warning in self.warnings),
             code_block(usage, "python"),
             "## Held-out results",
             _table(results) if results else "Nothing was evaluated.",
-            *([_table(before_and_after(self.by_file))] if self.by_file else []),
+            *(
+                [_table({without_root(k): v for k, v in before_and_after(self.by_file).items()})]
+                if self.by_file
+                else []
+            ),
+            *([_table_by_label(self.by_label)] if self.by_label else []),
             f"![Loss against training steps]({CURVE})",
             *(f"## {title}\n\n{_table(rows)}" for title, rows in {"Data": self.data, **self.sections}.items()),
             f"## Reproduce\n\n{code_block(self.command, 'sh')}",
@@ -130,3 +160,12 @@ class Card:
         ]
         (folder / "README.md").write_text("\n\n".join(blocks) + "\n", encoding="utf-8")
         (folder / CURVE).write_text(loss_curve(history, self.by_file or {}), encoding="utf-8")
+
+
+def exported_card(card: bytes, architecture: str) -> bytes:
+    """A run's card, made true of its export."""
+    for ours in ARCHITECTURES:
+        card = card.replace(ours.import_line.encode(), b"")
+        card = card.replace(f"A {ours.config_class.model_type} model".encode(), f"A {ours.stock_type} model".encode())
+    note = f"This folder is an export of that run's model as a stock `{architecture}`, which needs only transformers."
+    return card.rstrip() + f"\n\n{note}\n".encode()

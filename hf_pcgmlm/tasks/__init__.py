@@ -2,7 +2,7 @@
 
 import importlib
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from ..data.labelled import Example
@@ -18,3 +18,8 @@ def task_named(name: str) -> "Task":
 
 def find_task(examples: Sequence["Example"]) -> "Task":
     return next(task for name in reversed(NAMES) if (task := task_named(name)).claims(examples))
+
+
+def saved_task(config: Any) -> "Task | None":
+    """None for a model that is not a classifier."""
+    return next((task for name in reversed(NAMES) if (task := task_named(name)).wrote(config)), None)

@@ -1,6 +1,6 @@
 """What a task settles. The values here suit a text with one label; another task replaces those that differ."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +10,18 @@ from transformers import AutoModelForSequenceClassification, DataCollatorWithPad
 from ..data.labelled import Example, label_names
 from ..data.reading.documents import Tally
 from ..masking.recipe import IGNORE
+
+Table = dict[str, dict[str, float]]  # for each label: its precision, recall, F1 and support
+Run = Callable[[Sequence[dict[str, Any]]], Iterator[Any]]  # rows to their logits
+
+
+def figures(right: float, found: float, true: float) -> dict[str, float]:
+    shares = {
+        "precision": right / max(found, 1),
+        "recall": right / max(true, 1),
+        "f1": 2 * right / max(found + true, 1),
+    }
+    return {**{name: float(share) for name, share in shares.items()}, "support": int(true)}
 
 
 @dataclass(frozen=True)
@@ -47,6 +59,7 @@ class Task:
     model_class: Any = AutoModelForSequenceClassification
     collator_class: Any = DataCollatorWithPadding
     fewest_labels = 2
+    splits_long_texts = False
 
     @property
     def problem_type(self) -> str | None:
@@ -55,6 +68,12 @@ class Task:
 
     def claims(self, examples: Sequence[Example]) -> bool:
         return True
+
+    def wrote(self, config: Any) -> bool:
+        """Is this the config of a model that was trained for this task?"""
+        default = "regression" if config.num_labels == 1 else Task.name
+        classifies = (config.architectures or [""])[0].endswith("ForSequenceClassification")
+        return classifies and (config.problem_type or default) == self.name
 
     def _suits(self, label: str | list[str]) -> bool:
         return isinstance(label, str)
@@ -91,3 +110,26 @@ class Task:
             for c in np.union1d(predictions, labels)
         ]
         return {"accuracy": float((predictions == labels).mean()), "macro_f1": float(np.mean(f1s))}
+
+    def _flags(self, values: np.ndarray, count: int) -> np.ndarray:
+        """(examples, labels), from predictions or labels."""
+        return values[:, None] == np.arange(count)
+
+    def report(
+        self, predictions: np.ndarray, labels: np.ndarray, rows: Any, names: list[str]
+    ) -> tuple[dict[str, float], Table]:
+        """The metrics, and those of each label."""
+        found, true = (self._flags(values, len(names)) for values in (predictions, labels))
+        counts = zip(names, (found & true).sum(0), found.sum(0), true.sum(0), strict=True)
+        return self.measure(predictions, labels), {name: figures(*three) for name, *three in counts if any(three)}
+
+    def _answer(self, logits: Any, names: list[str]) -> dict[str, Any]:
+        """`logits` is None for a blank record."""
+        if logits is None:
+            return {"label": None, "score": None}
+        return {"label": names[int(logits.argmax())], "score": float(logits.softmax(-1).max())}
+
+    def answers(self, examples: Sequence[Example], maker: RowMaker, run: Run, names: list[str]) -> list[dict[str, Any]]:
+        filled = [bool(f"{example.text}{example.pair or ''}".strip()) for example in examples]
+        logits = iter(list(run([maker.encode(e) for e, has_text in zip(examples, filled, strict=True) if has_text])))
+        return [self._answer(next(logits) if has_text else None, names) for has_text in filled]

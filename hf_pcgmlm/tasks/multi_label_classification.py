@@ -38,7 +38,15 @@ class MultiLabel(Task):
 
     def measure(self, predictions: np.ndarray, labels: np.ndarray) -> dict[str, float]:
         f1 = 2 * (predictions * labels).sum() / max(1, predictions.sum() + labels.sum())
-        return {"accuracy": float((predictions == labels).all(1).mean()), "micro_f1": float(f1)}
+        exact = float((predictions == labels).all(1).mean())
+        return {"exact_match": exact, "accuracy": exact, "micro_f1": float(f1)}
+
+    def _flags(self, values: np.ndarray, count: int) -> np.ndarray:
+        return values > 0
+
+    def _answer(self, logits: Any, names: list[str]) -> dict[str, Any]:
+        scores = {} if logits is None else dict(zip(names, logits.sigmoid().tolist(), strict=True))
+        return {"labels": [{"label": name, "score": score} for name, score in scores.items() if score > 0.5]}
 
 
 TASK = MultiLabel()

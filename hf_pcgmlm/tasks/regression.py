@@ -6,7 +6,13 @@ from typing import Any
 import numpy as np
 
 from ..data.labelled import Example, as_number
-from .base import RowMaker, Task
+from .base import RowMaker, Table, Task
+
+
+def _ranks(values: np.ndarray) -> np.ndarray:
+    """Equal values share the mean of their ranks."""
+    _, group, counts = np.unique(values, return_inverse=True, return_counts=True)
+    return (counts.cumsum() - counts / 2)[group]
 
 
 class Regression(Task):
@@ -36,8 +42,17 @@ class Regression(Task):
     def measure(self, predictions: np.ndarray, labels: np.ndarray) -> dict[str, float]:
         error = {"mse": float(np.mean((predictions - labels) ** 2))}
         if predictions.std() > 0 and labels.std() > 0:
-            return {**error, "pearson": float(np.corrcoef(predictions, labels)[0, 1])}
+            error["pearson"] = float(np.corrcoef(predictions, labels)[0, 1])
+            error["spearman"] = float(np.corrcoef(_ranks(predictions), _ranks(labels))[0, 1])
         return error
+
+    def report(
+        self, predictions: np.ndarray, labels: np.ndarray, rows: Any, names: list[str]
+    ) -> tuple[dict[str, float], Table]:
+        return self.measure(predictions, labels), {}
+
+    def _answer(self, logits: Any, names: list[str]) -> dict[str, Any]:
+        return {"score": None if logits is None else float(logits[0])}
 
 
 TASK = Regression()

@@ -54,9 +54,10 @@ class CheckpointingTrainer(SupervisedTrainer):
             check_same_run(checkpoint, self._run_settings())
             state, record = read_json(checkpoint / STATE), Record.read(checkpoint) or Record()
             self._losses.open(state["global_step"], record.losses, state["log_history"])
-            resume_from_checkpoint = str(checkpoint)
+            resume_from_checkpoint, self._spent_before = str(checkpoint), record.spent
         else:
             self._losses.open(0, {}, [])
+            self._spent_before = {}
         try:
             with closing_bars(self):
                 return super().train(resume_from_checkpoint, *args, **kwargs)
@@ -92,7 +93,9 @@ class CheckpointingTrainer(SupervisedTrainer):
                 shutil.rmtree(leftover, ignore_errors=True)
         self.accelerator.wait_for_everyone()
         push, args.push_to_hub, self._staging = args.push_to_hub, False, staging
-        record = Record(settings=self._run_settings(), plan=self.plan_record, losses=self._losses.settled())
+        record = Record(
+            settings=self._run_settings(), plan=self.plan_record, losses=self._losses.settled(), spent=self._tally()
+        )
         try:
             with writing(run_dir / name, staging, "; earlier checkpoints are untouched"):
                 super()._save_checkpoint(model, trial)

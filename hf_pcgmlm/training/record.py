@@ -23,6 +23,7 @@ class Record:
     settings: dict[str, Any] = field(default_factory=dict)  # what the trainer checks: masks, rows and seeds
     plan: dict[str, Any] | None = None  # of a command's run; a script's and format 1 have none
     losses: dict[str, float] = field(default_factory=dict)  # the sums behind the reported training loss
+    spent: dict[str, float] = field(default_factory=dict)  # tokens and seconds, for the card
 
     def write(self, checkpoint: Path) -> None:
         (checkpoint / RECORD).write_text(json.dumps(asdict(self), indent=1))
@@ -33,7 +34,9 @@ class Record:
             return None
         stored = read_json(checkpoint / RECORD)
         version = check_format(stored, checkpoint / RECORD, RECORD_FORMAT)
-        return cls(version, stored.get("settings", {}), stored.get("plan"), stored.get("losses", {}))
+        return cls(
+            version, stored.get("settings", {}), stored.get("plan"), stored.get("losses", {}), stored.get("spent", {})
+        )
 
 
 def list_checkpoints(output_dir: str | Path) -> list[Path]:

@@ -1,5 +1,6 @@
 """What both of our trainers watch over in a step and in an evaluation."""
 
+import time
 from typing import Any
 
 import torch
@@ -39,19 +40,22 @@ class SupervisedTrainer(Trainer):
         for callback in (self._signals, self._guard, _BestMetricExists):  # the guard follows all that ask for a save
             self.add_callback(callback)
         self._losses = LossBook(lambda loss: self.accelerator.reduce(loss, "mean"))
-        self._tokens_read: Any = 0
+        self._spent_before: dict[str, float] = {}
+        self._tokens: Any = 0
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
         halves = (p.requires_grad and p.dtype == torch.float16 for p in self.model.parameters())
         if not self.is_deepspeed_enabled and any(halves):
             raise ValueError(HALF_WEIGHTS)
+        self._started, self._tokens = time.monotonic(), 0
         with self._signals.listening():
             output = super().train(*args, **kwargs)
+        self.spent = self._tally()
         return output._replace(training_loss=output.metrics["train_loss"])
 
     def training_step(self, model: Any, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
         if "input_ids" in inputs and FILLER not in inputs:
-            self._tokens_read += real_tokens(inputs).sum()
+            self._tokens += real_tokens(inputs).sum()
         loss = super().training_step(model, inputs, *args, **kwargs)
         self._guard.note(loss, self.state.global_step)
         self._losses.add(loss)
@@ -64,9 +68,11 @@ class SupervisedTrainer(Trainer):
             logs["train_loss"] = self._losses.of_the_run(self.state.global_step)
         super().log(logs, *args, **kwargs)
 
-    def tokens_read(self) -> int:
-        """The real tokens that all ranks have trained on since they started. Every rank calls this."""
-        return int(self.accelerator.reduce(torch.as_tensor(self._tokens_read, device=self.args.device), "sum"))
+    def _tally(self) -> dict[str, float]:
+        """What the run has cost since its first start. Every rank calls this."""
+        self.tokens_read = int(self.accelerator.reduce(torch.as_tensor(self._tokens, device=self.args.device), "sum"))
+        now = {"tokens": self.tokens_read, "seconds": time.monotonic() - self._started}
+        return {name: self._spent_before.get(name, 0) + amount for name, amount in now.items()}
 
     def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
         """For a full evaluation in 16 bits Trainer rounds the model itself, so its tensors are put back after."""

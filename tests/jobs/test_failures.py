@@ -1,6 +1,7 @@
 """No run ends wrong and says that it went well."""
 
 import json
+import re
 import signal
 from pathlib import Path
 
@@ -89,7 +90,11 @@ def test_a_resume_reports_the_unbroken_runs_results_and_card(cli, quick, step):
     cli.text("train", "--resume_from_checkpoint", "true")
     found, expected = (stored("train_results.json", folder)["train_loss"] for folder in ("ckpt", "whole"))
     assert found == pytest.approx(expected, abs=1e-12)
-    assert all(Path("ckpt", name).read_text() == Path("whole", name).read_text() for name in ("README.md", "loss.svg"))
+    for name in ("README.md", "loss.svg"):
+        resumed, unbroken = (
+            re.sub("training time.*", "", Path(folder, name).read_text()) for folder in ("ckpt", "whole")
+        )
+        assert resumed == unbroken
     cli.text(*quick, "--max_steps", 12, "--logging_steps", 1, "--output_dir", "each")
     losses = [entry["loss"] for entry in stored("trainer_state.json", "each")["log_history"] if "loss" in entry]
     assert found == pytest.approx(sum(losses) / 12)

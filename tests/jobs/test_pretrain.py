@@ -54,7 +54,7 @@ def test_the_card_has_valid_metadata_and_its_command_repeats_the_run(cli, quick)
 
 def test_the_card_names_the_text_that_its_results_come_from(cli, quick, corpus):
     Path("other.txt").write_text("w7 w8 w9 w7 w8 w9\n")
-    for flags, expected in [([], f"part of {corpus}"), (["--validation_file", "other.txt"], "other.txt")]:
+    for flags, expected in [([], f"part of {corpus.name}"), (["--validation_file", "other.txt"], "other.txt")]:
         cli.text(*quick, *flags, "--mlm_probability", 0.9, "--overwrite_output_dir")
         assert {result.dataset_name for result in ModelCard.load("ckpt/README.md").data.eval_results} == {expected}
 

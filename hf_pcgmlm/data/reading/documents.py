@@ -103,5 +103,5 @@ def check_not_empty(parts: Sequence[Part], tally: Tally) -> None:
         raise ValueError(f"{names_of(parts)} is empty: it holds no text{skipped}")
 
 
-def names_of(parts: Sequence[Part]) -> str:
+def names_of(parts: Sequence[object]) -> str:
     return ", ".join(map(str, parts[:3])) + (f" and {len(parts) - 3} more" if len(parts) > 3 else "")

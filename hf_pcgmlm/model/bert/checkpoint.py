@@ -23,6 +23,7 @@ from .models import (
     PCGBertPreTrainedModel,
 )
 from .plain import BertEncoder, BertForMLM
+from .reading_heads import PCGBertForMultipleChoice, PCGBertForQuestionAnswering
 
 _TABLES = [f"embeddings.{kind}_embeddings.weight" for kind in ("word", "position", "token_type")]
 _LAYER_PARTS = (
@@ -40,6 +41,8 @@ EXPORTED_AS = {  # by the end of a checkpoint's class name
     "BertForPreTraining": PCGBertForMaskedLM,
     "ForSequenceClassification": PCGBertForSequenceClassification,
     "ForTokenClassification": PCGBertForTokenClassification,
+    "ForQuestionAnswering": PCGBertForQuestionAnswering,
+    "ForMultipleChoice": PCGBertForMultipleChoice,
     "BertModel": PCGBertModel,
     "PCGElectraForPreTraining": PCGBertModel,
 }

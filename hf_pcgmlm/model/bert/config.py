@@ -15,6 +15,8 @@ AUTO_CLASSES = {
     "AutoModelForMaskedLM": "PCGBertForMaskedLM",
     "AutoModelForSequenceClassification": "PCGBertForSequenceClassification",
     "AutoModelForTokenClassification": "PCGBertForTokenClassification",
+    "AutoModelForQuestionAnswering": "PCGBertForQuestionAnswering",
+    "AutoModelForMultipleChoice": "PCGBertForMultipleChoice",
 }
 _LOADER = "modeling_pcg_bert"
 LOADER_FILE = f"{_LOADER}.py"
