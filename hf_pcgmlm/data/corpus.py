@@ -169,7 +169,7 @@ def _build(train: Sequence[Part], validation: Sequence[Part], tokenizer: Any, pl
     if trained and plan.tokenizer:
         tokenizer = tokenizer_for(chain(*split(held=False)), total, plan.tokenizer)
         tokenizer.save_pretrained(folder / "tokenizer")
-    fingerprint, sampler, rows, tokens = hashlib.sha256(), Sampler(total), {}, []
+    fingerprint, sampler, rows, tokens = hashlib.sha256(), Sampler(total), {}, list[int]()
     packer, held_packer = plan.packer(tokenizer), plan.packer(tokenizer)
     for number, (parts, kept) in enumerate(zip(sources, split(held=False), strict=True)):
         name, kept = f"train-{number}" if plan.sources else "train", sampler.watch(_progress(kept, "Tokenizing", total))

@@ -38,8 +38,8 @@ class MixedRows(Dataset):
     def __len__(self) -> int:
         return sum(self.counts)
 
-    def order(self, epoch: int) -> Sequence[int]:
-        return epoch * len(self) + permutation(len(self), self.seed, epoch)  # type: ignore[return-value]
+    def order(self, epoch: int) -> Any:
+        return epoch * len(self) + permutation(len(self), self.seed, epoch)
 
     def __getitem__(self, index: int) -> dict[str, Any]:
         epoch, place = divmod(int(index), len(self))

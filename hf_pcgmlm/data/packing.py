@@ -1,6 +1,6 @@
 """Documents to framed rows of token ids, with no token dropped."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import chain
@@ -70,7 +70,7 @@ class TextEncoder:
         ids = ids[len(self.prefix) :] if ids[: len(self.prefix)] == self.prefix else ids
         return ids[: -len(self.suffix)] if self.suffix and ids[-len(self.suffix) :] == self.suffix else ids
 
-    def encode(self, documents: list[Document]) -> list[list[int]]:
+    def encode(self, documents: Sequence[Document]) -> list[list[int]]:
         texts = [document for document in documents if isinstance(document, str)]
         if self.backend is not None:
             encoded = (encoding.ids for encoding in self.backend.encode_batch_fast(texts, add_special_tokens=False))

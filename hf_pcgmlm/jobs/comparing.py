@@ -37,7 +37,7 @@ def on_same_tokens(models: Sequence[Any], batches: Iterable[dict[str, torch.Tens
 def _word_rows(documents: Iterable[Document], encoders: Sequence[TextEncoder], length: int) -> Iterator[list[Any]]:
     """Runs of (word, its pieces under each tokenizer) that fit a row under both. A longer word is cut to fit."""
     room = length - max(len(encoder.prefix + encoder.suffix) for encoder in encoders)
-    most, row, used = max(1, room // 4), [], np.zeros(len(encoders), int)  # a character is at most four tokens
+    most, row, used = max(1, room // 4), list[Any](), np.zeros(len(encoders), int)  # a character is at most four tokens
     for document in documents:
         if not isinstance(document, str):
             raise ValueError("the rows are token ids, which two tokenizers do not share; give text")

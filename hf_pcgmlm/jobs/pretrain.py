@@ -31,7 +31,7 @@ def run_pretraining(options: dict[str, Any], started: float) -> dict[str, Any]:
 
 
 def _run(job: Pretraining, notes: list[str]) -> dict[str, Any]:
-    plan, summary = job.plan, job.corpus.summary
+    plan, summary = job.plan, job.text.summary
     if idle_gpus() and plan.checked.device.type == "cuda":
         notes.append(
             f"this runs on one of {idle_gpus() + 1} GPUs; to use all, start `accelerate launch -m hf_pcgmlm train`"
@@ -65,7 +65,7 @@ def _run(job: Pretraining, notes: list[str]) -> dict[str, Any]:
             "needs_us": needs_us(plan),
         }
     if plan.data.streaming:
-        tallies = [stream.tally for stream in job.streams]
+        tallies = [stream.tally for stream in job.text.streams]
         result["streamed"] = {
             "documents": sum(t.documents for t in tallies),
             "skipped": dict(sum((t.skipped for t in tallies), Counter())),

@@ -16,7 +16,7 @@ from ..objectives import objective_named
 from ..objectives.base import Objective
 from ..paths import as_list
 from ..training.supervised import HALF_WEIGHTS
-from ..training.trainer import refuse_unsupported, sampling_strategy
+from ..training.support import refuse_unsupported, sampling_strategy
 from .models import check_packing, make_config, tokenizer_spec
 from .plan import Plan, checked_arguments, resolve
 from .resuming import Past, recall

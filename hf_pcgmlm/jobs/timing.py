@@ -72,7 +72,7 @@ def pace(job: Pretraining, seconds: float) -> Pace:
         timed, held_row = watch.marks[_WARM_UP:], 0.0
         if job.held_rows is not None:
             some = job.held_rows.select(range(min(len(job.held_rows), _EVAL_ROWS * trainer.args.world_size)))
-            held_row = trainer.evaluate(some)["eval_runtime"] / len(some)
+            held_row = trainer.evaluate(some)["eval_runtime"] / len(some) + 1e-9
     del trainer
     gc.collect()  # of the model, before the real one is built
     return first_ranks(Pace((timed[-1] - timed[0]) / (len(timed) - 1), held_row))

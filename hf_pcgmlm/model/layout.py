@@ -77,7 +77,7 @@ class Layout:
                 keys = self.keys.spread(columns)
                 queries = self.queries.spread(self.only_wanted(columns)) if pruned and self.queries else keys
                 masks = [
-                    narrowed(*x, _pairs(q, k).abs() <= window) for *x, q, k in zip(masks, queries, keys, strict=True)
+                    narrowed(x, _pairs(q, k).abs() <= window) for x, q, k in zip(masks, queries, keys, strict=True)
                 ]
             if not torch.compiler.is_compiling():  # which finds the repeats by itself
                 self._masks[window, pruned] = masks

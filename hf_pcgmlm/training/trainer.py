@@ -3,7 +3,6 @@
 import inspect
 import logging
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
 from itertools import islice
 from typing import Any
 
@@ -25,13 +24,15 @@ from ..masking.recipe import IGNORE
 from ..model.base import PackedModel
 from ..model.layout import send
 from ..model.loss import SMOOTHING
-from ..model.speed_up import FastForward, can_speed_up, is_fast
+from ..model.speed_up import is_fast
 from ..objectives import objective_of
-from ..objectives.base import Objective, base_model_of, real_tokens
+from ..objectives.base import base_model_of, real_tokens
 from ..objectives.sums import Sums
 from ..pcg32 import hash_ints, permutation
 from .batches import FILLER, Ahead, Collate, Tickets, make_loader
 from .checkpoints import CheckpointingTrainer
+from .stock_route import StockRoute
+from .support import data_seed, refuse_unsupported, sampling_strategy
 
 logger = logging.getLogger(__name__)
 
@@ -56,36 +57,6 @@ class _SetEpoch(TrainerCallback):
 
 def _steps_per_epoch(tickets: Tickets, args: Any) -> int:
     return max(1, -(-len(tickets) // args.gradient_accumulation_steps))
-
-
-def sampling_strategy(args: Any) -> str:
-    older = "group_by_length" if getattr(args, "group_by_length", False) else "random"
-    return getattr(args, "train_sampling_strategy", older)
-
-
-def data_seed(args: Any) -> int:
-    return args.seed if args.data_seed is None else args.data_seed
-
-
-def refuse_unsupported(args: Any, objective: Objective, custom_loss: bool = False) -> None:
-    parallelism = getattr(args, "parallelism_config", None)
-    refusals = {
-        "several GPUs in one process; use `accelerate launch`, or set CUDA_VISIBLE_DEVICES": args.n_gpu > 1,
-        "split_batches or dispatch_batches, since it deals the batches itself": (
-            args.accelerator_config.split_batches or args.accelerator_config.dispatch_batches
-        ),
-        "dataloader_in_order=False": not getattr(args, "dataloader_in_order", True),
-        "tensor, context or sequence parallelism": getattr(parallelism, "non_data_parallel_size", 1) > 1,
-        f"train_sampling_strategy={sampling_strategy(args)!r}": (
-            sampling_strategy(args) not in ("random", "sequential", "group_by_length")
-        ),
-        f"label smoothing or compute_loss_func with the objective {objective.name}": (
-            objective.owns_loss and (args.label_smoothing_factor or custom_loss)
-        ),
-    }
-    for what, asked in refusals.items():
-        if asked:
-            raise ValueError(f"PCGMLMTrainer does not support {what}")
 
 
 def _keeps_texts_apart(model: Any) -> bool:
@@ -140,8 +111,7 @@ class PCGMLMTrainer(CheckpointingTrainer):
         self._token_counts, self._data_fingerprint = token_counts, data_fingerprint
         self._tokens_in_step: Tensor | None = None
         self._sums: Sums | None = None
-        self._speeds_up = speed_up and self.model_init is None
-        self._route: FastForward | None = None
+        self._route = StockRoute(speed_up and self.model_init is None)
         self._ahead, self._epochs = Ahead(), _SetEpoch()
         self.add_callback(self._epochs)
 
@@ -184,7 +154,7 @@ class PCGMLMTrainer(CheckpointingTrainer):
             raise ValueError(f"{len(self.train_dataset)} training rows make no batch of {tickets.stride}")
         self._epochs.tickets, self._epochs.collator = tickets, self.data_collator
         base = base_model_of(self.model)
-        packs = self._route is not None or is_fast(base) or self._objective.owns_loss
+        packs = self._route.forward is not None or is_fast(base) or self._objective.owns_loss
         ahead = self._objective.host_work(base, self.args.device) if packs else None
         return make_loader(tickets, self._collate(ahead), self.args)
 
@@ -219,26 +189,8 @@ class PCGMLMTrainer(CheckpointingTrainer):
         return settings | self._objective.run_settings(getattr(self.model, "config", None))
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
-        """A stock model's fast route is put in before accelerate wraps its `forward`, and lies idle between steps."""
-        base = base_model_of(self.model)
-        if self._speeds_up and can_speed_up(base) and "forward" not in vars(base):
-            base.forward = self._route = FastForward(base, active=False)
-        try:
+        with self._route.laid(base_model_of(self.model)):
             return super().train(*args, **kwargs)
-        finally:
-            if self._route is not None and vars(base).get("forward") is self._route:
-                del base.forward
-                self._route = None
-
-    @contextmanager
-    def _borrowing(self, wanted: bool) -> Iterator[None]:
-        if self._route is not None:
-            self._route.active = wanted
-        try:
-            yield
-        finally:
-            if self._route is not None:
-                self._route.active = False
 
     def get_batch_samples(
         self, epoch_iterator: Iterator[Any], num_batches: int, device: Any
@@ -265,14 +217,16 @@ class PCGMLMTrainer(CheckpointingTrainer):
             return super().compute_loss(model, inputs, return_outputs)
         own = (inputs["labels"] != IGNORE).sum()
         base = base_model_of(self.model)
-        borrows = self._route is not None and not return_outputs and not base._forward_hooks  # who may want logits
+        borrows = (
+            self._route.forward is not None and not return_outputs and not base._forward_hooks
+        )  # who may want logits
         if self.compute_loss_func:
             labels = inputs.pop("labels")
             outputs = model(**inputs)
             loss = self.compute_loss_func(outputs, labels, num_items_in_batch=total)
         elif (borrows or is_fast(base) or self._objective.owns_loss) and not (self.label_smoother and return_outputs):
             inputs |= self._ahead.arguments(inputs) | self._objective.loss_counts(total, self._tokens_in_step)
-            with self._borrowing(borrows):
+            with self._route.taken():
                 outputs = model(**inputs, **({SMOOTHING: self.label_smoother.epsilon} if self.label_smoother else {}))
             loss = outputs["loss"] if isinstance(outputs, dict) else outputs[0]
         else:

@@ -91,7 +91,10 @@ def test_sources_are_mixed_by_weight_and_the_run_is_the_same_on_any_split_and_af
     flags += ["--validation_split_percentage", 0, "--save_steps", 13, "--optim", "sgd", "--streaming", streaming]
     sources = cli.json(*flags, "--per_device_train_batch_size", 10)["plan"]["sources"]
     assert seen == {10: 160, 50: 40} and "general.txt: about 560 tokens, 5.71 epochs" in cli.err
-    assert [(each["tokens"], each["epochs"]) for each in sources] == [(160 * 14, 2), (40 * 14, pytest.approx(40 / 7))]
+    assert [(each["tokens"], each["epochs"]) for each in sources] == [
+        (160 * 14, pytest.approx(2)),
+        (40 * 14, pytest.approx(40 / 7)),
+    ]
     cli.text("train", "--resume_from_checkpoint", "ckpt/checkpoint-13", "--output_dir", "again")
     assert_close(weights("again"), weights("ckpt"), 0)
     split = ["--per_device_train_batch_size", 5, "--gradient_accumulation_steps", 2, "--dataloader_num_workers", 1]

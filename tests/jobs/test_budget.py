@@ -11,7 +11,7 @@ import transformers
 from helpers import assert_close, launcher, run_python
 from safetensors.torch import load_file
 
-from hf_pcgmlm.jobs import budget, ladder
+from hf_pcgmlm.jobs import budget, choosing, ladder
 from hf_pcgmlm.jobs.timing import Pace
 
 
@@ -22,9 +22,9 @@ def machine(monkeypatch):
     def set_to(step, speed=1.0, characters=None):
         monkeypatch.setattr("time.monotonic", lambda: 0.0)
         monkeypatch.setattr(budget, "pace", lambda *_: Pace(step, 1e-9))
-        monkeypatch.setattr(budget, "rough_speed", lambda _: speed)
+        monkeypatch.setattr(choosing, "rough_speed", lambda _: speed)
         if characters:
-            monkeypatch.setattr(budget, "_characters", lambda _: characters)
+            monkeypatch.setattr(choosing, "_characters", lambda _: characters)
 
     return set_to
 
@@ -57,7 +57,7 @@ def test_the_steps_fill_the_time_and_a_resume_does_not_time_again(cli, corpus, m
     assert cli.json(*command, "--dry_run")["plan"]["steps"] == 12 and not Path("ckpt").exists()
     cli.text(*command)
     monkeypatch.setattr(budget, "pace", None)
-    monkeypatch.setattr(budget, "rough_speed", None)
+    monkeypatch.setattr(choosing, "rough_speed", None)
     resume = ["--resume_from_checkpoint", "ckpt/checkpoint-6"]
     for folder, flags in {"same": command, "bare": ["train"]}.items():
         cli.text(*flags, *resume, "--output_dir", folder)

@@ -12,7 +12,7 @@ from runs import make_trainer
 from safetensors.torch import load_file
 
 import hf_pcgmlm as pcg
-from hf_pcgmlm.jobs import pretraining
+from hf_pcgmlm.jobs import text
 
 
 def weights(folder="ckpt"):
@@ -50,7 +50,7 @@ def test_evaluation_in_16_bits_changes_nothing_that_is_saved(cli, quick, kind):
 
 @pytest.mark.parametrize(("metric", "best"), [(None, min), ("perplexity", min), ("top5_accuracy", max), ("mse", min)])
 def test_the_best_model_is_kept_whichever_way_its_metric_runs(cli, quick, model_dir, metric, best):
-    Path("a.csv").write_text("text,label\n" + "".join(f"{text},{k + 0.5}\n" for k, text in labelled_texts()))
+    Path("a.csv").write_text("text,label\n" + "".join(f"{words},{k + 0.5}\n" for k, words in labelled_texts()))
     command = ["finetune", model_dir, "--train_file", "a.csv", "--learning_rate", 0.01] if metric == "mse" else quick
     flags = ["--max_steps", 8, "--output_dir", "ckpt", *(["--metric_for_best_model", metric] if metric else [])]
     result, key = cli.json(*command, "--load_best_model_at_end", *flags), f"eval_{metric or 'loss'}"
@@ -70,7 +70,7 @@ def test_a_second_run_into_one_folder_is_refused_and_a_killed_one_frees_it_for_t
     with started("-m", "hf_pcgmlm", *command, "--max_steps", 10**6, "--save_steps", 10**6) as first:
         assert any(line.startswith("optimizer") for line in first.stderr)
         with monkeypatch.context() as patch:
-            patch.setattr(pretraining, "prepare", None)
+            patch.setattr(text, "prepare", None)
             assert "another run is writing to ckpt" in cli.error(*command, "--overwrite_output_dir")
         first.kill()
         assert first.wait(60) == -signal.SIGKILL

@@ -27,7 +27,7 @@ def check_config(config: Any) -> None:
             f"the width ({config.hidden_size}) must be an even multiple of the heads ({config.num_attention_heads})"
         )
     found = {f"rope_type of {kind}": config.rope_parameters[kind]["rope_type"] for kind in config.layer_types}
-    settings = {name: (value, "default") for name, value in found.items()}
+    settings: dict[str, Any] = {name: (value, "default") for name, value in found.items()}
     settings["sparse_pred_ignore_index"] = config.sparse_pred_ignore_index, IGNORE
     settings["head_dim"] = getattr(config, "head_dim", None) or head_size(config), head_size(config)
     for name, (value, only) in settings.items():

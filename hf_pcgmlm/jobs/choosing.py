@@ -1,0 +1,126 @@
+"""What `--budget` chooses before the text is prepared: the model, the tokenizer, the batch and the rates."""
+
+import math
+import os
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ..data.corpus import SAMPLE_CHARS
+from ..data.reading.lines import COMPRESSED_ENDINGS
+from ..data.tokenizing.kinds import suitable_kind
+from ..model.loading import open_config
+from ..training.optimizers import DEFAULT_OPTIMIZER
+from ..training.support import sampling_strategy
+from . import ladder
+from .plan import is_sharded
+from .pretrain_plan import PretrainPlan, plan_pretraining
+from .text import find_parts
+from .timing import rough_speed
+
+_CHARACTERS_A_SECOND = 2e6  # of preparation, on two cores
+_MOST_DEVICE_ROWS = {"cpu": 32}  # more are accumulated; an accelerator takes twice as many
+
+
+def _characters(plan: PretrainPlan) -> float:
+    """A guess from the files' sizes, since the tokenizer must be chosen before they are read."""
+    paths: list[Path | None] = [getattr(part, "path", None) for part in find_parts(plan)[0]]
+    if plan.run.train_file is None and plan.data.dataset_name is None:
+        return 4e5
+    packed = (*COMPRESSED_ENDINGS, ".parquet")
+    return sum(os.path.getsize(p) * (3 if p.suffix.lower() in packed else 1) if p else math.inf for p in paths)
+
+
+def _head(plan: PretrainPlan) -> list[str]:
+    passages = plan.preparation.passages(find_parts(plan)[0])
+    return [text[:2000] for text in islice(passages, 100) if isinstance(text, str)]
+
+
+def _batch(plan: PretrainPlan, rows: int) -> dict[str, int]:
+    """About `rows` rows of 128 tokens in a step, over all processes."""
+    if {"per_device_train_batch_size", "gradient_accumulation_steps"} & plan.past.flags.keys():
+        return {}
+    scale = ladder.ROW_TOKENS / plan.length
+    each = max(1, round(rows * scale / plan.checked.world_size))
+    turns = math.ceil(each / max(1, _MOST_DEVICE_ROWS.get(plan.checked.device.type, 64) * scale))
+    return {
+        "per_device_train_batch_size": each // turns,
+        **({"gradient_accumulation_steps": turns} if turns > 1 else {}),
+    }
+
+
+def _for_the_device(plan: PretrainPlan) -> dict[str, Any]:
+    args = plan.checked
+    if args.device.type != "cuda":
+        return {}
+    flags: dict[str, Any] = (
+        {"bf16": True} if torch.cuda.is_bf16_supported(including_emulation=False) and not args.fp16 else {}
+    )
+    workers = min(2, (os.cpu_count() or 1) // torch.cuda.device_count() - 1)
+    return flags | ({"dataloader_num_workers": workers} if workers > 0 else {})
+
+
+def _on_rung(base: PretrainPlan, rung: ladder.Rung, characters: float) -> dict[str, Any]:
+    """The flags of a rung, less those that the user's own rule out."""
+    given, objective = base.past.flags, base.objective
+    flags = {
+        **ladder.RECIPE,
+        "size": rung.size,
+        "num_layers": rung.num_layers,
+        "dropout": 0.0,
+        **_batch(base, rung.rows),
+    }
+    flags["vocab_size"] = int(min(rung.vocab_size, max(1000, round(characters / ladder.CHARACTERS_AN_ENTRY, -3))))
+    if not (base.model.tokenizer_name or "tokenizer_type" in given):
+        flags["tokenizer_type"] = suitable_kind(_head(base), given.get("vocab_size", flags["vocab_size"]))
+    flags["learning_rate"] = rung.learning_rate
+    ruled_out = {
+        "size num_layers dropout model_type learning_rate": base.model.config_name,
+        "num_layers": "size" in given,
+        "vocab_size": base.model.tokenizer_name,
+        "decay_share": {"lr_scheduler_type", "lr_scheduler_kwargs"} & given.keys(),
+        "model_type learning_rate mlm_probability": not objective.fills_blanks,
+        "learning_rate": given.get("model_type", flags["model_type"]) != flags["model_type"] or "optim" in given,
+    }
+    if is_sharded(base.checked) or base.checked.optim_args:
+        flags["optim"] = DEFAULT_OPTIMIZER
+    dropped = {name for names, reason in ruled_out.items() if reason for name in names.split()}
+    return {name: value for name, value in flags.items() if name not in dropped}
+
+
+def _choose_model(base: PretrainPlan, common: dict[str, Any], seconds: float, characters: float) -> tuple[Any, float]:
+    """The highest rung that has the time and the text for its tokens, and the tokens that it would read."""
+    given = base.past.flags
+    rungs = [rung for rung in ladder.LADDER if rung.size == given.get("size", rung.size)] or ladder.LADDER[-1:]
+    text = ladder.PLAIN_EPOCHS * characters / ladder.CHARACTERS_A_TOKEN
+    best: tuple[dict[str, Any], float] = {}, math.inf
+    for rung in rungs[:1] if "size" in given or base.model.config_name else rungs:
+        if best[0] and min(best[1], text) < rung.from_tokens:  # and it is slower than the last
+            break
+        flags = common | _on_rung(base, rung, characters)
+        tokens = seconds * rough_speed(plan_pretraining({**flags, **given}))
+        if best[0] and tokens < rung.from_tokens:
+            break
+        best = flags, tokens
+    return best
+
+
+def before_the_text(base: PretrainPlan, seconds: float) -> tuple[dict[str, Any], float]:
+    """All that must be chosen before the text is prepared, and a first guess of the tokens that there is time for."""
+    characters = _characters(base)
+    flags = {"save_as": "stock", **_for_the_device(base)}
+    if base.objective.takes("eval_mlm_probability"):
+        flags["eval_mlm_probability"] = 0.15
+    can_stream = not base.data.max_train_samples and sampling_strategy(base.checked) != "group_by_length"
+    too_much = max(4 * SAMPLE_CHARS, seconds / 4 * _CHARACTERS_A_SECOND) < characters < math.inf
+    if too_much and can_stream and "num_train_epochs" not in base.past.flags:
+        flags["streaming"] = True
+    seconds -= min(seconds / 2, min(characters, SAMPLE_CHARS if too_much else math.inf) / _CHARACTERS_A_SECOND)
+    if not base.model.model_name_or_path:
+        return _choose_model(base, flags, seconds, characters)
+    tokens = seconds * rough_speed(plan_pretraining({**flags, **base.past.flags}))
+    readable = min(tokens, ladder.MOST_EPOCHS_FROM_WEIGHTS * characters / ladder.CHARACTERS_A_TOKEN)
+    rows, rate = ladder.adaptation(open_config(base.model.model_name_or_path, base.hub).hidden_size, readable)
+    return {**flags, **_batch(base, rows), "learning_rate": rate}, tokens
