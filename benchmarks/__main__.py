@@ -9,19 +9,8 @@ from pathlib import Path
 import torch
 import transformers
 
-NAMES = (
-    "collator",
-    "step",
-    "memory",
-    "inference",
-    "convergence",
-    "preparation",
-    "startup",
-    "finetuning",
-    "objectives",
-    "start",
-)
-NAMES += ("quality", "budgets", "race", "ladder")
+NAMES = ("collator", "step", "families", "memory", "drift", "inference", "convergence", "preparation", "startup")
+NAMES += ("start", "quality", "budgets", "race", "ladder", "adaptation", "finetuning", "objectives")
 GROUPS = {"quality": ("budgets", "race")}
 
 

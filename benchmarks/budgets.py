@@ -6,9 +6,8 @@ from pathlib import Path
 
 from hf_pcgmlm import score_pairs
 
-from .common import TASKS, Table, budgeted_run, fine_tuned, spread
+from .common import GOOGLE, TASKS, Table, budgeted_run, fine_tuned, spread
 
-GOOGLE = "google/bert_uncased_L-2_H-128_A-2"
 SCORED_FROM = 10  # minutes
 
 

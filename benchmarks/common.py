@@ -24,6 +24,7 @@ from hf_pcgmlm import PCGBertConfig, PCGBertForMaskedLM, finetune
 
 Table = Iterator[list[str]]
 BERT = "google-bert/bert-base-uncased"
+GOOGLE = "google/bert_uncased_L-2_H-128_A-2"
 SIZES = {"tiny": (2, 128, 16), "mini": (4, 256, 16), "base": (12, 768, 8)}  # layers, width, rows in a batch
 QUIET = {"save_strategy": "no", "eval_strategy": "no", "overwrite_output_dir": True}
 TASKS = {  # the files, the epochs and the learning rate
@@ -44,13 +45,13 @@ def budgeted_run(data: Path, minutes: float, folder: str, **more: Any) -> tuple[
     return json.loads(subprocess.check_output(command)), time.perf_counter() - start
 
 
-def fine_tuned(data: Path, model: str, task: str) -> list[float]:
+def fine_tuned(data: Path, model: str, task: str, rate: float | None = None) -> list[float]:
     """The accuracy, for each of three seeds."""
-    train, held, epochs, rate = TASKS[task]
+    train, held, epochs, usual = TASKS[task]
     settings = {"train_file": data / train, "validation_file": data / held, "num_train_epochs": epochs, **QUIET}
     with tempfile.TemporaryDirectory() as folder:
         return [
-            finetune(model, **settings, learning_rate=rate, seed=seed, output_dir=folder)["eval_accuracy"]
+            finetune(model, **settings, learning_rate=rate or usual, seed=seed, output_dir=folder)["eval_accuracy"]
             for seed in (1, 2, 3)
         ]
 

@@ -63,7 +63,14 @@ def run(options: Namespace) -> Table:
                 cells = ["0", "0", ""]
             else:
                 cells = pretrain_by_the_clock(
-                    {**text, **quiet, "max_seq_length": 32, "objective": objective, "output_dir": model}
+                    {
+                        **text,
+                        **quiet,
+                        "max_seq_length": 32,
+                        "init": "normal",
+                        "objective": objective,
+                        "output_dir": model,
+                    }
                 )
             tuning = {**tags, **quiet, "output_dir": f"{folder}/tagger", "num_train_epochs": 5}
             for rate in RATES:

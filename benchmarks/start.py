@@ -52,8 +52,8 @@ def run(options: Namespace) -> Table:
         for case, (steps, rows, _) in CASES.items():
             yield [case, f"{steps:,}", str(rows), *(trained(options.data, case, init, folder) for init in INITS)]
             if case == "the default":
-                for task in TASKS:
-                    scores = (spread(fine_tuned(options.data, f"{folder}/{init}", task)) for init in INITS)
-                    yield [f"then {task}, accuracy", "", "", *scores]
+                for task, rate in (("EWT", 1e-3), ("SST-2", 1e-3), ("SST-2", 3e-4)):
+                    scores = (spread(fine_tuned(options.data, f"{folder}/{init}", task, rate)) for init in INITS)
+                    yield [f"then {task} at {rate:g}, accuracy", "", "", *scores]
                 others = (trained(options.data, case, INITS[0], folder, seed) for seed in (2, 3))
                 yield ["two more seeds", f"{steps:,}", str(rows), " and ".join(others), ""]

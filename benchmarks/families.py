@@ -1,0 +1,34 @@
+"""`speed_up` on stock models: beside our own class, and on public models beside stock, with oneDNN's route off."""
+
+import copy
+from argparse import Namespace
+from statistics import median
+from typing import Any
+from unittest import mock
+
+import transformers
+
+from hf_pcgmlm import PCGMLMCollator, speed_up
+from hf_pcgmlm.model import linear
+
+from .common import BERT, Table, interleaved, lines, ours, stepper, stock, tokenizer
+
+PUBLIC = ("FacebookAI/roberta-base", "answerdotai/ModernBERT-base")
+
+
+def ratio(options: Namespace, name: str, fast: Any, peer: Any, rows: int, steps: int) -> list[str]:
+    texts = lines(options.data / "wikitext2-valid.txt")[::7][: rows * steps]
+    ids = tokenizer(name)(texts, truncation=True, max_length=128)["input_ids"]
+    batches = [dict(PCGMLMCollator(tokenizer(name), seed=0)(ids[at::steps])) for at in range(steps)]
+    seconds = interleaved({"fast": stepper(fast.train()), "peer": stepper(peer.train())}, batches)
+    filled = sum(map(len, ids)) / sum(batch["input_ids"].numel() for batch in batches)
+    return [f"{filled:.0%}", f"{median(b / a for a, b in zip(*seconds.values(), strict=True)):.2f}x"]
+
+
+def run(options: Namespace) -> Table:
+    yield ["`speed_up` on", "beside", "rows filled", "speed"]
+    yield ["stock BERT, tiny", "our class", *ratio(options, BERT, speed_up(stock("tiny")), ours("tiny"), 16, 21)]
+    with mock.patch.object(linear, "PREFER_ONEDNN", False):
+        for name in PUBLIC:
+            model = transformers.AutoModelForMaskedLM.from_pretrained(name)
+            yield [name, "stock", *ratio(options, name, speed_up(copy.deepcopy(model)), model, 8, 3)]
