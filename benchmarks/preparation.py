@@ -44,7 +44,8 @@ def measure(way: str, path: str, cache: str) -> tuple[float, float, float]:
         if way == "run_mlm":
             run_mlm_way(path, cache)
         else:
-            choice = {"tokenizer_name": BERT} if way == "given" else {"vocab_size": 30522}
+            choice = {"tokenizer_name": BERT} if way in ("given", "documents") else {"vocab_size": 30522}
+            choice |= {"packing": "documents", "max_seq_length": 512} if way == "documents" else {}
             pretrain(train_file=path, dry_run=True, cache_dir=cache, **choice)
     seconds = time.perf_counter() - start
     return seconds, (sum(os.times()[:2]) - before) / seconds, max(samples)
@@ -55,6 +56,7 @@ def run(options: Namespace) -> Table:
     ways = {
         "run_mlm": "`run_mlm.py`'s, BERT's tokenizer",
         "given": "ours, BERT's tokenizer",
+        "documents": "the same, `--packing documents` in rows of 512",
         "trained": "ours, training a tokenizer",
         "cached": "ours, cached",
     }

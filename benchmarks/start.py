@@ -8,7 +8,7 @@ from typing import Any
 
 from hf_pcgmlm import pretrain
 
-from .common import QUIET, TASKS, Table, fine_tuned, spread, wikipedia
+from .common import QUIET, Table, fine_tuned, spread, wikipedia
 
 INITS = ("neighbours", "normal")
 

@@ -21,7 +21,8 @@ from .text import find_parts
 from .timing import rough_speed
 
 _CHARACTERS_A_SECOND = 2e6  # of preparation, on two cores
-_MOST_DEVICE_ROWS = {"cpu": 32}  # more are accumulated; an accelerator takes twice as many
+_ROWS, _TURNS = "per_device_train_batch_size", "gradient_accumulation_steps"
+_MOST_CPU_ROWS = 32  # a CPU is no faster on more, and does not say when its memory is full
 
 
 def _characters(plan: PretrainPlan) -> float:
@@ -40,15 +41,19 @@ def _head(plan: PretrainPlan) -> list[str]:
 
 def _batch(plan: PretrainPlan, rows: int) -> dict[str, int]:
     """About `rows` rows of 128 tokens in a step, over all processes."""
-    if {"per_device_train_batch_size", "gradient_accumulation_steps"} & plan.past.flags.keys():
+    if {_ROWS, _TURNS} & plan.past.flags.keys():
         return {}
     scale = ladder.ROW_TOKENS / plan.length
     each = max(1, round(rows * scale / plan.checked.world_size))
-    turns = math.ceil(each / max(1, _MOST_DEVICE_ROWS.get(plan.checked.device.type, 64) * scale))
-    return {
-        "per_device_train_batch_size": each // turns,
-        **({"gradient_accumulation_steps": turns} if turns > 1 else {}),
-    }
+    turns = math.ceil(each / max(1, _MOST_CPU_ROWS * scale)) if plan.checked.device.type == "cpu" else 1
+    return {_ROWS: each // turns, **({_TURNS: turns} if turns > 1 else {})}
+
+
+def _fitted(base: PretrainPlan, flags: dict[str, Any]) -> tuple[dict[str, Any], float]:
+    """The flags with the largest part of their batch that fits at once, and their speed: 0 if not even a row fits."""
+    while not (speed := rough_speed(plan_pretraining({**flags, **base.past.flags}))) and flags.get(_ROWS, 1) > 1:
+        flags = {**flags, _ROWS: flags[_ROWS] // 2, _TURNS: 2 * flags.get(_TURNS, 1)}
+    return flags, speed
 
 
 def _for_the_device(plan: PretrainPlan) -> dict[str, Any]:
@@ -99,9 +104,8 @@ def _choose_model(base: PretrainPlan, common: dict[str, Any], seconds: float, ch
     for rung in rungs[:1] if "size" in given or base.model.config_name else rungs:
         if best[0] and min(best[1], text) < rung.from_tokens:  # and it is slower than the last
             break
-        flags = common | _on_rung(base, rung, characters)
-        tokens = seconds * rough_speed(plan_pretraining({**flags, **given}))
-        if best[0] and tokens < rung.from_tokens:
+        flags, speed = _fitted(base, common | _on_rung(base, rung, characters))
+        if (tokens := seconds * speed) < rung.from_tokens and best[0]:
             break
         best = flags, tokens
     return best
@@ -123,4 +127,4 @@ def before_the_text(base: PretrainPlan, seconds: float) -> tuple[dict[str, Any],
     tokens = seconds * rough_speed(plan_pretraining({**flags, **base.past.flags}))
     readable = min(tokens, ladder.MOST_EPOCHS_FROM_WEIGHTS * characters / ladder.CHARACTERS_A_TOKEN)
     rows, rate = ladder.adaptation(open_config(base.model.model_name_or_path, base.hub).hidden_size, readable)
-    return {**flags, **_batch(base, rows), "learning_rate": rate}, tokens
+    return _fitted(base, {**flags, **_batch(base, rows), "learning_rate": rate})[0], tokens

@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from transformers import PrinterCallback, TrainerCallback
 
-from ..training.ranks import first_ranks
+from ..training.ranks import first_ranks, largest
 from .models import make_model
 from .pretrain_plan import PretrainPlan
 from .pretraining import Pretraining
 
-_PROBE_ROWS, _WARM_UP, _FEWEST_STEPS, _EVAL_ROWS = 16, 2, 3, 64
+_CPU_PROBE_ROWS, _WARM_UP, _FEWEST_STEPS, _EVAL_ROWS = 16, 2, 3, 64
 
 
 def _now(device: torch.device) -> float:
@@ -23,22 +23,32 @@ def _now(device: torch.device) -> float:
     return time.monotonic()
 
 
-def rough_speed(plan: PretrainPlan) -> float:
-    """Tokens a second over all ranks, from a few passes on made-up rows. It needs no text."""
+def _probe(plan: PretrainPlan) -> float:
     args, tokenizer = plan.checked, plan.tokenizer_or_stand_in()
     config = plan.config(tokenizer)
     config.vocab_size = plan.model.vocab_size or config.vocab_size
     model = make_model(plan.model, plan.objective, config, tokenizer, plan.hub, None).to(args.device).train()
-    rows = min(args.train_batch_size, _PROBE_ROWS if args.device.type == "cpu" else args.train_batch_size)
-    ids = torch.tensor([i for i in range(len(tokenizer)) if i not in tokenizer.all_special_ids][:1])
+    optimizer = torch.optim.AdamW(model.parameters(), 0.0, fused=True)  # its state takes memory too
+    rows = min(args.train_batch_size, _CPU_PROBE_ROWS) if args.device.type == "cpu" else args.train_batch_size
+    word = next(i for i in range(len(tokenizer)) if i not in tokenizer.all_special_ids)
     collator = plan.objective.collator(tokenizer, {**vars(plan.masking), "final_mlm_probability": None}, seed=0)
-    batch = collator([{"input_ids": ids.expand(plan.length)}] * rows).to(args.device)
-    marks = []
-    with torch.autocast(args.device.type, torch.bfloat16, enabled=args.bf16 or args.fp16):
-        for _ in range(_WARM_UP + 2):
-            model(**batch).loss.backward()
-            marks.append(_now(args.device))
-    return first_ranks(2 * rows * plan.length * args.world_size / (marks[-1] - marks[-3]))
+    batch, marks = collator([[word] * plan.length] * rows).to(args.device), []
+    for _ in range(_WARM_UP + 2):
+        with torch.autocast(args.device.type, torch.float16 if args.fp16 else torch.bfloat16, args.bf16 or args.fp16):
+            loss = model(**batch).loss
+        loss.backward()
+        optimizer.step()
+        marks.append(_now(args.device))
+    return 2 * rows * plan.length * args.world_size / (marks[-1] - marks[-3])
+
+
+def rough_speed(plan: PretrainPlan) -> float:
+    """Tokens a second over all ranks, from a few steps on made-up rows; 0 if a batch does not fit. It needs no text."""
+    try:
+        speed = _probe(plan)
+    except torch.OutOfMemoryError:
+        speed = 0.0
+    return 0.0 if largest(not speed) else first_ranks(speed)
 
 
 @dataclass(frozen=True)

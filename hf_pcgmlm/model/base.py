@@ -58,9 +58,9 @@ class PackedModel(PreTrainedModel):
                 raise ValueError(f"{type(self).__name__} is an encoder and does not take {name}")
         states, weights = self._asked("output_hidden_states", options), self._asked("output_attentions", options)
         if states or weights:  # a loss on those alone would leave the gradient sparse, and they have no spare tokens
-            return self.base_model.encode(inputs, replace(request, for_loss=False, dense=weights), None, states)
+            return self.base_model.serve(inputs, replace(request, for_loss=False, dense=weights), None, states)
         layout = layout if layout and layout.shape == inputs.shape else None  # a prompt may have been put in front
-        return self.base_model.encode(inputs, request, layout, False, sparse)
+        return self.base_model.serve(inputs, request, layout, False, sparse)
 
     def _output(self, kind: type, encoded: Encoded, options: dict[str, Any], **values: Any) -> Any:
         output = kind(hidden_states=encoded.hidden_states, attentions=encoded.attentions, **values)

@@ -88,6 +88,20 @@ class Encoding:
         return Limits.of(self.config, self.tables)
 
     def encode(
+        self,
+        inputs: Inputs,
+        wanted: Tensor | None = None,
+        labels: Tensor | None = None,
+        *,
+        only: bool = False,
+        hidden_states: bool = False,
+        attentions: bool = False,
+        sparse: bool = False,
+    ) -> Encoded:
+        """`serve`, with the request spelt out."""
+        return self.serve(inputs, Request(wanted, labels, only, dense=attentions), None, hidden_states, sparse)
+
+    def serve(
         self, inputs: Inputs, request: Request, layout: Layout | None = None, states: bool = False, sparse: bool = False
     ) -> Encoded:
         """A loader may have worked out the `layout` for this request. Attention weights come with a dense one."""

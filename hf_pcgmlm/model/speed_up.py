@@ -43,7 +43,7 @@ def _packed(model: Any, given: dict[str, Any], labels: Tensor, layout: Any) -> t
         return None
     inputs = Inputs.of(given)
     layout = layout if layout and layout.shape == inputs.shape else None
-    encoded = encoder.encode(inputs, loss_request(labels), layout, False, is_tied(model))
+    encoded = encoder.serve(inputs, loss_request(labels), layout, False, is_tied(model))
     return encoded.tokens, encoded.select(labels)
 
 

@@ -15,6 +15,7 @@ from ..masking.recipe import IGNORE
 from .base import RowMaker, Run, Table, Task, figures
 from .entities import entities, marks_entities
 
+_WINDOW = 126  # tokens: taggers learn from sentences, and miss entities far into a row of 512
 GOES_ON = "goes_on"  # marks a row that holds more of the sentence of the row before
 
 
@@ -40,6 +41,7 @@ def _rows(example: Example, encoder: TextEncoder, maker: RowMaker) -> Iterator[d
 def _chances(ids: list[int], encoder: TextEncoder, length: int, run: Run) -> torch.Tensor:
     """(tokens, labels). A long text is read in rows that overlap by half; a token takes the one it is deepest in."""
     room = length - len(encoder.prefix) - len(encoder.suffix)
+    room = room if len(ids) <= room else min(room, _WINDOW)
     starts = [*range(0, len(ids) - room, max(1, room // 2)), max(0, len(ids) - room)]
     rows = [{"input_ids": encoder.prefix + ids[start : start + room] + encoder.suffix} for start in starts]
     turns = [0, *((left + room + right) // 2 for left, right in pairwise(starts)), len(ids)]

@@ -32,6 +32,6 @@ def largest(value: int) -> int:
     """Of all ranks' values."""
     if not (group := host_group()):
         return value
-    found = torch.tensor([value], device="cpu")
+    found = torch.tensor([int(value)], device="cpu")
     dist.all_reduce(found, dist.ReduceOp.MAX, group)
     return found.tolist()[0]

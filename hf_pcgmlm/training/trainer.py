@@ -188,9 +188,9 @@ class PCGMLMTrainer(CheckpointingTrainer):
             }
         return settings | self._objective.run_settings(getattr(self.model, "config", None))
 
-    def train(self, *args: Any, **kwargs: Any) -> Any:
+    def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         with self._route.laid(base_model_of(self.model)):
-            return super().train(*args, **kwargs)
+            return super().train(resume_from_checkpoint, *args, **kwargs)
 
     def get_batch_samples(
         self, epoch_iterator: Iterator[Any], num_batches: int, device: Any

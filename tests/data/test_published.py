@@ -50,6 +50,7 @@ def test_a_corpus_gives_its_documents_and_none_of_its_markup(tmp_path, name, con
     ("name", "content", "cause"),
     [
         ("a.json", json.dumps(SQUAD), "'paragraphs.context'.*--text_column"),
+        ("wiki_00", '{"id": "1", "text": "cut', "line 1: not valid JSON"),
         ("a.fa", f"{A}\n>one\n{B}", "line 1: text before"),
         ("wiki_00", WIKI[:-8], "line 6.*cut off"),
     ],
@@ -97,6 +98,17 @@ def test_each_form_of_conll_gives_the_same_sentences(tmp_path, name):
 def test_a_label_and_a_text_on_each_line_is_not_taken_for_conll(tmp_path):
     found, _ = examples(tmp_path / "a.txt", "pos a fine film\nneg dull\n\npos good fun\nneg not any good at all\n")
     assert [label for _, label in found] == ["pos", "neg", "pos", "neg"]
+
+
+def test_nor_is_a_table_of_single_words_with_an_empty_row(tmp_path):
+    found, _ = examples(tmp_path / "a.tsv", "text\tlabel\nfine\tpos\ndull\tneg\n\nfun\tpos\nbad\tneg\n")
+    assert found == [("fine", "pos"), ("dull", "neg"), ("fun", "pos"), ("bad", "neg")]
+
+
+@pytest.mark.parametrize("content", ["My title\n\n" + conll("{1}\t{2}"), conll('"{1}"\t"{2}"')])
+def test_conll_under_a_title_or_in_quotes_is_refused_rather_than_misread(tmp_path, content):
+    with pytest.raises(ValueError, match="--"):
+        examples(tmp_path / "a.tsv", content)
 
 
 def test_class_labels_keep_their_names_and_a_row_without_one_is_counted(tmp_path):

@@ -11,6 +11,7 @@ import transformers
 from helpers import assert_close, launcher, run_python
 from safetensors.torch import load_file
 
+from hf_pcgmlm import PCGModernBertForMaskedLM
 from hf_pcgmlm.jobs import budget, choosing, ladder
 from hf_pcgmlm.jobs.timing import Pace
 
@@ -75,6 +76,19 @@ def test_more_time_buys_a_higher_rung_while_there_is_text_for_it(cli, corpus, ma
             )
             flags = flags_of(cli.json("train", "--train_file", corpus, "--budget", "1h", "--dry_run")["command"])
             assert ((flags["size"], int(flags["num_layers"])) == (rung.size, rung.num_layers)) == reached
+
+
+def test_a_batch_that_does_not_fit_is_taken_in_turns(cli, corpus, monkeypatch):
+    predict = PCGModernBertForMaskedLM._predict
+
+    def within_five_rows(model, inputs, *rest):
+        if model.training and inputs.shape[0] > 5:
+            raise torch.OutOfMemoryError
+        return predict(model, inputs, *rest)
+
+    monkeypatch.setattr(PCGModernBertForMaskedLM, "_predict", within_five_rows)
+    flags = flags_of(cli.json("train", "--train_file", corpus, "--budget", "1m", "--max_steps", 1)["command"])
+    assert (flags["per_device_train_batch_size"], flags["gradient_accumulation_steps"]) == ("4", "4")
 
 
 def test_a_flag_that_is_given_wins(cli, corpus, machine):

@@ -242,7 +242,8 @@ def test_it_goes_on_from_given_weights(cli, quick, model_dir):
 
 @pytest.mark.parametrize("size", [100, 150])
 def test_a_tokenizer_that_does_not_fit_is_refused_with_both_sizes(cli, quick, model_dir, size):
-    make_tokenizer(size).save_pretrained("other")
+    vocab = {token.replace("w9", "v9"): i for token, i in make_tokenizer(size).get_vocab().items()}  # no extension
+    transformers.BertTokenizer(vocab=vocab).save_pretrained("other")
     message = cli.error(*quick, "--model_name_or_path", model_dir, "--tokenizer_name", "other")
     assert str(size) in message and "120" in message
 

@@ -1,15 +1,14 @@
 """Which format a file is in: by its ending, or by its first lines where that says too little."""
 
-import json
 import re
-from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 
+from .columns import TEXT_NAMES
 from .conll import looks_like_conll
 from .corpora import DOC_TAG
 from .lines import inner_name, read_pieces
-from .options import ReadOptions
+from .options import ReadOptions, plain_name
 
 _ENDINGS = {
     **dict.fromkeys((".txt", ".text", ".md", ".rst", ".raw", ".tokens"), "text"),
@@ -30,10 +29,11 @@ def _is_fasta(lines: list[str]) -> bool:
     return lines[0][0] == ">" and all(map(_RESIDUES.fullmatch, letters)) and max(map(len, letters), default=0) >= 20
 
 
-def _is_json_object(line: str) -> bool:
-    with suppress(ValueError, RecursionError):
-        return isinstance(json.loads(line), dict)
-    return line.startswith('{"') and len(line) > 1 << 15  # too long to be seen whole
+def _may_be_a_table(lines: list[str]) -> bool:
+    """Which CoNLL is not: it has a header, a title without tabs, or quotes around its cells."""
+    rows = [line for line in lines if not line.startswith(("#", "-DOCSTART-"))]
+    headed = {*TEXT_NAMES, "label"} & set(map(plain_name, lines[0].split("\t")[1:] or [""]))
+    return bool(headed) or len({"\t" in row for row in rows}) > 1 or all(row[0] == row[-1] == '"' for row in rows)
 
 
 def format_of(path: Path, options: ReadOptions, labelled: bool) -> str:
@@ -48,10 +48,10 @@ def format_of(path: Path, options: ReadOptions, labelled: bool) -> str:
     if named == "jsonl":
         return "json" if lines[0] in ("[", "{") or lines[0].startswith(("[{", '["')) else named
     as_table = options.text_column or options.delimiter or options.quoting or options.header_line is not None
-    if labelled and not as_table and looks_like_conll(head):
+    if labelled and not as_table and not _may_be_a_table(lines) and looks_like_conll(head):
         return "conll"
     if named != "tsv" and DOC_TAG.fullmatch(lines[0]):
         return "wikiextractor"
     if named != "tsv" and _is_fasta(lines):
         return "fasta"
-    return named or ("jsonl" if _is_json_object(lines[0]) else "text")
+    return named or ("jsonl" if re.match(r'\{\s*"', lines[0]) else "text")

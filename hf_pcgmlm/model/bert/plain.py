@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from ...pcg32 import PCG32
 from ..encoder import Encoded, initialize
-from ..inputs import IGNORE, Inputs, Request
+from ..inputs import IGNORE, Inputs
 from ..layout import dense_layout
 from ..loss import cross_entropy
 from ..names import complete_state_dict
@@ -65,7 +65,7 @@ class BertEncoder(nn.Module, BertEncoding):
         self, ids: Array, token_type_ids: Array | None, attn_mask: Array | None, labels: Tensor | None
     ) -> Encoded:
         inputs = Inputs(_tensor(ids, self), _tensor(attn_mask, self), _tensor(token_type_ids, self))
-        return self.encode(inputs, Request(None if labels is None else labels != IGNORE, labels))
+        return self.encode(inputs, None if labels is None else labels != IGNORE, labels)
 
 
 class BertForMLM(nn.Module):
