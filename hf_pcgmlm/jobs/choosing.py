@@ -26,12 +26,13 @@ _MOST_CPU_ROWS = 32  # a CPU is no faster on more, and does not say when its mem
 
 
 def _characters(plan: PretrainPlan) -> float:
-    """A guess from the files' sizes, since the tokenizer must be chosen before they are read."""
-    paths: list[Path | None] = [getattr(part, "path", None) for part in find_parts(plan)[0]]
-    if plan.run.train_file is None and plan.data.dataset_name is None:
-        return 4e5
-    packed = (*COMPRESSED_ENDINGS, ".parquet")
-    return sum(os.path.getsize(p) * (3 if p.suffix.lower() in packed else 1) if p else math.inf for p in paths)
+    """Counted in a small text. For a large one, a guess from its files' sizes: the tokenizer comes before reading."""
+    parts, packed = find_parts(plan)[0], (*COMPRESSED_ENDINGS, ".parquet")
+    paths: list[Path | None] = [getattr(part, "path", None) for part in parts]
+    guess = sum(os.path.getsize(p) * (3 if p.suffix.lower() in packed else 1) if p else math.inf for p in paths)
+    if guess < SAMPLE_CHARS or not (plan.run.train_file or plan.data.dataset_name):
+        return sum(map(len, plan.preparation.passages(parts)))
+    return guess
 
 
 def _head(plan: PretrainPlan) -> list[str]:

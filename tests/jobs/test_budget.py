@@ -91,6 +91,15 @@ def test_a_batch_that_does_not_fit_is_taken_in_turns(cli, corpus, monkeypatch):
     assert (flags["per_device_train_batch_size"], flags["gradient_accumulation_steps"]) == ("4", "4")
 
 
+def test_the_vocabulary_suits_the_text_and_not_the_size_of_its_file(cli, corpus, machine):
+    machine(step=1.0)
+    rows = (json.dumps({"text": line, "notes": "x" * 5000}) for line in corpus.read_text().splitlines())
+    Path("a.jsonl").write_text("\n".join(rows))
+    assert (
+        "--vocab_size 1000 " in cli.json("train", "--train_file", "a.jsonl", "--budget", "1m", "--dry_run")["command"]
+    )
+
+
 def test_a_flag_that_is_given_wins(cli, corpus, machine):
     machine(step=1.0)
     given = {"model_type": "bert", "size": "mini", "optim": "sgd", "mlm_probability": "0.2", "max_steps": "2"}
