@@ -13,9 +13,9 @@ from .pretraining import Pretraining
 from .settings import seconds_in
 from .timing import Pace, pace
 
-_TIMING_SHARE, _EVALUATION_SHARE = 0.025, 0.03
+_TIMING_SHARE, _EVALUATION_SHARE = 0.03, 0.03
 _FEWEST_STEPS, _FEWEST_HELD_ROWS, _MOST_EVALUATIONS = 10, 2048, 8
-_CLOSING_SECONDS = 1.5  # to build the model, save it and fill some blanks
+_CLOSING_SECONDS = 3.0  # to build the model, save it, fill some blanks and exit
 
 
 def _rows_in_an_epoch(job: Pretraining) -> float:
@@ -63,7 +63,7 @@ def fit_to_budget(base: PretrainPlan, started: float) -> tuple[Pretraining, list
     if {"max_steps", "num_train_epochs"} & given.keys():
         return job, notes
 
-    speed = pace(job, min(60.0, max(1.0, _TIMING_SHARE * budget)))
+    speed = pace(job, min(60.0, max(2.5, _TIMING_SHARE * budget)))
     evaluating, seconds = _evaluations(job, given, speed, budget)
     steps = int((left() - _CLOSING_SECONDS - seconds) / speed.step)
     epochs = ladder.MOST_EPOCHS_FROM_WEIGHTS if base.model.model_name_or_path else ladder.MOST_EPOCHS

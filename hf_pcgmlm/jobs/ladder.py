@@ -15,11 +15,11 @@ class Rung:
 
 
 LADDER = (
-    Rung(0, "tiny", 2, 4000, 16, 8e-3),
-    Rung(4e6, "tiny", 4, 8000, 32, 6e-3),
-    Rung(30e6, "mini", 4, 8000, 64, 4e-3),
-    Rung(150e6, "mini", 8, 16000, 128, 3e-3),
-    Rung(600e6, "small", 8, 16000, 256, 2e-3),
+    Rung(0, "tiny", 2, 4000, 16, 6e-3),
+    Rung(4e6, "tiny", 4, 8000, 32, 4e-3),
+    Rung(30e6, "mini", 4, 8000, 64, 3e-3),
+    Rung(150e6, "mini", 8, 16000, 128, 2e-3),
+    Rung(600e6, "small", 8, 16000, 256, 1.5e-3),
     Rung(3e9, "base", 16, 32000, 1024, 1e-3),
 )
 RECIPE: dict[str, Any] = {

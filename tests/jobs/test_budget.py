@@ -54,7 +54,7 @@ def test_the_cards_flags_repeat_a_really_timed_run_and_stock_opens_it(cli, corpu
 
 def test_the_steps_fill_the_time_and_a_resume_does_not_time_again(cli, corpus, machine, monkeypatch):
     machine(step=5.0)
-    command = ["train", "--train_file", corpus, "--budget", "1m2s", "--save_steps", 6]
+    command = ["train", "--train_file", corpus, "--budget", "1m4s", "--save_steps", 6]
     assert cli.json(*command, "--dry_run")["plan"]["steps"] == 12 and not Path("ckpt").exists()
     cli.text(*command)
     monkeypatch.setattr(budget, "pace", None)
@@ -63,7 +63,7 @@ def test_the_steps_fill_the_time_and_a_resume_does_not_time_again(cli, corpus, m
     for folder, flags in {"same": command, "bare": ["train"]}.items():
         cli.text(*flags, *resume, "--output_dir", folder)
         assert_close(weights(folder), weights("ckpt"), 0)
-    assert "budget was '1m2s'" in cli.error("train", *resume, "--budget", "2m", "--output_dir", "other")
+    assert "budget was '1m4s'" in cli.error("train", *resume, "--budget", "2m", "--output_dir", "other")
 
 
 def test_more_time_buys_a_higher_rung_while_there_is_text_for_it(cli, corpus, machine):
