@@ -8,11 +8,11 @@ from typing import Any
 import torch
 import transformers
 
-from hf_pcgmlm import PCGMLMCollator, speed_up
+from hf_pcgmlm import PCGMLMCollator
 
 from .common import SIZES, Table, dimensions, full_rows, interleaved, ours, ragged_rows, stepper, stock, tokenizer
 
-ALTERNATIVES = ["ours, oneDNN off", "stock + `speed_up`", "stock, compiled", "ModernBERT, sparse", "stock, by length"]
+ALTERNATIVES = ["ours, oneDNN off", "stock, compiled", "ModernBERT, sparse", "stock, by length"]
 
 
 def modernbert(size: str) -> Any:
@@ -54,7 +54,7 @@ def measure(size: str, options: Namespace) -> Table:
     steps = {"stock": stepper(peer), "ours": stepper(mine)}
     if not options.no_alternatives:
         torch.compiler.reset()
-        others = [speed_up(stock(size)), torch.compile(stock(size)), modernbert(size)]
+        others = [torch.compile(stock(size)), modernbert(size)]
         steps |= dict(
             zip(ALTERNATIVES, [lambda batch: without_onednn(steps["ours"], batch), *map(stepper, others)], strict=False)
         )

@@ -9,7 +9,7 @@ from filelock import FileLock, Timeout
 
 from .plan import Plan
 
-_LOCK = ".pcgmlm.lock"
+_LOCK = "_pcgmlm.lock"  # Trainer's pushes leave out what starts with an underscore
 
 
 @contextmanager

@@ -105,7 +105,7 @@ def save_run(plan: Plan, trainer: Any, card: Card, train_metrics: dict[str, floa
             Path(args.output_dir, LOADER_FILE).unlink(missing_ok=True)  # of a push, or of the model that was replaced
         if args.push_to_hub:
             where = {"repo_id": trainer.hub_model_id, "revision": args.hub_revision, "token": args.hub_token}
-            upload_folder(folder_path=args.output_dir, ignore_patterns=["checkpoint-*", ".*"], **where)
+            upload_folder(folder_path=args.output_dir, ignore_patterns=["checkpoint-*", ".*", "_*.lock"], **where)
     else:
         trainer.save_whole(None)  # sharded weights are gathered by all ranks together
     trainer.accelerator.wait_for_everyone()

@@ -76,7 +76,7 @@ def test_a_second_run_into_one_folder_is_refused_and_a_killed_one_frees_it_for_t
         assert first.wait(60) == -signal.SIGKILL
     cli.text(*command)
     before = weights()
-    assert not list(Path("ckpt").glob(".*"))
+    assert not list(Path("ckpt").glob("*.lock"))
     cli.text(*command)
     assert_close(weights(), before, 0)
 

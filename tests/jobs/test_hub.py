@@ -41,7 +41,9 @@ def test_no_token_is_written_logged_or_uploaded_and_every_pushed_revision_opens(
         (folder := tmp_path / f"revision-{number}").mkdir()
         for name in [name for name in revision if "/" not in name]:
             (folder / name).write_bytes(revision[name])
-        assert "modeling_pcg_bert.py" in revision and "optimizer.pt" not in revision
+        assert "modeling_pcg_bert.py" in revision and not [
+            n for n in revision if n == "optimizer.pt" or n.endswith("lock")
+        ]
         assert transformers.AutoModel.from_pretrained(folder).config.vocab_size == len(
             transformers.AutoTokenizer.from_pretrained(folder)
         )
