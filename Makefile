@@ -12,7 +12,7 @@ demo: $(VENV)/.core
 	@dir=ckpt; n=1; while [ -e $$dir ]; do n=$$((n + 1)); dir=ckpt-$$n; done; $(BIN)/pcgmlm train --output_dir $$dir
 
 test: $(VENV)/.dev
-	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist worksteal $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
