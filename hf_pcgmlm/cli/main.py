@@ -11,6 +11,7 @@ from contextlib import redirect_stdout
 from .. import __version__
 from ..display import json_text, printable
 from .flags import Parser
+from .output import next_command
 
 COMMANDS = {
     "train": "pretrain on text; without arguments, a small model on built-in English",
@@ -48,6 +49,8 @@ def _run(argv: list[str]) -> None:
         result = command.run(options)
     if int(os.environ.get("RANK", 0)) == 0:
         print(json_text(result) if as_json else "\n".join(command.lines(result)), flush=True)
+        if "pipeline" in result:
+            print(f"Next, try: {next_command(result['output_dir'], result['pipeline'])}", file=sys.stderr)
     torch = sys.modules["torch"]
     if torch.distributed.is_available() and torch.distributed.is_initialized():
         torch.distributed.destroy_process_group()

@@ -45,15 +45,18 @@ def metric_lines(result: dict[str, Any], leave_out: tuple[str, ...] = ()) -> Ite
 def closing_lines(result: dict[str, Any]) -> list[str]:
     if "output_dir" not in result:
         return []
-    folder, pipeline = result["output_dir"], result["pipeline"]
-    words = {
-        "fill-mask": ["pcgmlm", "fill", folder, "This is a [MASK] of text."],
-        "feature-extraction": ["pcgmlm", "finetune", folder, "--train_file", "LABELLED_FILE"],
-        "text-generation": ["pcgmlm", "eval", folder, "TEXT_FILE"],
-    }.get(pipeline, ["pcgmlm", "predict", folder, "TEXT_FILE"])
+    without_us = "; it opens with this package, and after --save_as stock or `pcgmlm export` without"
     return [
         f"Trained for {duration(result['train_runtime'])}, at {result['train_tokens_per_second']:,.0f} tokens a second",
-        f"Saved the model, its tokenizer and its card in {printable(folder)}"
-        + ("; it opens with this package, and after --save_as stock or `pcgmlm export` without" * result["needs_us"]),
-        f"Next, try: {printable(shlex.join(words))}",
+        f"Saved the model, its tokenizer and its card in {printable(result['output_dir'])}"
+        + without_us * result["needs_us"],
     ]
+
+
+def next_command(folder: str, pipeline: str) -> str:
+    words = {
+        "fill-mask": ["fill", folder, "This is a [MASK] of text."],
+        "feature-extraction": ["finetune", folder, "--train_file", "LABELLED_FILE"],
+        "text-generation": ["eval", folder, "TEXT_FILE"],
+    }.get(pipeline, ["predict", folder, "TEXT_FILE"])
+    return printable(f"pcgmlm {shlex.join(words)}")

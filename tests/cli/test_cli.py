@@ -83,6 +83,6 @@ def test_a_redirected_run_logs_its_plan_and_plain_lines_and_ends_with_a_command_
     assert "\r" not in cli.err and "%|" not in cli.err and "grad_norm" not in cli.err
     before, after = cli.err.split("step 1 of 3: loss")
     assert all(word in before for word in ("cpu", "float32", "parameters", "32 rows a step", "3, over about"))
-    assert "tokens a second" in out.splitlines()[-3]
-    assert out.splitlines()[-1] == "Next, try: pcgmlm fill ckpt 'This is a [MASK] of text.'"
+    assert "tokens a second" in out.splitlines()[-2]
+    assert cli.err.splitlines()[-1] == "Next, try: pcgmlm fill ckpt 'This is a [MASK] of text.'"
     assert "mask 1" in cli.text("fill", "ckpt", "This is a [MASK] of text.")
