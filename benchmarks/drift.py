@@ -9,7 +9,7 @@ from hf_pcgmlm import PCGMLMCollator
 
 from .common import Table, in_fresh_process, ours, private_megabytes, ragged_rows, stepper, tokenizer
 
-MARKS = (100, 300, 600)
+MARKS = (100, 200, 400)
 
 
 def megabytes(path: Path) -> list[str]:

@@ -1,4 +1,4 @@
-"""`speed_up` on stock models: beside our own class, and on public models beside stock, with oneDNN's route off."""
+"""`speed_up` on stock models, beside our own class and beside stock, with oneDNN's route off."""
 
 import copy
 from argparse import Namespace
@@ -27,8 +27,8 @@ def ratio(options: Namespace, name: str, fast: Any, peer: Any, rows: int, steps:
 
 def run(options: Namespace) -> Table:
     yield ["`speed_up` on", "beside", "rows filled", "speed"]
-    yield ["stock BERT, tiny", "our class", *ratio(options, BERT, speed_up(stock("tiny")), ours("tiny"), 16, 21)]
-    with mock.patch.object(linear, "PREFER_ONEDNN", False):
+    with mock.patch.object(linear, "PREFER_ONEDNN", False):  # whose code for a new shape the first would pay for both
+        yield ["stock BERT, tiny", "our class", *ratio(options, BERT, speed_up(stock("tiny")), ours("tiny"), 16, 21)]
         for name in PUBLIC:
             model = transformers.AutoModelForMaskedLM.from_pretrained(name)
             yield [name, "stock", *ratio(options, name, speed_up(copy.deepcopy(model)), model, 8, 3)]
