@@ -2,7 +2,7 @@
 
 import copy
 from argparse import Namespace
-from statistics import median
+from statistics import geometric_mean, median
 from typing import Any
 from unittest import mock
 
@@ -20,15 +20,18 @@ def ratio(options: Namespace, name: str, fast: Any, peer: Any, rows: int, steps:
     texts = lines(options.data / "wikitext2-valid.txt")[::7][: rows * steps]
     ids = tokenizer(name)(texts, truncation=True, max_length=128)["input_ids"]
     batches = [dict(PCGMLMCollator(tokenizer(name), seed=0)(ids[at::steps])) for at in range(steps)]
-    seconds = interleaved({"fast": stepper(fast.train()), "peer": stepper(peer.train())}, batches)
+    both, half = {"fast": stepper(fast.train()), "peer": stepper(peer.train())}, -(-steps // 2)
+    # Whoever meets a shape first pays for its memory and its code, so each goes first on half of the batches.
+    turns = interleaved(both, batches[:half]), interleaved(dict(reversed(both.items())), batches[half:])
+    ratios = [median(peer / fast for fast, peer in zip(turn["fast"], turn["peer"], strict=True)) for turn in turns]
     filled = sum(map(len, ids)) / sum(batch["input_ids"].numel() for batch in batches)
-    return [f"{filled:.0%}", f"{median(b / a for a, b in zip(*seconds.values(), strict=True)):.2f}x"]
+    return [f"{filled:.0%}", f"{geometric_mean(ratios):.2f}x"]
 
 
 def run(options: Namespace) -> Table:
     yield ["`speed_up` on", "beside", "rows filled", "speed"]
     with mock.patch.object(linear, "PREFER_ONEDNN", False):  # whose code for a new shape the first would pay for both
-        yield ["stock BERT, tiny", "our class", *ratio(options, BERT, speed_up(stock("tiny")), ours("tiny"), 16, 21)]
+        yield ["stock BERT, tiny", "our class", *ratio(options, BERT, speed_up(stock("tiny")), ours("tiny"), 16, 20)]
         for name in PUBLIC:
             model = transformers.AutoModelForMaskedLM.from_pretrained(name)
             yield [name, "stock", *ratio(options, name, speed_up(copy.deepcopy(model)), model, 8, 3)]
