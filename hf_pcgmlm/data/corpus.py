@@ -24,7 +24,7 @@ from .packing import PASSAGE_CHARS, Packer, TextEncoder, passages
 from .reading.documents import Document, Tally, names_of, read_documents
 from .reading.options import ReadOptions
 from .reading.sources import Part
-from .tokenizing.coverage import WARN_ABOVE, Sampler, loss_message, measure
+from .tokenizing.coverage import Sampler, loss_warnings, measure
 from .tokenizing.kinds import TokenizerSpec, train_tokenizer
 from .vocabulary import special_ids
 
@@ -205,11 +205,10 @@ def _build(train: Sequence[Part], validation: Sequence[Part], tokenizer: Any, pl
         ),
         "fingerprint": fingerprint.hexdigest()[:32],
     }
-    summary["warnings"], found = tokenizer_warnings(summary["unknown_share"]), measure(tokenizer, sampler.texts)
+    found = measure(tokenizer, sampler.texts)
+    summary["warnings"] = loss_warnings(found, trained) + tokenizer_warnings(summary["unknown_share"])
     summary |= {name: found[name] for name in ("lost_share", "marks_share")}
     summary["learnable_tokens"] = int(np.delete(packer.counts, special_ids(tokenizer)).sum())
-    if found["lost_share"] > WARN_ABOVE:
-        summary["warnings"].insert(0, loss_message(found, trained))
     if not validation_rows and plan.held_out_share:
         summary["warnings"].append(
             "there is too little text to hold any out: all of it trains, and nothing is evaluated"

@@ -68,7 +68,7 @@ def _for_the_device(plan: PretrainPlan) -> dict[str, Any]:
     return flags | ({"dataloader_num_workers": workers} if workers > 0 else {})
 
 
-def _on_rung(base: PretrainPlan, rung: ladder.Rung, characters: float) -> dict[str, Any]:
+def _on_rung(base: PretrainPlan, rung: ladder.Rung, characters: float, head: list[str] | None) -> dict[str, Any]:
     """The flags of a rung, less those that the user's own rule out."""
     given, objective = base.past.flags, base.objective
     flags = {
@@ -79,8 +79,8 @@ def _on_rung(base: PretrainPlan, rung: ladder.Rung, characters: float) -> dict[s
         **_batch(base, rung.rows),
     }
     flags["vocab_size"] = int(min(rung.vocab_size, max(1000, round(characters / ladder.CHARACTERS_AN_ENTRY, -3))))
-    if not (base.model.tokenizer_name or "tokenizer_type" in given):
-        flags["tokenizer_type"] = suitable_kind(_head(base), given.get("vocab_size", flags["vocab_size"]))
+    if head is not None:  # the kind of tokenizer is ours to choose
+        flags["tokenizer_type"] = suitable_kind(head, given.get("vocab_size", flags["vocab_size"]))
     flags["learning_rate"] = rung.learning_rate
     ruled_out = {
         "size num_layers dropout model_type learning_rate": base.model.config_name,
@@ -101,11 +101,12 @@ def _choose_model(base: PretrainPlan, common: dict[str, Any], seconds: float, ch
     given = base.past.flags
     rungs = [rung for rung in ladder.LADDER if rung.size == given.get("size", rung.size)] or ladder.LADDER[-1:]
     text = ladder.PLAIN_EPOCHS * characters / ladder.CHARACTERS_A_TOKEN
+    head = None if base.model.tokenizer_name or "tokenizer_type" in given else _head(base)
     best: tuple[dict[str, Any], float] = {}, math.inf
     for rung in rungs[:1] if "size" in given or base.model.config_name else rungs:
         if best[0] and min(best[1], text) < rung.from_tokens:  # and it is slower than the last
             break
-        flags, speed = _fitted(base, common | _on_rung(base, rung, characters))
+        flags, speed = _fitted(base, common | _on_rung(base, rung, characters, head))
         if (tokens := seconds * speed) < rung.from_tokens and best[0]:
             break
         best = flags, tokens

@@ -13,14 +13,10 @@ from ..masking.recipe import IGNORE
 from ..model.loading import check_fit, max_positions, open_config, open_model, open_tokenizer
 from ..paths import Paths, Source
 from ..tasks import saved_task
-from ..tasks.base import RowMaker, Task
+from ..tasks.base import RowMaker, Task, stored_labels
 from .inference import in_eval_mode
 from .models import accelerator_or_cpu, check_length, length_warnings
 from .settings import CLASSIFY_SETTINGS, build, check_known
-
-
-def stored_labels(config: Any) -> list[str]:
-    return [config.id2label[i] for i in range(config.num_labels)]
 
 
 def open_classifier(source: Source) -> tuple[Any, Any, Task]:

@@ -12,16 +12,16 @@ from ..data.holdout import Survey, choose
 from ..data.labelled import Example, label_warnings, read_examples
 from ..data.reading.documents import Tally, names_of
 from ..data.reading.sources import file_parts, saved_validation_parts
-from ..data.tokenizing.coverage import WARN_ABOVE, loss_message, measure
+from ..data.tokenizing.coverage import loss_warnings, measure
 from ..model.loading import check_fit, max_positions, open_config, open_model, open_tokenizer
 from ..paths import Source
 from ..reports.cards import Card, data_sources
 from ..reports.summary import fact_lines, labelled_facts, plan_lines
 from ..tasks import find_task, task_named
-from ..tasks.base import RowMaker, Task
+from ..tasks.base import RowMaker, Task, stored_labels
 from ..tasks.token_classification import GOES_ON
 from ..training.classifier import ClassifierTrainer
-from .classifying import scores, stored_labels
+from .classifying import scores
 from .guards import claimed_folder, within_memory
 from .models import check_length, length_warnings
 from .plan import Plan, checked_arguments, resolve, training_arguments
@@ -111,7 +111,6 @@ class LabelledRows:
         counts = np.bincount([i for row in self.train + self.held for i in row["input_ids"]], minlength=len(tokenizer))
         unknown, some = unknown_share(counts, tokenizer), examples[:: 1 + len(examples) // 2000]
         found = measure(tokenizer, [e.text if isinstance(e.text, str) else " ".join(e.text) for e in some])
-        losses = [loss_message(found, trained=False)] if found["lost_share"] > WARN_ABOVE else []
         self.summary: dict[str, Any] = {
             "problem_type": task.name,
             "columns": tally.roles,
@@ -123,7 +122,7 @@ class LabelledRows:
             "skipped": dict(tally.skipped + held_tally.skipped),
             "unknown_share": unknown,
             "fingerprint": hashlib.sha256(repr((self.names, *plain)).encode()).hexdigest()[:32],
-            "warnings": losses + tokenizer_warnings(unknown) + label_warnings(self.names),
+            "warnings": loss_warnings(found, trained=False) + tokenizer_warnings(unknown) + label_warnings(self.names),
         }
 
 

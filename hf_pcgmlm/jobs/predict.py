@@ -13,8 +13,8 @@ from ..data.reading.sources import Part, file_parts
 from ..display import describe
 from ..model.loading import max_positions
 from ..paths import Paths, Source
-from ..tasks.base import RowMaker
-from .classifying import logits_of, open_classifier, stored_labels
+from ..tasks.base import RowMaker, stored_labels
+from .classifying import logits_of, open_classifier
 from .models import ROW_LENGTH, check_length, length_warnings
 from .settings import CLASSIFY_SETTINGS, build, check_known
 

@@ -7,7 +7,7 @@ from ..data.corpus import tokenizer_for
 from ..data.packing import TextEncoder, passages
 from ..data.reading.documents import Tally, read_documents
 from ..data.reading.sources import file_parts
-from ..data.tokenizing.coverage import WARN_ABOVE, Sampler, loss_message, measure
+from ..data.tokenizing.coverage import Sampler, loss_warnings, measure
 from ..model.loading import open_tokenizer
 from ..paths import Paths
 from .models import tokenizer_spec
@@ -45,6 +45,6 @@ def inspect_tokenizer(files: Paths, **options: Any) -> dict[str, Any]:
         "characters_a_token": sampler.taken / max(1, tokens),
         "lost_share": found["lost_share"],
         "sample": {"text": shown, "tokens": tokenizer.convert_ids_to_tokens(encoder.encode([shown])[0])},
-        "warnings": [loss_message(found, not settings.tokenizer_name)] if found["lost_share"] > WARN_ABOVE else [],
+        "warnings": loss_warnings(found, not settings.tokenizer_name),
         **({"output_dir": output.output_dir} if output.output_dir else {}),
     }

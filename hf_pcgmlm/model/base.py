@@ -59,7 +59,6 @@ class PackedModel(PreTrainedModel):
         states, weights = self._asked("output_hidden_states", options), self._asked("output_attentions", options)
         if states or weights:  # a loss on those alone would leave the gradient sparse, and they have no spare tokens
             return self.base_model.serve(inputs, replace(request, for_loss=False, dense=weights), None, states)
-        layout = layout if layout and layout.shape == inputs.shape else None  # a prompt may have been put in front
         return self.base_model.serve(inputs, request, layout, False, sparse)
 
     def _output(self, kind: type, encoded: Encoded, options: dict[str, Any], **values: Any) -> Any:

@@ -105,7 +105,9 @@ class Encoding:
         self, inputs: Inputs, request: Request, layout: Layout | None = None, states: bool = False, sparse: bool = False
     ) -> Encoded:
         """A loader may have worked out the `layout` for this request. Attention weights come with a dense one."""
-        return self._run(inputs, layout or lay_out(inputs, self.limits(), request), states, request.dense, sparse)
+        if layout is None or layout.shape != inputs.shape:  # a prompt may have been put in front
+            layout = lay_out(inputs, self.limits(), request)
+        return self._run(inputs, layout, states, request.dense, sparse)
 
 
 def neighbour_of(head: int, heads: int, depth: int) -> int:

@@ -41,9 +41,7 @@ def _packed(model: Any, given: dict[str, Any], labels: Tensor, layout: Any) -> t
         return None
     if (encoder := borrowed_encoder(model)) is None:
         return None
-    inputs = Inputs.of(given)
-    layout = layout if layout and layout.shape == inputs.shape else None
-    encoded = encoder.serve(inputs, loss_request(labels), layout, False, is_tied(model))
+    encoded = encoder.serve(Inputs.of(given), loss_request(labels), layout, False, is_tied(model))
     return encoded.tokens, encoded.select(labels)
 
 

@@ -15,6 +15,10 @@ Table = dict[str, dict[str, float]]  # for each label: its precision, recall, F1
 Run = Callable[[Sequence[dict[str, Any]]], Iterator[Any]]  # rows to their logits
 
 
+def stored_labels(config: Any) -> list[str]:
+    return [config.id2label[i] for i in range(config.num_labels)]
+
+
 def figures(right: float, found: float, true: float) -> dict[str, float]:
     shares = {
         "precision": right / max(found, 1),

@@ -3,7 +3,7 @@
 from typing import Any
 
 from ..model.base import PackedModel
-from ..tasks.base import Table, Task
+from ..tasks.base import Table, Task, stored_labels
 from .batches import Collate
 from .checkpoints import CheckpointingTrainer
 
@@ -22,7 +22,7 @@ class ClassifierTrainer(CheckpointingTrainer):
             self.model_accepts_loss_kwargs = False  # stock classifiers take num_items_in_batch, and ignore it
 
     def _measure(self, result: Any) -> dict[str, float]:
-        names = [self.model.config.id2label[i] for i in range(self.model.config.num_labels)]
+        names = stored_labels(self.model.config)
         metrics, self.by_label = self._task.report(result.predictions, result.label_ids, self.eval_dataset, names)
         return metrics
 

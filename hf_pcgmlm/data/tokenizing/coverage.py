@@ -56,7 +56,9 @@ def measure(tokenizer: Any, texts: Sequence[str]) -> dict[str, Any]:
     return {"lost_share": lost / whole.total(), "marks_share": marks / whole.total(), "cause": cause if lost else None}
 
 
-def loss_message(found: dict[str, Any], trained: bool) -> str:
+def loss_warnings(found: dict[str, Any], trained: bool) -> list[str]:
+    if found["lost_share"] <= WARN_ABOVE:
+        return []
     how = {
         "marks": "it strips accents and vowel marks",
         "long words": "a word of over 100 characters is one unknown token",
@@ -70,4 +72,4 @@ def loss_message(found: dict[str, Any], trained: bool) -> str:
         remedy = "pass --tokenizer_type bpe, or char for proteins, or kmer for DNA"
     else:
         remedy = "pass --tokenizer_type bpe, which loses nothing, or a larger --vocab_size"
-    return f"the tokenizer loses {found['lost_share']:.1%} of the characters: {how}; {remedy}"
+    return [f"the tokenizer loses {found['lost_share']:.1%} of the characters: {how}; {remedy}"]

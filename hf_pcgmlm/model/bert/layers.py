@@ -127,6 +127,11 @@ class BertEncoding(Encoding):
         return self.encoder(self.embeddings(inputs, layout, sparse), layout, states, weights)
 
 
+def classifier_dropout(config: Any) -> nn.Dropout:
+    rate = config.classifier_dropout
+    return nn.Dropout(config.hidden_dropout_prob if rate is None else rate)
+
+
 class Pooler(nn.Module):
     def __init__(self, config: Any) -> None:
         super().__init__()

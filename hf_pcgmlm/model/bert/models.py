@@ -16,7 +16,7 @@ from ..encoder import initialize
 from ..heads import Count, MaskedLM, SequenceClassifier, TokenClassifier
 from ..inputs import BOUNDS, Inputs, Request
 from .config import PCGBertConfig, check_config
-from .layers import BertEncoding, Embeddings, MLMHead, Pooler, Stack
+from .layers import BertEncoding, Embeddings, MLMHead, Pooler, Stack, classifier_dropout
 
 
 class PCGBertPreTrainedModel(PackedModel):
@@ -128,8 +128,7 @@ class _Classifier(PCGBertPreTrainedModel):
         super().__init__(config)
         self.num_labels = config.num_labels
         self.bert = PCGBertModel(config, add_pooling_layer=pooled)
-        rate = config.classifier_dropout
-        self.dropout = nn.Dropout(config.hidden_dropout_prob if rate is None else rate)
+        self.dropout = classifier_dropout(config)
         self.classifier = nn.Linear(config.hidden_size, config.num_labels)
         self.post_init()
 

@@ -10,6 +10,7 @@ from ..dropout import drop
 from ..inputs import BOUNDS, IGNORE, Inputs, Request
 from ..loss import cross_entropy
 from .config import PCGBertConfig
+from .layers import classifier_dropout
 from .models import PCGBertModel, PCGBertPreTrainedModel
 
 
@@ -58,8 +59,7 @@ class PCGBertForMultipleChoice(PCGBertPreTrainedModel):
     def __init__(self, config: PCGBertConfig) -> None:
         super().__init__(config)
         self.bert = PCGBertModel(config)
-        rate = config.classifier_dropout
-        self.dropout = nn.Dropout(config.hidden_dropout_prob if rate is None else rate)
+        self.dropout = classifier_dropout(config)
         self.classifier = nn.Linear(config.hidden_size, 1)
         self.post_init()
 
