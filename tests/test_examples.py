@@ -8,7 +8,7 @@ import pytest
 import torch
 import transformers
 from accelerate.commands.config.config_args import load_config_from_file
-from helpers import ROOT, labelled_texts, launcher, run_python, small_model
+from helpers import ROOT, labelled_texts, launcher, run_python, shared_data, small_model
 
 from hf_pcgmlm import init_neighbours
 
@@ -45,6 +45,17 @@ def test_adapt_then_classify(example, model_dir, corpus, tmp_path):
     )
     assert "['NA', 'neg', 'pos']" in example("adapt_then_classify.py", model_dir, corpus, "a.csv")
     assert "from domain" in Path("classifier/README.md").read_text()
+
+
+@pytest.mark.hub
+def test_adapt_to_pubmed(example):
+    files = map(shared_data, ("pubmed-train.jsonl", "pubmed-test.jsonl", "wikitext2-valid.txt", "wikitext2-test.txt"))
+    domain, general, interval = example("adapt_to_pubmed.py", "google/bert_uncased_L-2_H-128_A-2", *files).splitlines()[
+        -3:
+    ]
+    (before, after, *_), (low, high) = figures(domain), figures(interval)
+    assert "pubmed-test" in domain and "wikitext2-test" in general and after < before - 0.1 and low < high < -0.1
+    assert type(transformers.AutoModelForMaskedLM.from_pretrained("pubmed")) is transformers.BertForMaskedLM
 
 
 def test_embeddings(example, model_dir, tok):
