@@ -7,7 +7,8 @@ import oracle
 import pytest
 import torch
 from helpers import MASK, SPECIALS, VOCAB, make_rows, make_tokenizer, real_rows
-from transformers import DataCollatorForLanguageModeling, set_seed
+from tokenizers import Tokenizer, models
+from transformers import DataCollatorForLanguageModeling, PreTrainedTokenizerFast, set_seed
 
 from hf_pcgmlm import PCGMLMCollator
 
@@ -145,6 +146,44 @@ def test_bad_examples_are_named(tok, examples, cause):
 def test_bad_settings_are_named(tok, options):
     with pytest.raises(ValueError, match=next(iter(options))):
         PCGMLMCollator(tok, **options)
+
+
+ROW = {"input_ids": [2, 7, 8, 3]}
+UNMARKED = Tokenizer(models.BPE({f"t{i}": i for i in range(20)}, []))
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    ("options", "examples", "cause"),
+    [
+        ({"tokenizer": make_tokenizer(5)}, [[2, 3]], "special"),
+        ({}, [[2, 500, 3]], "500"),
+        ({}, [[2.0, 7.0, 3.0]], "integers"),
+        ({"mlm": False}, [{"input_ids": [[2, 7, 3]]}], "flat"),
+        ({"mlm": False}, [ROW | {"labels": [7, 8, 3, -100]}], "repeat its input id"),
+        ({}, [ROW | {"labels": 1}], "class label"),
+        ({}, [ROW | {"attention_mask": [1, 1]}], "attention_mask"),
+        ({}, [ROW, ROW | {"x": 1}], "only some"),
+        ({"return_tensors": "np"}, [ROW | {"x": "a"}], "numbers"),
+        ({"return_tensors": "np"}, [ROW | {"x": [1]}, ROW | {"x": [1, 2]}], "shape"),
+        ({}, [ROW | {"mask_key": 0.5}], "mask_key"),
+        ({"pad_to_multiple_of": -2}, [ROW], "pad_to_multiple_of"),
+        ({"mlm_probability": torch.tensor(0.1)}, [ROW], "mlm_probability"),
+        (
+            {
+                "tokenizer": PreTrainedTokenizerFast(tokenizer_object=UNMARKED, mask_token="t4", pad_token="t0"),
+                "whole_word_mask": True,
+            },
+            [ROW | {"offset_mapping": [(0, 0), (0, 2), (3, 5), (0, 0)]}],
+            "word_ids",
+        ),
+    ],
+)
+def test_each_refusal_that_the_manual_lists_is_one_that_stock_lacks(tok, options, examples, cause):
+    options = {"tokenizer": tok, **options}
+    assert "labels" in DataCollatorForLanguageModeling(**options)(copy.deepcopy(examples))
+    with pytest.raises(ValueError, match=cause):
+        PCGMLMCollator(**options)(examples)
 
 
 @pytest.mark.parametrize("clone", [copy.deepcopy, lambda collator: pickle.loads(pickle.dumps(collator))])
