@@ -11,6 +11,7 @@ import torch
 from ..data.corpus import SAMPLE_CHARS
 from ..data.reading.lines import COMPRESSED_ENDINGS
 from ..data.tokenizing.kinds import suitable_kind
+from ..model.architectures import architecture_named
 from ..model.loading import open_config
 from ..training.optimizers import DEFAULT_OPTIMIZER
 from ..training.support import sampling_strategy
@@ -57,6 +58,10 @@ def _fitted(base: PretrainPlan, flags: dict[str, Any]) -> tuple[dict[str, Any], 
     return flags, speed
 
 
+def _has_native_bfloat16() -> bool:
+    return any(map(torch.cpu.get_capabilities().get, ("avx512_bf16", "amx_bf16")))
+
+
 def _for_the_device(plan: PretrainPlan) -> dict[str, Any]:
     args = plan.checked
     if args.device.type != "cuda":
@@ -82,12 +87,15 @@ def _on_rung(base: PretrainPlan, rung: ladder.Rung, characters: float, head: lis
     if head is not None:  # the kind of tokenizer is ours to choose
         flags["tokenizer_type"] = suitable_kind(head, given.get("vocab_size", flags["vocab_size"]))
     flags["learning_rate"] = rung.learning_rate
+    if base.checked.device.type == "cpu" and _has_native_bfloat16() and not base.checked.fp16:
+        flags["bf16"] = True  # for our encoders only: on a CPU, stock's attention is slower in it
     ruled_out = {
-        "size num_layers dropout model_type learning_rate": base.model.config_name,
+        "size num_layers dropout model_type learning_rate bf16": base.model.config_name,
         "num_layers": "size" in given,
         "vocab_size": base.model.tokenizer_name,
         "decay_share": {"lr_scheduler_type", "lr_scheduler_kwargs"} & given.keys(),
-        "model_type learning_rate mlm_probability": not objective.fills_blanks,
+        "model_type learning_rate mlm_probability bf16": not objective.fills_blanks,
+        "bf16": not architecture_named(given.get("model_type", flags["model_type"])) or "dtype" in given,
         "learning_rate": given.get("model_type", flags["model_type"]) != flags["model_type"] or "optim" in given,
     }
     if is_sharded(base.checked) or base.checked.optim_args:

@@ -16,7 +16,7 @@ class Rung:
 
 LADDER = (
     Rung(0, "tiny", 2, 4000, 16, 6e-3),
-    Rung(4e6, "tiny", 4, 8000, 32, 4e-3),
+    Rung(4e6, "tiny", 4, 8000, 32, 6e-3),
     Rung(30e6, "mini", 4, 8000, 64, 3e-3),
     Rung(150e6, "mini", 8, 16000, 128, 2e-3),
     Rung(600e6, "small", 8, 16000, 256, 1.5e-3),
@@ -28,6 +28,7 @@ RECIPE: dict[str, Any] = {
     "mlm_probability": 0.3,
     "warmup_steps": 0.03,
     "decay_share": 0.6,
+    "weight_decay": 0.1,
 }
 ROW_TOKENS = 128
 PLAIN_EPOCHS = 8  # beyond these a text is learnt by heart, unless there is dropout

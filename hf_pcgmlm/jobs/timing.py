@@ -3,6 +3,7 @@
 import gc
 import tempfile
 import time
+import warnings
 from dataclasses import dataclass
 from typing import Any
 
@@ -31,7 +32,8 @@ def _probe(plan: PretrainPlan) -> float:
     optimizer = torch.optim.AdamW(model.parameters(), 0.0, fused=True)  # its state takes memory too
     rows = min(args.train_batch_size, _CPU_PROBE_ROWS) if args.device.type == "cpu" else args.train_batch_size
     word = next(i for i in range(len(tokenizer)) if i not in tokenizer.all_special_ids)
-    collator = plan.objective.collator(tokenizer, {**vars(plan.masking), "final_mlm_probability": None}, seed=0)
+    with warnings.catch_warnings(action="ignore"):  # they would be about the stand-in
+        collator = plan.objective.collator(tokenizer, {**vars(plan.masking), "final_mlm_probability": None}, seed=0)
     batch, marks = collator([[word] * plan.length] * rows).to(args.device), []
     for _ in range(_WARM_UP + 2):
         with torch.autocast(args.device.type, torch.float16 if args.fp16 else torch.bfloat16, args.bf16 or args.fp16):

@@ -8,6 +8,8 @@ from .dropout import drop, is_active
 from .kernels import has_kernel, run_kernel
 from .layout import Layout
 
+_LONGEST_PLAIN_ROW = 512  # plain products keep every score, which longer rows have no memory for
+
 
 def attend(
     query: Tensor,
@@ -48,7 +50,9 @@ def _rectangle(
     if visible is not None:
         lowest = torch.finfo(q.dtype).min / 2  # finite, so that a row with nothing to read stays finite
         bias = visible.to(q.dtype) if visible.is_floating_point() else (~visible).to(q.dtype) * lowest
-    if weigh or (q.is_cpu and is_active(dropout)):  # torch has no fused CPU kernel with dropout
+    # Torch's fused CPU kernel has no dropout, and in bfloat16 its backward pass is slower than plain products.
+    slow = q.dtype == torch.bfloat16 and q.requires_grad and k.shape[2] <= _LONGEST_PLAIN_ROW
+    if weigh or (q.is_cpu and (slow or is_active(dropout))):
         scores = (q * q.shape[-1] ** -0.5) @ k.transpose(2, 3)
         weights = drop(dropout, (scores if bias is None else scores.add_(bias)).softmax(-1))
         context = weights @ v

@@ -13,6 +13,7 @@ from safetensors.torch import load_file
 
 from hf_pcgmlm import PCGModernBertForMaskedLM
 from hf_pcgmlm.jobs import budget, choosing, ladder
+from hf_pcgmlm.jobs.pretrain_plan import plan_pretraining
 from hf_pcgmlm.jobs.timing import Pace
 
 
@@ -91,6 +92,11 @@ def test_a_batch_that_does_not_fit_is_taken_in_turns(cli, corpus, monkeypatch):
     assert (flags["per_device_train_batch_size"], flags["gradient_accumulation_steps"]) == ("4", "4")
 
 
+@pytest.mark.filterwarnings("error:.*tokens are special")
+def test_timing_does_not_warn_of_its_own_stand_in_tokenizer():
+    assert choosing.rough_speed(plan_pretraining({"model_type": "modernbert", "dry_run": True})) > 0
+
+
 def test_the_vocabulary_suits_the_text_and_not_the_size_of_its_file(cli, corpus, machine):
     machine(step=1.0)
     rows = (json.dumps({"text": line, "notes": "x" * 5000}) for line in corpus.read_text().splitlines())
@@ -98,6 +104,27 @@ def test_the_vocabulary_suits_the_text_and_not_the_size_of_its_file(cli, corpus,
     assert (
         "--vocab_size 1000 " in cli.json("train", "--train_file", "a.jsonl", "--budget", "1m", "--dry_run")["command"]
     )
+
+
+@pytest.mark.parametrize(
+    ("instructions", "flags", "precision"),
+    [
+        ("avx512_bf16", [], "bfloat16 on float32 weights"),
+        ("amx_bf16", ["--model_type", "bert"], "bfloat16 on float32 weights"),
+        ("avx2", [], "float32"),
+        ("avx512_bf16", ["--bf16", "false"], "float32"),
+        ("avx512_bf16", ["--dtype", "float32"], "float32"),
+        ("avx512_bf16", ["--model_type", "roberta"], "float32"),
+        ("avx512_bf16", ["--objective", "t5"], "float32"),
+    ],
+)
+def test_a_cpu_trains_our_encoders_in_bfloat16_where_that_is_native(
+    cli, corpus, machine, monkeypatch, instructions, flags, precision
+):
+    machine(step=1.0)
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {instructions: True})
+    result = cli.json("train", "--train_file", corpus, "--budget", "1m", "--dry_run", *flags)
+    assert result["plan"]["precision"] == precision
 
 
 def test_a_flag_that_is_given_wins(cli, corpus, machine):
@@ -133,7 +160,9 @@ def test_evaluation_stays_at_15_percent_and_gives_bits_per_character(cli, corpus
     machine(step=5.0)
     lines = [f"w{5 + i % 50} w7 w{9 + i % 30}" for i in range(300)]
     Path("held.txt").write_text("\n".join(lines))
-    result = cli.json("train", "--train_file", corpus, "--validation_file", "held.txt", "--budget", "1m")
+    result = cli.json(
+        "train", "--train_file", corpus, "--validation_file", "held.txt", "--budget", "1m", "--bf16=false"
+    )
     plain = cli.json("eval", "ckpt", "held.txt")
     assert result["eval_tokens"] == plain["eval_tokens"] and flags_of(result["command"])["mlm_probability"] == "0.3"
     bits = 900 * plain["eval_blank_loss"] * math.log2(math.e)
@@ -152,7 +181,7 @@ def test_a_budget_that_cannot_be_kept_is_refused(cli, corpus, machine, time, cau
 
 
 def test_two_ranks_share_one_plan_and_muon_gives_them_one_processs_weights(cli, corpus):
-    flags = ["--train_file", corpus, "--max_seq_length", 16, "--dropout", 0, "--adam_epsilon", 0.01]
+    flags = ["--train_file", corpus, "--max_seq_length", 16, "--dropout", 0, "--adam_epsilon", 0.01, "--bf16=false"]
     two = json.loads(
         run_python(
             *launcher(), "-m", "hf_pcgmlm", "train", *flags, "--max_train_samples", 40, "--budget", "9m", "--json"

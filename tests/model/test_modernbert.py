@@ -45,6 +45,20 @@ def test_against_stock_as_it_is_the_gap_is_its_rounding():
     assert_same_gradients(ours, stock, 1e-6)
 
 
+@pytest.mark.parametrize("padding", ["none", "right", "left"])
+def test_bfloat16_on_a_cpu_is_as_near_to_float64_as_stocks_is_without_the_slow_kernel(monkeypatch, padding):
+    def gradients(model, low):
+        model.zero_grad()
+        with torch.autocast("cpu", torch.bfloat16, enabled=low):
+            model(**batch_of(RAGGED, padding)).loss.backward()
+        return torch.cat([parameter.grad.flatten() for _, parameter in sorted(model.named_parameters())])
+
+    ours, stock = modern_twins(**BIASES)
+    exact, peer = gradients(stock, False), gradients(stock.float(), True)
+    monkeypatch.delattr(torch.nn.functional, "scaled_dot_product_attention")
+    assert (gradients(ours.float(), True) - exact).norm() < 2 * (peer - exact).norm() < 0.2 * exact.norm()
+
+
 def test_states_attentions_given_positions_and_sparse_prediction_are_stocks(stock_in_float64):
     (ours, stock), batch = modern_twins(sparse_prediction=True), batch_of(RAGGED, "none")
     stock.set_attn_implementation("eager")
