@@ -1,12 +1,15 @@
 """How long each model needs to reach the held-out loss of `--budget 1m`, on that run's tokenizer and rows.
 
-Stock's BERT and ModernBERT run under a plain `Trainer` with stock's collator, in our presets' shapes, each at the best
-of three rates after a tenth of the limit. The clock stops during evaluation. Draws docs/race.svg.
+Stock's BERT and ModernBERT run under a plain `Trainer` with stock's collator, in our presets' shapes. Each gets the
+faster of float32 and bfloat16, and the best of three rates in short trials. Their clock starts at the first step, and
+stops during evaluation. Draws docs/race.svg.
 """
 
 import tempfile
 import time
 from argparse import Namespace
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +26,7 @@ from hf_pcgmlm.objectives.mlm import OBJECTIVE
 
 from .common import QUIET, Table, budgeted_run, wikipedia
 
-RATES = (5e-4, 1.5e-3, 4e-3)
+RATES, TRIAL_SHARE = (1e-3, 2e-3, 4e-3), 1 / 15
 SCHEDULE = {"max_steps": 10**8, "lr_scheduler_type": "constant_with_warmup", "warmup_steps": 100}
 COLOURS = ("#d55e00", "#e69f00", "#0072b2")
 
@@ -43,6 +46,15 @@ class Curve(TrainerCallback):
         self.judge, self.target, self.limit = judge, target, limit
         self.seconds: list[float] = []
         self.losses: list[float] = []
+        self.steps = 0
+
+    @property
+    def arrived(self) -> bool:
+        return self.losses[-1] <= self.target
+
+    def shortfall(self) -> tuple[float, float]:
+        """The better run has the lower one."""
+        return max(self.losses[-1], self.target), self.seconds[-1]
 
     def on_train_begin(self, *_: Any, **kwargs: Any) -> None:
         self.spent, self.resumed = 0.0, time.perf_counter()
@@ -52,19 +64,31 @@ class Curve(TrainerCallback):
         if now >= min(self.limit, 1.1 * self.spent + 5):
             self.seconds.append(now)
             self.losses.append(self.judge(kwargs["model"]))
-            self.spent, self.resumed = now, time.perf_counter()
-            control.should_training_stop = now >= self.limit or self.losses[-1] <= self.target
+            self.spent, self.resumed, self.steps = now, time.perf_counter(), state.global_step
+            control.should_training_stop = now >= self.limit or self.arrived
 
 
-def stock_run(job: Pretraining, rate: float, curve: Curve, folder: str) -> Curve:
+def stock_run(job: Pretraining, rate: float, bf16: bool, curve: Curve, folder: str) -> Curve:
     torch.manual_seed(0)
     config = stock_config(job.config) if job.config.model_type == "pcg-bert" else job.config
     config.sparse_prediction = True  # ModernBERT's own shortcut
     settings = {"learning_rate": rate, "adam_beta2": 0.98, "weight_decay": 0.01, "per_device_train_batch_size": 32}
-    args = TrainingArguments(folder, **SCHEDULE, **settings, save_strategy="no", use_cpu=True, disable_tqdm=True)
+    args = TrainingArguments(
+        folder, **SCHEDULE, **settings, bf16=bf16, save_strategy="no", use_cpu=True, disable_tqdm=True
+    )
     model, rows = transformers.AutoModelForMaskedLM.from_config(config), job.rows.select_columns("input_ids")
     Trainer(model, args, DataCollatorForLanguageModeling(job.tokenizer), rows, callbacks=[curve]).train()
     return curve
+
+
+def best_stock_run(job: Pretraining, curve: Callable[[float], Curve], limit: float, folder: str) -> tuple[Curve, str]:
+    """`curve` takes a limit. Returns the run, and its settings in words."""
+    paces = {bf16: stock_run(job, RATES[0], bf16, curve(5), folder) for bf16 in (False, True)}
+    bf16 = max(paces, key=lambda bf16: paces[bf16].steps / paces[bf16].seconds[-1])
+    trials = {rate: stock_run(job, rate, bf16, curve(TRIAL_SHARE * limit), folder) for rate in RATES}
+    rate = min(trials, key=lambda rate: trials[rate].shortfall())
+    best = trials[rate] if trials[rate].arrived else stock_run(job, rate, bf16, curve(limit), folder)
+    return best, f"{rate:g}, {'bfloat16' if bf16 else 'float32'}"
 
 
 def draw(curves: dict[str, Curve], seconds: float, target: float) -> None:
@@ -97,17 +121,21 @@ def run(options: Namespace) -> Table:
             return blank_loss(model, batches, tok.mask_token_id)
 
         target = judge(transformers.AutoModelForMaskedLM.from_pretrained(result["output_dir"]))
-        rates = {}
+        curve, settings = partial(Curve, judge, target), {}
         for name, job in zip(("stock BERT", "stock ModernBERT"), jobs.values(), strict=True):
-            trials = {rate: stock_run(job, rate, Curve(judge, target, limit / 10), folder) for rate in RATES}
-            rates[name] = min(trials, key=lambda rate: trials[rate].losses[-1])
-            curves[name] = stock_run(job, rates[name], Curve(judge, target, limit), folder)
+            curves[name], settings[name] = best_stock_run(job, curve, limit, folder)
         trainer = jobs["bert"].trainer()
-        curves["our BERT"], rates["our BERT"] = Curve(judge, target, limit), trainer.args.learning_rate
+        curves["our BERT"], settings["our BERT"] = curve(limit), f"{trainer.args.learning_rate:g}, float32"
         trainer.add_callback(curves["our BERT"])
         trainer.train()
     draw(curves, seconds, target)
-    yield ["model", "rate", "last loss", f"time to {target:.2f} nats, over that of `--budget 1m`"]
-    for name, curve in curves.items():
-        bound = "" if curve.losses[-1] <= target else "more than "
-        yield [name, f"{rates[name]:g}", f"{curve.losses[-1]:.2f}", f"{bound}{curve.seconds[-1] / seconds:.1f} times"]
+    yield [
+        "model",
+        "rate, precision",
+        "steps",
+        "last loss",
+        f"time to {target:.2f} nats, over the budget's {seconds:.0f} s",
+    ]
+    for name, found in curves.items():
+        ratio = f"{'' if found.arrived else 'more than '}{found.seconds[-1] / seconds:.1f} times"
+        yield [name, settings[name], f"{found.steps:,}", f"{found.losses[-1]:.2f}", ratio]
