@@ -25,6 +25,7 @@ from hf_pcgmlm import PCGBertConfig, PCGBertForMaskedLM, finetune
 Table = Iterator[list[str]]
 BERT = "google-bert/bert-base-uncased"
 GOOGLE = "google/bert_uncased_L-2_H-128_A-2"
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 SIZES = {"tiny": (2, 128, 16), "mini": (4, 256, 16), "base": (12, 768, 8)}  # layers, width, rows in a batch
 QUIET = {"save_strategy": "no", "eval_strategy": "no", "overwrite_output_dir": True}
 TASKS = {  # the files, the epochs and the learning rate

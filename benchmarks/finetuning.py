@@ -8,9 +8,8 @@ from transformers import BertConfig
 from hf_pcgmlm import PCGBertConfig
 from hf_pcgmlm.jobs.finetune import run_finetuning
 
-from .common import Table
+from .common import MINILM, Table
 
-MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 TASKS = {
     "SST-2 sentiment": ("sst2-train.txt", "sst2-dev.txt", {"num_train_epochs": 1, "learning_rate": 1e-4}),
     "EWT part of speech": (
@@ -33,7 +32,7 @@ def run(options: Namespace) -> Table:
                     "output_dir": folder,
                 }
                 results.append(
-                    run_finetuning(MODEL, config.from_pretrained(MODEL), {**files, **settings, "save_strategy": "no"})
+                    run_finetuning(MINILM, config.from_pretrained(MINILM), {**files, **settings, "save_strategy": "no"})
                 )
         seconds = [result["train_runtime"] for result in results]
         yield [

@@ -16,7 +16,7 @@ _FLAGS = {
     "output_dir": "Where the model, its tokenizer and its card go. By default finetuned.",
     "num_train_epochs": "By default 3.",
     "per_device_train_batch_size": "Rows a step. By default 32.",
-    "learning_rate": "By default it follows the model's width: 1e-3 at 128, 5e-5 at 768.",
+    "learning_rate": "By default it follows the model's width: 1e-3 at 128 (2e-3 for a tagger), 5e-5 at 768.",
     "seed": "By default 42.",
     "resume_from_checkpoint": "true goes on with the run in output_dir, and needs no other flag.",
 }

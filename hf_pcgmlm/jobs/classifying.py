@@ -10,7 +10,7 @@ from ..data.labelled import read_examples
 from ..data.reading.documents import Tally
 from ..data.reading.sources import file_parts
 from ..masking.recipe import IGNORE
-from ..model.loading import check_fit, max_positions, open_config, open_model, open_tokenizer
+from ..model.loading import check_fit, longest_row, open_config, open_model, open_tokenizer
 from ..paths import Paths, Source
 from ..tasks import saved_task
 from ..tasks.base import RowMaker, Task, stored_labels
@@ -56,7 +56,7 @@ def evaluate_classifier(model: Source, files: Paths, **options: Any) -> dict[str
     check_known(options, *CLASSIFY_SETTINGS)
     settings, read = (build(options, kind) for kind in CLASSIFY_SETTINGS)
     (network, tokenizer, task), tally = open_classifier(model), Tally()
-    check_length(network.config, length := settings.max_seq_length or max_positions(network.config) or 512)
+    check_length(network.config, length := settings.max_seq_length or longest_row(network.config))
     columns = read.text_column, settings.text_pair_column, settings.label_column
     task.settle(examples := read_examples(file_parts(files, read, labelled=True), *columns, tally))
     ids = {name: i for i, name in enumerate(stored_labels(network.config))}

@@ -12,13 +12,13 @@ from ..data.packing import numbered_rows
 from ..data.reading.documents import Tally
 from ..data.reading.sources import file_parts
 from ..data.seeding import EVAL_EPOCH
-from ..model.loading import max_positions
+from ..model.loading import longest_row
 from ..objectives import saved_objective
 from ..objectives.base import Objective
 from ..paths import Paths, Source
 from .comparing import difference, on_same_tokens, on_same_words
 from .inference import in_eval_mode
-from .models import ROW_LENGTH, check_length, check_packing, length_warnings, open_pretrained
+from .models import TRAINED_LENGTH, check_length, check_packing, length_warnings, open_pretrained
 from .settings import EVAL_SETTINGS, build, check_known
 
 
@@ -50,8 +50,8 @@ def evaluate_mlm(model: Source, files: Paths, **options: Any) -> dict[str, Any]:
     parts, tally = file_parts(files, read), Tally()
     pairs = [open_pretrained(source, bool(settings.baseline)) for source in (model, settings.baseline) if source]
     (network, tokenizer), networks = pairs[0], [each for each, _ in pairs]
-    objective, limit = saved_objective(network.config), min(max_positions(each.config) or 512 for each in networks)
-    length = rows.max_seq_length or getattr(network.config, ROW_LENGTH, min(limit, 512))
+    objective, limit = saved_objective(network.config), min(longest_row(each.config) for each in networks)
+    length = rows.max_seq_length or getattr(network.config, TRAINED_LENGTH, min(limit, 512))
     for each in networks:
         check_length(each.config, length)
         check_packing(each.config, rows)

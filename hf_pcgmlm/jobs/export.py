@@ -11,7 +11,7 @@ from ..model.bert.config import LOADER_FILE, PCGBertConfig
 from ..model.loading import has_tokenizer, open_config, open_model, open_tokenizer, saved_class
 from ..paths import Source
 from ..reports.cards import CURVE, exported_card
-from .models import ROW_LENGTH
+from .models import TRAINED_LENGTH
 
 
 def _as_stock_bert(model: Source, config: Any) -> tuple[Any, Any]:
@@ -33,7 +33,7 @@ def make_stock(folder: Path) -> None:
     if (folder / LOADER_FILE).exists():
         config = open_config(folder)
         network, stock = _as_stock_bert(folder, copy.deepcopy(config))
-        stock.update({name: value for name, value in vars(config).items() if name == ROW_LENGTH})
+        stock.update({name: value for name, value in vars(config).items() if name == TRAINED_LENGTH})
         network = copy.deepcopy(network)  # its tensors may be mapped from the files that go
         for path in (*folder.glob("model*.safetensors*"), folder / LOADER_FILE):
             path.unlink()

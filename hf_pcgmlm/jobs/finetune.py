@@ -13,7 +13,7 @@ from ..data.labelled import Example, label_warnings, read_examples
 from ..data.reading.documents import Tally, names_of
 from ..data.reading.sources import file_parts, saved_validation_parts
 from ..data.tokenizing.coverage import loss_warnings, measure
-from ..model.loading import check_fit, max_positions, open_config, open_model, open_tokenizer
+from ..model.loading import check_fit, longest_row, open_config, open_model, open_tokenizer
 from ..paths import Source
 from ..reports.cards import Card, data_sources
 from ..reports.summary import fact_lines, labelled_facts, plan_lines
@@ -40,11 +40,11 @@ _DEFAULTS = {
 }
 
 
-def _plan(given: dict[str, Any], config: Any) -> Plan:
+def _plan(given: dict[str, Any], config: Any, rate_factor: float = 1.0) -> Plan:
     check_known(given, *FINETUNE_SETTINGS, TrainingArguments)
     past = recall("finetune", given, "finetuned")
-    rate = {} if past.first_format else {"learning_rate": fine_tuning_rate(config.hidden_size)}
-    options = resolve(past, {**_DEFAULTS, **rate, "max_seq_length": max_positions(config) or 512}, False)
+    rate = {} if past.first_format else {"learning_rate": fine_tuning_rate(config.hidden_size, rate_factor)}
+    options = resolve(past, {**_DEFAULTS, **rate, "max_seq_length": longest_row(config)}, False)
     settings, run, _ = (build(options, kind) for kind in FINETUNE_SETTINGS)
     if run.train_file is None:
         raise ValueError("finetune needs labelled data; give it with --train_file")
@@ -149,11 +149,11 @@ def run_finetuning(source: Source, config: Any, given: dict[str, Any]) -> dict[s
     plan, tokenizer = _plan(given, config), open_tokenizer(source)
     check_fit(tokenizer, config)
     with claimed_folder(plan), within_memory(plan):
-        return _run(plan, source, config, tokenizer)
+        data = LabelledRows(plan, config, tokenizer)  # which tells the task, and so the rate
+        return _run(_plan(given, config, data.task.rate_factor), data, source, config, tokenizer)
 
 
-def _run(plan: Plan, source: Source, config: Any, tokenizer: Any) -> dict[str, Any]:
-    data = LabelledRows(plan, config, tokenizer)
+def _run(plan: Plan, data: LabelledRows, source: Source, config: Any, tokenizer: Any) -> dict[str, Any]:
     summary, timetable = data.summary, schedule(plan, len(data.train), bool(data.held))
     args, facts = training_arguments(plan.past, timetable.arguments), labelled_facts(summary)
     set_seed(args.seed)

@@ -23,7 +23,7 @@ from ..training.record import refuse_changes
 from .adapting import new_words
 from .settings import ModelSettings, RowSettings, TokenizerSettings
 
-ROW_LENGTH = "pcgmlm_row_length"  # the config field that remembers how long the training rows were
+TRAINED_LENGTH = "pcgmlm_row_length"  # the config field that remembers how long the training rows were
 logger = logging.getLogger(__name__)
 
 
@@ -118,7 +118,7 @@ def make_config(
         check_fit(tokenizer, config, own=settings.tokenizer_source == source)
     if checkpoint and (checkpoint / "config.json").is_file():
         config = _resumed_config(checkpoint, config, overrides)
-    setattr(config, ROW_LENGTH, length)
+    setattr(config, TRAINED_LENGTH, length)
     check_objective(config, objective)
     check_length(config, length)
     return config
@@ -172,7 +172,7 @@ def make_model(
 
 
 def length_warnings(model: Any, longest: int) -> list[str]:
-    trained = getattr(model.config, ROW_LENGTH, None)
+    trained = getattr(model.config, TRAINED_LENGTH, None)
     if learnt_positions(model) is None or not trained or longest <= trained:
         return []
     return [

@@ -11,11 +11,11 @@ from ..data.reading.documents import Tally, as_text, is_null, sampled
 from ..data.reading.options import Record
 from ..data.reading.sources import Part, file_parts
 from ..display import describe
-from ..model.loading import max_positions
+from ..model.loading import longest_row
 from ..paths import Paths, Source
 from ..tasks.base import RowMaker, stored_labels
 from .classifying import logits_of, open_classifier
-from .models import ROW_LENGTH, check_length, length_warnings
+from .models import TRAINED_LENGTH, check_length, length_warnings
 from .settings import CLASSIFY_SETTINGS, build, check_known
 
 
@@ -47,9 +47,9 @@ def predict(model: Source, files: Paths, **options: Any) -> list[dict[str, Any]]
     if settings.label_column:
         raise ValueError("predict reads no labels; to score against them, run `pcgmlm eval`")
     network, tokenizer, task = open_classifier(model)
-    length = max_positions(network.config) or 512
+    length = longest_row(network.config)
     if task.splits_long_texts:  # so no row need be longer than those that it learnt from
-        length = getattr(network.config, ROW_LENGTH, length)
+        length = getattr(network.config, TRAINED_LENGTH, length)
     check_length(network.config, length := settings.max_seq_length or length)
     examples = list(_examples(file_parts(files, read, labelled=True), read.text_column, settings.text_pair_column))
     maker, longest = RowMaker({}, tokenizer, length, settings.truncate, Tally()), [0]

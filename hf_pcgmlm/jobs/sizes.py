@@ -29,6 +29,6 @@ SIZES = {
 }
 
 
-def fine_tuning_rate(width: int) -> float:
-    """A narrow model wants a far higher one. From a width of 768 on, it is Trainer's."""
-    return float(f"{5e-5 * max(1.0, 768 / max(width, 64)) ** 1.67:.1e}")
+def fine_tuning_rate(width: int, task_factor: float) -> float:
+    """A narrow model wants a far higher one. From a width of 768 on, it is Trainer's for every task."""
+    return 5e-5 if width >= 768 else task_factor * float(f"{5e-5 * (768 / max(width, 64)) ** 1.67:.1e}")

@@ -224,6 +224,11 @@ def check_fit(tokenizer: Any, config: Any, own: bool = True) -> None:
         )
 
 
+def longest_row(config: Any) -> int:
+    """`max_positions`, or a usual length for a model without a limit."""
+    return max_positions(config) or 512
+
+
 def max_positions(config: Any) -> int | None:
     """The longest row that a model takes, where it has a limit."""
     positions = getattr(config, "max_position_embeddings", None)

@@ -64,6 +64,7 @@ class Task:
     collator_class: Any = DataCollatorWithPadding
     fewest_labels = 2
     splits_long_texts = False
+    rate_factor = 1.0  # on the default learning rate
 
     @property
     def problem_type(self) -> str | None:

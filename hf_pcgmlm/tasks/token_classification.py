@@ -75,6 +75,7 @@ class Tagging(Task):
     collator_class = DataCollatorForTokenClassification
     problem_type = None
     splits_long_texts = True
+    rate_factor = 2.0
 
     def wrote(self, config: Any) -> bool:
         return (config.architectures or [""])[0].endswith("ForTokenClassification")

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
-from helpers import assert_close, assert_same_gradients, labelled_texts, make_batch, modern_twins, twins
+from helpers import assert_close, assert_same_gradients, labelled_texts, make_batch, modern_twins, small_model, twins
 from huggingface_hub import ModelCard
 from sentence_transformers import CrossEncoder, SentenceTransformer
 
@@ -27,6 +27,24 @@ def encoder(request, model_dir, tok, tmp_path):
 
 def predicted(cli, *arguments):
     return list(map(json.loads, cli.text("predict", *arguments).splitlines()))
+
+
+@pytest.mark.parametrize(
+    ("width", "for_texts", "for_words"), [(128, 1e-3, 2e-3), (384, 1.6e-4, 3.2e-4), (768, 5e-5, 5e-5)]
+)
+def test_the_default_rate_follows_the_width_and_the_task_and_is_printed(cli, tok, width, for_texts, for_words):
+    small_model(hidden_size=width, num_hidden_layers=1).save_pretrained("start")
+    tok.save_pretrained("start")
+    Path("a.csv").write_text("text,label\nw5,a\nw6,b\n")
+    Path("a.conll").write_text("w5 A\nw6 B\n\nw7 A\n")
+    for file, flags, rate in (
+        ("a.csv", [], for_texts),
+        ("a.conll", [], for_words),
+        ("a.conll", ["--learning_rate=0.5"], 0.5),
+    ):
+        cli.text("finetune", "start", "--train_file", file, "--max_steps", 1, "--overwrite_output_dir", *flags)
+        assert f" at {rate:g}\n" in cli.err
+        assert torch.load("finetuned/checkpoint-1/scheduler.pt")["base_lrs"][0] == rate
 
 
 def test_every_encoder_fine_tunes_evaluates_and_predicts_with_the_same_commands(cli, encoder):

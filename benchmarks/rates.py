@@ -1,0 +1,38 @@
+"""`finetune` with no rate given, beside half and twice its rate, and further out for as long as that is better."""
+
+import tempfile
+from argparse import Namespace
+from statistics import mean
+
+from hf_pcgmlm import finetune, pretrain
+
+from .common import MINILM, QUIET, TASKS, Table, wikipedia
+
+
+def sweep(options: Namespace, model: str, task: str, seeds: tuple[int, ...]) -> list[str]:
+    train, held = (options.data / name for name in TASKS[task][:2])
+
+    def accuracy(rate: float | None) -> tuple[float, float]:
+        with tempfile.TemporaryDirectory() as folder:
+            settings = {"train_file": train, "validation_file": held, "output_dir": folder, **QUIET}
+            runs = [finetune(model, **settings, learning_rate=rate, seed=seed) for seed in seeds]
+        return runs[0]["plan"]["learning_rate"], 100 * mean(each["eval_accuracy"] for each in runs)
+
+    default, reached = accuracy(None)
+    found = {default: reached}
+    for factor in (0.5, 2):
+        rate = default
+        while rate == default or found[rate] == max(found.values()):
+            rate *= factor
+            found[rate] = accuracy(rate)[1]
+    tried = ", ".join(f"{found[rate]:.1f} at {rate:g}" for rate in sorted(found) if rate != default)
+    return [f"{reached:.1f} at {default:g}", tried, f"{max(found.values()) - reached:.1f}"]
+
+
+def run(options: Namespace) -> Table:
+    yield ["model", "task", "with no rate given", "with others", "behind the best"]
+    with tempfile.TemporaryDirectory() as folder:
+        pretrain(train_file=wikipedia(options.data)["train_file"], output_dir=folder, **QUIET)
+        for name, model, seeds in (("the default run's", folder, (1, 2, 3)), (MINILM, MINILM, (1,))):
+            for task in TASKS:
+                yield [name, task, *sweep(options, model, task, seeds)]
