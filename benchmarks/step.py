@@ -73,11 +73,12 @@ def measure(size: str, options: Namespace) -> Table:
             ratios[ALTERNATIVES[-1]] = sum(seconds["stock"]) / sum(seconds[ALTERNATIVES[-1]])
         filled = sum(map(len, rows)) / sum(batch["input_ids"].numel() for batch in batches)
         cells = [f"{ratios[name]:.1f}x" if name in ratios else "" for name in ALTERNATIVES]
+        cells[0] = cells[0] and f"**{cells[0]}**"  # what most processors will see
         yield [
             size,
             f"{kind}, {filled:.0%}",
             f"{median(seconds['stock']) * 1e3:,.0f}",
-            f"**{ratios['ours']:.1f}x**",
+            f"{ratios['ours']:.1f}x",
             *cells,
             f"{gap:.0e}",
         ]
