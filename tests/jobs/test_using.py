@@ -70,7 +70,7 @@ def test_a_tagger_reports_entities_first_and_finds_them_all_in_a_text_longer_tha
     cli.text("train", "--train_file", corpus, "--max_steps", 1, "--max_seq_length", 16)
     out = cli.text("finetune", "ckpt", "--train_file", "a.conll", "--max_steps", 60)
     assert out.split()[:3] == ["entity", "precision", "1.0000"] and "has learnt only 16 positions" in cli.err
-    assert "at 0.001" in cli.err and cli.json("eval", "finetuned", "a.conll")["eval_entity_f1"] == 1
+    assert "at 0.002" in cli.err and cli.json("eval", "finetuned", "a.conll")["eval_entity_f1"] == 1
     Path("long.txt").write_text("  " + "w5 w7  w8 w6 w9 " * 200 + "\n\n")
     long, blank = predicted(cli, "finetuned", "long.txt")
     places = [
