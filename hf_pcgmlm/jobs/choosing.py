@@ -58,8 +58,15 @@ def _fitted(base: PretrainPlan, flags: dict[str, Any]) -> tuple[dict[str, Any], 
     return flags, speed
 
 
-def _has_native_bfloat16() -> bool:
-    return any(map(torch.cpu.get_capabilities().get, ("avx512_bf16", "amx_bf16")))
+def _cpu_takes_bfloat16(plan: PretrainPlan) -> bool:
+    """Where it is native, for our encoders only: on a CPU, stock's attention is slower in it."""
+    args, given = plan.checked, plan.past.flags
+    if args.device.type != "cpu" or args.fp16 or "dtype" in given:
+        return False
+    if plan.model.config_name or not plan.objective.fills_blanks:
+        return False
+    ours = architecture_named(given.get("model_type", ladder.RECIPE["model_type"])) is not None
+    return ours and any(map(torch.cpu.get_capabilities().get, ("avx512_bf16", "amx_bf16")))
 
 
 def _for_the_device(plan: PretrainPlan) -> dict[str, Any]:
@@ -87,15 +94,14 @@ def _on_rung(base: PretrainPlan, rung: ladder.Rung, characters: float, head: lis
     if head is not None:  # the kind of tokenizer is ours to choose
         flags["tokenizer_type"] = suitable_kind(head, given.get("vocab_size", flags["vocab_size"]))
     flags["learning_rate"] = rung.learning_rate
-    if base.checked.device.type == "cpu" and _has_native_bfloat16() and not base.checked.fp16:
-        flags["bf16"] = True  # for our encoders only: on a CPU, stock's attention is slower in it
+    if _cpu_takes_bfloat16(base):
+        flags["bf16"] = True
     ruled_out = {
-        "size num_layers dropout model_type learning_rate bf16": base.model.config_name,
+        "size num_layers dropout model_type learning_rate": base.model.config_name,
         "num_layers": "size" in given,
         "vocab_size": base.model.tokenizer_name,
         "decay_share": {"lr_scheduler_type", "lr_scheduler_kwargs"} & given.keys(),
-        "model_type learning_rate mlm_probability bf16": not objective.fills_blanks,
-        "bf16": not architecture_named(given.get("model_type", flags["model_type"])) or "dtype" in given,
+        "model_type learning_rate mlm_probability": not objective.fills_blanks,
         "learning_rate": given.get("model_type", flags["model_type"]) != flags["model_type"] or "optim" in given,
     }
     if is_sharded(base.checked) or base.checked.optim_args:
