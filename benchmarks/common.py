@@ -46,15 +46,19 @@ def budgeted_run(data: Path, minutes: float, folder: str, **more: Any) -> tuple[
     return json.loads(subprocess.check_output(command)), time.perf_counter() - start
 
 
+def fine_tuning_runs(data: Path, model: str, task: str, seeds: Sequence[int], **more: Any) -> list[dict[str, Any]]:
+    """The result of `finetune` on a task's files, for each seed."""
+    train, held, *_ = TASKS[task]
+    settings = {"train_file": data / train, "validation_file": data / held, **QUIET, **more}
+    with tempfile.TemporaryDirectory() as folder:
+        return [finetune(model, **settings, seed=seed, output_dir=folder) for seed in seeds]
+
+
 def fine_tuned(data: Path, model: str, task: str, rate: float | None = None) -> list[float]:
     """The accuracy, for each of three seeds."""
-    train, held, epochs, usual = TASKS[task]
-    settings = {"train_file": data / train, "validation_file": data / held, "num_train_epochs": epochs, **QUIET}
-    with tempfile.TemporaryDirectory() as folder:
-        return [
-            finetune(model, **settings, learning_rate=rate or usual, seed=seed, output_dir=folder)["eval_accuracy"]
-            for seed in (1, 2, 3)
-        ]
+    *_, epochs, usual = TASKS[task]
+    runs = fine_tuning_runs(data, model, task, (1, 2, 3), num_train_epochs=epochs, learning_rate=rate or usual)
+    return [each["eval_accuracy"] for each in runs]
 
 
 def spread(shares: Sequence[float]) -> str:

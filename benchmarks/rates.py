@@ -4,18 +4,14 @@ import tempfile
 from argparse import Namespace
 from statistics import mean
 
-from hf_pcgmlm import finetune, pretrain
+from hf_pcgmlm import pretrain
 
-from .common import MINILM, QUIET, TASKS, Table, wikipedia
+from .common import MINILM, QUIET, TASKS, Table, fine_tuning_runs, wikipedia
 
 
 def sweep(options: Namespace, model: str, task: str, seeds: tuple[int, ...]) -> list[str]:
-    train, held = (options.data / name for name in TASKS[task][:2])
-
     def accuracy(rate: float | None) -> tuple[float, float]:
-        with tempfile.TemporaryDirectory() as folder:
-            settings = {"train_file": train, "validation_file": held, "output_dir": folder, **QUIET}
-            runs = [finetune(model, **settings, learning_rate=rate, seed=seed) for seed in seeds]
+        runs = fine_tuning_runs(options.data, model, task, seeds, learning_rate=rate)
         return runs[0]["plan"]["learning_rate"], 100 * mean(each["eval_accuracy"] for each in runs)
 
     default, reached = accuracy(None)
