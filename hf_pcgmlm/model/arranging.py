@@ -75,6 +75,15 @@ def rounded(count: int, bits: int) -> int:
     return -(-count // unit) * unit
 
 
+def with_spares(wanted: np.ndarray, real: np.ndarray) -> np.ndarray:
+    """For a loss on a CPU, where oneDNN compiles each new shape: up to a sixteenth more, so that few counts occur."""
+    count, more = int(wanted.sum()), wanted.copy()
+    columns, rows = np.nonzero((real & ~wanted).T)  # the rows take turns
+    spares = slice(rounded(count, 5) - count)
+    more[rows[spares], columns[spares]] = True
+    return more
+
+
 def rounded_layout(real: np.ndarray, texts: np.ndarray, wanted: np.ndarray) -> Layout | None:
     """For a loss on an accelerator, where each new shape costs a plan or a compilation: only a few sizes occur.
 

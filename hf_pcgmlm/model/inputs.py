@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .arranging import packed_layout, rounded_layout
+from .arranging import packed_layout, rounded_layout, with_spares
 from .layout import Layout, dense_layout
 
 IGNORE = -100
@@ -147,6 +147,8 @@ def _read_and_lay_out(inputs: Inputs, limits: Limits, request: Request, device_t
     layout = None
     if request.for_loss and wanted is not None and device_type in ROUNDED_ON:
         layout = rounded_layout(real, texts, wanted)
+    elif request.for_loss and wanted is not None:
+        wanted = with_spares(wanted, real)
     split = device_type == "cpu" or several
     layout = layout or packed_layout(real, texts, wanted, request.only, limits.width, split)
     return layout.sent(inputs.device)

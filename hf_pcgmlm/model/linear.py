@@ -29,8 +29,8 @@ def _onednn_is_faster() -> bool:
 
 PREFER_ONEDNN = _onednn_is_faster()
 # oneDNN, which runs GELU on any x86, keeps code for each shape in two caches of 1,024. Ragged rows would fill both.
-for _cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
-    os.environ.setdefault(_cache, "64")
+os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "256")  # the shapes of a run on full rows in bfloat16 fit
+os.environ.setdefault("LRU_CACHE_CAPACITY", "64")
 
 
 def is_capturing() -> bool:

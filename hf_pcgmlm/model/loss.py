@@ -43,7 +43,8 @@ class _DecoderLoss(torch.autograd.Function):
     ) -> Tensor:
         exact = torch.promote_types(table.dtype, torch.float32)
         wants_table = ctx.needs_input_grad[1]
-        scales, labels = (labels != IGNORE) / count.to(exact), labels.clamp(min=0)
+        scales = (labels != IGNORE) / count.to(exact)
+        labels = labels.where(labels != IGNORE, labels.max()).clamp(min=0)  # id 0 may be barred by a bias of -inf
         loss = scales.new_zeros(())
         grad_hidden = torch.empty_like(hidden, dtype=exact)
         grad_table = torch.empty_like(table, dtype=exact) if wants_table else None

@@ -80,7 +80,19 @@ def test_no_work_goes_to_padding_nor_in_the_last_layer_to_unlabelled_rows():
             module.register_forward_hook(lambda _, inputs, __: rows.append(len(inputs[0])))
     model(**batch)
     real, labelled = sum(RAGGED), (batch["labels"] != -100).sum()
-    assert rows == [real, real, real, labelled, real, labelled]
+    assert rows == [real, real, real, rows[3], real, rows[3]] and labelled <= rows[3] <= labelled * 17 / 16
+
+
+def test_on_a_cpu_the_head_meets_few_sizes_and_its_spare_rows_count_for_nothing():
+    (ours, stock), sizes = twins(), set()
+    ours.cls.predictions.transform.dense.register_forward_hook(lambda _, inputs, __: sizes.add(len(inputs[0])))
+    ids = torch.randint(5, 100, (8, 64), generator=torch.Generator().manual_seed(0))
+    for model in (ours, stock):
+        model.get_output_embeddings().bias.data[0] = -torch.inf
+    for count in range(257, 289):
+        labels = ids.masked_fill(torch.arange(ids.numel()).view_as(ids) >= count, -100)
+        assert_close(ours(ids, labels=labels).loss, stock(ids, labels=labels).loss)
+    assert len(sizes) == 2
 
 
 def whole_step(model, batch):
