@@ -165,7 +165,7 @@ def make_model(
     else:
         model_class = fastest_class(objective.model_class, config)
         model = getattr(model_class, "from_config", model_class)(config)
-        if settings.init == "neighbours":
+        if settings.init != "normal":
             init_neighbours(model, counts)
         model = model.to(torch.float32 if settings.dtype == "auto" else getattr(torch, settings.dtype))
     return speed_up(model) if can_speed_up(model) else model

@@ -109,6 +109,17 @@ def _demo_defaults(past: Past, model: ModelSettings, objective: Objective) -> di
     return {name: v for name, v in (_FORMAT_1_DEMO if past.first_format else _DEMO).items() if not yields.get(name)}
 
 
+def _start(asked: str | None, config: Any) -> str:
+    """The one asked for, or the best that the config allows."""
+    ours = architecture_named(config.model_type)
+    lack = ours.cannot_start(config) if ours else "a BERT or a ModernBERT"
+    lacks = {"vectors": lack if ours and ours.takes_vectors else "a ModernBERT", "neighbours": lack, "normal": None}
+    best = next(init for init, lack in lacks.items() if not lack)
+    if asked and lacks[asked]:
+        raise ValueError(f"init {asked} needs {lacks[asked]}; pass --init {best}")
+    return asked or best
+
+
 def _defaults(past: Past, objective: Objective) -> dict[str, Any]:
     model, data = build(past.chosen, ModelSettings), build(past.chosen, DataSettings)
     config = open_config(model.config_source, _hub(model, data)) if model.config_source else None
@@ -130,11 +141,7 @@ def _defaults(past: Past, objective: Objective) -> dict[str, Any]:
     built = make_config(
         replace(model, tokenizer_name=None), objective, _stand_in(objective), 1, _hub(model, data), None
     )
-    ours = architecture_named(built.model_type)
-    lack = ours.cannot_start(built) if ours else "a BERT or a ModernBERT"
-    init = model.init or ("normal" if lack or past.first_format else "neighbours")
-    if init == "neighbours" and lack:
-        raise ValueError(f"init neighbours needs {lack}; pass --init normal")
+    init = _start(model.init or ("normal" if past.first_format else None), built)
     rate = 1e-4 if config else model.preset.learning_rate(str(model.model_type), init)
     defaults |= {**_FROM_SCRATCH, "init": init, "learning_rate": rate * objective.rate_factor}
     if not model.tokenizer_name:

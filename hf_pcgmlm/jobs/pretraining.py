@@ -8,6 +8,7 @@ from transformers import set_seed
 
 from ..data.collator_base import masking_settings
 from ..model.loading import check_fit, check_size, max_positions
+from ..model.vectors import lay_vectors
 from ..paths import as_list
 from ..reports.cards import Card, data_sources
 from ..reports.summary import corpus_facts
@@ -63,6 +64,8 @@ class Pretraining:
         model = make_model(
             plan.model, plan.objective, self.config, self.tokenizer, plan.hub, self.text.corpus.token_counts
         )
+        if plan.model.init == "vectors" and not plan.past.checkpoint:
+            lay_vectors(model, self.text.vectors(plan, self.config))
         return PCGMLMTrainer(
             model=model,
             optimizers=plan.optimizers(model),

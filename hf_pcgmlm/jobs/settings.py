@@ -17,7 +17,7 @@ from .sizes import SIZES, Size
 SMALLEST_VOCABULARY = 16
 TOKENIZER_TYPES = ("wordpiece", "bpe", "unigram", "char", "kmer")
 _OF_A_NEW_TOKENIZER = ("tokenizer_type", "vocab_size", "do_lower_case", "strip_accents", "kmer_size")
-INITS = ("neighbours", "normal")
+INITS = ("vectors", "neighbours", "normal")
 
 
 def check_choice(name: str, value: Any, choices: Any) -> None:
@@ -144,7 +144,7 @@ class ModelSettings(TokenizerSettings):
     num_layers: int | None = option(None, "Of a new model. By default it follows size.")
     dropout: float | None = option(None, "Of a new model. By default it follows size.")
     model_type: str | None = option(None, "Of a new model, such as modernbert. By default our BERT.")
-    init: str | None = option(None, "A new model's heads start on their neighbours (the default), or normal.")
+    init: str | None = option(None, f"Of a new model: {', '.join(INITS)}. By default the first that it can take.")
     config_name: str | None = option(None, "A config to build a new model from, instead of size and model_type.")
     config_overrides: str | None = option(None, "Changes to the config, such as hidden_size=192,num_attention_heads=3.")
     add_tokens: str | None = option(None, "New words for given weights: how many to learn, or a file with one a line.")

@@ -12,7 +12,7 @@ class Size:
     learning_rates: dict[str, float]  # from normal weights, and from neighbours by model type where that takes more
 
     def learning_rate(self, model_type: str, init: str) -> float:
-        return self.learning_rates.get(model_type if init == "neighbours" else init, self.learning_rates["normal"])
+        return self.learning_rates.get(init if init == "normal" else model_type, self.learning_rates["normal"])
 
     @property
     def deviation(self) -> float:

@@ -1,9 +1,13 @@
 """A plan's text, prepared once for all ranks: its sources, its tokenizer and its rows."""
 
+import math
 import os
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
+
+import numpy as np
+from torch import Tensor
 
 from ..data.builtin import BuiltinPart
 from ..data.corpus import Corpus, cache_folder, grouped, prepare
@@ -11,6 +15,7 @@ from ..data.mixing import MixedRows, MixedStream
 from ..data.reading.sources import Part, file_parts, hub_parts, saved_validation_parts
 from ..data.streaming import StreamedRows
 from ..data.tokenizing.coverage import STOP_ABOVE
+from ..model.vectors import MOST_TOKENS, word_vectors
 from ..paths import as_list
 from ..training.ranks import first_ranks, host_group
 from ..training.support import data_seed, sampling_strategy
@@ -71,6 +76,7 @@ class Text:
         self.corpus = Corpus(folder) if folder.exists() else prepare(*work)
         self.tokenizer = self.corpus.trained_tokenizer() if tokenizer is None else tokenizer
         self.summary, self.streams = self.corpus.summary, list[StreamedRows]()
+        self._vectors: Tensor | None = None
         if not plan.past.checkpoint:
             self._check_little_is_lost(bool(plan.model.strip_accents))
 
@@ -83,6 +89,23 @@ class Text:
     def first_rows(self, name: str, most: int | None) -> Any:
         rows = self.corpus.rows(name)
         return rows if rows is None or not most else rows.select(range(min(most, len(rows))))
+
+    def _sample(self, plan: PretrainPlan) -> np.ndarray:
+        """Stretches of the prepared training text, spread evenly over each source."""
+        weights, stretches = plan.data.train_weights or [1.0], []
+        for number, weight in enumerate(weights):
+            rows = self.first_rows(f"train-{number}" if self.reading.sources else "train", plan.data.max_train_samples)
+            chunks = rows.data.column("input_ids").chunks
+            share = min(1.0, MOST_TOKENS * weight / sum(weights) / (len(rows) * self.row_tokens))
+            picks = np.linspace(0, len(chunks), math.ceil(share * len(chunks)), endpoint=False, dtype=int)
+            stretches += [chunks[at].flatten().to_numpy() for at in picks]
+        return np.concatenate(stretches)
+
+    def vectors(self, plan: PretrainPlan, config: Any) -> Tensor:
+        """Of the words. They are counted once, though a budget builds its model twice."""
+        if self._vectors is None:
+            self._vectors = word_vectors(self._sample(plan), config.vocab_size, config.hidden_size)
+        return self._vectors
 
     def training_rows(self, plan: PretrainPlan) -> Any:
         weights, seed = plan.data.train_weights or [], data_seed(plan.checked)

@@ -26,6 +26,7 @@ class Architecture:
     import_line: str = ""  # what a script needs before the Auto classes open what we save
     cannot_start: Callable[[Any], str | None] = lambda config: None  # what a config lacks for `start`
     shape: Callable[[int, float], dict[str, Any]] = lambda width, dropout: {}  # its presets, where not BERT's
+    takes_vectors: bool = False  # does `start` leave the word table free for counted vectors?
 
 
 ARCHITECTURES = [
@@ -51,6 +52,7 @@ ARCHITECTURES = [
         start_modernbert,
         cannot_start=cannot_start,
         shape=modern.preset_shape,
+        takes_vectors=True,
     ),
 ]
 
