@@ -26,7 +26,7 @@ from hf_pcgmlm.objectives.mlm import OBJECTIVE
 
 from .common import QUIET, Table, budgeted_run, wikipedia
 
-RATES, TRIAL_SHARE = (1e-3, 2e-3, 4e-3), 1 / 15
+RATES, TRIAL_SHARE = {"pcg-bert": (1e-3, 2e-3, 4e-3), "modernbert": (2e-3, 4e-3, 8e-3)}, 1 / 15
 SCHEDULE = {"max_steps": 10**8, "lr_scheduler_type": "constant_with_warmup", "warmup_steps": 100}
 COLOURS = ("#d55e00", "#e69f00", "#0072b2")
 
@@ -83,9 +83,10 @@ def stock_run(job: Pretraining, rate: float, bf16: bool, curve: Curve, folder: s
 
 def best_stock_run(job: Pretraining, curve: Callable[[float], Curve], limit: float, folder: str) -> tuple[Curve, str]:
     """`curve` takes a limit. Returns the run, and its settings in words."""
-    paces = {bf16: stock_run(job, RATES[0], bf16, curve(5), folder) for bf16 in (False, True)}
+    rates = RATES[job.config.model_type]
+    paces = {bf16: stock_run(job, rates[0], bf16, curve(5), folder) for bf16 in (False, True)}
     bf16 = max(paces, key=lambda bf16: paces[bf16].steps / paces[bf16].seconds[-1])
-    trials = {rate: stock_run(job, rate, bf16, curve(TRIAL_SHARE * limit), folder) for rate in RATES}
+    trials = {rate: stock_run(job, rate, bf16, curve(TRIAL_SHARE * limit), folder) for rate in rates}
     rate = min(trials, key=lambda rate: trials[rate].shortfall())
     best = trials[rate] if trials[rate].arrived else stock_run(job, rate, bf16, curve(limit), folder)
     return best, f"{rate:g}, {'bfloat16' if bf16 else 'float32'}"
