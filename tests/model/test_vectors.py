@@ -64,7 +64,7 @@ def test_the_poorest_texts_give_finite_ones(ids):
 def turns(cli):
     rng = random.Random(0)
     lines = (" ".join(f"{'abc'[at % 3]}{rng.choice('uvwxyz')}" for at in range(60)) for _ in range(100))
-    Path("turns.txt").write_text("\n".join(lines))
+    Path("turns.txt").write_text("\n\n".join(lines))
     return ["train", "--model_type", "modernbert", "--max_steps", 1, "--learning_rate", 0, "--train_file", "turns.txt"]
 
 
