@@ -64,7 +64,7 @@ def test_the_poorest_texts_give_finite_ones(ids):
 def turns(cli):
     rng = random.Random(0)
     lines = (" ".join(f"{'abc'[at % 3]}{rng.choice('uvwxyz')}" for at in range(60)) for _ in range(100))
-    Path("turns.txt").write_text("\n\n".join(lines))
+    Path("turns.txt").write_text("\n".join(lines))
     return ["train", "--model_type", "modernbert", "--max_steps", 1, "--learning_rate", 0, "--train_file", "turns.txt"]
 
 
@@ -83,6 +83,7 @@ def test_they_count_only_rows_that_train_and_a_long_text_from_end_to_end(cli, tu
     counted = []
     monkeypatch.setattr(text, "word_vectors", lambda ids, *shape: counted.append(ids) or torch.zeros(shape))
     monkeypatch.setattr("hf_pcgmlm.data.packing._BATCH_CHARS", 500)
+    turns += ["--cache_dir", "small-batches"]
     result = cli.json(*turns)
     cli.text(*turns, "--max_train_samples", 2, "--output_dir", "few")
     monkeypatch.setattr(text, "MOST_TOKENS", 2000)
