@@ -4,6 +4,7 @@ accelerate launch --config_file examples/accelerate/cpu.yaml examples/accelerate
 """
 
 import sys
+import time
 from pathlib import Path
 
 import torch
@@ -46,3 +47,4 @@ if accelerator.is_main_process:
     save_bert(accelerator.unwrap_model(model), "looped")
     tok.save_pretrained("looped")
 accelerator.end_training()
+time.sleep(0.2)  # gloo's threads abort the process if Python exits before they have freed the last loss

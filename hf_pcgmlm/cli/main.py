@@ -44,6 +44,8 @@ def _run(argv: list[str]) -> None:
     command, as_json = importlib.import_module(f".{name}", __package__), options.pop("json")
     from transformers.utils import logging
 
+    from ..training.ranks import leave_group
+
     logging.disable_progress_bar()  # of loading and writing weights
     with redirect_stdout(sys.stderr):  # Trainer logs with `print`
         result = command.run(options)
@@ -51,9 +53,7 @@ def _run(argv: list[str]) -> None:
         print(json_text(result) if as_json else "\n".join(command.lines(result)), flush=True)
         if "pipeline" in result:
             print(f"Next, try: {next_command(result['output_dir'], result['pipeline'])}", file=sys.stderr)
-    torch = sys.modules["torch"]
-    if torch.distributed.is_available() and torch.distributed.is_initialized():
-        torch.distributed.destroy_process_group()
+    leave_group()
 
 
 def main(argv: Sequence[str] | None = None) -> int:

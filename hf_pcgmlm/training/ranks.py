@@ -1,5 +1,6 @@
 """Agreement among ranks on the host, which makes no device wait, and outlasts a long preparation."""
 
+import time
 from datetime import timedelta
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -35,3 +36,10 @@ def largest(value: int) -> int:
     found = torch.tensor([int(value)], device="cpu")
     dist.all_reduce(found, dist.ReduceOp.MAX, group)
     return found.tolist()[0]
+
+
+def leave_group() -> None:
+    """Before the process exits."""
+    if dist.is_available() and dist.is_initialized():
+        dist.destroy_process_group()
+        time.sleep(0.2)  # gloo's threads need the GIL to free their last tensors, and abort if Python is exiting
