@@ -10,7 +10,7 @@ import torch
 import transformers
 
 NAMES = ("collator", "step", "families", "memory", "drift", "inference", "convergence", "preparation", "startup")
-NAMES += ("start", "quality", "budgets", "race", "ladder", "adaptation", "finetuning", "rates", "objectives")
+NAMES += ("start", "vectors", "quality", "budgets", "race", "ladder", "adaptation", "finetuning", "rates", "objectives")
 GROUPS = {"quality": ("budgets", "race")}
 
 
