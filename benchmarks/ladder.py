@@ -5,17 +5,15 @@ from argparse import Namespace
 
 from hf_pcgmlm.jobs.ladder import LADDER
 
-from .common import Table, budgeted_run
+from .common import Table, budgeted_run, rung_flags
 
 
 def run(options: Namespace) -> Table:
     yield ["minutes", "size", "layers", "vocabulary", "tokens", "bits a character"]
     for minutes in options.minutes:
         for rung in LADDER[: options.rungs]:
-            flags = {"size": rung.size, "num_layers": rung.num_layers, "vocab_size": rung.vocab_size}
-            flags |= {"per_device_train_batch_size": rung.rows, "learning_rate": rung.learning_rate}
             with tempfile.TemporaryDirectory() as folder:
-                result, _ = budgeted_run(options.data, minutes, folder, **flags)
+                result, _ = budgeted_run(options.data, minutes, folder, **rung_flags(rung))
             shape = rung.size, str(rung.num_layers), f"{rung.vocab_size:,}"
             tokens = result["plan"]["tokens_to_read"]
             yield [f"{minutes:g}", *shape, f"{tokens / 1e6:.1f}M", f"{result['eval_bits_per_character']:.3f}"]

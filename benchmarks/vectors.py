@@ -6,14 +6,12 @@ from argparse import Namespace
 from hf_pcgmlm import pretrain
 from hf_pcgmlm.jobs.ladder import LADDER, RECIPE
 
-from .common import QUIET, Table, wikipedia
+from .common import QUIET, Table, rung_flags, wikipedia
 
 
 def run(options: Namespace) -> Table:
-    rung = LADDER[0]
-    settings = {**wikipedia(options.data), **QUIET, **RECIPE, "max_steps": 1000, "eval_mlm_probability": 0.15}
-    settings |= {"num_layers": rung.num_layers, "vocab_size": rung.vocab_size, "dropout": 0.0}
-    settings |= {"per_device_train_batch_size": rung.rows, "learning_rate": rung.learning_rate}
+    settings = {**wikipedia(options.data), **QUIET, **RECIPE, **rung_flags(LADDER[0])}
+    settings |= {"max_steps": 1000, "eval_mlm_probability": 0.15, "dropout": 0.0}
     yield ["`--init`", "nats below unigram, on three seeds"]
     with tempfile.TemporaryDirectory() as folder:
         for init in ("vectors", "neighbours"):
