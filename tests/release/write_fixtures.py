@@ -6,13 +6,14 @@ Run it with that version first on `PYTHONPATH`. What it wrote for a release is n
 import argparse
 import importlib
 import inspect
+import io
 import json
 import os
 import random
 import shutil
 import signal
 import sys
-from contextlib import suppress
+from contextlib import redirect_stdout, suppress
 from pathlib import Path
 from unittest import mock
 
@@ -34,6 +35,33 @@ RUNS = {
     "electra": [*TRAIN, "--objective", "electra", "--num_train_epochs", "4", "--save_steps", "10"],
     "classifier": ["finetune", "mlm", "--train_file", "labels.tsv", "--learning_rate", "0.01", "--save_steps", "10"],
 }
+MODERN_SHAPE = "hidden_size=16,num_attention_heads=2,intermediate_size=16"
+RUNS_SINCE_FORMAT_2 = {
+    "budget": [*TRAIN[:-1], MODERN_SHAPE, "--budget", "2m", "--save_steps", "100"],
+    "packed": [*TRAIN, "--packing", "documents", "--tokenizer_type", "bpe", "--max_steps", "20", "--save_steps", "10"],
+    "tagger": ["finetune", "budget", "--train_file", "tags.conll", "--save_steps", "10"],
+}
+# Commands whose JSON output must keep its keys.
+REPORTS = [
+    "train --train_file text.txt --dry_run",
+    "train --train_file text.txt --dry_run --budget 1m --max_steps 9",
+    f"train --train_file text.txt --config_overrides {SHAPE} --max_steps 2 --output_dir scratch/new",
+    f"train --train_file text.txt --config_overrides {SHAPE} --max_steps 2 --output_dir scratch/stream --streaming",
+    "train --train_file text.txt --model_name_or_path mlm --max_steps 2 --output_dir scratch/adapted",
+    "finetune mlm --train_file labels.tsv --test_file labels.tsv --max_steps 2 --output_dir scratch/classifier",
+    "finetune mlm --train_file tags.conll --max_steps 2 --output_dir scratch/tagger",
+    "fill mlm [MASK]",
+    "tokenizer text.txt",
+    "mask mlm text.txt",
+    "eval mlm text.txt --baseline budget",
+    "eval electra text.txt",
+    "eval classifier labels.tsv",
+    "eval tagger tags.conll",
+    "score mlm José",
+    "predict classifier labels.tsv",
+    "predict tagger labels.tsv",
+    "export mlm scratch/exported",
+]
 # Commands whose settings are nearly all defaults. An unfinished run of each must go on under the same ones.
 DEFAULTS = [
     "",
@@ -62,10 +90,24 @@ def write_text():
     Path("text.txt").write_text("\n".join(lines) + "\n", encoding="utf-8")
     rows = (f"{' '.join(clause)}\t{'sucré' if 'crème' in clause[2] else 'salé'}" for clause in sorted(set(clauses)))
     Path("labels.tsv").write_text("\n".join(["text\tlabel", *rows]) + "\n", encoding="utf-8")
+    sentences = (
+        "".join(
+            f"{word}\t{tag}\n"
+            for part, kind in zip(clause, ("PER", "", "FOOD"), strict=True)
+            for word, tag in tagged(part, kind)
+        )
+        for clause in sorted(set(clauses))
+    )
+    Path("tags.conll").write_text("\n".join(sentences), encoding="utf-8")
+
+
+def tagged(words, kind):
+    return [(word, f"{'I' if at else 'B'}-{kind}" if kind else "O") for at, word in enumerate(words.split())]
 
 
 def outputs(folder):
-    kind = getattr(hf_pcgmlm, json.loads(Path(folder, "config.json").read_text())["architectures"][0])
+    name = json.loads(Path(folder, "config.json").read_text())["architectures"][0]
+    kind = getattr(hf_pcgmlm, name, None) or getattr(transformers, name)
     batch = transformers.AutoTokenizer.from_pretrained(folder)(PROBE, return_tensors="pt")
     with torch.no_grad():
         logits = kind.from_pretrained(folder)(**batch).logits[0]
@@ -103,6 +145,20 @@ def settings_at_the_start(command):
     return found
 
 
+def key_paths(value, prefix=""):
+    """Every key of a JSON value, as `outer.inner`. The items of a list count as one."""
+    if isinstance(value, list):
+        return {path for item in value for path in key_paths(item, prefix)}
+    items = value.items() if isinstance(value, dict) else ()
+    return {path for key, inner in items for path in (prefix + key, *key_paths(inner, f"{prefix}{key}."))}
+
+
+def json_keys(command):
+    with redirect_stdout(io.StringIO()) as out:
+        assert main([*command.split(), "--json"]) == 0
+    return sorted(key_paths(json.loads(out.getvalue())))
+
+
 def parameters(function):
     return [[p.name, p.kind.name, p.default is p.empty] for p in inspect.signature(function).parameters.values()]
 
@@ -138,8 +194,9 @@ def write(folder):
     folder.mkdir(parents=True)
     os.chdir(folder)
     write_text()
-    expected = {"commands": RUNS, "outputs": {}, "results": {}}
-    for name, command in RUNS.items():
+    runs = RUNS | RUNS_SINCE_FORMAT_2
+    expected = {"commands": runs, "outputs": {}, "results": {}}
+    for name, command in runs.items():
         assert main([*command, "--output_dir", name]) == 0
         expected["outputs"][name] = outputs(name)
         expected["results"][name] = json.loads(Path(name, "eval_results.json").read_text())
@@ -147,7 +204,9 @@ def write(folder):
             shutil.rmtree(checkpoint)
         stop_at_the_first_checkpoint([*command, "--output_dir", f"unfinished-{name}"])
     expected["defaults"] = {given: settings_at_the_start(["train", *given.split()]) for given in DEFAULTS}
-    shutil.rmtree("ckpt", ignore_errors=True)
+    expected["keys"] = {command: json_keys(command) for command in REPORTS}
+    for scratch in ("ckpt", "scratch"):
+        shutil.rmtree(scratch, ignore_errors=True)
     expected["calls"], expected["flags"] = public_calls(), {command: flags(command) for command in COMMANDS}
     lines = (
         f"{json.dumps(section)}: {{\n" + ",\n".join(f" {json.dumps(k)}: {json.dumps(v)}" for k, v in items.items())
