@@ -21,7 +21,7 @@ import torch
 import transformers
 
 from hf_pcgmlm import PCGBertConfig, PCGBertForMaskedLM, finetune
-from hf_pcgmlm.jobs.ladder import Rung
+from hf_pcgmlm.config.budget_presets import BudgetPreset
 
 Table = Iterator[list[str]]
 BERT = "google-bert/bert-base-uncased"
@@ -39,7 +39,7 @@ def wikipedia(data: Path) -> dict[str, Any]:
     return {"train_file": data / "wikipedia-train.jsonl.gz", "validation_file": data / "wikipedia-test.jsonl.gz"}
 
 
-def rung_flags(rung: Rung) -> dict[str, Any]:
+def rung_flags(rung: BudgetPreset) -> dict[str, Any]:
     shape = {"size": rung.size, "num_layers": rung.num_layers, "vocab_size": rung.vocab_size}
     return {**shape, "per_device_train_batch_size": rung.rows, "learning_rate": rung.learning_rate}
 

@@ -9,7 +9,7 @@ from unittest import mock
 import transformers
 
 from hf_pcgmlm import PCGMLMCollator, speed_up
-from hf_pcgmlm.model import linear
+from hf_pcgmlm.model.ops import linear
 
 from .common import BERT, Table, interleaved, lines, ours, stepper, stock, tokenizer
 

@@ -6,7 +6,7 @@ from argparse import Namespace
 from transformers import BertConfig
 
 from hf_pcgmlm import PCGBertConfig
-from hf_pcgmlm.jobs.finetune import run_finetuning
+from hf_pcgmlm.commands.finetune import run_finetuning
 
 from .common import MINILM, Table
 

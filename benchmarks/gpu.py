@@ -20,12 +20,13 @@ import transformers
 from safetensors.torch import load_file
 
 import hf_pcgmlm as pcg
-from hf_pcgmlm.data.builtin import BuiltinPart
-from hf_pcgmlm.data.reading.documents import Tally, read_documents
+from hf_pcgmlm.data.corpus.builtin import BuiltinPart
+from hf_pcgmlm.data.reading.documents import ReadCounts, read_documents
 from hf_pcgmlm.data.tokenizing.wordpiece import train_wordpiece
-from hf_pcgmlm.model import inputs, kernels
+from hf_pcgmlm.model.ops import kernels
+from hf_pcgmlm.model.packed import inputs
 from hf_pcgmlm.objectives.mlm import OBJECTIVE
-from hf_pcgmlm.training.batches import Ahead, Collate
+from hf_pcgmlm.training.loader import Collate, Prefetcher
 
 SMALL = {"hidden_size": 128, "num_attention_heads": 2, "num_hidden_layers": 2, "intermediate_size": 192}
 BATCHES, SECONDS = 4, 420  # compiling stops being tried once that much time has gone
@@ -35,7 +36,7 @@ START = time.monotonic()
 class Bench:
     def __init__(self, device: torch.device) -> None:
         self.device, self.full_size = device, device.type != "cpu"
-        texts: Any = list(read_documents([BuiltinPart()], None, Tally()))
+        texts: Any = list(read_documents([BuiltinPart()], None, ReadCounts()))
         self.tok = train_wordpiece(texts, 2000, True)
         self.ids = [i for row in self.tok(texts, add_special_tokens=False)["input_ids"] for i in row] * 3
 
@@ -59,7 +60,7 @@ class Bench:
         sizes = torch.randint(length // 5 if ragged else length, length + 1, (BATCHES, rows))
         sizes[:, 0] = length
         made = [collate([self.ids[at * length :][:size] for at, size in enumerate(row)]) for row in sizes.tolist()]
-        ahead = Ahead()
+        ahead = Prefetcher()
         return [(batch, ahead.arguments(batch)) for batch in ahead.send(made, self.device)]
 
     def low(self, enabled: bool = True) -> Any:

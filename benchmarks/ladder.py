@@ -3,7 +3,7 @@
 import tempfile
 from argparse import Namespace
 
-from hf_pcgmlm.jobs.ladder import LADDER
+from hf_pcgmlm.config.budget_presets import LADDER
 
 from .common import Table, budgeted_run, rung_flags
 

@@ -9,8 +9,8 @@ from typing import Any
 from transformers import AutoTokenizer, TrainerCallback
 
 from hf_pcgmlm import PCGBertConfig, PCGBertModel, finetune
-from hf_pcgmlm.jobs.pretrain_plan import plan_pretraining
-from hf_pcgmlm.jobs.pretraining import Pretraining
+from hf_pcgmlm.commands.build.pretrain_plan import plan_pretraining
+from hf_pcgmlm.commands.build.trainer import Pretraining
 
 from .common import Table
 

@@ -19,9 +19,9 @@ from matplotlib.figure import Figure
 from transformers import DataCollatorForLanguageModeling, Trainer, TrainerCallback, TrainingArguments
 
 from hf_pcgmlm import PCGMLMCollator
-from hf_pcgmlm.jobs.pretrain_plan import plan_pretraining
-from hf_pcgmlm.jobs.pretraining import Pretraining
-from hf_pcgmlm.model.bert.checkpoint import stock_config
+from hf_pcgmlm.commands.build.pretrain_plan import plan_pretraining
+from hf_pcgmlm.commands.build.trainer import Pretraining
+from hf_pcgmlm.model.bert.checkpoint import upstream_config
 from hf_pcgmlm.objectives.mlm import OBJECTIVE
 
 from .common import QUIET, Table, budgeted_run, wikipedia
@@ -70,7 +70,7 @@ class Curve(TrainerCallback):
 
 def stock_run(job: Pretraining, rate: float, bf16: bool, curve: Curve, folder: str) -> Curve:
     torch.manual_seed(0)
-    config = stock_config(job.config) if job.config.model_type == "pcg-bert" else job.config
+    config = upstream_config(job.config) if job.config.model_type == "pcg-bert" else job.config
     config.sparse_prediction = True  # ModernBERT's own shortcut
     settings = {"learning_rate": rate, "adam_beta2": 0.98, "weight_decay": 0.01, "per_device_train_batch_size": 32}
     args = TrainingArguments(

@@ -4,7 +4,7 @@ import tempfile
 from argparse import Namespace
 
 from hf_pcgmlm import pretrain
-from hf_pcgmlm.jobs.ladder import LADDER, RECIPE
+from hf_pcgmlm.config.budget_presets import LADDER, RECIPE
 
 from .common import QUIET, Table, rung_flags, wikipedia
 

@@ -10,7 +10,8 @@ from typing import Any, Protocol
 import numpy as np
 from numba.extending import overload
 
-from .jit import LEAF, compiled, compiled_leaf, leaf
+from .errors import UsageError
+from .utils.jit import LEAF, compiled, compiled_leaf, leaf
 
 U64 = np.uint64
 GOLDEN = 0x9E3779B97F4A7C15
@@ -184,7 +185,7 @@ class PCG32:
     def below(self, n: int) -> int:
         """An integer in [0, n), without modulo bias."""
         if not 1 <= operator.index(n) <= 2**32:
-            raise ValueError(f"below(n) needs 1 <= n <= 2**32, got {n}")
+            raise UsageError(f"below(n) needs 1 <= n <= 2**32, got {n}")
         return _below(self._words, int(n))
 
     def normal(self) -> float:
@@ -194,7 +195,7 @@ class PCG32:
     def substream(self, name: str) -> "PCG32":
         """An independent generator that depends on this one's seed alone, not on what it has drawn."""
         if name not in SUBSTREAMS:
-            raise ValueError(f"unknown substream {name!r}; choose from {', '.join(SUBSTREAMS)}")
+            raise UsageError(f"unknown substream {name!r}; choose from {', '.join(SUBSTREAMS)}")
         k = SUBSTREAMS[name]
         return PCG32(mix64(self.seed + k * GOLDEN), seq=k)
 

@@ -12,7 +12,7 @@ from helpers import make_rows, make_tokenizer, real_rows, small_model
 from transformers import TrainerCallback, TrainingArguments
 
 from hf_pcgmlm import PCGBertForMaskedLM, PCGElectraForPreTraining, PCGMLMCollator, PCGMLMTrainer
-from hf_pcgmlm.training.ranks import leave_group
+from hf_pcgmlm.training.distributed import destroy_process_group
 
 # 27 rows: the last step of an epoch has three, so a second rank gets none.
 ROWS = [{"input_ids": row, "mask_key": i, "note": "unused"} for i, row in enumerate(make_rows(27))]
@@ -97,7 +97,7 @@ def main(job, output_dir):
             results["stopped"] = stop.code, stopped.state.global_step
         results["resumed"] = outcome(resumable(f"{output_dir}/stopped", **options), True)
         torch.save(results, Path(output_dir, f"rank{rank}.pt"))
-        leave_group()
+        destroy_process_group()
     else:
         trainer = resumable(output_dir, **json.loads(job))
         trainer.add_callback(Signal(signal.SIGKILL, 7))

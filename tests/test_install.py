@@ -23,7 +23,18 @@ def test_every_public_name_resolves_and_the_model_owes_nothing_to_stocks():
 
 
 def test_imports_run_one_way_down_the_folders():
-    levels = ["cli", "jobs", "reports", "training", "objectives tasks", "data", "model", "masking"]
+    levels = [
+        "cli",
+        "commands",
+        "reports",
+        "training",
+        "objectives tasks",
+        "data",
+        "model",
+        "config",
+        "masking",
+        "utils",
+    ]
     depth = {folder: level for level, folders in enumerate(levels) for folder in folders.split()}
     package = ROOT / "hf_pcgmlm"
     assert {path.parent.name for path in package.glob("*/__init__.py")} == set(depth)

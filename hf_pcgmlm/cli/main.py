@@ -9,9 +9,9 @@ from collections.abc import Sequence
 from contextlib import redirect_stdout
 
 from .. import __version__
-from ..display import json_text, printable
-from .flags import Parser
+from ..utils.display import json_text, printable
 from .output import next_command
+from .parser import Parser
 
 COMMANDS = {
     "train": "pretrain on text; without arguments, a small model on built-in English",
@@ -29,7 +29,7 @@ COMMANDS = {
 def _parser(name: str) -> Parser:
     parser = Parser(prog=f"pcgmlm {name}", description=COMMANDS[name])
     parser.add_argument("--json", action="store_true", help="Print the result as JSON.")
-    importlib.import_module(f".{name}", __package__).configure(parser)  # its `run` makes the slow imports
+    importlib.import_module(f".subcommands.{name}", __package__).configure(parser)  # its `run` makes the slow imports
     return parser
 
 
@@ -41,10 +41,10 @@ def _run(argv: list[str]) -> None:
     name = top.parse_args(argv[:1] or ["--help"]).command
     _parser(name).find_slips(argv[1:])
     options = _parser(name).options(argv[1:])
-    command, as_json = importlib.import_module(f".{name}", __package__), options.pop("json")
+    command, as_json = importlib.import_module(f".subcommands.{name}", __package__), options.pop("json")
     from transformers.utils import logging
 
-    from ..training.ranks import leave_group
+    from ..training.distributed import destroy_process_group
 
     logging.disable_progress_bar()  # of loading and writing weights
     with redirect_stdout(sys.stderr):  # Trainer logs with `print`
@@ -53,7 +53,7 @@ def _run(argv: list[str]) -> None:
         print(json_text(result) if as_json else "\n".join(command.lines(result)), flush=True)
         if "pipeline" in result:
             print(f"Next, try: {next_command(result['output_dir'], result['pipeline'])}", file=sys.stderr)
-    leave_group()
+    destroy_process_group()
 
 
 def main(argv: Sequence[str] | None = None) -> int:

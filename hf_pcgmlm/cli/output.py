@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from ..display import duration, number, printable
-from ..paths import as_list, matches
+from ..utils.display import duration, number, printable
+from ..utils.paths import as_list, matches
 
 _FILE_ENDINGS = (".txt", ".csv", ".tsv", ".json", ".jsonl", ".parquet", ".conll", ".conllu", ".gz", ".zst", ".zip")
 

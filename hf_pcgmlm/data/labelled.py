@@ -8,9 +8,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from ..errors import UsageError
 from .reading.columns import column_names, find_column, text_column, values_of
-from .reading.documents import Tally, as_text, check_not_empty, is_null, sampled
-from .reading.options import Record, plain_name
+from .reading.documents import ReadCounts, as_text, check_not_empty, is_null, sampled
+from .reading.records import Record, plain_name
 from .reading.sources import Part
 
 _ID_NAMES = ("id", "idx", "index", "uid", "guid", "uuid", "key")
@@ -32,7 +33,7 @@ def _label_column(sample: Sequence[Record], wanted: str | None, part: Part) -> s
     for usual in (_LABEL_NAMES[:2], _LABEL_NAMES):
         if len(found := [name for name in names if plain_name(name) in usual]) == 1:
             return found[0]
-    raise ValueError(f"cannot tell which column of {part} holds the labels; choose one of {names} with --label_column")
+    raise UsageError(f"cannot tell which column of {part} holds the labels; choose one of {names} with --label_column")
 
 
 def _split_lines(records: Iterator[Record]) -> Iterator[Record]:
@@ -68,7 +69,7 @@ def _holds_ids(sample: Sequence[Record], column: str) -> bool:
 
 
 def read_examples(
-    parts: Sequence[Part], text: str | None, pair: str | None, label: str | None, tally: Tally
+    parts: Sequence[Part], text: str | None, pair: str | None, label: str | None, tally: ReadCounts
 ) -> list[Example]:
     """`text`, `pair` and `label` name columns; None finds the text and the label."""
     examples = []
@@ -85,7 +86,7 @@ def read_examples(
         listed = any(isinstance(record.values.get(label_at), list) for record in sample)
         text_at = words if words and listed and not text else text_column(others, text, part)
         if not text and not listed and _holds_ids(sample, text_at):
-            raise ValueError(
+            raise UsageError(
                 f"no column of {part} seems to hold text; choose one of {column_names(sample)} with --text_column"
             )
         tally.roles |= {

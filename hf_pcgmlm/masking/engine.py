@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..jit import compiled, helper, leaf
 from ..pcg32 import DEFAULT_SEQ, PCG32, Generator, below, chance, reseed, state_words, uniform
+from ..utils.jit import compiled, helper, leaf
 from .recipe import IGNORE, Recipe
 
 LONGEST_SPAN = 10

@@ -6,6 +6,7 @@ from numbers import Integral
 import numpy as np
 from numpy.typing import ArrayLike
 
+from ..errors import UsageError
 from ..pcg32 import Generator
 from .engine import mask_rows
 from .recipe import IGNORE, Recipe, check_share
@@ -14,13 +15,13 @@ from .recipe import IGNORE, Recipe, check_share
 def as_integers(name: str, values: ArrayLike) -> np.ndarray:
     array = np.asarray(values)
     if array.size and array.dtype.kind not in "iu":
-        raise ValueError(f"{name} must hold integers, got {array.dtype}")
+        raise UsageError(f"{name} must hold integers, got {array.dtype}")
     return array.astype(np.int64, copy=False)
 
 
 def _check_shapes(**arrays: np.ndarray) -> None:
     if len({array.shape for array in arrays.values()}) > 1:
-        raise ValueError("shapes differ: " + ", ".join(f"{name} is {a.shape}" for name, a in arrays.items()))
+        raise UsageError("shapes differ: " + ", ".join(f"{name} is {a.shape}" for name, a in arrays.items()))
 
 
 def mlm_mask(
@@ -34,9 +35,9 @@ def mlm_mask(
     _check_shapes(ids=ids, special_mask=special)
     check_share("p", p)
     if not isinstance(vocab, Integral) or not 1 <= vocab <= 2**32:
-        raise ValueError(f"vocab must be a whole number from 1 to 2**32, got {vocab!r}")
+        raise UsageError(f"vocab must be a whole number from 1 to 2**32, got {vocab!r}")
     if not isinstance(mask_id, Integral) or not 0 <= mask_id < vocab:
-        raise ValueError(f"mask_id must be an id in [0, {vocab}), got {mask_id!r}")
+        raise UsageError(f"mask_id must be an id in [0, {vocab}), got {mask_id!r}")
     shown, labels = mask_rows(ids.flatten()[None], special.flatten()[None] != 0, Recipe(p), mask_id, vocab, rng)
     return shown.reshape(ids.shape), labels.reshape(ids.shape)
 

@@ -3,12 +3,14 @@
 from dataclasses import dataclass
 from numbers import Integral, Real
 
+from ..errors import UsageError
+
 IGNORE = -100  # the label of a position that is not predicted
 
 
 def check_share(name: str, value: object) -> None:
     if not isinstance(value, Real) or not 0 <= float(value) <= 1:
-        raise ValueError(f"{name} must be a number between 0 and 1, got {value!r}")
+        raise UsageError(f"{name} must be a number between 0 and 1, got {value!r}")
 
 
 @dataclass(frozen=True)
@@ -27,15 +29,15 @@ class Recipe:
         for name in ("mlm_probability", "mask_replace_prob", "random_replace_prob"):
             check_share(name, getattr(self, name))
         if self.mask_replace_prob + self.random_replace_prob > 1:
-            raise ValueError(
+            raise UsageError(
                 f"mask_replace_prob ({self.mask_replace_prob}) and random_replace_prob "
                 f"({self.random_replace_prob}) add up to more than 1; lower one of them"
             )
         cap = self.max_predictions
         if cap is not None and (not isinstance(cap, Integral) or cap < 1):
-            raise ValueError(f"max_predictions must be a whole number of at least 1, got {cap!r}")
+            raise UsageError(f"max_predictions must be a whole number of at least 1, got {cap!r}")
         if self.span_mask and (self.exact_count or cap is not None):
-            raise ValueError("span_mask has a budget of its own; use it without exact_count and max_predictions")
+            raise UsageError("span_mask has a budget of its own; use it without exact_count and max_predictions")
 
     @property
     def needs_words(self) -> bool:

@@ -4,8 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from ..jit import compiled, helper
+from ..errors import UsageError
 from ..pcg32 import DEFAULT_SEQ, PCG32, below, reseed
+from ..utils.jit import compiled, helper
 from .engine import compiled_source
 
 
@@ -101,7 +102,7 @@ def corrupt_spans(
         *compiled_source(source), ids, real, special, float(density), float(mean_span), sentinels, int(eos_id)
     )
     if (needed := sizes[:, 2].max()) > len(sentinels):
-        raise ValueError(
+        raise UsageError(
             f"a row needs {needed} sentinels and the tokenizer has {len(sentinels)}; "
             "use shorter rows, a lower noise_density or a longer mean_noise_span_length"
         )

@@ -5,7 +5,7 @@ from functools import cache
 import numpy as np
 import regex
 
-from ..jit import compiled_leaf, leaf
+from ..utils.jit import compiled_leaf, leaf
 
 OTHER, LETTER, MARK, SPACE = range(4)  # classes of character
 SPLIT, EDGE, INSIDE, BARE_SPACE = range(4, 8)  # what else a token may start or end with; see `Spelling`

@@ -7,24 +7,25 @@ from typing import Any
 
 import transformers
 
+from ..errors import UsageError
 from .bert import models as bert
 from .bert import reading_heads
-from .bert.config import AUTO_CLASSES, PCGBertConfig, check_config, read_stock_config
-from .bert.start import start_bert
+from .bert.config import AUTO_CLASSES, PCGBertConfig, check_config, read_upstream_config
+from .init.bert import init_bert
+from .init.modernbert import init_modernbert, missing_for_init
 from .modernbert import models as modern
-from .modernbert.start import cannot_start, start_modernbert
 
 
 @dataclass(frozen=True)
 class Architecture:
-    stock_type: str  # the `model_type` of stock's checkpoints
+    upstream_type: str  # the `model_type` of stock's checkpoints
     config_class: Any
     check: Callable[[Any], None]  # raises a ValueError for a config that our classes cannot honour
     classes: dict[str, Any]  # by the name of the Auto class that each stands in for
     start: Callable[[Any, Any], None]  # turns fresh normal weights into those of `init_neighbours`
-    read_stock: Callable[[dict[str, Any]], Any] | None = None  # where our config is a class of its own
+    read_upstream: Callable[[dict[str, Any]], Any] | None = None  # where our config is a class of its own
     import_line: str = ""  # what a script needs before the Auto classes open what we save
-    cannot_start: Callable[[Any], str | None] = lambda config: None  # what a config lacks for `start`
+    missing_for_init: Callable[[Any], str | None] = lambda config: None  # what a config lacks for `start`
     shape: Callable[[int, float], dict[str, Any]] = lambda width, dropout: {}  # its presets, where not BERT's
     takes_vectors: bool = False  # does `start` leave the word table free for counted vectors?
 
@@ -35,8 +36,8 @@ ARCHITECTURES = [
         PCGBertConfig,
         check_config,
         {auto: (vars(bert) | vars(reading_heads))[ours] for auto, ours in AUTO_CLASSES.items() if auto != "AutoConfig"},
-        start_bert,
-        read_stock_config,
+        init_bert,
+        read_upstream_config,
         "import hf_pcgmlm  # registers the model type\n",
     ),
     Architecture(
@@ -49,8 +50,8 @@ ARCHITECTURES = [
             "AutoModelForSequenceClassification": modern.PCGModernBertForSequenceClassification,
             "AutoModelForTokenClassification": modern.PCGModernBertForTokenClassification,
         },
-        start_modernbert,
-        cannot_start=cannot_start,
+        init_modernbert,
+        missing_for_init=missing_for_init,
         shape=modern.preset_shape,
         takes_vectors=True,
     ),
@@ -58,7 +59,7 @@ ARCHITECTURES = [
 
 
 def architecture_named(model_type: str | None) -> Architecture | None:
-    return next((a for a in ARCHITECTURES if model_type in (a.stock_type, a.config_class.model_type)), None)
+    return next((a for a in ARCHITECTURES if model_type in (a.upstream_type, a.config_class.model_type)), None)
 
 
 def architecture_of(config: Any) -> Architecture | None:
@@ -85,10 +86,10 @@ def init_neighbours(model: Any, token_counts: Any = None) -> Any:
     """
     found = architecture_named(getattr(getattr(model, "config", None), "model_type", None))
     if found is None:
-        kinds = " or ".join(a.stock_type for a in ARCHITECTURES)
+        kinds = " or ".join(a.upstream_type for a in ARCHITECTURES)
         raise TypeError(f"init_neighbours takes a {kinds} model, not a {type(model).__name__}")
-    if lack := found.cannot_start(model.config):
-        raise ValueError(f"init_neighbours needs a config with {lack}")
+    if lack := found.missing_for_init(model.config):
+        raise UsageError(f"init_neighbours needs a config with {lack}")
     found.start(model, token_counts)
     return model
 

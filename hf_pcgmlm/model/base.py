@@ -7,11 +7,12 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from ..errors import UsageError
 from ..pcg32 import PCG32
-from .encoder import Encoded
-from .inputs import Inputs, Request
-from .layout import Layout
-from .names import complete_state_dict
+from .io.tensor_names import complete_state_dict
+from .packed.encoder import Encoded
+from .packed.inputs import Inputs, Request
+from .packed.layout import Layout
 
 _DECODER_ARGUMENTS = ("encoder_hidden_states", "encoder_attention_mask", "past_key_values", "cache", "head_mask")
 
@@ -55,7 +56,7 @@ class PackedModel(PreTrainedModel):
     ) -> Encoded:
         for name in _DECODER_ARGUMENTS:
             if options.get(name) is not None:
-                raise ValueError(f"{type(self).__name__} is an encoder and does not take {name}")
+                raise UsageError(f"{type(self).__name__} is an encoder and does not take {name}")
         states, weights = self._asked("output_hidden_states", options), self._asked("output_attentions", options)
         if states or weights:  # a loss on those alone would leave the gradient sparse, and they have no spare tokens
             return self.base_model.serve(inputs, replace(request, for_loss=False, dense=weights), None, states)

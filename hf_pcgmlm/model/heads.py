@@ -6,11 +6,12 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers.modeling_outputs import MaskedLMOutput, SequenceClassifierOutput, TokenClassifierOutput
 
+from ..errors import UsageError
 from .base import PackedModel, first_positions
-from .encoder import Encoded
-from .inputs import IGNORE, LAYOUT, Inputs, Request, loss_request
-from .linear import is_plain
-from .loss import SMOOTHING, at_least_float32, cross_entropy, decoder_loss, denominator
+from .ops.linear import is_plain
+from .ops.loss import SMOOTHING, at_least_float32, cross_entropy, decoder_loss, denominator
+from .packed.encoder import Encoded
+from .packed.inputs import IGNORE, LAYOUT, Inputs, Request, loss_request
 
 Count = Tensor | float | None  # what a summed loss is divided by, instead of this batch's count of labels
 
@@ -48,7 +49,7 @@ class MaskedLM(PackedModel):
             encoded = self._encode(inputs, Request(logits_at, only=logits_at is not None), options)
             logits = self._logits(encoded.padded() if logits_at is None else encoded.tokens)
         elif logits_at is not None:
-            raise ValueError("give labels or logits_at, not both")
+            raise UsageError("give labels or logits_at, not both")
         elif self.training if skip_logits is None else skip_logits:
             decoder = self.get_output_embeddings()
             encoded = self._encode(inputs, loss_request(labels), options, is_tied(self), options.get(LAYOUT))
@@ -86,7 +87,7 @@ class SequenceClassifier(PackedModel):
         if self.config.problem_type == "single_label_classification":
             return cross_entropy(logits, labels, total)
         if labels.numel() != logits.numel():
-            raise ValueError(f"labels have shape {tuple(labels.shape)}, but the logits have {tuple(logits.shape)}")
+            raise UsageError(f"labels have shape {tuple(labels.shape)}, but the logits have {tuple(logits.shape)}")
         logits = at_least_float32(logits)
         measure = F.mse_loss if self.config.problem_type == "regression" else F.binary_cross_entropy_with_logits
         summed = measure(logits, labels.reshape(logits.shape).to(logits.dtype), reduction="sum")

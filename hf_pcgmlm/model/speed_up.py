@@ -9,10 +9,11 @@ import transformers
 from torch import Tensor, nn
 from transformers.modeling_outputs import MaskedLMOutput
 
-from .borrowed import borrowed_encoder
+from ..errors import UsageError
 from .heads import MaskedLM, is_tied
-from .inputs import IGNORE, LAYOUT, Inputs, Limits, loss_request
-from .loss import SMOOTHING, cross_entropy, decoder_loss
+from .ops.loss import SMOOTHING, cross_entropy, decoder_loss
+from .packed.adapters import borrowed_encoder
+from .packed.inputs import IGNORE, LAYOUT, Inputs, Limits, loss_request
 
 _PACKED_INPUTS = {"input_ids", "attention_mask", "token_type_ids", "position_ids", "inputs_embeds"}
 
@@ -110,7 +111,7 @@ def speed_up(model: Any) -> Any:
     if not can_speed_up(model):
         raise TypeError(f"speed_up does not know {type(model).__name__}; it takes {', '.join(_TRANSFORMS)}")
     if "forward" in vars(model):
-        raise ValueError("something has already replaced this model's forward; call speed_up before wrapping the model")
+        raise UsageError("something has already replaced this model's forward; call speed_up before wrapping the model")
     model.forward = FastForward(model)
     model._pcgmlm_fast = model.accepts_loss_kwargs = True
     return model

@@ -3,10 +3,10 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from ..config.options import OBJECTIVES
+
 if TYPE_CHECKING:
     from .base import Objective
-
-NAMES = ("mlm", "electra", "t5")  # the first is the default, and takes any model that no other claims
 
 
 def objective_named(name: str) -> "Objective":
@@ -14,8 +14,8 @@ def objective_named(name: str) -> "Objective":
 
 
 def objective_of(model: Any) -> "Objective":
-    return next(found for name in reversed(NAMES) if (found := objective_named(name)).trains(model))
+    return next(found for name in reversed(OBJECTIVES) if (found := objective_named(name)).trains(model))
 
 
 def saved_objective(config: Any) -> "Objective":
-    return next(found for name in reversed(NAMES) if (found := objective_named(name)).wrote(config))
+    return next(found for name in reversed(OBJECTIVES) if (found := objective_named(name)).wrote(config))

@@ -10,11 +10,12 @@ from accelerate.utils import extract_model_from_parallel
 from torch import Tensor
 from transformers import MODEL_FOR_MASKED_LM_MAPPING, AutoModelForMaskedLM
 
-from ..data.collator import PCGMLMCollator
+from ..data.collators.mlm import PCGMLMCollator
+from ..errors import UsageError
 from ..masking.recipe import IGNORE
-from ..model.inputs import LAYOUT, Inputs, Limits, lay_out, loss_request
+from ..model.packed.inputs import LAYOUT, Inputs, Limits, lay_out, loss_request
 from ..model.speed_up import logits_at, packed_limits
-from .sums import Sums
+from .sums import MetricSums
 
 Batch = dict[str, Tensor]
 
@@ -51,7 +52,7 @@ class Objective:
         given = {name: value for name, value in masking.items() if value is not None}
         given |= {"padding_free": True} if flat else {}
         if foreign := [name for name in sorted(given) if not self.takes(name)]:
-            raise ValueError(f"{foreign[0]} does not apply to the objective {self.name}")
+            raise UsageError(f"{foreign[0]} does not apply to the objective {self.name}")
         if 0.9 < given.get("mask_replace_prob", 0) <= 1:
             given.setdefault("random_replace_prob", 1 - given["mask_replace_prob"])
         return self.collator_class(tokenizer, **given, **more)
@@ -76,13 +77,13 @@ class Objective:
         return True
 
     # The defaults of a run from scratch
-    rate_factor = 1.0  # on the size's learning rate
+    learning_rate_factor = 1.0  # on the size's learning rate
     useful_steps = 2000  # a small corpus gets more epochs, up to about this many steps
-    row_lengths: ClassVar[dict[str, int]] = {}  # by size, where not the usual one
+    sequence_lengths: ClassVar[dict[str, int]] = {}  # by size, where not the usual one
 
     # The loss and the metrics
     owns_loss = False  # is its loss more than a cross-entropy, which label smoothing or a user's could replace?
-    fills_blanks = True
+    fills_masks = True
 
     def loss_counts(self, labels: Tensor, tokens: Tensor | None) -> dict[str, Any]:
         """The arguments that make one of our models, or a sped-up one, divide by a whole step's counts."""
@@ -99,8 +100,8 @@ class Objective:
         """What a resume must not change, besides the masks and the rows."""
         return {}
 
-    def sums(self, config: Any, token_counts: Any = None) -> Sums:
-        return Sums(token_counts)
+    def sums(self, config: Any, token_counts: Any = None) -> MetricSums:
+        return MetricSums(token_counts)
 
     def _predict(self, model: Any, batch: Batch, picked: Tensor, sums: Any) -> Tensor:
         """The (N, vocab) logits of the picked positions."""
@@ -110,7 +111,7 @@ class Objective:
         return batch["input_ids"][picked] == (-1 if mask_id is None else mask_id)
 
     @torch.no_grad()
-    def score(self, model: Any, batch: Batch, mask_id: int | None, sums: Sums) -> None:
+    def score(self, model: Any, batch: Batch, mask_id: int | None, sums: MetricSums) -> None:
         picked = batch["labels"] != IGNORE
         logits = self._predict(model, batch, picked, sums)
         sums.add_predictions(logits, batch["labels"][picked], self._blanks(batch, picked, mask_id))

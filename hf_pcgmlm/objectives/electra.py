@@ -9,15 +9,15 @@ import torch
 from torch import Tensor
 
 from ..model.bert.electra import ELECTRA_FIELDS, PCGElectraForPreTraining, prepare
-from ..model.inputs import Inputs, Limits
+from ..model.packed.inputs import Inputs, Limits
 from .base import Batch, Objective, real_tokens
-from .sums import Sums
+from .sums import MetricSums
 
 _BINS, _RANGE = 1 << 14, 16.0  # of the histogram of logits that the ROC curve comes from
 
 
-class JudgedSums(Sums):
-    NAMES = (*Sums.NAMES, "judged", "binary", "agreed")
+class ElectraSums(MetricSums):
+    NAMES = (*MetricSums.NAMES, "judged", "binary", "agreed")
 
     def __init__(self, token_counts: Any = None, weight: float = 0.0) -> None:
         super().__init__(token_counts)
@@ -53,10 +53,10 @@ class Electra(Objective):
     model_class = PCGElectraForPreTraining
     needs = "a BERT"
     config_fields = ELECTRA_FIELDS
-    rate_factor = 0.35  # the discriminator stalls at the masked LM's rate
+    learning_rate_factor = 0.35  # the discriminator stalls at the masked LM's rate
     useful_steps = 3200
-    row_lengths = {"tiny": 32}
-    owns_loss, fills_blanks = True, False
+    sequence_lengths = {"tiny": 32}
+    owns_loss, fills_masks = True, False
 
     def fits(self, config: Any) -> bool:
         return isinstance(config, self.model_class.config_class)
@@ -76,8 +76,8 @@ class Electra(Objective):
     def run_settings(self, config: Any) -> dict[str, Any]:
         return {name: getattr(config, name) for name in ("sample_seed", "discriminator_weight")}
 
-    def sums(self, config: Any, token_counts: Any = None) -> Sums:
-        return JudgedSums(token_counts, config.discriminator_weight)
+    def sums(self, config: Any, token_counts: Any = None) -> MetricSums:
+        return ElectraSums(token_counts, config.discriminator_weight)
 
     def _predict(self, model: Any, batch: Batch, picked: Tensor, sums: Any) -> Tensor:
         output, real = model(**batch), real_tokens(batch)

@@ -10,8 +10,9 @@ import evaluate
 import numpy as np
 import torch
 
+from hf_pcgmlm.errors import UsageError
 from hf_pcgmlm.masking.recipe import IGNORE
-from hf_pcgmlm.objectives.sums import Sums, token_scores
+from hf_pcgmlm.objectives.sums import MetricSums, token_scores
 
 
 def _tensor(values: Any) -> torch.Tensor:
@@ -35,10 +36,10 @@ class MaskedLM(evaluate.Metric):
         """Add logits of shape (..., vocab) and their labels."""
         logits, labels = _tensor(predictions), _tensor(references)
         if logits.shape[:-1] != labels.shape:
-            raise ValueError(f"logits of shape {tuple(logits.shape)} do not go with labels of {tuple(labels.shape)}")
+            raise UsageError(f"logits of shape {tuple(logits.shape)} do not go with labels of {tuple(labels.shape)}")
         logits, labels = logits[labels != IGNORE], labels[labels != IGNORE].long()
         if len(outside := labels[(labels < 0) | (labels >= logits.shape[-1])]):
-            raise ValueError(f"the label {int(outside[0])} lies outside the {logits.shape[-1]} logits")
+            raise UsageError(f"the label {int(outside[0])} lies outside the {logits.shape[-1]} logits")
         scores = torch.stack(token_scores(logits, labels.to(logits.device)), 1).tolist()
         # A row that is always ignored keeps a batch without labels from being empty, which `evaluate` cannot store.
         super().add_batch(predictions=[[0.0, 0.0], *scores], references=[IGNORE, *labels.tolist()], **kwargs)
@@ -49,6 +50,6 @@ class MaskedLM(evaluate.Metric):
 
     def _compute(self, predictions: Any, references: Any) -> dict[str, float]:
         scores = np.array(predictions[:])[np.array(references[:]) != IGNORE]
-        sums = Sums()
+        sums = MetricSums()
         sums.add_scores(scores[:, 0], scores[:, 1])
         return sums.report()

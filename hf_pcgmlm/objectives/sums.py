@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..model.loss import at_least_float32
+from ..model.ops.loss import at_least_float32
 
 _BLOCK = 128
 
@@ -24,7 +24,7 @@ def token_scores(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
     return torch.cat(losses).cpu().double(), torch.cat(ranks).cpu()
 
 
-class Sums:
+class MetricSums:
     """Named sums in one float64 vector, which ranks can add up."""
 
     NAMES: tuple[str, ...] = ("rows", "tokens", "loss", "top1", "top5", "blanks", "blank_loss", "unigram_loss")

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from transformers import AutoModelForSeq2SeqLM
 
-from ..data.span_collator import PCGSpanCorruptionCollator
+from ..data.collators.t5 import PCGSpanCorruptionCollator
 from .base import Batch, Objective
 
 
@@ -17,7 +17,7 @@ class SpanCorruption(Objective):
     sentinels = 100
     model_class = AutoModelForSeq2SeqLM
     needs = "an encoder-decoder"
-    takes_new_head = fills_blanks = False
+    takes_new_head = fills_masks = False
 
     def fits(self, config: Any) -> bool:
         return bool(getattr(config, "is_encoder_decoder", False))

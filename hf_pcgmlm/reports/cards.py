@@ -18,10 +18,10 @@ from huggingface_hub import EvalResult, ModelCardData, metadata_load
 from .. import __version__
 from ..data.reading.documents import names_of
 from ..data.reading.sources import Part
-from ..display import code_block, markdown_text, number, printable
 from ..model.architectures import ARCHITECTURES, architecture_named
-from ..model.loading import read_json
-from ..paths import without_root
+from ..utils.display import code_block, markdown_text, number, printable
+from ..utils.paths import without_root
+from ..utils.stored_json import read_json
 from .curve import loss_curve
 from .summary import before_and_after
 
@@ -124,7 +124,7 @@ class Card:
         kind, auto = read_json(folder / "config.json")["model_type"], _AUTO_CLASSES[self.task]
         ours = architecture_named(kind)
         origin = f"from {markdown_text(without_root(self.base_model))}" if self.base_model else "from scratch"
-        registers = ours.import_line if ours and kind != ours.stock_type else ""
+        registers = ours.import_line if ours and kind != ours.upstream_type else ""
         usage = (
             f"{registers}from transformers import {auto}, AutoTokenizer\n\n"
             f'tokenizer = AutoTokenizer.from_pretrained("path/to/this/folder")\n'
@@ -166,6 +166,8 @@ def exported_card(card: bytes, architecture: str) -> bytes:
     """A run's card, made true of its export."""
     for ours in ARCHITECTURES:
         card = card.replace(ours.import_line.encode(), b"")
-        card = card.replace(f"A {ours.config_class.model_type} model".encode(), f"A {ours.stock_type} model".encode())
+        card = card.replace(
+            f"A {ours.config_class.model_type} model".encode(), f"A {ours.upstream_type} model".encode()
+        )
     note = f"This folder is an export of that run's model as a stock `{architecture}`, which needs only transformers."
     return card.rstrip() + f"\n\n{note}\n".encode()

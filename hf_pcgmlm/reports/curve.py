@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from ..display import printable
+from ..utils.display import printable
 
 _WIDTH, _HEIGHT, _LEFT, _RIGHT, _TOP, _BOTTOM = 640, 320, 60, 610, 40, 270
 _SERIES = {"loss": ("training", "#0072b2"), "eval_loss": ("held out", "#d55e00")}

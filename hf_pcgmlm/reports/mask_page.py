@@ -3,7 +3,7 @@
 import html
 from typing import Any
 
-from ..display import printable
+from ..utils.display import printable
 
 SHARE_NAMES = {
     "picked": "picked",

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from ..display import describe, number
+from ..utils.display import describe, number
 
 _LEAST_GAIN = 0.5  # nats below the unigram baseline
 

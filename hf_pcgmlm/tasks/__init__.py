@@ -4,12 +4,11 @@ import importlib
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+from ..config.options import TASKS
+
 if TYPE_CHECKING:
     from ..data.labelled import Example
     from .base import Task
-
-# Where none is named, the last that claims the examples gets them.
-NAMES = ("single_label_classification", "regression", "multi_label_classification", "token_classification")
 
 
 def task_named(name: str) -> "Task":
@@ -17,9 +16,9 @@ def task_named(name: str) -> "Task":
 
 
 def find_task(examples: Sequence["Example"]) -> "Task":
-    return next(task for name in reversed(NAMES) if (task := task_named(name)).claims(examples))
+    return next(task for name in reversed(TASKS) if (task := task_named(name)).claims(examples))
 
 
 def saved_task(config: Any) -> "Task | None":
     """None for a model that is not a classifier."""
-    return next((task for name in reversed(NAMES) if (task := task_named(name)).wrote(config)), None)
+    return next((task for name in reversed(TASKS) if (task := task_named(name)).wrote(config)), None)

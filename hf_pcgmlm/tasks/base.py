@@ -8,7 +8,8 @@ import numpy as np
 from transformers import AutoModelForSequenceClassification, DataCollatorWithPadding
 
 from ..data.labelled import Example, label_names
-from ..data.reading.documents import Tally
+from ..data.reading.documents import ReadCounts
+from ..errors import UsageError
 from ..masking.recipe import IGNORE
 
 Table = dict[str, dict[str, float]]  # for each label: its precision, recall, F1 and support
@@ -29,19 +30,19 @@ def figures(right: float, found: float, true: float) -> dict[str, float]:
 
 
 @dataclass(frozen=True)
-class RowMaker:
+class ExampleEncoder:
     """What turning examples into rows takes."""
 
     ids: dict[str, int]  # of the labels, by name
     tokenizer: Any
     length: int
     truncate: bool
-    tally: Tally
+    tally: ReadCounts
 
     def label_ids(self, example: Example) -> list[int]:
         labels = [example.label] if isinstance(example.label, str) else example.label
         if unknown := [name for name in labels if name not in self.ids]:
-            raise ValueError(f"{example.where}: the label {unknown[0]!r} never occurs in the training data")
+            raise UsageError(f"{example.where}: the label {unknown[0]!r} never occurs in the training data")
         return [self.ids[name] for name in labels]
 
     def encode(self, example: Example) -> dict[str, Any]:
@@ -50,7 +51,7 @@ class RowMaker:
         if (size := len(row["input_ids"])) <= self.length:
             return row
         if not self.truncate:
-            raise ValueError(
+            raise UsageError(
                 f"{example.where}: {size} tokens, where a row holds {self.length}; pass --truncate to cut it"
             )
         self.tally.skipped["ends of long texts"] += 1
@@ -64,7 +65,7 @@ class Task:
     collator_class: Any = DataCollatorWithPadding
     fewest_labels = 2
     splits_long_texts = False
-    rate_factor = 1.0  # on the default learning rate
+    learning_rate_factor = 1.0  # on the default learning rate
 
     @property
     def problem_type(self) -> str | None:
@@ -87,9 +88,9 @@ class Task:
         """Refuse an example that does not suit the task, and bring the labels to the form that it reads."""
         for example in examples:
             if isinstance(example.text, list):
-                raise ValueError(f"{example.where}: {self.name} needs a text")
+                raise UsageError(f"{example.where}: {self.name} needs a text")
             if not self._suits(example.label):
-                raise ValueError(f"{example.where}: {example.label!r} is no label for {self.name}; see --problem_type")
+                raise UsageError(f"{example.where}: {example.label!r} is no label for {self.name}; see --problem_type")
 
     def label_names(self, examples: Sequence[Example]) -> list[str]:
         return label_names(examples)
@@ -98,10 +99,10 @@ class Task:
         """Is a trained head of the right shape, with the labels `stored`, of use for these?"""
         return names == stored
 
-    def _target(self, example: Example, maker: RowMaker) -> Any:
+    def _target(self, example: Example, maker: ExampleEncoder) -> Any:
         return maker.label_ids(example)[0]
 
-    def rows(self, examples: Sequence[Example], maker: RowMaker) -> list[dict[str, Any]]:
+    def rows(self, examples: Sequence[Example], maker: ExampleEncoder) -> list[dict[str, Any]]:
         return [{**maker.encode(example), "labels": self._target(example, maker)} for example in examples]
 
     def decide(self, logits: Any) -> Any:
@@ -134,7 +135,9 @@ class Task:
             return {"label": None, "score": None}
         return {"label": names[int(logits.argmax())], "score": float(logits.softmax(-1).max())}
 
-    def answers(self, examples: Sequence[Example], maker: RowMaker, run: Run, names: list[str]) -> list[dict[str, Any]]:
+    def answers(
+        self, examples: Sequence[Example], maker: ExampleEncoder, run: Run, names: list[str]
+    ) -> list[dict[str, Any]]:
         filled = [bool(f"{example.text}{example.pair or ''}".strip()) for example in examples]
         logits = iter(list(run([maker.encode(e) for e, has_text in zip(examples, filled, strict=True) if has_text])))
         return [self._answer(next(logits) if has_text else None, names) for has_text in filled]

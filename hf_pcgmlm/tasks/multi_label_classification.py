@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ..data.labelled import Example
-from .base import RowMaker, Task
+from .base import ExampleEncoder, Task
 
 
 class MultiLabel(Task):
@@ -29,7 +29,7 @@ class MultiLabel(Task):
             for example in examples:  # one flag for each class
                 example.label = [str(place) for place, flag in enumerate(example.label) if flag == "1"]
 
-    def _target(self, example: Example, maker: RowMaker) -> Any:
+    def _target(self, example: Example, maker: ExampleEncoder) -> Any:
         given = maker.label_ids(example)
         return [float(i in given) for i in range(len(maker.ids))]
 

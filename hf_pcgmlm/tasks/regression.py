@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from ..data.labelled import Example, as_number
-from .base import RowMaker, Table, Task
+from .base import ExampleEncoder, Table, Task
 
 
 def _ranks(values: np.ndarray) -> np.ndarray:
@@ -33,7 +33,7 @@ class Regression(Task):
     def keeps_head(self, names: list[str], stored: list[str]) -> bool:
         return True
 
-    def _target(self, example: Example, maker: RowMaker) -> Any:
+    def _target(self, example: Example, maker: ExampleEncoder) -> Any:
         return as_number(example.label)
 
     def decide(self, logits: Any) -> Any:

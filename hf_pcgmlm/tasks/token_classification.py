@@ -9,17 +9,18 @@ import numpy as np
 import torch
 from transformers import AutoModelForTokenClassification, DataCollatorForTokenClassification
 
+from ..data.corpus.packing import TextEncoder
 from ..data.labelled import Example
-from ..data.packing import TextEncoder
+from ..errors import UsageError
 from ..masking.recipe import IGNORE
-from .base import RowMaker, Run, Table, Task, figures
+from .base import ExampleEncoder, Run, Table, Task, figures
 from .entities import entities, marks_entities
 
 _WINDOW = 126  # tokens: taggers learn from sentences, and miss entities far into a row of 512
 GOES_ON = "goes_on"  # marks a row that holds more of the sentence of the row before
 
 
-def _rows(example: Example, encoder: TextEncoder, maker: RowMaker) -> Iterator[dict[str, Any]]:
+def _rows(example: Example, encoder: TextEncoder, maker: ExampleEncoder) -> Iterator[dict[str, Any]]:
     """A word's first piece carries its label. A long sentence goes on in another row."""
     room = maker.length - len(encoder.prefix) - len(encoder.suffix)
     ids: list[int] = []
@@ -75,7 +76,7 @@ class Tagging(Task):
     collator_class = DataCollatorForTokenClassification
     problem_type = None
     splits_long_texts = True
-    rate_factor = 2.0
+    learning_rate_factor = 2.0
 
     def wrote(self, config: Any) -> bool:
         return (config.architectures or [""])[0].endswith("ForTokenClassification")
@@ -86,11 +87,11 @@ class Tagging(Task):
     def settle(self, examples: Sequence[Example]) -> None:
         for e in examples:
             if not isinstance(e.text, list):
-                raise ValueError(f"{e.where}: {self.name} needs a list of words")
+                raise UsageError(f"{e.where}: {self.name} needs a list of words")
             if isinstance(e.label, str) or len(e.label) != len(e.text):
-                raise ValueError(f"{e.where}: {len(e.text)} words need as many labels, got {e.label!r}")
+                raise UsageError(f"{e.where}: {len(e.text)} words need as many labels, got {e.label!r}")
 
-    def rows(self, examples: Sequence[Example], maker: RowMaker) -> list[dict[str, Any]]:
+    def rows(self, examples: Sequence[Example], maker: ExampleEncoder) -> list[dict[str, Any]]:
         encoder = TextEncoder(maker.tokenizer)
         return [row for example in examples for row in _rows(example, encoder, maker)]
 
@@ -112,9 +113,11 @@ class Tagging(Task):
         table = {kind: figures(*(count[kind] for count in counts)) for kind in sorted(counts[1] | counts[2])}
         return {f"entity_{name}": overall[name] for name in ("precision", "recall", "f1")} | by_word[0], table
 
-    def answers(self, examples: Sequence[Example], maker: RowMaker, run: Run, names: list[str]) -> list[dict[str, Any]]:
+    def answers(
+        self, examples: Sequence[Example], maker: ExampleEncoder, run: Run, names: list[str]
+    ) -> list[dict[str, Any]]:
         if (encoder := TextEncoder(maker.tokenizer)).backend is None:
-            raise ValueError(
+            raise UsageError(
                 "offsets need a tokenizer of the tokenizers library, and this model's is written in Python"
             )
         return [{"entities": _found_in(str(example.text), encoder, maker.length, run, names)} for example in examples]

@@ -11,13 +11,15 @@ from typing import Any
 import torch
 from transformers import TrainerCallback
 
-from ..atomic import STAGING_PREFIX, discard, publish, writing
-from ..model.loading import read_json, weight_shapes
-from ..model.names import complete_state_dict
-from .progress import closing_bars
-from .record import STATE, Record, check_same_run, find_checkpoint, list_checkpoints, refuse_changes
-from .sharding import keep_tied_tensors_together
-from .supervised import SupervisedTrainer
+from ..config.record import STATE, Record, check_same_run, find_checkpoint, list_checkpoints, refuse_changes
+from ..errors import UsageError
+from ..model.io.loading import weight_shapes
+from ..model.io.tensor_names import complete_state_dict
+from ..utils.atomic import STAGING_PREFIX, discard, publish, writing
+from ..utils.stored_json import read_json
+from .base import BaseTrainer
+from .callbacks.progress import closing_bars
+from .fsdp import keep_tied_tensors_together
 
 _SETTINGS = {
     "initial_lr": "learning_rate",
@@ -34,7 +36,7 @@ class _GivenIntervals(TrainerCallback):
         state.compute_steps(args, state.max_steps)
 
 
-class CheckpointingTrainer(SupervisedTrainer):
+class CheckpointingTrainer(BaseTrainer):
     """Saves atomically, and refuses to resume another run."""
 
     plan_record: dict[str, Any] | None = None  # a command puts its plan here, to be stored in each checkpoint
@@ -132,7 +134,7 @@ class CheckpointingTrainer(SupervisedTrainer):
             for name, parameter in self.model.named_parameters():
                 if tuple(stored.get(name, [-1])) != parameter.shape:
                     found = f"has shape {tuple(stored[name])}" if name in stored else "is missing"
-                    raise ValueError(
+                    raise UsageError(
                         f"{folder / 'model.safetensors'}: {name} {found}; the model needs {tuple(parameter.shape)}"
                     )
         with self.model.register_load_state_dict_pre_hook(complete_state_dict):
@@ -151,7 +153,7 @@ class CheckpointingTrainer(SupervisedTrainer):
         except torch.OutOfMemoryError:
             raise
         except (pickle.UnpicklingError, RuntimeError, EOFError, OSError) as error:
-            raise ValueError(
+            raise UsageError(
                 f"optimizer.pt or scheduler.pt in {checkpoint} is damaged, or holds more than data"
             ) from error
         if checkpoint:

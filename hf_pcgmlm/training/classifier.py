@@ -4,8 +4,8 @@ from typing import Any
 
 from ..model.base import PackedModel
 from ..tasks.base import Table, Task, stored_labels
-from .batches import Collate
 from .checkpoints import CheckpointingTrainer
+from .loader import Collate
 
 
 class ClassifierTrainer(CheckpointingTrainer):

@@ -14,31 +14,32 @@ from torch.utils.data import DataLoader
 from transformers import Trainer, TrainerCallback
 from transformers.trainer_pt_utils import get_length_grouped_indices
 
-from ..data.collator import PCGMLMCollator
-from ..data.collator_base import Moment, SeededCollator, masking_settings
-from ..data.flattening import LENGTHS
-from ..data.mixing import MixedRows
-from ..data.padding import HELPER_COLUMNS
-from ..data.seeding import EVAL_EPOCH
+from ..data.collators.base import SeededCollator, TrainingPosition, masking_settings
+from ..data.collators.flattening import LENGTHS
+from ..data.collators.mlm import PCGMLMCollator
+from ..data.collators.padding import HELPER_COLUMNS
+from ..data.collators.seeding import EVAL_EPOCH
+from ..data.corpus.mixing import MixedDataset
+from ..errors import UsageError
 from ..masking.recipe import IGNORE
 from ..model.base import PackedModel
-from ..model.layout import send
-from ..model.loss import SMOOTHING
+from ..model.ops.loss import SMOOTHING
+from ..model.packed.layout import send
 from ..model.speed_up import is_fast
 from ..objectives import objective_of
 from ..objectives.base import base_model_of, real_tokens
-from ..objectives.sums import Sums
+from ..objectives.sums import MetricSums
 from ..pcg32 import hash_ints, permutation
-from .batches import FILLER, Ahead, Collate, Tickets, make_loader
+from .arguments import data_seed, refuse_unsupported, sampling_strategy
 from .checkpoints import CheckpointingTrainer
-from .stock_route import StockRoute
-from .support import data_seed, refuse_unsupported, sampling_strategy
+from .fast_path import FastPath
+from .loader import FILLER, BatchSampler, Collate, Prefetcher, make_loader
 
 logger = logging.getLogger(__name__)
 
 
 class _SetEpoch(TrainerCallback):
-    tickets: Tickets
+    tickets: BatchSampler
     collator: Any
 
     def on_epoch_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
@@ -55,7 +56,7 @@ class _SetEpoch(TrainerCallback):
         self.next_epoch: int = state.global_step // _steps_per_epoch(self.tickets, args) if sized else 0
 
 
-def _steps_per_epoch(tickets: Tickets, args: Any) -> int:
+def _steps_per_epoch(tickets: BatchSampler, args: Any) -> int:
     return max(1, -(-len(tickets) // args.gradient_accumulation_steps))
 
 
@@ -95,7 +96,7 @@ class PCGMLMTrainer(CheckpointingTrainer):
         super().__init__(*args, **kwargs)
         if given.get("data_collator") is None:
             if self.processing_class is None:
-                raise ValueError("PCGMLMTrainer needs a data_collator, or a tokenizer as processing_class")
+                raise UsageError("PCGMLMTrainer needs a data_collator, or a tokenizer as processing_class")
             self.data_collator = PCGMLMCollator(self.processing_class)
         if not isinstance(self.data_collator, SeededCollator):
             logger.warning(
@@ -104,15 +105,15 @@ class PCGMLMTrainer(CheckpointingTrainer):
         self._objective = objective_of(base_model_of(self.model))
         refuse_unsupported(self.args, self._objective, self.compute_loss_func is not None)
         if getattr(self.data_collator, "padding_free", False) and not _keeps_texts_apart(base_model_of(self.model)):
-            raise ValueError("padding_free needs our BERT or ModernBERT, or flash attention; others mix the texts up")
+            raise UsageError("padding_free needs our BERT or ModernBERT, or flash attention; others mix the texts up")
         if self.preprocess_logits_for_metrics is None and not self.args.batch_eval_metrics:
             self.preprocess_logits_for_metrics: Callable[..., Tensor] | None = _likeliest
         self.model_accepts_loss_kwargs = True  # `compute_loss` divides by the step's labels for every model
         self._token_counts, self._data_fingerprint = token_counts, data_fingerprint
         self._tokens_in_step: Tensor | None = None
-        self._sums: Sums | None = None
-        self._route = StockRoute(speed_up and self.model_init is None)
-        self._ahead, self._epochs = Ahead(), _SetEpoch()
+        self._sums: MetricSums | None = None
+        self._route = FastPath(speed_up and self.model_init is None)
+        self._ahead, self._epochs = Prefetcher(), _SetEpoch()
         self.add_callback(self._epochs)
 
     # Data
@@ -126,7 +127,7 @@ class PCGMLMTrainer(CheckpointingTrainer):
 
     def _order(self, epoch: int) -> Sequence[int]:
         dataset, strategy = self.train_dataset, sampling_strategy(self.args)
-        if isinstance(dataset, MixedRows):
+        if isinstance(dataset, MixedDataset):
             return dataset.order(epoch)
         if strategy == "sequential":
             return range(len(dataset))
@@ -148,10 +149,10 @@ class PCGMLMTrainer(CheckpointingTrainer):
 
     def get_train_dataloader(self) -> DataLoader:
         if self.train_dataset is None:
-            raise ValueError("training needs a train_dataset")
-        tickets = Tickets(self.train_dataset, self.args, self._rows_per_batch(), self._order, self._progress)
+            raise UsageError("training needs a train_dataset")
+        tickets = BatchSampler(self.train_dataset, self.args, self._rows_per_batch(), self._order, self._progress)
         if hasattr(self.train_dataset, "__len__") and len(tickets) == 0:
-            raise ValueError(f"{len(self.train_dataset)} training rows make no batch of {tickets.stride}")
+            raise UsageError(f"{len(self.train_dataset)} training rows make no batch of {tickets.stride}")
         self._epochs.tickets, self._epochs.collator = tickets, self.data_collator
         base = base_model_of(self.model)
         packs = self._route.forward is not None or is_fast(base) or self._objective.owns_loss
@@ -162,12 +163,12 @@ class PCGMLMTrainer(CheckpointingTrainer):
         dataset = self.eval_dataset[eval_dataset] if isinstance(eval_dataset, str) else eval_dataset
         dataset = self.eval_dataset if dataset is None else dataset
         if dataset is None:
-            raise ValueError("evaluation needs an eval_dataset")
-        return make_loader(Tickets(dataset, self.args, self.args.eval_batch_size), self._collate(), self.args)
+            raise UsageError("evaluation needs an eval_dataset")
+        return make_loader(BatchSampler(dataset, self.args, self.args.eval_batch_size), self._collate(), self.args)
 
     def get_test_dataloader(self, test_dataset: Any) -> DataLoader:
         """For `predict` and `compute_metrics`, which gather rows across ranks in accelerate's way; same masks."""
-        collate = self._collate().at(Moment(self.args.seed, EVAL_EPOCH))
+        collate = self._collate().at(TrainingPosition(self.args.seed, EVAL_EPOCH))
         loader = DataLoader(test_dataset, self.args.eval_batch_size, collate_fn=collate, generator=torch.Generator())
         return self.accelerator.prepare(loader)
 
@@ -259,7 +260,7 @@ class PCGMLMTrainer(CheckpointingTrainer):
         metric_key_prefix: str = "eval",
     ) -> Any:
         loop = super().evaluation_loop
-        if not isinstance(dataloader.batch_sampler, Tickets):
+        if not isinstance(dataloader.batch_sampler, BatchSampler):
             return loop(dataloader, description, prediction_loss_only, ignore_keys, metric_key_prefix)
         custom: Any = self.compute_metrics
         self.compute_metrics: Any = None

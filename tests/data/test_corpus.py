@@ -7,13 +7,13 @@ import random
 import pytest
 from helpers import hub_tokenizer, make_tokenizer
 
-from hf_pcgmlm.data import corpus as preparation
-from hf_pcgmlm.data.builtin import BuiltinPart
-from hf_pcgmlm.data.corpus import Preparation, prepare
-from hf_pcgmlm.data.reading.documents import Tally, read_documents
-from hf_pcgmlm.data.reading.options import ReadOptions
+from hf_pcgmlm.config.reading import ReadOptions
+from hf_pcgmlm.data.corpus import prepare as preparation
+from hf_pcgmlm.data.corpus.builtin import BuiltinPart
+from hf_pcgmlm.data.corpus.prepare import CorpusSpec, prepare
+from hf_pcgmlm.data.corpus.streaming import StreamedDataset
+from hf_pcgmlm.data.reading.documents import ReadCounts, read_documents
 from hf_pcgmlm.data.reading.sources import file_parts
-from hf_pcgmlm.data.streaming import StreamedRows
 from hf_pcgmlm.data.tokenizing.kinds import TokenizerSpec
 from hf_pcgmlm.data.tokenizing.wordpiece import train_wordpiece
 
@@ -23,7 +23,7 @@ def parts(path):
 
 
 def prepared(path, tok, validation=None, length=16, **plan):
-    return prepare(parts(path), parts(validation), tok, Preparation(ReadOptions(), length, **plan))
+    return prepare(parts(path), parts(validation), tok, CorpusSpec(ReadOptions(), length, **plan))
 
 
 def rows_of(corpus, split="train"):
@@ -71,7 +71,7 @@ def test_held_out_text_and_its_copies_never_train(tmp_path, corpus, tok):
 
 
 def test_the_built_in_text_has_no_repeats_and_trains_the_same_tokenizer_each_time():
-    tally = Tally()
+    tally = ReadCounts()
     texts = list(read_documents([BuiltinPart()], None, tally))
     assert len(set(texts)) == len(texts) > 1000 and tally.skipped["repeated"] > 100
     first, second = (train_wordpiece(texts, 2000, True).get_vocab() for _ in range(2))
@@ -114,10 +114,10 @@ def test_a_special_token_in_the_text_stays_text(tmp_path):
 
 def test_a_stream_prepares_only_its_head_and_trains_on_all_that_is_not_held_out(corpus, tok, monkeypatch):
     monkeypatch.setattr(preparation, "SAMPLE_CHARS", 3000)
-    plan = Preparation(ReadOptions(), 64, line_by_line=True, streaming=True)
+    plan = CorpusSpec(ReadOptions(), 64, line_by_line=True, streaming=True)
     head = prepare(parts(corpus), [], tok, plan)
     assert head.summary["head_of_stream_only"] and head.summary["documents"] < 100
-    stream, epochs = StreamedRows(parts(corpus), tok, plan, head.held_out, seed=0), []
+    stream, epochs = StreamedDataset(parts(corpus), tok, plan, head.held_out, seed=0), []
     for epoch in (0, 1):
         stream.set_epoch(epoch)
         epochs.append([row["input_ids"].tolist() for row in stream])

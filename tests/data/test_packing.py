@@ -9,12 +9,14 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file
 
 from hf_pcgmlm import PCGMLMCollator
-from hf_pcgmlm.data.packing import Packer, numbered_rows
+from hf_pcgmlm.data.corpus.packing import Packer, numbered_examples
 
 
 @given(st.lists(st.lists(st.integers(5, 89), min_size=1, max_size=30), min_size=1, max_size=25), st.integers(3, 20))
 def test_each_document_is_framed_and_cut_only_where_it_is_longer_than_a_row(tok, documents, length):
-    rows = list(numbered_rows(Packer(tok, length, False, fit=True), (" ".join(f"w{i}" for i in d) for d in documents)))
+    rows = list(
+        numbered_examples(Packer(tok, length, False, fit=True), (" ".join(f"w{i}" for i in d) for d in documents))
+    )
     found = [tuple(text) for row in rows for text in np.split(row["input_ids"], np.cumsum(row["seq_lengths"])[:-1])]
     expected = [(2, *d[at : at + length - 2], 3) for d in documents for at in range(0, len(d), length - 2)]
     sizes = sorted(len(row["input_ids"]) for row in rows)

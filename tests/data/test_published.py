@@ -7,9 +7,9 @@ from pathlib import Path
 import datasets
 import pytest
 
+from hf_pcgmlm.config.reading import ReadOptions
 from hf_pcgmlm.data.labelled import read_examples
-from hf_pcgmlm.data.reading.documents import Tally, read_documents
-from hf_pcgmlm.data.reading.options import ReadOptions
+from hf_pcgmlm.data.reading.documents import ReadCounts, read_documents
 from hf_pcgmlm.data.reading.sources import file_parts
 
 A, B = "MKTAYIAKQRQISFVKSHFSRQ", "GAVLIPFMWSTCYNQDEKRH"
@@ -38,7 +38,9 @@ CORPORA = [
 
 def documents(folder, name, content, **options):
     (folder / name).write_text(content, encoding="utf-8")
-    return list(read_documents(file_parts(folder / name, ReadOptions(**options)), options.get("text_column"), Tally()))
+    return list(
+        read_documents(file_parts(folder / name, ReadOptions(**options)), options.get("text_column"), ReadCounts())
+    )
 
 
 @pytest.mark.parametrize(("name", "content", "options", "expected"), CORPORA, ids=range(len(CORPORA)))
@@ -63,7 +65,9 @@ def test_a_corpus_that_is_unclear_or_damaged_is_refused(tmp_path, name, content,
 def examples(path, content=None, label=None, **options):
     if content is not None:
         path.write_text(content, encoding="utf-8")
-    found = read_examples(file_parts(path, ReadOptions(**options), labelled=True), None, None, label, tally := Tally())
+    found = read_examples(
+        file_parts(path, ReadOptions(**options), labelled=True), None, None, label, tally := ReadCounts()
+    )
     return [(example.text, example.label) for example in found], dict(+tally.skipped)
 
 

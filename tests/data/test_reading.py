@@ -17,8 +17,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from xopen import zstd
 
-from hf_pcgmlm.data.reading.documents import Tally, read_documents
-from hf_pcgmlm.data.reading.options import MAX_DOCUMENT_CHARS, ReadOptions
+from hf_pcgmlm.config.reading import ReadOptions
+from hf_pcgmlm.data.reading.documents import ReadCounts, read_documents
+from hf_pcgmlm.data.reading.records import MAX_DOCUMENT_CHARS
 from hf_pcgmlm.data.reading.sources import file_parts
 
 LINES = ["The café opens at nine, sharp.", 'She said "no"; he left.', "NA", "null", "None", "007", "“Last” one here"]
@@ -27,7 +28,7 @@ FRAME = pd.DataFrame({"id": range(len(TEXTS)), "text": TEXTS})
 
 
 def read(path, **options):
-    tally = Tally()
+    tally = ReadCounts()
     documents = list(read_documents(file_parts(path, ReadOptions(**options)), options.get("text_column"), tally))
     return documents, dict(+tally.skipped)
 

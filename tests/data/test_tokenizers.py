@@ -13,12 +13,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import hf_pcgmlm as pcg
-from hf_pcgmlm.data.builtin import BuiltinPart
-from hf_pcgmlm.data.packing import TextEncoder
-from hf_pcgmlm.data.reading.documents import Tally, read_documents
+from hf_pcgmlm.config.options import TOKENIZER_TYPES
+from hf_pcgmlm.data.corpus.builtin import BuiltinPart
+from hf_pcgmlm.data.corpus.packing import TextEncoder
+from hf_pcgmlm.data.reading.documents import ReadCounts, read_documents
 from hf_pcgmlm.data.tokenizing.kinds import TokenizerSpec, suitable_kind, train_tokenizer
-from hf_pcgmlm.data.vocabulary import Vocabulary
-from hf_pcgmlm.jobs.settings import TOKENIZER_TYPES
+from hf_pcgmlm.data.tokenizing.vocabulary import Vocabulary
 
 ALIKE = [["कुल", "कल", "कूल"], ["パン", "ハン"], ["má", "mã", "ma"], ["schön", "schon"], ["ป่า", "ปา"]]
 MARKED = [" ".join(word for group in ALIKE for word in group)] * 5
@@ -35,7 +35,7 @@ DNA, PROTEINS = sequences("ACGT"), sequences("ACDEFGHIKLMNPQRSTVWY")
 
 @cache
 def english():
-    return list(read_documents([BuiltinPart()], None, Tally()))[:300]
+    return list(read_documents([BuiltinPart()], None, ReadCounts()))[:300]
 
 
 @cache

@@ -7,8 +7,8 @@ import pytest
 from scipy.stats import chisquare
 
 from hf_pcgmlm import PCGMLMCollator, PCGSpanCorruptionCollator
-from hf_pcgmlm.data.builtin import BuiltinPart
-from hf_pcgmlm.data.reading.documents import Tally, read_documents
+from hf_pcgmlm.data.corpus.builtin import BuiltinPart
+from hf_pcgmlm.data.reading.documents import ReadCounts, read_documents
 from hf_pcgmlm.data.tokenizing.wordpiece import train_wordpiece
 
 GEOMETRIC = 0.8 ** np.arange(10) / (0.8 ** np.arange(10)).sum()
@@ -16,7 +16,7 @@ GEOMETRIC = 0.8 ** np.arange(10) / (0.8 ** np.arange(10)).sum()
 
 @pytest.fixture(scope="module")
 def english():
-    texts = list(read_documents([BuiltinPart()], None, Tally()))
+    texts = list(read_documents([BuiltinPart()], None, ReadCounts()))
     tok = train_wordpiece(texts, 1000, True, sentinels=30)
     tok.eos_token = "[SEP]"
     ids = tok(" ".join(texts), add_special_tokens=False, verbose=False)["input_ids"]

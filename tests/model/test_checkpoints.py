@@ -11,8 +11,8 @@ from helpers import SMALL, VOCAB, assert_close, legacy, make_batch, run_python, 
 from safetensors.torch import load_file, save_file
 
 import hf_pcgmlm as pcg
-from hf_pcgmlm import atomic
 from hf_pcgmlm.model.bert import checkpoint
+from hf_pcgmlm.utils import atomic
 
 CFG = pcg.BertConfig(VOCAB, 64, 32, 4, 2, 48)
 IDS = make_batch()["input_ids"]

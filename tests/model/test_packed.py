@@ -8,7 +8,8 @@ import transformers
 from helpers import assert_close, assert_same_gradients, make_rows, modern_twins, scramble, small_model, twins
 
 import hf_pcgmlm as pcg
-from hf_pcgmlm.model import inputs, kernels
+from hf_pcgmlm.model.ops import kernels
+from hf_pcgmlm.model.packed import inputs
 from hf_pcgmlm.objectives.mlm import OBJECTIVE
 
 TEXTS = [*make_rows(9, shortest=0, longest=38), [7]]

@@ -9,9 +9,9 @@ from helpers import assert_close
 from safetensors.torch import load_file
 from transformers import AutoTokenizer
 
-from hf_pcgmlm.jobs import text
-from hf_pcgmlm.model import vectors
-from hf_pcgmlm.model.vectors import word_vectors
+from hf_pcgmlm.commands.build import dataset as text
+from hf_pcgmlm.model.init import vectors
+from hf_pcgmlm.model.init.vectors import word_vectors
 
 TABLE = "model.embeddings.tok_embeddings.weight"
 
@@ -82,7 +82,7 @@ def test_a_new_modernbert_starts_from_them_and_nothing_else_changes(cli, corpus,
 def test_they_count_only_rows_that_train_and_a_long_text_from_end_to_end(cli, turns, monkeypatch):
     counted = []
     monkeypatch.setattr(text, "word_vectors", lambda ids, *shape: counted.append(ids) or torch.zeros(shape))
-    monkeypatch.setattr("hf_pcgmlm.data.packing._BATCH_CHARS", 500)
+    monkeypatch.setattr("hf_pcgmlm.data.corpus.packing._BATCH_CHARS", 500)
     turns += ["--cache_dir", "small-batches"]
     result = cli.json(*turns)
     cli.text(*turns, "--max_train_samples", 2, "--output_dir", "few")

@@ -8,7 +8,7 @@ from scipy.stats import chisquare, mannwhitneyu
 
 from hf_pcgmlm import PCGBertForTokenClassification, PCGElectraForPreTraining
 from hf_pcgmlm.model.bert.electra import sample, uniforms
-from hf_pcgmlm.objectives.electra import JudgedSums
+from hf_pcgmlm.objectives.electra import ElectraSums
 
 
 @pytest.fixture
@@ -88,7 +88,7 @@ def test_the_saved_model_reopens_whole_and_as_an_encoder(model, tmp_path):
 def test_the_auc_equals_the_rank_statistic():
     rng = np.random.default_rng(0)
     truth = rng.random(5000) < 0.15
-    scores, sums = rng.normal(size=5000) + truth - 2, JudgedSums()
+    scores, sums = rng.normal(size=5000) + truth - 2, ElectraSums()
     sums.add_judgements(torch.tensor(scores), torch.tensor(truth))
     expected = mannwhitneyu(scores[truth], scores[~truth]).statistic / truth.sum() / (~truth).sum()
     assert sums.report()["discriminator_auc"] == pytest.approx(expected, abs=1e-4)

@@ -14,7 +14,7 @@ from write_fixtures import json_keys, outputs, settings_at_the_start
 from write_pickles import answer
 
 import hf_pcgmlm
-from hf_pcgmlm.cli.flags import Parser
+from hf_pcgmlm.cli.parser import Parser
 
 FOLDERS = {name: Path(__file__).with_name(name) for name in ("format1", "format2")}
 EXPECTED = {name: json.loads((folder / "expected.json").read_text()) for name, folder in FOLDERS.items()}
@@ -111,7 +111,7 @@ def test_every_released_flag_is_still_accepted(release, name, expected):
 
     def parse(*words):
         parser = Parser()
-        importlib.import_module(f"hf_pcgmlm.cli.{command}").configure(parser)
+        importlib.import_module(f"hf_pcgmlm.cli.subcommands.{command}").configure(parser)
         return {name: value for name, value in parser.options(words).items() if name != "started"}
 
     positionals = ["x"] * (2 if command not in ("train", "finetune") else command == "finetune")

@@ -21,8 +21,8 @@ import torch
 import transformers
 
 import hf_pcgmlm
-from hf_pcgmlm.cli.flags import Parser
 from hf_pcgmlm.cli.main import COMMANDS, main
+from hf_pcgmlm.cli.parser import Parser
 
 WHO = ["Zoë", "José", "the naïve élève", "Müller", "a señora", "Françoise"]
 DOES = ["orders", "prefers", "forgets", "sautés", "serves"]
@@ -180,7 +180,7 @@ def public_calls():
 def flags(command):
     """Each flag with a value that it takes. Trainer's own come and go with its version, and are left out."""
     parser = Parser()
-    importlib.import_module(f"hf_pcgmlm.cli.{command}").configure(parser)
+    importlib.import_module(f"hf_pcgmlm.cli.subcommands.{command}").configure(parser)
     trainers = set(inspect.signature(transformers.TrainingArguments).parameters)
     return {
         flag: [] if action.nargs in (0, argparse.OPTIONAL) else ["1"]

@@ -1,9 +1,9 @@
 from helpers import run_python
 
-# Without `leave_group`'s pause, about one pair in four ends in SIGABRT.
+# Without `destroy_process_group`'s pause, about one pair in four ends in SIGABRT.
 PAIRS = """
 import gc, os, sys, torch, torch.distributed as dist
-from hf_pcgmlm.training.ranks import leave_group
+from hf_pcgmlm.training.distributed import destroy_process_group
 
 def start(pair, rank):
     global held
@@ -14,7 +14,7 @@ def start(pair, rank):
     sys.setswitchinterval(5)
     for _ in range(5):
         dist.all_reduce(torch.ones(3))
-    leave_group()
+    destroy_process_group()
     sys.exit()
 
 gc.freeze()  # exits are quicker

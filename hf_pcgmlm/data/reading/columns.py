@@ -7,8 +7,9 @@ from typing import Any
 
 import regex
 
+from ...errors import UsageError
 from ...masking.words import UNSPACED
-from .options import Record, plain_name
+from .records import Record, plain_name
 
 TEXT_NAMES = ("text", "sentence", "content", "body", "document", "review", "comment", "message", "inputids")
 _PROSE = regex.compile(rf"\p{{L}}.*\s.*\p{{L}}|[{UNSPACED}]{{4}}", regex.DOTALL)
@@ -64,7 +65,7 @@ def find_column(sample: Sequence[Record], wanted: str, source: object, flag: str
     for dotted in (wanted, wanted.partition(".")[2]) if "." in wanted else ():  # the reader unwraps {"data": [...]}
         if any(value is not None for record in sample for value in values_of(record, dotted)):
             return dotted
-    raise ValueError(f"{source} has no column {wanted!r}; choose one of {[*names, *nested_texts(sample)]} with {flag}")
+    raise UsageError(f"{source} has no column {wanted!r}; choose one of {[*names, *nested_texts(sample)]} with {flag}")
 
 
 def text_column(sample: Sequence[Record], wanted: str | None, source: object) -> str:
@@ -89,4 +90,4 @@ def text_column(sample: Sequence[Record], wanted: str | None, source: object) ->
         if len(fitting) == 1 and inner.total() <= 4 * sum(map(len, texts[fitting[0]])):  # else it is a mere title
             return fitting[0]
     names += inner
-    raise ValueError(f"cannot tell which column of {source} holds the text; choose one of {names} with --text_column")
+    raise UsageError(f"cannot tell which column of {source} holds the text; choose one of {names} with --text_column")

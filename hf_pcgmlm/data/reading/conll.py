@@ -5,8 +5,9 @@ from collections.abc import Iterable, Iterator
 from itertools import chain, groupby, islice
 from pathlib import Path
 
+from ...errors import UsageError
 from .lines import read_lines
-from .options import Record
+from .records import Record
 
 _BLANKS = " \t\n"
 _UNIVERSAL = ["id", "form", "lemma", "upos", "xpos", "feats", "head", "deprel", "deps", "misc"]
@@ -52,10 +53,10 @@ def looks_like_conll(head: list[tuple[int, str]]) -> bool:
 def _places(names: list[str] | None, width: int, numbered: bool, path: Path) -> dict[str, int]:
     if names is None:
         if numbered and width < 3:
-            raise ValueError(f"{path}: the first column numbers the words, and one column is left for words and tags")
+            raise UsageError(f"{path}: the first column numbers the words, and one column is left for words and tags")
         return {"tokens": int(numbered), "labels": -1, **{str(i + 1): i for i in range(1, width)}}
     if "form" not in names:
-        raise ValueError(f"{path}: global.columns names no FORM")
+        raise UsageError(f"{path}: global.columns names no FORM")
     others = {name: at for at, name in enumerate(names) if name not in ("id", "form")}
     return {"tokens": names.index("form"), "labels": others.get("upos", -1), **others}
 
@@ -82,7 +83,7 @@ def read_conll(path: Path, encoding: str | None) -> Iterator[Record]:
             if cells[0].startswith("#") and (numbered or (unlike_a_word and not rows)):
                 continue
             if len(cells) != width or width < 2:
-                raise ValueError(f"{path}, line {number}: {len(cells)} columns, where {max(width, 2)} are expected")
+                raise UsageError(f"{path}, line {number}: {len(cells)} columns, where {max(width, 2)} are expected")
             if not (numbered and _NOT_A_WORD.fullmatch(cells[0])):
                 rows.append((number, cells))
         if rows:

@@ -5,8 +5,9 @@ from collections.abc import Iterable, Iterator
 from itertools import groupby
 from pathlib import Path
 
+from ...errors import UsageError
 from .lines import read_lines, too_long
-from .options import MAX_DOCUMENT_CHARS, Record
+from .records import MAX_DOCUMENT_CHARS, Record
 
 DOC_TAG = re.compile(r'<doc id="[^"]*".*>\s*')
 
@@ -43,7 +44,7 @@ def _headed(
         if number:
             yield number, text, (line for at, line in lines if at != number)
         elif stray := next((at for at, line in lines if line.strip() and not line.startswith(";")), 0):
-            raise ValueError(f"{path}, line {stray}: text before the first {what}; check --file_format")
+            raise UsageError(f"{path}, line {stray}: text before the first {what}; check --file_format")
 
 
 def read_fasta(path: Path, encoding: str | None) -> Iterator[Record]:
@@ -57,7 +58,7 @@ def read_wikiextractor(path: Path, encoding: str | None) -> Iterator[Record]:
     for number, _, lines in _headed(path, encoding, DOC_TAG, "<doc> line"):
         text = _joined(lines, "", f"{path}, line {number}").rstrip()
         if not text.endswith("</doc>"):
-            raise ValueError(
+            raise UsageError(
                 f"{path}, line {number}: this <doc> does not end in </doc>, so the file is cut off or damaged"
             )
         yield Record(number, {"text": text.removesuffix("</doc>")})

@@ -8,10 +8,11 @@ from dataclasses import dataclass, field
 from itertools import chain
 from typing import Any
 
-from ...display import describe
+from ...errors import UsageError
+from ...utils.display import describe
 from .columns import text_column, values_of
 from .lines import too_long
-from .options import MAX_DOCUMENT_CHARS, Record
+from .records import MAX_DOCUMENT_CHARS, Record
 from .sources import Part
 
 Document = str | list[int]
@@ -20,7 +21,7 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 @dataclass
-class Tally:
+class ReadCounts:
     """What one pass over the sources met."""
 
     documents: int = 0
@@ -29,7 +30,7 @@ class Tally:
     roles: dict[str, str] = field(default_factory=dict)  # of labelled data: the columns of the text, pair and label
 
 
-def sampled(part: Part, tally: Tally) -> tuple[list[Record], Iterator[Record]]:
+def sampled(part: Part, tally: ReadCounts) -> tuple[list[Record], Iterator[Record]]:
     """The first records that hold anything, to choose columns by, and then all of the records."""
     records, sample = part.records(tally.skipped), []
     for record in records:
@@ -46,12 +47,12 @@ def as_text(value: Any, part: Part, record: Record) -> str:
     if isinstance(value, bytes):
         value = value.decode("utf-8", "surrogateescape")
     if not isinstance(value, str | int | float):
-        raise ValueError(f"{part.where(record)}: expected text, found a {type(value).__name__}; check --text_column")
+        raise UsageError(f"{part.where(record)}: expected text, found a {type(value).__name__}; check --text_column")
     text = str(value)
     if len(text) > MAX_DOCUMENT_CHARS + 1:
         raise too_long(part.where(record))
     if not text.isascii() and _SURROGATE.search(text):
-        raise ValueError(f"{part.where(record)}: the text holds half of a character, which is not valid Unicode")
+        raise UsageError(f"{part.where(record)}: the text holds half of a character, which is not valid Unicode")
     return (text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text).strip()
 
 
@@ -64,7 +65,7 @@ def _ids(value: Any, part: Part, record: Record) -> list[int]:
         words = value.strip("[] \n").replace(",", " ").split()
         value = [int(word) if word.isdecimal() else word for word in words]
     if not isinstance(value, list) or not all(type(i) is int and abs(i) < 2**31 for i in value):
-        raise ValueError(f"{part.where(record)}: expected text or a list of token ids below 2**31; check --text_column")
+        raise UsageError(f"{part.where(record)}: expected text or a list of token ids below 2**31; check --text_column")
     mask = record.values.get("attention_mask")
     if isinstance(mask, list) and len(mask) == len(value):
         return [i for i, real in zip(value, mask, strict=True) if real]
@@ -72,7 +73,7 @@ def _ids(value: Any, part: Part, record: Record) -> list[int]:
 
 
 def located_documents(
-    parts: Sequence[Part], wanted: str | None, tally: Tally
+    parts: Sequence[Part], wanted: str | None, tally: ReadCounts
 ) -> Iterator[tuple[Part, Record, Document]]:
     for part in parts:
         sample, records = sampled(part, tally)
@@ -91,16 +92,16 @@ def located_documents(
                 tally.skipped["empty"] += 1
 
 
-def read_documents(parts: Sequence[Part], wanted: str | None, tally: Tally) -> Iterator[Document]:
+def read_documents(parts: Sequence[Part], wanted: str | None, tally: ReadCounts) -> Iterator[Document]:
     """Each document, as text without blanks at its ends, or as token ids. An error if there is none."""
     yield from (document for _, _, document in located_documents(parts, wanted, tally))
     check_not_empty(parts, tally)
 
 
-def check_not_empty(parts: Sequence[Part], tally: Tally) -> None:
+def check_not_empty(parts: Sequence[Part], tally: ReadCounts) -> None:
     if not tally.documents:
         skipped = f" (skipped: {describe(tally.skipped)})" if +tally.skipped else ""
-        raise ValueError(f"{names_of(parts)} is empty: it holds no text{skipped}")
+        raise UsageError(f"{names_of(parts)} is empty: it holds no text{skipped}")
 
 
 def names_of(parts: Sequence[object]) -> str:

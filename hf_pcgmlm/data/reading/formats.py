@@ -4,11 +4,12 @@ import re
 from itertools import islice
 from pathlib import Path
 
+from ...config.reading import ReadOptions
 from .columns import TEXT_NAMES
 from .conll import looks_like_conll
 from .corpora import DOC_TAG
 from .lines import inner_name, read_pieces
-from .options import ReadOptions, plain_name
+from .records import plain_name
 
 _ENDINGS = {
     **dict.fromkeys((".txt", ".text", ".md", ".rst", ".raw", ".tokens"), "text"),

@@ -6,8 +6,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from ...errors import UsageError
 from .lines import read_lines, read_pieces, too_long
-from .options import MAX_DOCUMENT_CHARS, Record
+from .records import MAX_DOCUMENT_CHARS, Record
 
 MAX_NESTING = 200
 _DECODER = json.JSONDecoder(strict=False)
@@ -43,7 +44,7 @@ def read_jsonl(path: Path, encoding: str | None) -> Iterator[Record]:
         try:
             value = _DECODER.decode(line)
         except ValueError as error:
-            raise ValueError(f"{path}, line {number}: not valid JSON ({getattr(error, 'msg', error)})") from error
+            raise UsageError(f"{path}, line {number}: not valid JSON ({getattr(error, 'msg', error)})") from error
         yield _record(number, value)
 
 
@@ -93,7 +94,7 @@ class _Scanner:
                     raise too_long(f"{self.path}, line {self.line}") from error
                 if not (unfinished and self._grow()):
                     begun = f", in the value that starts on line {self.line}" if line != self.line else ""
-                    raise ValueError(f"{self.path}, line {line}: not valid JSON ({error.msg}){begun}") from error
+                    raise UsageError(f"{self.path}, line {line}: not valid JSON ({error.msg}){begun}") from error
 
 
 def _unwrap(whole: dict[str, Any]) -> list[Any]:
@@ -124,7 +125,7 @@ def read_json(path: Path, encoding: str | None) -> Iterator[Record]:
                 if scanner.peek() == ",":
                     scanner.advance(scanner.at + 1)
                 elif scanner.peek() != "]":
-                    raise ValueError(f"{path}, line {scanner.line}: not valid JSON (expected ',' or ']')")
+                    raise UsageError(f"{path}, line {scanner.line}: not valid JSON (expected ',' or ']')")
             scanner.advance(scanner.at + 1)
         else:
             line, value = scanner.line, scanner.value()

@@ -13,7 +13,8 @@ from typing import Any
 import pyarrow as pa
 from xopen import xopen
 
-from .options import MAX_DOCUMENT_CHARS
+from ...errors import UsageError
+from .records import MAX_DOCUMENT_CHARS
 
 COMPRESSED_ENDINGS = (".gz", ".bz2", ".xz", ".zst", ".zstd", ".lz4", ".zip")
 _MARKED = ("utf-8-sig", "utf-16", "utf-32")  # a byte-order mark outranks `--encoding`, which a folder's files share
@@ -25,9 +26,9 @@ _PIECE = 1 << 20
 def _zip_member(archive: zipfile.ZipFile, path: Path) -> zipfile.ZipInfo:
     members = [m for m in archive.infolist() if not m.is_dir() and not m.filename.startswith("__MACOSX/")]
     if any(m.filename in ("[Content_Types].xml", "mimetype") for m in members):
-        raise ValueError(f"{path} is an office document; save it as CSV or text")
+        raise UsageError(f"{path} is an office document; save it as CSV or text")
     if len(members) != 1 or members[0].flag_bits & 1:
-        raise ValueError(
+        raise UsageError(
             f"{path} is an archive of {len(members)} files, or is encrypted; unpack it and give the folder"
         )
     return members[0]
@@ -59,7 +60,7 @@ def _unpacked(path: Path) -> Iterator[Any]:
         except (ValueError, MemoryError):
             raise
         except Exception as error:  # each decompressor has errors of its own
-            raise ValueError(f"{path} is cut off or damaged: {error}") from error
+            raise UsageError(f"{path} is cut off or damaged: {error}") from error
 
 
 def read_pieces(path: Path, encoding: str | None, limit: int = _PIECE) -> Iterator[tuple[int, str]]:
@@ -70,7 +71,7 @@ def read_pieces(path: Path, encoding: str | None, limit: int = _PIECE) -> Iterat
     encoding = found if found in _MARKED else encoding or found
     sample = head.decode(encoding, "replace")
     if len(_CONTROL.findall(sample)) > max(1, len(sample) / 50):
-        raise ValueError(
+        raise UsageError(
             f"{path} is a binary file, or needs --encoding utf-16-le; give text, CSV, TSV, JSON, JSONL or Parquet"
         )
     number = 1
@@ -79,12 +80,12 @@ def read_pieces(path: Path, encoding: str | None, limit: int = _PIECE) -> Iterat
         try:
             while piece := text.readline(limit):
                 if "\0" in piece:
-                    raise ValueError(
+                    raise UsageError(
                         f"{path}, line {number}: a zero byte. It is a binary file, or needs --encoding utf-16-le"
                     )
                 if not piece.isascii():
                     if bad := _UNDECODED.search(piece):
-                        raise ValueError(
+                        raise UsageError(
                             f"{path}, line {number}: the byte 0x{ord(bad[0]) - 0xDC00:02X} is not valid {encoding}; "
                             "unless it is a binary file, give its --encoding, such as cp1252 for Western Windows"
                         )
@@ -92,7 +93,7 @@ def read_pieces(path: Path, encoding: str | None, limit: int = _PIECE) -> Iterat
                 yield number, piece
                 number += piece.endswith("\n")
         except UnicodeError as error:
-            raise ValueError(
+            raise UsageError(
                 f"{path}, line {number} or soon after: not valid {encoding}. It is a binary file, or needs --encoding"
             ) from error
 

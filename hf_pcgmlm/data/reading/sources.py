@@ -12,13 +12,15 @@ import datasets
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from ...paths import Paths, as_list, matches
+from ...config.reading import ReadOptions
+from ...errors import UsageError
+from ...utils.paths import Paths, as_list, matches
 from .conll import read_conll
 from .corpora import read_fasta, read_paragraphs, read_wikiextractor
 from .formats import format_of
 from .json_files import read_json, read_jsonl
 from .lines import read_lines
-from .options import ReadOptions, Record
+from .records import Record
 from .tables import read_table
 
 _READERS = {
@@ -68,7 +70,7 @@ class FilePart:
 
     def __post_init__(self) -> None:
         if not self.path.is_file():
-            raise ValueError(f"{self.path} is not a regular file; it is read more than once, so save it to disk first")
+            raise UsageError(f"{self.path} is not a regular file; it is read more than once, so save it to disk first")
         self.format = format_of(self.path, self.options, self.labelled)
 
     def __str__(self) -> str:
@@ -96,7 +98,7 @@ class FilePart:
                 by_datasets = b"huggingface" in (file.schema_arrow.metadata or {})
                 yield from _named(rows, datasets.Features.from_arrow_schema(file.schema_arrow) if by_datasets else {})
         except (pa.ArrowException, OSError) as error:
-            raise ValueError(f"{self.path} is not a whole Parquet file: {error}") from error
+            raise UsageError(f"{self.path} is not a whole Parquet file: {error}") from error
 
 
 @dataclass
@@ -124,7 +126,7 @@ def _split_of(name: str, splits: Any, validation: bool) -> str | None:
     if validation:
         return next((split for split in ("validation", "valid", "dev") if split in splits), None)
     if "train" not in splits and len(splits) != 1:
-        raise ValueError(f"{name} has no split called train, only {list(splits)}")
+        raise UsageError(f"{name} has no split called train, only {list(splits)}")
     return "train" if "train" in splits else next(iter(splits))
 
 
@@ -132,7 +134,7 @@ def _saved(folder: Path, validation: bool = False) -> list[Part]:
     try:
         found = datasets.load_from_disk(str(folder))
     except (pa.ArrowException, KeyError, ValueError) as error:
-        raise ValueError(f"{folder} is not a whole saved dataset: {error}") from error
+        raise UsageError(f"{folder} is not a whole saved dataset: {error}") from error
     if isinstance(found, datasets.Dataset):
         return [] if validation else [DatasetPart(str(folder), found, folder)]
     split = _split_of(str(folder), found, validation)
@@ -159,11 +161,11 @@ def file_parts(paths: Paths, options: ReadOptions, validation: bool = False, lab
         places, how = map(Path, matches(name)), (options, labelled)
         found = [p for m in places for p in (_folder(m, *how) if m.is_dir() else [FilePart(m, *how)])]
         if not found:
-            raise ValueError(f"{name} holds no file")
+            raise UsageError(f"{name} holds no file")
         parts |= {os.path.realpath(str(part)): part for part in found}
     for_tables = [name for name in ("delimiter", "header_line", "quoting") if getattr(options, name) is not None]
     if for_tables and not validation and not any(getattr(p, "format", None) in ("csv", "tsv") for p in parts.values()):
-        raise ValueError(
+        raise UsageError(
             f"--{for_tables[0]} is for tables, and no file's ending says that it is one; add --file_format csv"
         )
     return list(parts.values())
@@ -181,7 +183,7 @@ def hub_parts(name: str, config: str | None, streaming: bool, **hub: Any) -> tup
     try:
         found = datasets.load_dataset(name, config, streaming=streaming, **hub)
     except Exception as error:  # each builder and file system has errors of its own
-        raise ValueError(f"the dataset {name} could not be loaded: {' '.join(str(error).split())}") from error
+        raise UsageError(f"the dataset {name} could not be loaded: {' '.join(str(error).split())}") from error
     train, held = _split_of(name, found, False), _split_of(name, found, True)
     validation: list[Part] = [DatasetPart(f"{name}/{held}", found[held])] if held and held != train else []
     return [DatasetPart(f"{name}/{train}", found[train])], validation

@@ -8,9 +8,11 @@ from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
+from ...config.reading import ReadOptions
+from ...errors import UsageError
 from .columns import TEXT_NAMES
 from .lines import read_lines, too_long
-from .options import MAX_DOCUMENT_CHARS, ReadOptions, Record, plain_name
+from .records import MAX_DOCUMENT_CHARS, Record, plain_name
 
 _SAMPLE_LINES = 200
 _LONGEST_PREAMBLE = 30
@@ -34,7 +36,7 @@ def _rows(lines: Iterable[tuple[int, str]], delimiter: str, quoted: bool, path: 
     except csv.Error as error:
         if "field limit" in str(error):
             raise too_long(f"{path}, line {number}") from error
-        raise ValueError(
+        raise UsageError(
             f"{path}, line {number}: a quotation mark is out of place or never closed; mend it, "
             "or pass --quoting none if the marks are part of the text"
         ) from error
@@ -101,20 +103,20 @@ def read_table(path: Path, options: ReadOptions, usual: str, skipped: Counter[st
     guesses = [guess for delimiter in delimiters if (guess := _guess(sample, delimiter, options, path))]
     if not guesses:
         if any(_filled(cells) for _, cells in _rows(sample, usual, options.quoting != "none", path)):
-            raise ValueError(f"{path} has no header at line {options.header_line}; check --header_line")
+            raise UsageError(f"{path} has no header at line {options.header_line}; check --header_line")
         return
     best = max(guesses, key=_Guess.rank)
     header_line, header = best.header
     if options.header_line == 0:
         header_line, header = 0, []
     elif options.header_line is None and not best.named and not _looks_like_names(header):
-        raise ValueError(
+        raise UsageError(
             f"{path}, line {header_line}: this does not look like a header. "
             "Give the header's line with --header_line, or --header_line 0 if there is none"
         )
     names = [cell.strip() or str(place) for place, cell in enumerate(header or [""] * len(best.header[1]), 1)]
     if repeated := [name for name, count in Counter(map(plain_name, names)).items() if count > 1]:
-        raise ValueError(f"{path}, line {header_line}: two columns are called {repeated[0]!r}; rename one")
+        raise UsageError(f"{path}, line {header_line}: two columns are called {repeated[0]!r}; rename one")
     lines = read_lines(path, options.encoding)
     for number, cells in _rows(lines, best.delimiter, options.quoting != "none", path):
         if number <= header_line:
@@ -122,12 +124,12 @@ def read_table(path: Path, options: ReadOptions, usual: str, skipped: Counter[st
         elif header and cells == header:
             skipped["a repeated header"] += 1
         elif _filled(cells[len(names) :]):
-            raise ValueError(
+            raise UsageError(
                 f"{path}, line {number}: {len(cells)} cells, where the header has {len(names)}. "
                 f"Quote the cells that hold {best.delimiter!r}, or name another --delimiter"
             )
         elif best.delimiter == "\t" and options.quoting is None and _swallows_a_tab(cells, len(names)):
-            raise ValueError(
+            raise UsageError(
                 f"{path}, line {number}: a quoted cell runs over tabs into other cells. "
                 "Pass --quoting csv if it is one cell, or --quoting none if the marks are part of the text"
             )

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from ..packing import TextEncoder
+from ..corpus.packing import TextEncoder
 from ..reading.documents import Document
 from .kinds import share_in_long_runs
 

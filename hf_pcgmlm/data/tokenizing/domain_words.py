@@ -8,7 +8,8 @@ from typing import Any
 import regex
 from tokenizers import AddedToken
 
-from ..packing import TextEncoder
+from ...errors import UsageError
+from ..corpus.packing import TextEncoder
 
 _WORD = regex.compile(r"(?<!\w)\p{L}[\p{L}\p{M}\p{N}]{2,}(?!\w)")
 
@@ -46,5 +47,5 @@ def with_words(tokenizer: Any, words: Sequence[str]) -> Any:
         before = encoder.encode([f"{sides[0]} {word}{sides[1]} {sides[2]}"])[0]
         start, size = len(encoder.encode(sides[:1])[0]), len(pieces_of(tokenizer, [word])[0])
         if found[:start] + found[start + 1 :] != before[:start] + before[start + size :]:
-            raise ValueError(f"add_tokens would change how a {type(tokenizer).__name__} splits other words; drop it")
+            raise UsageError(f"add_tokens would change how a {type(tokenizer).__name__} splits other words; drop it")
     return extended

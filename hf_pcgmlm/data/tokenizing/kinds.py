@@ -10,7 +10,8 @@ from typing import Any
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 from transformers import PreTrainedTokenizerFast
 
-from ..vocabulary import WORD_RULE
+from ...errors import UsageError
+from .vocabulary import WORD_RULE
 from .wordpiece import SPECIALS, add_sentinels, sentinel_tokens, train_wordpiece
 
 _LONGEST_WORD = 100  # that WordPiece takes
@@ -75,7 +76,7 @@ def _numbered(spec: TokenizerSpec, *counts: Counter[str]) -> dict[str, int]:
 
 def _bpe(texts: Sequence[str], spec: TokenizerSpec) -> Tokenizer:
     if spec.vocab_size < (least := 256 + len(spec.specials)):
-        raise ValueError(f"bpe has a token for each byte, so vocab_size must be at least {least}")
+        raise UsageError(f"bpe has a token for each byte, so vocab_size must be at least {least}")
     backend, in_bytes = _backend(models.BPE(), spec, keep_blanks=True), pre_tokenizers.ByteLevel(False, use_regex=False)
     backend.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.Split(_BYTE_WORDS, "isolated"), in_bytes])
     backend.decoder = decoders.ByteLevel()
@@ -89,7 +90,7 @@ def _unigram(texts: Sequence[str], spec: TokenizerSpec) -> Tokenizer:
     backend.pre_tokenizer = pre_tokenizers.Sequence([blanks, pre_tokenizers.Split(_UNIGRAM_WORDS, "isolated")])
     backend.decoder = decoders.Metaspace()
     if spec.vocab_size <= (least := len(set("".join(_normal(texts, spec)))) + len(spec.specials)):
-        raise ValueError(f"unigram has a token for each character, so vocab_size must be above {least} for this text")
+        raise UsageError(f"unigram has a token for each character, so vocab_size must be above {least} for this text")
     settings = {"special_tokens": spec.specials, "unk_token": "[UNK]", "show_progress": False}
     backend.train_from_iterator(texts, trainers.UnigramTrainer(vocab_size=spec.vocab_size, **settings))
     # The trainer adds up in hash order, and scores the rarest characters 0.0001 apart in that order too.

@@ -7,7 +7,8 @@ from typing import Any
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, trainers
 from transformers import BertTokenizer
 
-from ..vocabulary import WORD_RULE
+from ...errors import UsageError
+from .vocabulary import WORD_RULE
 
 SPECIALS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
 
@@ -55,7 +56,7 @@ def train_wordpiece(
             letters.append(character)
             inner += ["##" + character] * joins
     if not letters:
-        raise ValueError(
+        raise UsageError(
             f"no token could be learnt: the text has no visible character, or vocab_size {vocab_size} is too small"
         )
     trainer = trainers.WordPieceTrainer(

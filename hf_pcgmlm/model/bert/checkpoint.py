@@ -10,9 +10,10 @@ import transformers
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
-from ...atomic import model_directory
-from ..loading import open_model
-from ..names import complete_state_dict, modern_name
+from ...errors import UsageError
+from ...utils.atomic import model_directory
+from ..io.loading import load_model
+from ..io.tensor_names import complete_state_dict, modern_name
 from .config import PCGBertConfig
 from .electra import ELECTRA_FIELDS
 from .models import (
@@ -67,7 +68,7 @@ def load_hf_bert(model: nn.Module, sd: Mapping[str, Tensor]) -> nn.Module:
         raise TypeError(f"load_hf_bert fills this package's encoders and masked LMs, not a {type(model).__name__}")
     depth = model.config.num_hidden_layers
     if any(f"encoder.layer.{depth}." in name for name in sd):
-        raise ValueError(f"the state dict has more than the model's {depth} layers; to cut it, use hf_bert_encoder_sd")
+        raise UsageError(f"the state dict has more than the model's {depth} layers; to cut it, use hf_bert_encoder_sd")
     prefix = "bert." if isinstance(model, BertForMLM | PCGBertForMaskedLM) else ""
     state = {prefix + name: tensor for name, tensor in hf_bert_encoder_sd(sd, depth).items()}
     own = model.state_dict()
@@ -78,10 +79,10 @@ def load_hf_bert(model: nn.Module, sd: Mapping[str, Tensor]) -> nn.Module:
         if name not in state and not name.startswith("pooler."):
             raise KeyError(f"the state dict has no {name}")
         if name in state and tuple(state[name].shape) != tensor.shape:
-            raise ValueError(f"{name} has shape {tuple(state[name].shape)}, but the model needs {tuple(tensor.shape)}")
+            raise UsageError(f"{name} has shape {tuple(state[name].shape)}, but the model needs {tuple(tensor.shape)}")
     state = {name: torch.as_tensor(tensor) for name, tensor in state.items()}
     if prefix and not torch.equal(state["cls.predictions.decoder.weight"], state[prefix + _TABLES[0]]):
-        raise ValueError("the state dict's decoder differs from its word table, and this model ties the two")
+        raise UsageError("the state dict's decoder differs from its word table, and this model ties the two")
     model.load_state_dict(state, strict=False)
     return model
 
@@ -107,14 +108,14 @@ def save_bert(model: nn.Module, dir: str | os.PathLike[str]) -> None:
 
 def load_bert(dir: str | os.PathLike[str]) -> BertForMLM:
     """Open what `save_bert` or `save_pretrained` wrote, stock BERT's too, in eval mode."""
-    source = open_model(dir, PCGBertForMaskedLM, dtype="auto")
+    source = load_model(dir, PCGBertForMaskedLM, dtype="auto")
     with torch.device("meta"):
         model = BertForMLM(source.config)
     model.load_state_dict(source.state_dict(keep_vars=True), assign=True)
     return model.eval()
 
 
-def stock_config(config: PCGBertConfig) -> Any:
+def upstream_config(config: PCGBertConfig) -> Any:
     return transformers.BertConfig(
         **{k: v for k, v in config.to_dict().items() if k not in _OURS_ONLY and not k.startswith("pcgmlm")}
     )

@@ -7,7 +7,8 @@ from typing import Any
 
 from transformers import PreTrainedConfig
 
-from ..formats import CONFIG_FORMAT, check_format
+from ...errors import UsageError
+from ...utils.stored_json import CONFIG_FORMAT, check_format
 
 AUTO_CLASSES = {
     "AutoConfig": "PCGBertConfig",
@@ -94,7 +95,7 @@ class PCGBertConfig(PreTrainedConfig):
         if settings.get("model_type") == "bert":
             settings["model_type"] = cls.model_type
         elif settings.get("model_type", cls.model_type) != cls.model_type:
-            raise ValueError(f"this is a {settings['model_type']!r} checkpoint, and PCGBert opens only BERT's")
+            raise UsageError(f"this is a {settings['model_type']!r} checkpoint, and PCGBert opens only BERT's")
         return settings, unused
 
     def save_pretrained(self, save_directory: str | os.PathLike[str], *args: Any, **kwargs: Any) -> None:
@@ -112,7 +113,7 @@ class PCGBertConfig(PreTrainedConfig):
         """Nothing to do. The inherited method would make later saves copy this file out of its package."""
 
 
-def read_stock_config(settings: dict[str, Any]) -> PCGBertConfig | None:
+def read_upstream_config(settings: dict[str, Any]) -> PCGBertConfig | None:
     """None for what only stock's classes honour, such as another activation."""
     try:
         return PCGBertConfig(**settings)
@@ -124,21 +125,21 @@ def check_config(config: Any) -> None:
     """Refuse what the model cannot honour. Models call this too, since a config may change after it is built."""
     for name, only in FIXED.items():
         if (value := getattr(config, name, only)) != only:
-            raise ValueError(f"PCGBert supports only {name}={only!r}, got {value!r}; use stock BERT for that")
+            raise UsageError(f"PCGBert supports only {name}={only!r}, got {value!r}; use stock BERT for that")
     if getattr(config, "pruned_heads", None):
-        raise ValueError("PCGBert does not support pruned_heads; use stock BERT for that")
+        raise UsageError("PCGBert does not support pruned_heads; use stock BERT for that")
     for name in _SIZES:
         if not hasattr(value := getattr(config, name), "__index__") or value < 1:
-            raise ValueError(f"{name} must be a whole number of at least 1, got {value!r}")
+            raise UsageError(f"{name} must be a whole number of at least 1, got {value!r}")
     if config.hidden_size % config.num_attention_heads:
-        raise ValueError(
+        raise UsageError(
             f"the width ({config.hidden_size}) must be a multiple of the number of heads ({config.num_attention_heads})"
         )
     for name in ("hidden_dropout_prob", "attention_probs_dropout_prob"):
         if not 0 <= getattr(config, name) <= 1:
-            raise ValueError(f"{name} must lie between 0 and 1, got {getattr(config, name)}")
+            raise UsageError(f"{name} must lie between 0 and 1, got {getattr(config, name)}")
     if config.pad_token_id is not None and config.pad_token_id >= config.vocab_size:
-        raise ValueError(f"pad_token_id is {config.pad_token_id}, but vocab_size is only {config.vocab_size}")
+        raise UsageError(f"pad_token_id is {config.pad_token_id}, but vocab_size is only {config.vocab_size}")
 
 
 _STOCK_NAMES = {

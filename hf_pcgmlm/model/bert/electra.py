@@ -10,11 +10,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.utils import ModelOutput
 
+from ...errors import UsageError
 from ...pcg32 import PCG32, hash_ints, row_keys, to_word
-from ..inputs import BOUNDS, IGNORE, Inputs, Limits, Request, lay_out
-from ..layout import Layout, send
-from ..linear import project
-from ..loss import at_least_float32, cross_entropy, denominator
+from ..ops.linear import project
+from ..ops.loss import at_least_float32, cross_entropy, denominator
+from ..packed.inputs import BOUNDS, IGNORE, Inputs, Limits, Request, lay_out
+from ..packed.layout import Layout, send
 from .config import PCGBertConfig
 from .layers import Predictions, Stack
 from .models import PCGBertModel, PCGBertPreTrainedModel
@@ -39,7 +40,7 @@ class ElectraOutput(ModelOutput):
 def generator_config(config: PCGBertConfig) -> PCGBertConfig:
     """As deep as the discriminator, and `generator_size` times as wide."""
     if not 0 < config.generator_size <= 1:
-        raise ValueError(f"generator_size must lie above 0 and at most at 1, got {config.generator_size}")
+        raise UsageError(f"generator_size must lie above 0 and at most at 1, got {config.generator_size}")
     small = copy.deepcopy(config)
     small.num_attention_heads = max(1, round(config.num_attention_heads * config.generator_size))
     small.hidden_size = small.num_attention_heads * max(

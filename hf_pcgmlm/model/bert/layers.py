@@ -7,12 +7,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from ..attention import attend
-from ..dropout import drop
-from ..encoder import Encoded, Encoding, look_up, run_layers
-from ..inputs import Inputs
-from ..layout import Layout
-from ..linear import project, project_all
+from ..ops.attention import attend
+from ..ops.dropout import drop
+from ..ops.linear import project, project_all
+from ..packed.encoder import Encoded, Encoding, look_up, run_layers
+from ..packed.inputs import Inputs
+from ..packed.layout import Layout
 
 
 class Embeddings(nn.Module):

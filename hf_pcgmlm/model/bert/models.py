@@ -11,10 +11,10 @@ from transformers.modeling_outputs import (
 )
 
 from ..base import PackedModel, first_positions
-from ..dropout import drop
-from ..encoder import initialize
 from ..heads import Count, MaskedLM, SequenceClassifier, TokenClassifier
-from ..inputs import BOUNDS, Inputs, Request
+from ..ops.dropout import drop
+from ..packed.encoder import initialize
+from ..packed.inputs import BOUNDS, Inputs, Request
 from .config import PCGBertConfig, check_config
 from .layers import BertEncoding, Embeddings, MLMHead, Pooler, Stack, classifier_dropout
 

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor, nn
 
 from ...pcg32 import PCG32
-from ..encoder import Encoded, initialize
-from ..inputs import IGNORE, Inputs
-from ..layout import dense_layout
-from ..loss import cross_entropy
-from ..names import complete_state_dict
+from ..io.tensor_names import complete_state_dict
+from ..ops.loss import cross_entropy
+from ..packed.encoder import Encoded, initialize
+from ..packed.inputs import IGNORE, Inputs
+from ..packed.layout import dense_layout
 from .config import BertConfig, PCGBertConfig, full_config, plain_config
 from .layers import BertEncoding, Embeddings, MLMHead, PCGBertLayer, Stack
 

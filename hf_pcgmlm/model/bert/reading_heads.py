@@ -6,9 +6,9 @@ from torch import Tensor, nn
 from transformers.modeling_outputs import MultipleChoiceModelOutput, QuestionAnsweringModelOutput
 
 from ..base import first_positions
-from ..dropout import drop
-from ..inputs import BOUNDS, IGNORE, Inputs, Request
-from ..loss import cross_entropy
+from ..ops.dropout import drop
+from ..ops.loss import cross_entropy
+from ..packed.inputs import BOUNDS, IGNORE, Inputs, Request
 from .config import PCGBertConfig
 from .layers import classifier_dropout
 from .models import PCGBertModel, PCGBertPreTrainedModel

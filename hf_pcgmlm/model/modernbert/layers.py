@@ -7,12 +7,12 @@ from torch import Tensor, nn
 from transformers.activations import ACT2FN
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from ..attention import attend
-from ..dropout import drop
-from ..encoder import Encoded, Encoding, look_up, run_layers
-from ..inputs import Inputs
-from ..layout import Layout
-from ..linear import project
+from ..ops.attention import attend
+from ..ops.dropout import drop
+from ..ops.linear import project
+from ..packed.encoder import Encoded, Encoding, look_up, run_layers
+from ..packed.inputs import Inputs
+from ..packed.layout import Layout
 
 Turns = dict[str, tuple[Tensor, Tensor]]  # by the kind of layer, each token's cosines and signed sines: (N, 1, size)
 

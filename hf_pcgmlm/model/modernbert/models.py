@@ -12,18 +12,19 @@ from transformers.modeling_outputs import (
     TokenClassifierOutput,
 )
 
+from ...errors import UsageError
 from ..base import PackedModel
-from ..dropout import drop
-from ..encoder import Encoded, initialize
 from ..heads import Count, MaskedLM, SequenceClassifier, TokenClassifier
-from ..inputs import BOUNDS, IGNORE, Inputs, Request
-from ..linear import project
+from ..ops.dropout import drop
+from ..ops.linear import project
+from ..packed.encoder import Encoded, initialize
+from ..packed.inputs import BOUNDS, IGNORE, Inputs, Request
 from .layers import Embeddings, Head, ModernBertEncoding, PCGModernBertLayer, head_size, norm
 
 
 def check_config(config: Any) -> None:
     if config.hidden_size % (2 * config.num_attention_heads):
-        raise ValueError(
+        raise UsageError(
             f"the width ({config.hidden_size}) must be an even multiple of the heads ({config.num_attention_heads})"
         )
     found = {f"rope_type of {kind}": config.rope_parameters[kind]["rope_type"] for kind in config.layer_types}
@@ -32,7 +33,7 @@ def check_config(config: Any) -> None:
     settings["head_dim"] = getattr(config, "head_dim", None) or head_size(config), head_size(config)
     for name, (value, only) in settings.items():
         if value != only:
-            raise ValueError(f"PCGModernBert supports only {only!r} as {name}, got {value!r}; use stock's for that")
+            raise UsageError(f"PCGModernBert supports only {only!r} as {name}, got {value!r}; use stock's for that")
 
 
 def preset_shape(width: int, dropout: float) -> dict[str, Any]:

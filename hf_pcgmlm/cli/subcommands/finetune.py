@@ -1,0 +1,45 @@
+from typing import Any
+
+from ...config.options import FINETUNE_OPTIONS
+from ..output import closing_lines, metric_lines
+from ..parser import Parser
+
+_FLAGS = {
+    "train_file": "Labelled CSV, JSON, Parquet or CoNLL files.",
+    "validation_file": "Held-out examples. By default 5% of the training examples are held out.",
+    "test_file": None,
+    "text_column": "The column that holds the text. Found where only one fits.",
+    "text_pair_column": None,
+    "label_column": None,
+    "problem_type": None,
+    "truncate": None,
+    "output_dir": "Where the model, its tokenizer and its card go. By default finetuned.",
+    "num_train_epochs": "By default 3.",
+    "per_device_train_batch_size": "Rows a step. By default 32.",
+    "learning_rate": "By default it follows the model's width: 1e-3 at 128 (2e-3 for a tagger), 5e-5 at 768.",
+    "seed": "By default 42.",
+    "resume_from_checkpoint": "true goes on with the run in output_dir, and needs no other flag.",
+}
+_EXAMPLES = (
+    "ckpt --train_file reviews.csv",
+    "ckpt --train_file train.conllu --validation_file dev.conllu",
+    "ckpt --train_file pairs.jsonl --text_column premise --text_pair_column hypothesis",
+)
+
+
+def configure(parser: Parser) -> None:
+    parser.add_argument("model", help="A directory, or a name on the Hub.")
+    parser.add_settings_file()
+    parser.add_options(*FINETUNE_OPTIONS)
+    parser.add_trainer_flags()
+    parser.shorten_help(_FLAGS, _EXAMPLES)
+
+
+def run(options: dict[str, Any]) -> dict[str, Any]:
+    from ...commands.finetune import finetune
+
+    return finetune(**options)
+
+
+def lines(result: dict[str, Any]) -> list[str]:
+    return [*metric_lines(result), *closing_lines(result)]

@@ -1,0 +1,1 @@
+"""Each command of `pcgmlm` as a library call."""

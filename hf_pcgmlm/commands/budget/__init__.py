@@ -1,0 +1,1 @@
+"""`--budget`: from a time limit to explicit options."""

@@ -1,0 +1,1 @@
+"""The commands that run a saved model: `fill`, `score`, `eval` and `predict`."""

@@ -1,0 +1,50 @@
+"""What a masking recipe does to some text: what `pcgmlm mask` runs."""
+
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from ..config.options import PREVIEW_OPTIONS, build, check_known
+from ..config.reading import ReadOptions
+from ..data.collators.preview import preview
+from ..data.corpus.packing import Packer, numbered_examples, passages
+from ..data.reading.documents import Document, ReadCounts, read_documents
+from ..data.reading.sources import file_parts
+from ..errors import UsageError
+from ..model.io.loading import load_tokenizer
+from ..objectives import objective_named
+from ..reports.mask_page import page
+from ..utils.paths import Source
+
+
+def _documents(texts: Sequence[Source], read: ReadOptions, tally: ReadCounts) -> Iterator[Document]:
+    for text in texts:
+        yield from [text] if isinstance(text, str) else read_documents(file_parts(text, read), read.text_column, tally)
+
+
+def preview_masks(tokenizer: Any, texts: Source | Sequence[Source], **options: Any) -> dict[str, Any]:
+    """Run `pcgmlm mask`; each flag is a keyword. A string is a text, and a `Path` a file of them.
+
+    `tokenizer` is one, or its directory or name. Returns the first `rows` token by token, and the `shares` of all.
+    """
+    check_known(options, *PREVIEW_OPTIONS)
+    settings, masking, read = (build(options, kind) for kind in PREVIEW_OPTIONS)
+    if masking.final_mlm_probability is not None or masking.eval_mlm_probability is not None:
+        raise UsageError("mask shows one rate; give mlm_probability, not final_mlm_probability or eval_mlm_probability")
+    if isinstance(tokenizer, str | os.PathLike):
+        tokenizer = load_tokenizer(tokenizer)
+    collator = objective_named(settings.objective).collator(tokenizer, vars(masking), seed=settings.seed)
+    collator.set_epoch(settings.epoch)
+    packer, tally = Packer(tokenizer, settings.max_seq_length, line_by_line=True), ReadCounts()
+    documents = _documents([texts] if isinstance(texts, str | os.PathLike) else texts, read, tally)
+    result = preview(collator, numbered_examples(packer, passages(documents)), settings.rows)
+    if not result["row_count"]:
+        raise UsageError("the text is empty: it gives no token")
+    tally.skipped["without any token"] = packer.without_tokens
+    recipe = {name: value for name, value in vars(masking).items() if value is not None}
+    result["settings"] = {"tokenizer": tokenizer.name_or_path, "seed": settings.seed, "epoch": settings.epoch, **recipe}
+    result["skipped"] = dict(+tally.skipped)
+    if settings.html:
+        Path(settings.html).write_text(page(result), encoding="utf-8")
+    return result

@@ -1,0 +1,304 @@
+"""The options of the commands. Each field is a keyword of the library call and a flag of the same name.
+
+`--help` reads this module, so it imports nothing slow.
+"""
+
+import difflib
+import os
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, fields, replace
+from typing import Any
+
+from ..errors import UsageError
+from .presets import SIZES, Size
+from .reading import ReadOptions, option
+
+OBJECTIVES = ("mlm", "electra", "t5")  # the first is the default
+TASKS = ("single_label_classification", "regression", "multi_label_classification", "token_classification")
+SMALLEST_VOCABULARY = 16
+TOKENIZER_TYPES = ("wordpiece", "bpe", "unigram", "char", "kmer")
+_OF_A_NEW_TOKENIZER = ("tokenizer_type", "vocab_size", "do_lower_case", "strip_accents", "kmer_size")
+INITS = ("vectors", "neighbours", "normal")
+
+
+def check_choice(name: str, value: Any, choices: Any) -> None:
+    if value is not None and value not in choices:
+        raise UsageError(f"{name} must be one of {', '.join(choices)}, got {value!r}")
+
+
+def check_at_least(settings: Any, **lowest: int) -> None:
+    for name, limit in lowest.items():
+        if (value := getattr(settings, name)) is not None and value < limit:
+            raise UsageError(f"{name} must be at least {limit}, got {value}")
+
+
+def seconds_in(budget: str) -> float:
+    if not re.fullmatch(r"(\d+(\.\d+)?[smhd])+", str(budget)) or not re.search("[1-9]", budget):
+        raise UsageError(f"budget must be a time with its unit, such as 90s, 10m or 1h30m; got {budget!r}")
+    units = {"s": 1, "m": 60, "h": 3600, "d": 86400}
+    return sum(float(amount) * units[unit] for amount, unit in re.findall(r"([\d.]+)(.)", budget))
+
+
+@dataclass(frozen=True)
+class SequenceOptions:
+    max_seq_length: int | None = option(None, "Tokens in a row, framing included. By default 128, or the model's.")
+    line_by_line: bool = option(False, "Start a new row with each document, instead of packing rows full.")
+    packing: str = option("stream", "stream joins the documents; documents frames each, and lets it read only itself.")
+
+    @property
+    def fit_documents(self) -> bool:
+        return self.packing == "documents"
+
+    def __post_init__(self) -> None:
+        check_choice("packing", self.packing, ("stream", "documents"))
+        if self.fit_documents and self.line_by_line:
+            raise UsageError("packing documents fills each row with several; drop it, or line_by_line")
+        check_at_least(self, max_seq_length=2)
+
+
+@dataclass(frozen=True)
+class RunOptions:
+    train_file: list[str] | None = option(None, "Files, folders, globs or save_to_disk directories.")
+    validation_file: list[str] | None = option(None, "Held-out data. By default some of the training data is held out.")
+    validation_split_percentage: float = option(5.0, "How much to hold out where there is no validation data.")
+    overwrite_output_dir: bool = option(False, "Replace the model and the checkpoints in output_dir.")
+    save_as: str = option("pcg", "stock saves a BERT so that it opens without this package; pcg, in our class.")
+    license: str | None = option(None, "For the card, by its name on the Hub, such as apache-2.0.")
+    language: list[str] | None = option(None, "For the card: ISO 639 codes, such as en.")
+    decay_share: float | None = option(None, "Hold the learning rate, and let it fall over this last share of the run.")
+
+    def __post_init__(self) -> None:
+        check_choice("save_as", self.save_as, ("pcg", "stock"))
+        if not 0 <= self.validation_split_percentage <= 50:
+            raise UsageError(f"validation_split_percentage must be 0 to 50, got {self.validation_split_percentage}")
+        if not 0 <= (self.decay_share or 0) <= 1:
+            raise UsageError(f"decay_share must be 0 to 1, got {self.decay_share}")
+
+
+@dataclass(frozen=True)
+class DataOptions:
+    budget: str | None = option(
+        None, "Such as 90s, 10m or 8h: choose all that is not given, for the best model in that time."
+    )
+    train_weights: list[float] | None = option(
+        None, "The share of the rows for each train_file. An epoch is the first's."
+    )
+    dataset_name: str | None = option(None, "A dataset on the Hub, instead of train_file.")
+    dataset_config_name: str | None = option(None, "That dataset's configuration.")
+    streaming: bool = option(False, "Read the text while training, for a corpus too large to prepare. Needs max_steps.")
+    pad_to_max_length: bool = option(False, "Pad every batch to max_seq_length.")
+    max_train_samples: int | None = option(None, "Train on the first rows only.")
+    max_eval_samples: int | None = option(None, "Evaluate on the first rows only.")
+    cache_dir: str | None = option(None, "Where downloads and prepared rows go. By default, Hugging Face's caches.")
+    overwrite_cache: bool = option(False, "Prepare the rows again even if they are cached.")
+    preprocessing_num_workers: int | None = option(None, "Threads that tokenize. By default, one a core.")
+    dry_run: bool = option(False, "Prepare the data, print the plan and stop.")
+
+    def __post_init__(self) -> None:
+        check_at_least(self, max_train_samples=1, max_eval_samples=1, preprocessing_num_workers=1)
+        if not all(0 < weight < float("inf") for weight in self.train_weights or ()):
+            raise UsageError(f"train_weights must all be above 0, got {self.train_weights}")
+        if self.train_weights and self.max_train_samples:
+            raise UsageError("max_train_samples does not go with train_weights; limit the run with max_steps")
+        if self.budget is not None:
+            seconds_in(self.budget)
+        if self.dataset_config_name and not self.dataset_name:
+            raise UsageError("dataset_config_name needs dataset_name")
+        if self.streaming and self.max_train_samples:
+            raise UsageError("max_train_samples does not go with streaming; limit the run with max_steps")
+
+
+@dataclass(frozen=True)
+class TokenizerOptions:
+    tokenizer_name: str | None = option(None, "By default the model's own, or one trained on the text.")
+    tokenizer_type: str | None = option(
+        None, f"Of the one to train: {', '.join(TOKENIZER_TYPES)}. By default the first."
+    )
+    vocab_size: int | None = option(None, "Of the tokenizer to train. By default it follows size.")
+    do_lower_case: bool | None = option(None, "Whether it drops case. By default wordpiece and unigram do.")
+    strip_accents: bool | None = option(None, "Whether it drops accents and vowel marks. By default it does not.")
+    kmer_size: int | None = option(None, "The letters in a token of kmer. By default it follows vocab_size.")
+
+    def __post_init__(self) -> None:
+        check_choice("tokenizer_type", self.tokenizer_type, TOKENIZER_TYPES)
+        check_at_least(self, vocab_size=SMALLEST_VOCABULARY, kmer_size=1)
+        if self.kmer_size and self.tokenizer_type != "kmer":
+            raise UsageError("kmer_size needs tokenizer_type kmer")
+        self._check_settled("tokenizer_name", *_OF_A_NEW_TOKENIZER)
+
+    def _check_settled(self, ruling: str, *ruled_out: str) -> None:
+        for name in ruled_out:
+            if getattr(self, ruling) and getattr(self, name) is not None:
+                raise UsageError(f"{name} cannot be set along with {ruling}, which settles it")
+
+
+@dataclass(frozen=True)
+class TokenizerOutput:
+    output_dir: str | None = option(None, "Save the tokenizer here, for tokenizer_name of a run.")
+
+
+@dataclass(frozen=True)
+class ModelOptions(TokenizerOptions):
+    objective: str = option(OBJECTIVES[0], f"One of {', '.join(OBJECTIVES)}.")
+    model_name_or_path: str | None = option(None, "Go on from these weights. By default a model starts from scratch.")
+    size: str | None = option(None, f"Of a new model: {', '.join(SIZES)}. By default tiny.")
+    num_layers: int | None = option(None, "Of a new model. By default it follows size.")
+    dropout: float | None = option(None, "Of a new model. By default it follows size.")
+    model_type: str | None = option(None, "Of a new model, such as modernbert. By default our BERT.")
+    init: str | None = option(None, f"Of a new model: {', '.join(INITS)}. By default the first that it can take.")
+    config_name: str | None = option(None, "A config to build a new model from, instead of size and model_type.")
+    config_overrides: str | None = option(None, "Changes to the config, such as hidden_size=192,num_attention_heads=3.")
+    add_tokens: str | None = option(None, "New words for given weights: how many to learn, or a file with one a line.")
+    use_fast_tokenizer: bool = option(True, "Passed to AutoTokenizer as use_fast.")
+    model_revision: str = option("main", "A branch, tag or commit on the Hub.")
+    token: str | None = option(None, "For private Hub repositories.")
+    trust_remote_code: bool = option(False, "Must stay false: no code from a model directory is run.")
+    dtype: str = option("float32", "Of the weights: float32, bfloat16, float16 or auto.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_choice("objective", self.objective, OBJECTIVES)
+        check_choice("size", self.size, SIZES)
+        check_choice("init", self.init, INITS)
+        check_choice("dtype", self.dtype, ("float32", "bfloat16", "float16", "auto"))
+        check_at_least(self, num_layers=1)
+        if not 0 <= (self.dropout or 0) < 1:
+            raise UsageError(f"dropout must be at least 0 and below 1, got {self.dropout}")
+        if self.trust_remote_code:
+            raise UsageError("trust_remote_code is not supported; load that model in Python and use PCGMLMTrainer")
+        if self.add_tokens is not None and not self.model_name_or_path:
+            raise UsageError("add_tokens needs model_name_or_path; a new model gets a tokenizer made for its text")
+        if self.add_tokens is not None and not (str(self.add_tokens).isdecimal() or os.path.isfile(self.add_tokens)):
+            raise UsageError(f"add_tokens takes a number or a file, and {self.add_tokens} is neither")
+        of_a_preset = "size", "num_layers", "dropout", "model_type"
+        self._check_settled("model_name_or_path", *of_a_preset, "init", "config_name", *_OF_A_NEW_TOKENIZER)
+        self._check_settled("config_name", *of_a_preset)
+
+    @property
+    def preset(self) -> Size:
+        size = SIZES[self.size or "tiny"]
+        dropout = size.dropout if self.dropout is None else self.dropout
+        return replace(size, layers=self.num_layers or size.layers, dropout=dropout)
+
+    @property
+    def tokenizer_source(self) -> str | None:
+        return self.tokenizer_name or self.model_name_or_path
+
+    @property
+    def adds_words(self) -> bool:
+        return bool(self.add_tokens or self.tokenizer_name)
+
+    @property
+    def config_source(self) -> str | None:
+        return self.model_name_or_path or self.config_name
+
+
+@dataclass(frozen=True)
+class MaskingOptions:
+    """None leaves the collator's default."""
+
+    mlm_probability: float | None = option(None, "The share of tokens to pick. By default 0.15.")
+    final_mlm_probability: float | None = option(None, "Move the rate linearly to this one over training.")
+    eval_mlm_probability: float | None = option(None, "The rate in evaluation. By default mlm_probability.")
+    mask_replace_prob: float | None = option(None, "The share of picks that show the mask. By default 0.8.")
+    random_replace_prob: float | None = option(
+        None, "The share that show a random token. By default 0.1, or what is left."
+    )
+    random_from: str | None = option(None, "'all' tokens may be shown at random, or 'regular' ones only.")
+    whole_word_mask: bool | None = option(None, "Pick whole words.")
+    span_mask: bool | None = option(None, "Pick SpanBERT's spans of 1 to 10 words.")
+    exact_count: bool | None = option(None, "Pick a fixed number of tokens a row, as the original BERT did.")
+    max_predictions: int | None = option(None, "Pick at most this many tokens a row.")
+    static: bool | None = option(None, "Use the same masks in every epoch.")
+    noise_density: float | None = option(None, "For t5: the share of tokens to remove. By default 0.15.")
+    mean_noise_span_length: float | None = option(None, "For t5: the mean length of a span. By default 3.")
+
+
+@dataclass(frozen=True)
+class LabelledOptions:
+    label_column: str | None = option(None, "The column that holds the labels. Found where it has a usual name.")
+    text_pair_column: str | None = option(None, "A second text, for tasks on pairs.")
+    max_seq_length: int | None = option(None, "Tokens in a row. By default as many as the model takes.")
+    truncate: bool = option(False, "Cut texts that are too long for a row, and count them, instead of stopping.")
+
+    def __post_init__(self) -> None:
+        check_at_least(self, max_seq_length=4)
+
+
+@dataclass(frozen=True)
+class FinetuneOptions(LabelledOptions):
+    problem_type: str | None = option(None, f"One of {', '.join(TASKS)}. By default it is told from the labels.")
+    test_file: list[str] | None = option(None, "Labelled data to score the finished model on, once.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_choice("problem_type", self.problem_type, TASKS)
+
+
+@dataclass(frozen=True)
+class ClassifyOptions(LabelledOptions):
+    batch_size: int = option(32, "Rows at a time; the result does not depend on it.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_at_least(self, batch_size=1)
+
+
+@dataclass(frozen=True)
+class EvalOptions:
+    seed: int = option(42, "Of the masks.")
+    batch_size: int = option(16, "Rows at a time; the result does not depend on it.")
+    baseline: str | None = option(None, "Another masked LM to score on the same blanks.")
+
+    def __post_init__(self) -> None:
+        check_at_least(self, batch_size=1)
+
+
+@dataclass(frozen=True)
+class PreviewOptions:
+    seed: int = option(42, "Of the masks.")
+    epoch: int = option(0, "The epoch whose masks to show.")
+    objective: str = option(OBJECTIVES[0], "t5 shows span corruption.")
+    max_seq_length: int = option(128, "A longer document goes on in another row.")
+    rows: int = option(10, "How many rows to list. The shares are measured on all.")
+    html: str | None = option(None, "Also write a self-contained page to this file.")
+
+    def __post_init__(self) -> None:
+        check_choice("objective", self.objective, OBJECTIVES)
+        check_at_least(self, rows=0)
+
+
+PRETRAIN_OPTIONS = (RunOptions, DataOptions, SequenceOptions, ReadOptions, ModelOptions, MaskingOptions)
+FINETUNE_OPTIONS = (FinetuneOptions, RunOptions, ReadOptions)
+EVAL_OPTIONS = (EvalOptions, SequenceOptions, ReadOptions, MaskingOptions)
+CLASSIFY_OPTIONS = (ClassifyOptions, ReadOptions)
+TOKENIZER_OPTIONS = (TokenizerOptions, TokenizerOutput, ReadOptions)
+PREVIEW_OPTIONS = (PreviewOptions, MaskingOptions, ReadOptions)
+
+
+def field_names(*kinds: Any) -> list[str]:
+    return [field.name for kind in kinds for field in fields(kind) if field.init]
+
+
+def suggestion(name: str, known: Iterable[str], form: str = "{!r}") -> str:
+    """For a slip of the fingers, or a name cut short. Sharing a word with a known name is not enough."""
+    name, names = name.lstrip("-").replace("-", "_"), list(known)
+    longer = [other for other in names if other.startswith(name) and len(name) >= 5]
+    close = difflib.get_close_matches(name, names, 1, 0.8) or (longer if len(longer) == 1 else [])
+    return f"; did you mean {form.format(close[0])}?" if close else ""
+
+
+def check_known(options: Iterable[str], *kinds: Any) -> None:
+    known = field_names(*kinds)
+    for name in options:
+        if name not in known:
+            raise UsageError(f"unknown option {name!r}{suggestion(name, known)}")
+
+
+def pick(options: Mapping[str, Any], kind: Any) -> dict[str, Any]:
+    return {name: options[name] for name in field_names(kind) if name in options}
+
+
+def build(options: Mapping[str, Any], kind: Any) -> Any:
+    return kind(**pick(options, kind))

@@ -1,0 +1,81 @@
+"""A run's checkpoints on disk, and the record in each of what a resume must go on with."""
+
+import json
+import logging
+import re
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from ..errors import UsageError
+from ..utils.stored_json import check_format, read_json
+
+RECORD, STATE = "pcgmlm_run.json", "trainer_state.json"
+RECORD_FORMAT = 2
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Record:
+    """docs/reproducibility.md describes each field."""
+
+    pcgmlm_format: int = RECORD_FORMAT
+    settings: dict[str, Any] = field(default_factory=dict)  # what the trainer checks: masks, rows and seeds
+    plan: dict[str, Any] | None = None  # of a command's run; a script's and format 1 have none
+    losses: dict[str, float] = field(default_factory=dict)  # the sums behind the reported training loss
+    spent: dict[str, float] = field(default_factory=dict)  # tokens and seconds, for the card
+
+    def write(self, checkpoint: Path) -> None:
+        (checkpoint / RECORD).write_text(json.dumps(asdict(self), indent=1))
+
+    @classmethod
+    def read(cls, checkpoint: Path) -> "Record | None":
+        if not (checkpoint / RECORD).is_file():
+            return None
+        stored = read_json(checkpoint / RECORD)
+        version = check_format(stored, checkpoint / RECORD, RECORD_FORMAT)
+        return cls(
+            version, stored.get("settings", {}), stored.get("plan"), stored.get("losses", {}), stored.get("spent", {})
+        )
+
+
+def list_checkpoints(output_dir: str | Path) -> list[Path]:
+    """Oldest first."""
+    found = [path for path in Path(output_dir).glob("checkpoint-*") if re.fullmatch(r"checkpoint-\d+", path.name)]
+    return sorted(found, key=lambda path: int(path.name.split("-")[1]))
+
+
+def last_checkpoint(output_dir: str | Path) -> Path | None:
+    return next((path for path in reversed(list_checkpoints(output_dir)) if (path / STATE).is_file()), None)
+
+
+def find_checkpoint(output_dir: str | Path, wanted: str | Path | bool) -> Path:
+    """The checkpoint that `wanted` names, or with True the last whole one."""
+    if wanted is True:
+        if (last := last_checkpoint(output_dir)) is None:
+            raise UsageError(f"{output_dir} holds no checkpoint to resume from")
+        return last
+    if not Path(str(wanted), STATE).is_file():
+        raise UsageError(f"{wanted} is not a checkpoint: it has no {STATE}")
+    return Path(str(wanted))
+
+
+def refuse_changes(checkpoint: Path | str, stored: dict[str, Any], settings: dict[str, Any]) -> None:
+    changes = [
+        f"{name} was {stored[name]!r} and is now {value!r}"
+        for name, value in json.loads(json.dumps(settings)).items()
+        if stored.get(name, value) != value
+    ]
+    if changes:
+        raise UsageError(f"cannot resume {checkpoint} with other settings: {'; '.join(changes)}")
+
+
+def check_same_run(checkpoint: Path, settings: dict[str, Any]) -> None:
+    """Refuse a resume that would not go on with the same masks, rows and optimizer."""
+    read_json(checkpoint / STATE)
+    if not any(checkpoint.glob("optimizer*")) and not any(checkpoint.glob("global_step*")):
+        raise UsageError(f"{checkpoint} has no optimizer.pt, so it cannot be resumed; start a new run from its weights")
+    if (record := Record.read(checkpoint)) is None:
+        logger.warning("%s has no %s, so its masking settings cannot be checked", checkpoint, RECORD)
+    else:
+        refuse_changes(checkpoint, record.settings, settings)

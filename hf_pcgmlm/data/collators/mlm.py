@@ -1,0 +1,193 @@
+"""The masked-LM collator, and one masked batch straight from text."""
+
+import warnings
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+import torch
+from transformers import DataCollatorForLanguageModeling
+
+from ...errors import UsageError
+from ...masking.engine import NO_POOL, NO_WORDS, mask_rows
+from ...masking.functions import mlm_mask
+from ...masking.recipe import IGNORE, Recipe, check_share
+from ...pcg32 import Generator
+from ..tokenizing.vocabulary import Vocabulary
+from .base import SeededCollator
+from .flattening import flatten, split_texts
+from .padding import Padded, pad_examples
+from .seeding import EVAL_EPOCH
+
+_MANY_SPECIALS = 0.05
+_checked_recipe = lru_cache(maxsize=16, typed=True)(Recipe)  # a user may change a setting between batches
+
+
+@dataclass
+class PCGMLMCollator(SeededCollator, DataCollatorForLanguageModeling):
+    """A drop-in for `DataCollatorForLanguageModeling` whose masks are exact. It takes that class's arguments, and:
+
+    Args:
+        random_from: `"all"` ids may replace a token, or `"regular"` ones only.
+        span_mask: pick SpanBERT's spans of whole words.
+        exact_count: pick `max(1, round(p * eligible))` tokens a row, as the original BERT did.
+        max_predictions: pick at most this many tokens a row.
+        static: give a row the same mask in every epoch.
+        final_mlm_probability: move the rate linearly from `mlm_probability` to this one over training.
+        eval_mlm_probability: the rate in `PCGMLMTrainer`'s evaluations, where it is not `mlm_probability`.
+        padding_free: lay the texts end to end in one row, with `position_ids` that keep them apart. An example that
+            holds several lists their lengths as `seq_lengths`.
+    """
+
+    recorded = (
+        "mlm",
+        "whole_word_mask",
+        "mlm_probability",
+        "mask_replace_prob",
+        "random_replace_prob",
+        "seed",
+        "random_from",
+        "span_mask",
+        "exact_count",
+        "max_predictions",
+        "static",
+        "final_mlm_probability",
+        "eval_mlm_probability",
+        "padding_free",
+    )
+    _: KW_ONLY
+    random_from: str = "all"
+    span_mask: bool = False
+    exact_count: bool = False
+    max_predictions: int | None = None
+    static: bool = False
+    final_mlm_probability: float | None = None
+    eval_mlm_probability: float | None = None
+    padding_free: bool = False
+
+    def __post_init__(self) -> None:
+        # The stock method is not called: it would turn 80/10/10 into 100/0/0 for whole words.
+        if self.random_from not in ("all", "regular"):
+            raise UsageError(f"random_from must be 'all' or 'regular', got {self.random_from!r}")
+        if self.padding_free and (self.pad_to_multiple_of or not self.mlm):
+            raise UsageError("padding_free needs mlm=True, and no pad_to_multiple_of")
+        self._start()
+        if not self.mlm:
+            options = [
+                "whole_word_mask",
+                "span_mask",
+                "exact_count",
+                "max_predictions",
+                "static",
+                "final_mlm_probability",
+                "eval_mlm_probability",
+            ]
+            if unused := [name for name in options if getattr(self, name)]:
+                raise UsageError(f"{unused[0]} needs mlm=True")
+            return
+        self._recipe(self.mlm_probability)
+        if self.eval_mlm_probability is not None:
+            check_share("eval_mlm_probability", self.eval_mlm_probability)
+        if self.final_mlm_probability is not None:
+            check_share("final_mlm_probability", self.final_mlm_probability)
+            if self.static:
+                raise UsageError("static masks cannot follow a schedule; drop static or final_mlm_probability")
+        vocabulary = self._vocabulary()
+        if vocabulary.mask_id is None:
+            raise UsageError("this tokenizer has no mask token; add one, or pass mlm=False for causal labels")
+        if len(vocabulary.regular) == 0:
+            raise UsageError("every token of this tokenizer is special, so nothing could be picked")
+        specials = vocabulary.size - len(vocabulary.regular)
+        if self.random_from == "all" and self.random_replace_prob and specials > _MANY_SPECIALS * vocabulary.size:
+            warnings.warn(
+                f"{specials} of this tokenizer's {vocabulary.size} tokens are special, and random replacement "
+                'will show them; pass random_from="regular" to prevent that',
+                stacklevel=3,
+            )
+
+    def set_progress(self, progress: float) -> None:
+        """Say how far training is, from 0 to 1, for `final_mlm_probability`. `PCGMLMTrainer` needs no such call."""
+        check_share("progress", progress)
+        self._seeding.set_progress(progress)
+
+    def _recipe(self, rate: float) -> Recipe:
+        return _checked_recipe(
+            rate,
+            self.mask_replace_prob,
+            self.random_replace_prob,
+            self.whole_word_mask,
+            self.span_mask,
+            self.exact_count,
+            self.max_predictions,
+        )
+
+    def _rate(self) -> float:
+        if self.eval_mlm_probability is not None and self._epoch() == EVAL_EPOCH:
+            return self.eval_mlm_probability
+        if self.final_mlm_probability is None or self._epoch() == EVAL_EPOCH:
+            return self.mlm_probability
+        progress = self._moment.progress if self._moment else self._seeding.progress
+        if progress is None:
+            raise UsageError(
+                "final_mlm_probability needs to know how far training is: "
+                "train with PCGMLMTrainer, or call collator.set_progress(step / last_step)"
+            )
+        return min(1.0, self.mlm_probability * (1 - progress) + self.final_mlm_probability * progress)
+
+    def _collate(self, examples: Sequence[Any]) -> dict[str, np.ndarray]:
+        vocabulary = self._vocabulary()
+        examples = split_texts(examples) if self.padding_free else examples
+        batch = pad_examples(examples, vocabulary, self.pad_to_multiple_of, self.whole_word_mask or self.span_mask)
+        if self.mlm:
+            shown, labels = self._mask(batch, vocabulary)
+            columns = {**batch.columns, "input_ids": shown, "labels": labels}
+            return flatten(columns, batch) if self.padding_free else columns
+        ids = batch.columns["input_ids"]
+        return {**batch.columns, "labels": np.where(batch.allowed & (ids != vocabulary.pad_id), ids, IGNORE)}
+
+    def _mask(self, batch: Padded, vocabulary: Vocabulary) -> tuple[np.ndarray, np.ndarray]:
+        ids, recipe, continues = batch.columns["input_ids"], self._recipe(self._rate()), NO_WORDS
+        if batch.word_ids is not None:
+            continues = (batch.word_ids >= 0) & (batch.word_ids == np.roll(batch.word_ids, 1, axis=1))
+        elif recipe.needs_words:
+            continues = vocabulary.continues_word(ids)
+        pool = vocabulary.regular if self.random_from == "regular" else NO_POOL
+        source = self._source(batch)
+        return mask_rows(ids, batch.special, recipe, vocabulary.mask_id, vocabulary.size, source, continues, pool)
+
+    def numpy_mask_tokens(
+        self, inputs: Any, special_tokens_mask: Any = None, offset_mapping: Any = None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Mask a padded (B, T) array of ids; returns `(inputs, labels)`."""
+        rows = [{"input_ids": row} for row in inputs]
+        if special_tokens_mask is not None:
+            rows = [{**row, "special_tokens_mask": flags} for row, flags in zip(rows, special_tokens_mask, strict=True)]
+        vocabulary = self._vocabulary()
+        return self._mask(pad_examples(rows, vocabulary, None), vocabulary)
+
+    def torch_mask_tokens(
+        self, inputs: torch.Tensor, special_tokens_mask: Any = None, offset_mapping: Any = None
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """Mask a padded (B, T) tensor of ids; returns `(inputs, labels)`."""
+        shown, labels = self.numpy_mask_tokens(inputs, special_tokens_mask)
+        return torch.from_numpy(shown).to(inputs.device), torch.from_numpy(labels).to(inputs.device)
+
+
+def mlm_batch(tok: Any, texts: Sequence[str], max_len: int, p: float, rng: Generator) -> dict[str, np.ndarray]:
+    """Tokenize texts, cut them to `max_len` with the closing token kept, pad them and mask them."""
+    for role in ("pad", "mask"):
+        if getattr(tok, f"{role}_token_id") is None:
+            raise UsageError(f"mlm_batch needs a tokenizer with a {role} token")
+    if max_len < 2:
+        raise UsageError(f"max_len must be at least 2, to hold the framing tokens; got {max_len}")
+    if isinstance(texts, str) or len(texts) == 0:
+        raise UsageError("texts must be a non-empty list of strings")
+    encoded = tok(list(texts), truncation=True, max_length=max_len, return_token_type_ids=True)
+    pairs = zip(encoded["input_ids"], encoded["token_type_ids"], strict=True)
+    vocabulary = Vocabulary(tok)
+    rows = [{"input_ids": ids, "token_type_ids": types, "attention_mask": [1] * len(ids)} for ids, types in pairs]
+    batch = pad_examples(rows, vocabulary, None)
+    shown, labels = mlm_mask(batch.columns["input_ids"], batch.special, vocabulary.mask_id, vocabulary.size, p, rng)
+    return {**batch.columns, "input_ids": shown, "labels": labels}

@@ -1,0 +1,209 @@
+"""Examples of any shape to padded arrays, without `tokenizer.pad`, which is most of the stock collator's time."""
+
+from array import array
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import chain, repeat
+from operator import itemgetter
+from typing import Any
+
+import numpy as np
+
+from ...errors import UsageError
+from ...masking.functions import as_integers
+from ...masking.recipe import IGNORE
+from ...utils.jit import compiled
+from ..tokenizing.vocabulary import Vocabulary, check_ids
+
+HELPER_COLUMNS = ("special_tokens_mask", "word_ids", "offset_mapping", "mask_key")
+_FLAG_COLUMNS = ("attention_mask", "token_type_ids", "special_tokens_mask")
+
+
+def _to_array(value: Any) -> np.ndarray:
+    return value.detach().cpu().numpy() if hasattr(value, "detach") else np.asarray(value)
+
+
+def _join(name: str, rows: Sequence[Any]) -> np.ndarray:
+    """One column's rows end to end, in a new array. Lists of ints, the usual case, skip NumPy's slow conversion."""
+    if set(map(type, rows)) == {list}:
+        try:
+            if name in _FLAG_COLUMNS:
+                size, first = sum(map(len, rows)), rows[0][0]
+                if sum(map(list.count, rows, repeat(first))) == size:
+                    return np.full(size, first, np.int64)
+                return np.frombuffer(b"".join(map(bytearray, rows)), np.uint8).astype(np.int64)
+            flat = array("L")  # of the type codes, an unsigned long is filled the fastest
+            for row in rows:
+                flat.fromlist(row)
+            return np.frombuffer(flat, np.int64) if flat.itemsize == 8 else np.array(flat, np.int64)
+        except (TypeError, ValueError, OverflowError, IndexError):
+            pass
+    arrays = [_to_array(row) for row in rows]
+    return np.concatenate([values for values in arrays if len(values)] or [np.empty(0, np.int64)])
+
+
+def _lengths(values: Sequence[Any]) -> list[int] | None:
+    """None unless every value is a sequence other than text."""
+    try:
+        return None if isinstance(values[0], (str, bytes, dict)) else list(map(len, values))
+    except TypeError:
+        return None
+
+
+class Frame:
+    """Where each ragged row lies in a padded (B, T) array."""
+
+    def __init__(self, lengths: list[int], multiple: int | None = None, left: bool = False) -> None:
+        width = max(lengths)
+        width += -width % (multiple or 1)
+        self.lengths, self.left, self.shape, self.is_full = lengths, left, (len(lengths), width), min(lengths) == width
+
+    @cached_property
+    def inside(self) -> np.ndarray:
+        places = np.arange(self.shape[1], dtype=np.int32)
+        return (places[::-1] if self.left else places) < np.array(self.lengths, np.int32)[:, None]
+
+    def pad(self, values: np.ndarray, fill: int) -> np.ndarray:
+        """Rows that lie end to end, padded. The result may share their memory."""
+        shape = self.shape + values.shape[1:]
+        values = values.astype(np.int64, copy=False) if values.dtype.kind in "iu" else values
+        if self.is_full:
+            return values.reshape(shape)
+        padded = np.full(shape, fill, values.dtype)
+        padded[self.inside] = values
+        return padded
+
+    def place(self, wide: np.ndarray, fill: int) -> np.ndarray:
+        """Rows that lie at the start of those of `wide`, padded."""
+        if self.is_full:
+            return wide[:, : self.shape[1]].copy()
+        return self.pad(np.concatenate([row[:size] for row, size in zip(wide, self.lengths, strict=True)]), fill)
+
+
+@dataclass
+class Padded:
+    """A batch before masking."""
+
+    columns: dict[str, np.ndarray]  # what the model will get
+    real: np.ndarray  # (B, T): not padding
+    allowed: np.ndarray  # (B, T): neither padding nor ruled out by the user's labels
+    special: np.ndarray  # (B, T): never picked
+    word_ids: np.ndarray | None
+    mask_keys: list[int | None]  # empty where no row has one
+
+
+def _by_column(examples: Sequence[Any]) -> dict[str, Sequence[Any]]:
+    if len(examples) == 0:
+        raise UsageError("the collator got no examples")
+    if not isinstance(examples[0], (dict, Mapping)):
+        return {"input_ids": examples}
+    columns: dict[str, Sequence[Any]] = {}
+    for name in dict.fromkeys(chain.from_iterable(examples)):
+        try:
+            columns[name] = (
+                [row.get(name) for row in examples] if name == "mask_key" else list(map(itemgetter(name), examples))
+            )
+        except (KeyError, TypeError):
+            raise UsageError(f"only some examples of this batch have the column {name!r}") from None
+    if "input_ids" not in columns:
+        raise UsageError(f"examples need an input_ids column and have {sorted(columns)}; tokenize the text first")
+    return columns
+
+
+def _mask_key(key: Any) -> int | None:
+    if key is None or type(key) is int:
+        return key
+    value = _to_array(key)
+    if value.dtype.kind not in "iu" or value.size != 1:
+        raise UsageError(f"mask_key must be one integer an example, got {key!r}")
+    return int(value.item())
+
+
+@compiled
+def _classify(ids: np.ndarray, mask: np.ndarray, is_special: np.ndarray) -> tuple[np.ndarray, np.ndarray, bool]:
+    """Which positions are real, which are special, and whether every id lies in the vocabulary."""
+    real, special = np.empty(ids.shape, np.bool_), np.empty(ids.shape, np.bool_)
+    for row in range(len(ids)):
+        for t in range(ids.shape[1]):
+            token = np.uint64(ids[row, t])
+            if token >= len(is_special):
+                return real, special, False
+            real[row, t] = mask[row, t] != 0
+            special[row, t] = is_special[token] | (mask[row, t] == 0)
+    return real, special, True
+
+
+def _word_numbers(row: Any) -> Any:
+    if isinstance(row, list | tuple):
+        return [-1 if word is None else word for word in row]
+    return np.nan_to_num(_to_array(row).astype(float), nan=-1).astype(np.int64)  # `datasets` turns None into NaN
+
+
+def _other_column(name: str, values: Sequence[Any], frame: Frame) -> np.ndarray:
+    """A column that we only pass on: padded with 0 if it has a value a token, otherwise stacked."""
+    try:
+        if _lengths(values) == frame.lengths:
+            column = frame.pad(_join(name, values), 0)
+        else:
+            column = np.stack([_to_array(value) for value in values])
+    except ValueError as error:
+        raise UsageError(f"the column {name!r} cannot be batched: its rows differ in shape") from error
+    if column.dtype.kind not in "biuf":
+        raise UsageError(f"the column {name!r} does not hold numbers; remove it from the dataset")
+    from_python = column.dtype == np.float64 and not hasattr(values[0], "dtype")
+    return column.astype(np.float32) if from_python else column
+
+
+def pad_examples(examples: Sequence[Any], vocabulary: Vocabulary, multiple: int | None, words: bool = False) -> Padded:
+    """Pad dicts, lists, arrays or tensors into new arrays, and settle which positions are special."""
+    given = _by_column(examples)
+    if (lengths := _lengths(given["input_ids"])) is None:
+        raise UsageError("each example's input_ids must be a sequence of token ids; tokenize the text first")
+    frame = Frame(lengths, multiple, vocabulary.tokenizer.padding_side == "left")
+    if vocabulary.pad_id is None and not frame.is_full:
+        raise UsageError("these rows need padding, and the tokenizer has no pad token; set tokenizer.pad_token")
+
+    def per_token(name: str, fill: int) -> np.ndarray:
+        values = given[name]
+        if name != "input_ids" and _lengths(values) != lengths:
+            hint = " (is it a class label? remove that column)" if name == "labels" else ""
+            raise UsageError(f"the column {name!r} must have one value for each of the row's input_ids{hint}")
+        flat = _join(name, [_word_numbers(value) for value in values] if name == "word_ids" else values)
+        if flat.ndim != 1:
+            raise UsageError(f"each example's {name} must be flat; give one row an example, not a batch")
+        if flat.dtype != np.int64:
+            flat = flat.astype(np.int64) if name in _FLAG_COLUMNS else as_integers(name, flat)
+        return frame.pad(flat, fill)
+
+    ids = per_token("input_ids", vocabulary.pad_id or 0)
+    columns = {"input_ids": ids}
+    if "token_type_ids" in given:
+        columns["token_type_ids"] = per_token("token_type_ids", vocabulary.pad_type_id)
+    if "attention_mask" in given:
+        columns["attention_mask"] = per_token("attention_mask", 0)
+    else:
+        columns["attention_mask"] = (
+            ids != vocabulary.pad_id if vocabulary.pad_is_only_padding else frame.inside
+        ).astype(np.int64)
+    real, special, known = _classify(ids, columns["attention_mask"], vocabulary.is_special)
+    if not known:
+        check_ids(ids, vocabulary.size)
+
+    allowed = real
+    if "special_tokens_mask" in given:
+        special |= per_token("special_tokens_mask", 1) != 0
+    if "labels" in given:
+        labels = per_token("labels", IGNORE)
+        if (odd := real & (labels != IGNORE) & (labels != ids)).any():
+            raise UsageError(
+                f"the labels column holds {labels[odd][0]} where input_ids holds {ids[odd][0]}. A label may only "
+                "repeat its input id or be -100: is the data already masked, or are these class labels?"
+            )
+        allowed = real & (labels != IGNORE)
+        special |= ~allowed
+    for name in given:
+        if name not in columns and name not in HELPER_COLUMNS and name != "labels":
+            columns[name] = _other_column(name, given[name], frame)
+    word_ids = per_token("word_ids", -1) if words and "word_ids" in given else None
+    return Padded(columns, real, allowed, special, word_ids, list(map(_mask_key, given.get("mask_key", ()))))

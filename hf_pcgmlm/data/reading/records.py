@@ -1,0 +1,17 @@
+"""What every reader yields."""
+
+from typing import Any, NamedTuple
+
+MAX_DOCUMENT_CHARS = 1 << 26
+
+
+class Record(NamedTuple):
+    """One row of a table, line of a text or sentence of a treebank."""
+
+    number: int  # its line, or its row where the format has no lines
+    values: dict[str, Any]
+
+
+def plain_name(name: object) -> str:
+    """A column's name without regard to case, spaces or underscores."""
+    return "".join(str(name).casefold().replace("_", " ").split())

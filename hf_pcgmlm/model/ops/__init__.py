@@ -1,0 +1,1 @@
+"""The operations of a layer: attention, linear layers, dropout and the loss."""

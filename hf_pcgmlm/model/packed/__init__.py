@@ -1,0 +1,1 @@
+"""The forward pass on unpadded tokens, and the layout that describes them."""

@@ -1,0 +1,159 @@
+"""A forward pass's inputs, checked and laid out: by the loader, or else with one transfer from the device."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ...errors import UsageError
+from .layout import Layout, dense_layout
+from .unpadding import packed_layout, rounded_layout, with_spares
+
+IGNORE = -100
+BOUNDS, LAYOUT = "cu_seq_lens_q", "layout"  # keywords of every forward pass
+ROUNDED_ON = {"cuda", "xpu", "mps", "hpu", "xla", "npu"}  # the devices that are faster with few shapes
+
+
+@dataclass
+class Inputs:
+    input_ids: Tensor | None = None  # (B, T), like the rest
+    attention_mask: Tensor | None = None
+    token_type_ids: Tensor | None = None
+    position_ids: Tensor | None = None
+    inputs_embeds: Tensor | None = None  # (B, T, D)
+    bounds: Tensor | None = None  # `cu_seq_lens_q`: where each text starts in the flattened batch, and its end
+
+    def __post_init__(self) -> None:
+        given = [x for x in (self.input_ids, self.inputs_embeds) if x is not None]
+        if len(given) != 1:
+            raise UsageError("give exactly one of input_ids and inputs_embeds")
+        if given[0].ndim != (2 if self.inputs_embeds is None else 3) or 0 in given[0].shape:
+            raise UsageError(f"the input must be a non-empty batch of rows, got shape {tuple(given[0].shape)}")
+        if self.input_ids is not None and self.input_ids.is_floating_point():
+            raise UsageError(f"input_ids must hold integers, got {self.input_ids.dtype}")
+        self.shape, self.device = (given[0].shape[0], given[0].shape[1]), given[0].device
+
+    @classmethod
+    def of(cls, batch: Mapping[str, Any]) -> "Inputs":
+        names = "input_ids", "attention_mask", "token_type_ids", "position_ids", "inputs_embeds", BOUNDS
+        return cls(*map(batch.get, names))
+
+    def per_token(self, name: str, values: Tensor) -> Tensor:
+        """`values` as (B, T); a single row stands for all."""
+        if tuple(values.shape) not in (self.shape, (1, self.shape[1]), self.shape[1:]):
+            raise UsageError(f"{name} has shape {tuple(values.shape)}, but the input has {self.shape}")
+        return values.expand(self.shape)
+
+    def starts(self) -> Tensor | None:
+        """Flags on the first position of each text, where a row may hold several.
+
+        As in stock BERT, without an attention mask a text starts wherever `position_ids` do not go on by one.
+        """
+        if self.bounds is not None:
+            flags = torch.zeros(self.shape[0] * self.shape[1] + 1, dtype=torch.bool, device=self.device)
+            flags = flags.index_fill(0, self.bounds.long().clamp(0, len(flags) - 1).to(self.device), True)[:-1]
+            return flags.view(self.shape) | (torch.arange(self.shape[1], device=self.device) == 0)
+        if self.position_ids is None or self.attention_mask is not None:
+            return None
+        positions = self.per_token("position_ids", self.position_ids)
+        return positions.diff(prepend=positions[:, :1]) != 1
+
+    def positions(self) -> Tensor:
+        """(B or 1, T). Where only `cu_seq_lens_q` parts the texts, each still counts from 0."""
+        if self.position_ids is not None:
+            return self.position_ids
+        columns = torch.arange(self.shape[1], device=self.device)[None]
+        starts = self.starts()
+        return columns if starts is None else columns - (columns * starts).cummax(1).values
+
+
+@dataclass(frozen=True)
+class Limits:
+    """What laying out needs of a model. It is small, so that a loader's workers can have it."""
+
+    sizes: dict[str, tuple[int, str]]  # for each input that indexes a table, its size and the config's name for that
+    width: int
+
+    @classmethod
+    def of(cls, config: Any, fields: Mapping[str, str]) -> "Limits":
+        fields = {**fields, "labels": "vocab_size"}
+        return cls({name: (getattr(config, field), field) for name, field in fields.items()}, config.hidden_size)
+
+    def check(self, name: str, values: np.ndarray) -> None:
+        limit, setting = self.sizes[name]
+        if values.size and not (values.min() >= 0 and values.max() < limit):
+            bad = values.min() if values.min() < 0 else values.max()
+            raise UsageError(f"{name} holds {bad}, but the model's {setting} is {limit} (0 to {limit - 1})")
+
+
+@dataclass(frozen=True)
+class Request:
+    """What a head asks of the encoder."""
+
+    wanted: Tensor | None = None  # (B, T) flags: these are encoded even if they are padding
+    labels: Tensor | None = None  # token ids to check along with the inputs
+    only: bool = False  # just the wanted ones come out
+    for_loss: bool = False  # and only into a loss, so spare ones may come with them
+    dense: bool = False  # the padding is kept
+
+
+def lay_out(inputs: Inputs, limits: Limits, request: Request, device: torch.device | None = None) -> Layout:
+    """Check the inputs, and find the positions to work on. A loader names the `device` that the batch is bound for."""
+    most = limits.sizes.get("position_ids", [inputs.shape[1]])[0]
+    if inputs.position_ids is None and inputs.bounds is None and inputs.shape[1] > most:
+        raise UsageError(
+            f"a row has {inputs.shape[1]} tokens, but the model has {most} positions; split or truncate it"
+        )
+    if torch.compiler.is_exporting() or torch.jit.is_tracing() or inputs.device.type == "meta":
+        return _dense(inputs, request, inputs.starts())  # suits any batch
+    return _read_and_lay_out(inputs, limits, request, (device or inputs.device).type)
+
+
+def _dense(inputs: Inputs, request: Request, starts: Tensor | None) -> Layout:
+    wanted = request.wanted if request.only else None
+    return dense_layout(inputs.shape, inputs.attention_mask, wanted, None if starts is None else starts.cumsum(1))
+
+
+@torch.compiler.disable
+def _read_and_lay_out(inputs: Inputs, limits: Limits, request: Request, device_type: str) -> Layout:
+    mask, starts = inputs.attention_mask, inputs.starts()
+    columns = {
+        "input_ids": inputs.input_ids,
+        "token_type_ids": inputs.token_type_ids,
+        "position_ids": inputs.position_ids if inputs.bounds is None else inputs.positions(),
+        "attention_mask": None if mask is None or mask.ndim > 2 else mask != 0,
+        "labels": request.labels,
+        "the wanted positions": request.wanted,
+        "starts": starts,
+    }
+    given = {name: inputs.per_token(name, x).long() for name, x in columns.items() if x is not None}
+    host = dict(zip(given, torch.stack(list(given.values())).cpu().numpy(), strict=True)) if given else {}
+    if "labels" in host:
+        host["labels"] = host["labels"][host["labels"] != IGNORE]
+    for name in limits.sizes:
+        if name in host:
+            limits.check(name, host[name])
+
+    real = host["attention_mask"] != 0 if "attention_mask" in host else np.ones(inputs.shape, bool)
+    several = "starts" in host and bool(host["starts"][:, 1:].any())
+    if request.dense or (mask is not None and mask.ndim > 2):
+        return _dense(inputs, request, starts if several else None)
+    if not request.only and not several and real.all():
+        return dense_layout(inputs.shape, None)
+    texts = host["starts"].cumsum().reshape(inputs.shape) - 1 if several else np.indices(inputs.shape)[0]
+    wanted = None if request.wanted is None else host["the wanted positions"] != 0
+    layout = None
+    if request.for_loss and wanted is not None and device_type in ROUNDED_ON:
+        layout = rounded_layout(real, texts, wanted)
+    elif request.for_loss and wanted is not None:
+        wanted = with_spares(wanted, real)
+    split = device_type == "cpu" or several
+    layout = layout or packed_layout(real, texts, wanted, request.only, limits.width, split)
+    return layout.sent(inputs.device)
+
+
+def loss_request(labels: Tensor) -> Request:
+    return Request(labels != IGNORE, labels, only=True, for_loss=True)

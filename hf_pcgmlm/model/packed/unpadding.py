@@ -1,0 +1,121 @@
+"""Layouts from a batch's flags, on the host. `texts` numbers each position's text, rising in C order from 0."""
+
+import numpy as np
+import torch
+
+from ...utils.bin_packing import best_fit
+from .layout import Grid, Layout
+
+_BUCKET_COST = 600_000  # the overhead of one more bucket on a CPU, as query x key x width products
+
+
+def _buckets(lengths: np.ndarray, width: int, split: bool) -> list[np.ndarray]:
+    """The non-empty texts, cut into groups wherever the padding saved outweighs a bucket's overhead."""
+    rows = np.flatnonzero(lengths)
+
+    def cut(order: np.ndarray) -> list[np.ndarray]:  # longest first
+        area = lengths[order] ** 2
+        saved = (area[0] - area) * np.arange(len(order), 0, -1)
+        best = int(saved.argmax())
+        return cut(order[:best]) + cut(order[best:]) if saved[best] * width > _BUCKET_COST else [np.sort(order)]
+
+    return cut(rows[np.argsort(-lengths[rows], kind="stable")]) if split else [rows]
+
+
+def _slots(counts: np.ndarray, first_slot: np.ndarray) -> np.ndarray:
+    """Each token's slot, for texts of `counts` tokens that lie end to end."""
+    return np.arange(counts.sum()) + np.repeat(first_slot - (np.cumsum(counts) - counts), counts)
+
+
+def _grid(counts: np.ndarray, buckets: list[np.ndarray]) -> tuple[Grid, np.ndarray]:
+    """A grid with a row for each text, and each token's slot."""
+    shapes = [(len(rows), max(1, int(counts[rows].max()))) for rows in buckets]
+    first_slot, slots = np.zeros_like(counts), 0
+    for rows, (count, length) in zip(buckets, shapes, strict=True):
+        first_slot[rows] = slots + length * np.arange(count)
+        slots += count * length
+    slot_of, tokens = _slots(counts, first_slot), np.arange(counts.sum())
+    if slots == len(tokens) and (slot_of == tokens).all():
+        return Grid(shapes), slot_of
+    token_at = np.zeros(slots, np.int64)
+    token_at[slot_of] = tokens
+    return Grid(shapes, torch.from_numpy(token_at), torch.from_numpy(slot_of)), slot_of
+
+
+def packed_layout(
+    real: np.ndarray, texts: np.ndarray, wanted: np.ndarray | None, only: bool, width: int, split: bool
+) -> Layout:
+    """The real tokens and the wanted ones, from (B, T) flags. A wanted padded position reads, and is never read."""
+    kept = real if wanted is None else real | wanted
+    if not kept.any():
+        kept = np.ones_like(real)
+    lengths = np.bincount(texts[kept])
+    buckets = _buckets(lengths, width, split)
+    keys, slot_of = _grid(lengths, buckets)
+    sizes = [rows * length for rows, length in keys.shapes]
+    readable = np.zeros(sum(sizes), bool)
+    readable[slot_of] = real[kept]
+    visible = [
+        None if part.all() else torch.from_numpy(part.reshape(rows, 1, 1, length))
+        for part, (rows, length) in zip(np.split(readable, np.cumsum(sizes[:-1], dtype=int)), keys.shapes, strict=True)
+    ]
+    layout = Layout((real.shape[0], real.shape[1]), keys, visible)
+    if not kept.all():
+        layout.kept = torch.from_numpy(np.flatnonzero(kept))
+    if wanted is not None and only:
+        layout.wanted = torch.from_numpy(np.flatnonzero(wanted[kept]))
+        if wanted.any():
+            layout.queries = _grid(np.bincount(texts[wanted], minlength=len(lengths)), buckets)[0]
+    return layout
+
+
+def rounded(count: int, bits: int) -> int:
+    """Up to the next number with that many significant bits: 4 add at most an eighth."""
+    unit = 1 << max(0, count.bit_length() - bits)
+    return -(-count // unit) * unit
+
+
+def with_spares(wanted: np.ndarray, real: np.ndarray) -> np.ndarray:
+    """For a loss on a CPU, where oneDNN compiles each new shape: up to a sixteenth more, so that few counts occur."""
+    count, more = int(wanted.sum()), wanted.copy()
+    columns, rows = np.nonzero((real & ~wanted).T)  # the rows take turns
+    spares = slice(rounded(count, 5) - count)
+    more[rows[spares], columns[spares]] = True
+    return more
+
+
+def rounded_layout(real: np.ndarray, texts: np.ndarray, wanted: np.ndarray) -> Layout | None:
+    """For a loss on an accelerator, where each new shape costs a plan or a compilation: only a few sizes occur.
+
+    The texts are fitted into one rectangle. None if a label stands on padding or a text has holes.
+    """
+    places = np.flatnonzero(real)
+    owner = texts.ravel()[places]
+    if not len(places) or (wanted & ~real).any() or (np.diff(places)[np.diff(owner) == 0] > 1).any():
+        return None
+    lengths = np.unique(owner, return_counts=True)[1]
+    longest = int(lengths.max())
+    length = rounded(longest, 4) if lengths.min() == longest else max(16, rounded(longest, 1))
+    length = -(-length // 8) * 8
+    filled = best_fit(lengths.tolist(), length)
+    rows, first_slot = rounded(len(filled), 4), np.zeros_like(lengths)
+    for row, members in enumerate(filled):
+        first_slot[members] = row * length + np.cumsum(lengths[members]) - lengths[members]
+    slot_of, kept = _slots(lengths, first_slot), np.zeros(rows * length, np.int64)
+    kept[slot_of] = places
+
+    starts = np.unique(np.concatenate([first_slot, first_slot + lengths, length * np.arange(rows + 1)]))
+    bounds = np.pad(starts, (0, rounded(len(starts) - 1, 1) + 1 - len(starts)), "edge")  # empty texts fill it up
+    owners = np.searchsorted(starts, np.arange(len(kept)), "right").reshape(rows, length)
+    asked = slot_of[wanted.ravel()[places]]
+    counts = np.arange(-(-max(1, len(asked)) // (unit := max(8, len(kept) // 32))) * unit) < len(asked)
+    return Layout(
+        (real.shape[0], real.shape[1]),
+        Grid([(rows, length)]),
+        [None],
+        torch.from_numpy(kept),
+        torch.from_numpy(np.pad(asked, (0, len(counts) - len(asked)))),
+        bounds=torch.from_numpy(bounds.astype(np.int32)),
+        owners=None if len(starts) == rows + 1 else torch.from_numpy(owners.astype(np.int32)),
+        counts=torch.from_numpy(counts),
+    )

@@ -1,0 +1,1 @@
+"""Small helpers that know nothing of models: paths, atomic writes, text for display, and compilation."""

@@ -1,0 +1,204 @@
+"""The clock is replaced by speeds that the test sets, except where a test says that it really times."""
+
+import json
+import math
+import shlex
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+from helpers import assert_close, launcher, run_python
+from safetensors.torch import load_file
+
+from hf_pcgmlm import PCGModernBertForMaskedLM
+from hf_pcgmlm.commands.budget import preset as choosing
+from hf_pcgmlm.commands.budget import schedule as budget
+from hf_pcgmlm.commands.budget.timing import Throughput
+from hf_pcgmlm.commands.build.pretrain_plan import plan_pretraining
+from hf_pcgmlm.config import budget_presets as ladder
+
+
+@pytest.fixture
+def machine(monkeypatch):
+    """Time stands still, a step takes `step` seconds, and a model of any size reads `speed` tokens a second."""
+
+    def set_to(step, speed=1.0, characters=None):
+        monkeypatch.setattr("time.monotonic", lambda: 0.0)
+        monkeypatch.setattr(budget, "pace", lambda *_: Throughput(step, 1e-9))
+        monkeypatch.setattr(choosing, "rough_speed", lambda _: speed)
+        if characters:
+            monkeypatch.setattr(choosing, "_characters", lambda _: characters)
+
+    return set_to
+
+
+def flags_of(command):
+    words = shlex.split(command)[2:]
+    return {name.removeprefix("--"): value for name, value in zip(words[::2], words[1::2], strict=True)}
+
+
+def weights(folder):
+    return load_file(f"{folder}/model.safetensors")
+
+
+def test_the_cards_flags_repeat_a_really_timed_run_and_stock_opens_it(cli, corpus):
+    result = cli.json(
+        "train", "--train_file", corpus, "--budget", "10m", "--max_train_samples", 4, "--max_seq_length", 32
+    )
+    assert "too small for 10 min" in cli.err and "dropout" in cli.err and result["plan"]["steps"] == 40
+    command = next(line for line in Path("ckpt/README.md").read_text().splitlines() if line.startswith("pcgmlm "))
+    assert command == result["command"] and "--budget" not in command
+    cli.text(*shlex.split(command)[1:], "--output_dir", "again")
+    assert_close(weights("again"), weights("ckpt"), 0)
+    assert type(transformers.AutoModelForMaskedLM.from_pretrained("ckpt")) is transformers.ModernBertForMaskedLM
+    assert not list(Path("ckpt").glob("*.py"))
+
+
+def test_the_steps_fill_the_time_and_a_resume_does_not_time_again(cli, corpus, machine, monkeypatch):
+    machine(step=5.0)
+    command = ["train", "--train_file", corpus, "--budget", "1m4s", "--save_steps", 6]
+    assert cli.json(*command, "--dry_run")["plan"]["steps"] == 12 and not Path("ckpt").exists()
+    cli.text(*command)
+    monkeypatch.setattr(budget, "pace", None)
+    monkeypatch.setattr(choosing, "rough_speed", None)
+    resume = ["--resume_from_checkpoint", "ckpt/checkpoint-6"]
+    for folder, flags in {"same": command, "bare": ["train"]}.items():
+        cli.text(*flags, *resume, "--output_dir", folder)
+        assert_close(weights(folder), weights("ckpt"), 0)
+    assert "budget was '1m4s'" in cli.error("train", *resume, "--budget", "2m", "--output_dir", "other")
+
+
+def test_more_time_buys_a_higher_rung_while_there_is_text_for_it(cli, corpus, machine):
+    for rung in ladder.LADDER[1:4]:
+        for share, characters, reached in ((1.1, math.inf, True), (0.9, math.inf, False), (1.1, 1e5, False)):
+            machine(
+                step=1.0,
+                speed=share * rung.from_tokens / (1800 if characters == math.inf else 3600),
+                characters=characters,
+            )
+            flags = flags_of(cli.json("train", "--train_file", corpus, "--budget", "1h", "--dry_run")["command"])
+            assert ((flags["size"], int(flags["num_layers"])) == (rung.size, rung.num_layers)) == reached
+
+
+def test_a_batch_that_does_not_fit_is_taken_in_turns(cli, corpus, monkeypatch):
+    predict = PCGModernBertForMaskedLM._predict
+
+    def within_five_rows(model, inputs, *rest):
+        if model.training and inputs.shape[0] > 5:
+            raise torch.OutOfMemoryError
+        return predict(model, inputs, *rest)
+
+    monkeypatch.setattr(PCGModernBertForMaskedLM, "_predict", within_five_rows)
+    flags = flags_of(cli.json("train", "--train_file", corpus, "--budget", "1m", "--max_steps", 1)["command"])
+    assert (flags["per_device_train_batch_size"], flags["gradient_accumulation_steps"]) == ("4", "4")
+
+
+@pytest.mark.filterwarnings("error:.*tokens are special")
+def test_timing_does_not_warn_of_its_own_stand_in_tokenizer():
+    assert choosing.rough_speed(plan_pretraining({"model_type": "modernbert", "dry_run": True})) > 0
+
+
+def test_the_vocabulary_suits_the_text_and_not_the_size_of_its_file(cli, corpus, machine):
+    machine(step=1.0)
+    rows = (json.dumps({"text": line, "notes": "x" * 5000}) for line in corpus.read_text().splitlines())
+    Path("a.jsonl").write_text("\n".join(rows))
+    assert (
+        "--vocab_size 1000 " in cli.json("train", "--train_file", "a.jsonl", "--budget", "1m", "--dry_run")["command"]
+    )
+
+
+@pytest.mark.parametrize(
+    ("instructions", "flags", "precision"),
+    [
+        ("avx512_bf16", [], "bfloat16 on float32 weights"),
+        ("amx_bf16", ["--model_type", "bert"], "bfloat16 on float32 weights"),
+        ("avx2", [], "float32"),
+        ("avx512_bf16", ["--bf16", "false"], "float32"),
+        ("avx512_bf16", ["--dtype", "float32"], "float32"),
+        ("avx512_bf16", ["--model_type", "roberta"], "float32"),
+        ("avx512_bf16", ["--objective", "t5"], "float32"),
+    ],
+)
+def test_a_cpu_trains_our_encoders_in_bfloat16_where_that_is_native(
+    cli, corpus, machine, monkeypatch, instructions, flags, precision
+):
+    machine(step=1.0)
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {instructions: True})
+    result = cli.json("train", "--train_file", corpus, "--budget", "1m", "--dry_run", *flags)
+    assert result["plan"]["precision"] == precision
+
+
+def test_a_flag_that_is_given_wins(cli, corpus, machine):
+    machine(step=1.0)
+    given = {"model_type": "bert", "size": "mini", "optim": "sgd", "mlm_probability": "0.2", "max_steps": "2"}
+    given |= {"per_device_train_batch_size": "3", "vocab_size": "50", "lr_scheduler_type": "cosine"}
+    result = cli.json("train", "--train_file", corpus, "--budget", "1m", *(f"--{k}={v}" for k, v in given.items()))
+    assert given.items() <= flags_of(result["command"]).items() and result["vocab_size"] == 50
+    config = json.loads(Path("ckpt/config.json").read_text())
+    assert (config["model_type"], config["num_hidden_layers"], config["architectures"]) == (
+        "bert",
+        4,
+        ["BertForMaskedLM"],
+    )
+    assert not list(Path("ckpt").glob("*.py")) and "import hf_pcgmlm" not in Path("ckpt/README.md").read_text()
+
+
+def test_from_given_weights_it_chooses_only_steps_batch_and_rate(cli, corpus, model_dir):
+    result = cli.json("train", "--train_file", corpus, "--model_name_or_path", model_dir, "--budget", "10m")
+    chosen = flags_of(result["command"]).keys() - {"train_file", "model_name_or_path", "eval_steps", "save_as"}
+    assert chosen == {"max_steps", "per_device_train_batch_size", "learning_rate", "eval_mlm_probability"}
+    assert type(transformers.AutoModelForMaskedLM.from_pretrained("ckpt")) is transformers.BertForMaskedLM
+
+
+@pytest.mark.parametrize("objective", ["electra", "t5"])
+def test_the_other_objectives_take_a_budget(cli, corpus, objective):
+    flags = ["--objective", objective, "--max_train_samples", 1, "--max_seq_length", 16]
+    assert cli.json("train", "--train_file", corpus, "--budget", "5m", *flags)["plan"]["steps"] == 40
+    assert transformers.AutoConfig.from_pretrained("ckpt").model_type == {"electra": "bert", "t5": "t5"}[objective]
+
+
+def test_evaluation_stays_at_15_percent_and_gives_bits_per_character(cli, corpus, machine):
+    machine(step=5.0)
+    lines = [f"w{5 + i % 50} w7 w{9 + i % 30}" for i in range(300)]
+    Path("held.txt").write_text("\n".join(lines))
+    result = cli.json(
+        "train", "--train_file", corpus, "--validation_file", "held.txt", "--budget", "1m", "--bf16=false"
+    )
+    plain = cli.json("eval", "ckpt", "held.txt")
+    assert result["eval_tokens"] == plain["eval_tokens"] and flags_of(result["command"])["mlm_probability"] == "0.3"
+    bits = 900 * plain["eval_blank_loss"] * math.log2(math.e)
+    assert result["eval_bits_per_character"] == pytest.approx(bits / sum(map(len, lines)), rel=1e-5)
+
+
+def test_a_text_that_would_take_the_time_to_prepare_is_streamed(cli, corpus, machine):
+    machine(step=1.0, characters=1e10)
+    assert flags_of(cli.json("train", "--train_file", corpus, "--budget", "1m", "--dry_run")["command"])["streaming"]
+
+
+@pytest.mark.parametrize(("time", "cause"), [("10", "such as 90s"), ("0m", "such as 90s"), ("5s", "no time to train")])
+def test_a_budget_that_cannot_be_kept_is_refused(cli, corpus, machine, time, cause):
+    machine(step=1.0)
+    assert cause in cli.error("train", "--train_file", corpus, "--budget", time)
+
+
+def test_two_ranks_share_one_plan_and_muon_gives_them_one_processs_weights(cli, corpus):
+    flags = ["--train_file", corpus, "--max_seq_length", 16, "--dropout", 0, "--adam_epsilon", 0.01, "--bf16=false"]
+    two = json.loads(
+        run_python(
+            *launcher(), "-m", "hf_pcgmlm", "train", *flags, "--max_train_samples", 40, "--budget", "9m", "--json"
+        )
+    )
+    words = shlex.split(two["command"])
+    rows = two["plan"]["rows_a_step"]
+    cli.text(
+        *words[words.index("train") :],
+        "--per_device_train_batch_size",
+        rows,
+        "--gradient_accumulation_steps",
+        1,
+        "--output_dir",
+        "one",
+    )
+    assert two["plan"]["device"] == "2 x cpu"
+    torch.testing.assert_close(weights("ckpt"), weights("one"), atol=1e-3, rtol=0)
