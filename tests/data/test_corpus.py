@@ -3,17 +3,20 @@
 import json
 import os
 import random
+import threading
 
 import pytest
 from helpers import hub_tokenizer, make_tokenizer
 
 from hf_pcgmlm.config.reading import ReadOptions
+from hf_pcgmlm.data.corpus import packing
 from hf_pcgmlm.data.corpus import prepare as preparation
 from hf_pcgmlm.data.corpus.builtin import BuiltinPart
 from hf_pcgmlm.data.corpus.prepare import CorpusSpec, prepare
 from hf_pcgmlm.data.corpus.streaming import StreamedDataset
 from hf_pcgmlm.data.reading.documents import ReadCounts, read_documents
 from hf_pcgmlm.data.reading.sources import file_parts
+from hf_pcgmlm.data.tokenizing.encoder import TextEncoder
 from hf_pcgmlm.data.tokenizing.kinds import TokenizerSpec
 from hf_pcgmlm.data.tokenizing.wordpiece import train_wordpiece
 
@@ -123,3 +126,27 @@ def test_a_stream_prepares_only_its_head_and_trains_on_all_that_is_not_held_out(
         epochs.append([row["input_ids"].tolist() for row in stream])
     assert epochs[0] != epochs[1] and sorted(epochs[0]) == sorted(epochs[1])
     assert sorted(epochs[0] + rows_of(head, "validation")) == sorted(tok(corpus.read_text().splitlines())["input_ids"])
+
+
+@pytest.mark.parametrize("workers", [1, 3])
+def test_workers_sets_the_threads_that_tokenize_and_changes_nothing_else(corpus, tok, monkeypatch, workers):
+    monkeypatch.setattr(packing, "_BATCH_CHARS", 500)
+    spec, environment = CorpusSpec(ReadOptions(), 16), dict(os.environ)
+    expected = prepare(parts(corpus), [], tok, spec)
+    expected_rows, encode = rows_of(expected), TextEncoder.encode
+    threads, all_started = set(), threading.Event()
+
+    def watched(self, documents):
+        assert self.serial  # else the library's own pool would do the work
+        threads.add(threading.current_thread().name.rpartition("_")[2])  # its number in the pool
+        if len(threads) == workers:
+            all_started.set()
+        assert all_started.wait(30)
+        return encode(self, documents)
+
+    monkeypatch.setattr(TextEncoder, "encode", watched)
+    found = prepare(parts(corpus), [], tok, spec, overwrite=True, workers=workers)
+    assert (found.folder, found.summary, rows_of(found)) == (expected.folder, expected.summary, expected_rows)
+    stream = StreamedDataset(parts(corpus), tok, spec, found.held_out, seed=None, workers=workers)
+    assert [example["input_ids"].tolist() for example in stream] == expected_rows
+    assert len(threads) == workers and dict(os.environ) == environment

@@ -1,4 +1,4 @@
-"""Choosing held-out passages so that none of them also stands in the training text."""
+"""Choosing the passages of the validation set, so that none of them also occurs in the training set."""
 
 import hashlib
 from array import array
@@ -11,7 +11,7 @@ from ..reading.documents import Document
 
 
 def passage_hash(passage: Document) -> int:
-    """Equal for passages that differ only in letter case or in blanks."""
+    """A hash that is equal for passages that differ only in letter case or whitespace."""
     text = "".join(passage.casefold().split()) if isinstance(passage, str) else repr(passage)
     return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), "little")
 

@@ -1,13 +1,15 @@
-"""From sources to a tokenizer and rows on disk, in memory that does not grow with the text, and cached."""
+"""Preparing a corpus: from its sources to a tokenizer and sequences in the cache, without holding it in memory."""
 
 import hashlib
 import json
+import os
 import shutil
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import asdict, dataclass
 from itertools import chain, compress, pairwise
 from pathlib import Path
-from typing import Any
+from typing import TypedDict
 
 import datasets
 import numpy as np
@@ -15,49 +17,49 @@ import pyarrow as pa
 import tokenizers
 from filelock import FileLock
 from tqdm.auto import tqdm
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
 from ...config.reading import ReadOptions
-from ...errors import UsageError
+from ...errors import UsageError, as_usage_error
 from ...utils.atomic import publish, writing
 from ..collators.flattening import LENGTHS
 from ..reading.documents import Document, ReadCounts, names_of, read_documents
 from ..reading.sources import Part
-from ..tokenizing.coverage import Sampler, loss_warnings, measure
+from ..tokenizing.coverage import Sampler, loss_warnings, measure, tokenizer_warnings, unknown_share
+from ..tokenizing.encoder import TextEncoder
 from ..tokenizing.kinds import TokenizerSpec, train_tokenizer
 from ..tokenizing.vocabulary import special_ids
 from .holdout import Survey, choose
-from .packing import PASSAGE_CHARS, Packer, TextEncoder, passages
+from .packing import PASSAGE_CHARS, Packer, passages
 
-SAMPLE_CHARS = 1 << 24  # how much text trains a tokenizer, and how much of a stream is looked at beforehand
+SAMPLE_CHARS = 1 << 24  # how much text trains a tokenizer, and how much of a stream is prepared ahead
 _CACHE_FORMAT = 2
-_MANY_UNKNOWN = 0.05
 _SCHEMA = pa.schema({"input_ids": pa.list_(pa.int32()), "mask_key": pa.int64()})
 
 
 @dataclass(frozen=True)
 class CorpusSpec:
-    """All that decides the rows, besides the text and a given tokenizer."""
+    """Everything that decides the sequences, besides the text and a given tokenizer. It is part of the cache key."""
 
     read: ReadOptions
     length: int
     line_by_line: bool = False
     held_out_share: float = 0.05
     streaming: bool = False
-    tokenizer: TokenizerSpec | None = None  # to train where none is given
+    tokenizer: TokenizerSpec | None = None  # the tokenizer to train, if none is given
     fit_documents: bool = False
-    sources: tuple[int, ...] = ()  # of text that is mixed by weight, how many parts each source has
-    held_sources: tuple[int, ...] = ()  # likewise of validation files that are also scored one by one
+    sources: tuple[int, ...] = ()  # the number of parts in each source, if sources are mixed by weight
+    held_sources: tuple[int, ...] = ()  # the same for validation files that are also scored one by one
 
-    def packer(self, tokenizer: Any) -> Packer:
-        return Packer(tokenizer, self.length, self.line_by_line, self.fit_documents)
+    def packer(self, tokenizer: PreTrainedTokenizerBase, workers: int | None = None) -> Packer:
+        return Packer(tokenizer, self.length, self.line_by_line, self.fit_documents, workers)
 
     def passages(self, parts: Sequence[Part], tally: ReadCounts | None = None) -> Iterator[Document]:
-        most = max(PASSAGE_CHARS, 32 * self.length * self.fit_documents)  # so that no document that fits a row is cut
-        return passages(read_documents(parts, self.read.text_column, tally or ReadCounts()), most)
+        max_chars = max(PASSAGE_CHARS, 32 * self.length * self.fit_documents)  # a document that fits is never cut
+        return passages(read_documents(parts, self.read.text_column, tally or ReadCounts()), max_chars)
 
     def surveyed(self, parts: Sequence[Part], tally: ReadCounts | None = None) -> Iterator[Document]:
-        """The passages that are prepared ahead: all, or the head of a stream."""
+        """The passages that are prepared ahead: all of them, or the beginning of a stream."""
         size = 0
         for passage in self.passages(parts, tally):
             yield passage
@@ -65,7 +67,33 @@ class CorpusSpec:
                 return
 
 
+class CorpusSummary(TypedDict):
+    """What preparation found. Token counts leave out the added special tokens, and a "row" is a sequence."""
+
+    documents: int
+    text_columns: list[str]
+    skipped: dict[str, int]
+    tokens: int
+    train_tokens: int
+    validation_tokens: int
+    validation_characters: int
+    train_framing: int  # the special tokens that were added to the training sequences
+    train_rows: int
+    rows: dict[str, int]  # by split
+    source_tokens: list[int]
+    validation_rows: int
+    vocab_size: int
+    unknown_share: float
+    head_of_stream_only: bool
+    fingerprint: str
+    warnings: list[str]
+    lost_share: float
+    marks_share: float
+    learnable_tokens: int
+
+
 def grouped(parts: Sequence[Part], sizes: Sequence[int]) -> list[Sequence[Part]]:
+    """Split the parts into consecutive groups of these sizes, or into one group."""
     ends = np.cumsum([0, *(sizes or [len(parts)])])
     return [parts[start:end] for start, end in pairwise(ends)]
 
@@ -75,35 +103,31 @@ class Corpus:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self.summary: dict[str, Any] = json.loads((folder / "summary.json").read_text())
+        self.summary: CorpusSummary = json.loads((folder / "summary.json").read_text())
         self.token_counts = np.load(folder / "counts.npy")
         self.held_out = np.load(folder / "held_out.npy")
 
     def rows(self, name: str) -> datasets.Dataset | None:
-        """Of `train`, `validation`, or one of several sources of either, such as `train-1`."""
+        """The sequences of `train`, of `validation`, or of one of several sources of either, such as `train-1`."""
         return datasets.Dataset.from_file(str(self.folder / f"{name}.arrow")) if self.summary["rows"][name] else None
 
-    def trained_tokenizer(self) -> Any:
+    def trained_tokenizer(self) -> PreTrainedTokenizerBase:
         return AutoTokenizer.from_pretrained(self.folder / "tokenizer")
 
 
-def write_rows(packer: Packer, documents: Iterable[Document], path: Path, fingerprint: Any) -> int:
-    """Pack documents into an Arrow file. The rows and their keys are those of `numbered_examples`."""
+def _write_sequences(packer: Packer, documents: Iterable[Document], path: Path) -> tuple[int, bytes]:
+    """Write the examples that `numbered_examples` would give to an Arrow file. Returns their number and digest."""
     count, ids, lengths = 0, hashlib.sha256(), hashlib.sha256()
     schema = _SCHEMA.append(pa.field(LENGTHS, pa.list_(pa.int32()))) if packer.fit else _SCHEMA
     with pa.OSFile(str(path), "wb") as file, pa.ipc.new_stream(file, schema) as writer:
-        for rows in packer.pack(documents):
-            column = pa.ListArray.from_arrays(rows.offsets.astype(np.int32), rows.ids)
-            writer.write_batch(
-                pa.record_batch(
-                    [column, np.arange(count, count + len(column)), rows.lengths][: len(schema)], schema=schema
-                )
-            )
-            count += len(column)
-            ids.update(rows.ids.astype("<i4").tobytes())
-            lengths.update(np.diff(rows.offsets).astype("<i4").tobytes())
-    fingerprint.update(ids.digest() + lengths.digest())
-    return count
+        for block in packer.pack(documents):
+            input_ids = pa.ListArray.from_arrays(block.offsets.astype(np.int32), block.ids)
+            columns = [input_ids, np.arange(count, count + len(input_ids)), block.lengths]
+            writer.write_batch(pa.record_batch(columns[: len(schema)], schema=schema))
+            count += len(input_ids)
+            ids.update(block.ids.astype("<i4").tobytes())
+            lengths.update(np.diff(block.offsets).astype("<i4").tobytes())
+    return count, ids.digest() + lengths.digest()
 
 
 def _progress(passages: Iterable[Document], what: str, total: int | None = None) -> Iterator[Document]:
@@ -113,122 +137,116 @@ def _progress(passages: Iterable[Document], what: str, total: int | None = None)
             yield passage
 
 
-def _tokenizer_digest(tokenizer: Any) -> str:
-    if tokenizer is None:
-        return "trained"
-    backend = TextEncoder(tokenizer).backend  # without the truncation and padding of the last call
-    state = (
-        backend.to_str()
-        if backend
-        else repr((type(tokenizer), sorted(tokenizer.get_vocab().items()), tokenizer.init_kwargs))
-    )
-    return hashlib.sha256((state + repr(tokenizer.special_tokens_map)).encode()).hexdigest()
-
-
-def _cache_key(train: Sequence[Part], validation: Sequence[Part], tokenizer: Any, plan: CorpusSpec) -> str:
-    key = hashlib.sha256(
-        repr((_CACHE_FORMAT, tokenizers.__version__, asdict(plan), _tokenizer_digest(tokenizer))).encode()
-    )
-    for parts in (*grouped(train, plan.sources), validation):
-        contents = plan.surveyed(parts) if plan.streaming and parts else (part.digest() for part in parts)
+def _cache_key(train: Sequence[Part], validation: Sequence[Part], tokenizer_digest: str, spec: CorpusSpec) -> str:
+    key = hashlib.sha256(repr((_CACHE_FORMAT, tokenizers.__version__, asdict(spec), tokenizer_digest)).encode())
+    for parts in (*grouped(train, spec.sources), validation):
+        contents = spec.surveyed(parts) if spec.streaming and parts else (part.digest() for part in parts)
         for content in contents:
             key.update(repr(content).encode())
         key.update(b"|")
     return key.hexdigest()[:32]
 
 
-def tokenizer_for(texts: Iterable[Document], total: int, spec: TokenizerSpec) -> Any:
-    """Trained on an even sample of the text, where there is more than `SAMPLE_CHARS` of it."""
+def tokenizer_for(texts: Iterable[Document], total: int, spec: TokenizerSpec) -> PreTrainedTokenizerBase:
+    """Train a tokenizer on `total` characters of text, or on an even sample if that is more than `SAMPLE_CHARS`."""
     sampler = Sampler(total, SAMPLE_CHARS)
     if not all(isinstance(text, str) for text in sampler.watch(_progress(texts, "Sampling for the tokenizer", total))):
-        raise UsageError("the rows are token ids, so no tokenizer can be trained; name theirs with --tokenizer_name")
+        raise UsageError("the data holds token ids, so no tokenizer can be trained; name theirs with --tokenizer_name")
     return train_tokenizer(sampler.texts, spec)
 
 
-def _build(train: Sequence[Part], validation: Sequence[Part], tokenizer: Any, plan: CorpusSpec, folder: Path) -> None:
-    tally, held_tally = ReadCounts(), ReadCounts()
-    sources = grouped(train, plan.sources)
-    surveys = [Survey.of(_progress(plan.surveyed(parts, tally), "Reading")) for parts in sources]
-    survey = Survey(*(np.concatenate([getattr(each, name) for each in surveys]) for name in ("hashes", "sizes")))
+@contextmanager
+def _without_tokenizers_pool() -> Iterator[None]:
+    """Keep the tokenizers library off its own thread pool, which cannot be resized once it has been used."""
+    previous = os.environ.get("TOKENIZERS_PARALLELISM")
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"
+    try:
+        yield
+    finally:
+        del os.environ["TOKENIZERS_PARALLELISM"]
+        if previous is not None:
+            os.environ["TOKENIZERS_PARALLELISM"] = previous
+
+
+def _build(
+    train: Sequence[Part],
+    validation: Sequence[Part],
+    tokenizer: PreTrainedTokenizerBase | None,
+    spec: CorpusSpec,
+    folder: Path,
+    workers: int | None,
+) -> None:
+    tally, eval_tally = ReadCounts(), ReadCounts()
+    sources = grouped(train, spec.sources)
+    surveys = [Survey.of(_progress(spec.surveyed(parts, tally), "Reading")) for parts in sources]
+    survey = Survey(np.concatenate([s.hashes for s in surveys]), np.concatenate([s.sizes for s in surveys]))
     if validation:
-        held_out = np.unique(Survey.of(plan.surveyed(validation, held_tally)).hashes)
+        held_out = np.unique(Survey.of(spec.surveyed(validation, eval_tally)).hashes)
     else:
-        held_out = choose(survey, plan.held_out_share)
-    is_held = np.isin(survey.hashes, held_out)
-    if is_held.all():
+        held_out = choose(survey, spec.held_out_share)
+    is_held_out = np.isin(survey.hashes, held_out)
+    if is_held_out.all():
         raise UsageError(f"all of {names_of(train)} is also in the validation text; give other text, or none")
     if validation:
-        tally.skipped["also in the validation text"] = int(is_held.sum())
-    total = int(survey.sizes[~is_held].sum(dtype=np.int64))
+        tally.skipped["also in the validation text"] = int(is_held_out.sum())
+    total = int(survey.sizes[~is_held_out].sum(dtype=np.int64))
 
-    def split(held: bool) -> list[Iterator[Document]]:
-        """Each source's passages that are held out, or that are not."""
-        flags = (np.isin(each.hashes, held_out) == held for each in surveys)
-        return [compress(plan.surveyed(parts), keep) for parts, keep in zip(sources, flags, strict=True)]
+    def split(for_validation: bool) -> list[Iterator[Document]]:
+        """The passages of each source that go to the validation set, or those that go to the training set."""
+        flags = (np.isin(each.hashes, held_out) == for_validation for each in surveys)
+        return [compress(spec.surveyed(parts), keep) for parts, keep in zip(sources, flags, strict=True)]
 
     trained = tokenizer is None
-    if trained and plan.tokenizer:
-        tokenizer = tokenizer_for(chain(*split(held=False)), total, plan.tokenizer)
+    if tokenizer is None:
+        assert spec.tokenizer, "give a tokenizer, or the spec of one to train"
+        tokenizer = tokenizer_for(chain(*split(for_validation=False)), total, spec.tokenizer)
         tokenizer.save_pretrained(folder / "tokenizer")
-    fingerprint, sampler, rows, tokens = hashlib.sha256(), Sampler(total), {}, list[int]()
-    packer, held_packer = plan.packer(tokenizer), plan.packer(tokenizer)
-    for number, (parts, kept) in enumerate(zip(sources, split(held=False), strict=True)):
-        name, kept = f"train-{number}" if plan.sources else "train", sampler.watch(_progress(kept, "Tokenizing", total))
-        rows[name] = write_rows(packer, kept, folder / f"{name}.arrow", fingerprint)
-        tokens.append(int(packer.counts.sum()) - sum(tokens))
-        if not rows[name]:
+    sampler, sizes, digests, source_tokens = Sampler(total), {}, {}, list[int]()
+    packer, eval_packer = spec.packer(tokenizer, workers), spec.packer(tokenizer, workers)
+    for number, (parts, documents) in enumerate(zip(sources, split(for_validation=False), strict=True)):
+        name = f"train-{number}" if spec.sources else "train"
+        documents = sampler.watch(_progress(documents, "Tokenizing", total))
+        sizes[name], digests[name] = _write_sequences(packer, documents, folder / f"{name}.arrow")
+        source_tokens.append(int(packer.counts.sum()) - sum(source_tokens))
+        if not sizes[name]:
             raise UsageError(f"{names_of(parts)} gives no token to train on with this tokenizer")
-    held = plan.surveyed(validation) if validation else chain(*split(held=True))
-    rows["validation"] = validation_rows = write_rows(held_packer, held, folder / "validation.arrow", fingerprint)
-    for number, parts in enumerate(grouped(validation, plan.held_sources) if plan.held_sources else ()):
+    documents = spec.surveyed(validation) if validation else chain(*split(for_validation=True))
+    sizes["validation"], digests["validation"] = _write_sequences(eval_packer, documents, folder / "validation.arrow")
+    for number, parts in enumerate(grouped(validation, spec.held_sources) if spec.held_sources else ()):
         path = folder / f"validation-{number}.arrow"
-        rows[path.stem] = write_rows(plan.packer(tokenizer), plan.surveyed(parts), path, hashlib.sha256())
+        sizes[path.stem], _ = _write_sequences(spec.packer(tokenizer, workers), spec.surveyed(parts), path)
 
-    tally.skipped["without any token"] = packer.without_tokens + held_packer.without_tokens
-    counts = packer.counts + held_packer.counts
-    summary: dict[str, Any] = {
-        "documents": tally.documents + held_tally.documents,
-        "text_columns": sorted(tally.columns | held_tally.columns),
-        "skipped": dict(tally.skipped + held_tally.skipped),
-        "tokens": int(counts.sum()),
-        "train_tokens": int(packer.counts.sum()),
-        "validation_tokens": int(held_packer.counts.sum()),
-        "validation_characters": held_packer.characters,
-        "train_framing": packer.framing,
-        "train_rows": packer.rows,
-        "rows": rows,
-        "source_tokens": tokens,
-        "validation_rows": validation_rows,
-        "vocab_size": len(tokenizer),
-        "unknown_share": unknown_share(counts, tokenizer),
-        "head_of_stream_only": bool(
-            plan.streaming and max(each.sizes.sum(dtype=np.int64) for each in surveys) >= SAMPLE_CHARS
-        ),
-        "fingerprint": fingerprint.hexdigest()[:32],
-    }
-    found = measure(tokenizer, sampler.texts)
-    summary["warnings"] = loss_warnings(found, trained) + tokenizer_warnings(summary["unknown_share"])
-    summary |= {name: found[name] for name in ("lost_share", "marks_share")}
-    summary["learnable_tokens"] = int(np.delete(packer.counts, special_ids(tokenizer)).sum())
-    if not validation_rows and plan.held_out_share:
-        summary["warnings"].append(
-            "there is too little text to hold any out: all of it trains, and nothing is evaluated"
-        )
+    tally.skipped["without any token"] = packer.without_tokens + eval_packer.without_tokens
+    counts = packer.counts + eval_packer.counts
+    coverage, unknown = measure(tokenizer, sampler.texts), unknown_share(counts, tokenizer)
+    warnings = loss_warnings(coverage, trained) + tokenizer_warnings(unknown)
+    if not sizes["validation"] and spec.held_out_share:
+        warnings.append("there is too little text for a validation set: all of it trains, and nothing is evaluated")
+    summary = CorpusSummary(
+        documents=tally.documents + eval_tally.documents,
+        text_columns=sorted(tally.columns | eval_tally.columns),
+        skipped=dict(tally.skipped + eval_tally.skipped),
+        tokens=int(counts.sum()),
+        train_tokens=int(packer.counts.sum()),
+        validation_tokens=int(eval_packer.counts.sum()),
+        validation_characters=eval_packer.characters,
+        train_framing=packer.special_tokens,
+        train_rows=packer.rows,
+        rows=sizes,
+        source_tokens=source_tokens,
+        validation_rows=sizes["validation"],
+        vocab_size=len(tokenizer),
+        unknown_share=unknown,
+        head_of_stream_only=spec.streaming and any(s.sizes.sum(dtype=np.int64) >= SAMPLE_CHARS for s in surveys),
+        fingerprint=hashlib.sha256(b"".join(digests.values())).hexdigest()[:32],
+        warnings=warnings,
+        lost_share=coverage["lost_share"],
+        marks_share=coverage["marks_share"],
+        learnable_tokens=int(np.delete(packer.counts, special_ids(tokenizer)).sum()),
+    )
     (folder / "summary.json").write_text(json.dumps(summary))
     np.save(folder / "counts.npy", packer.counts)
     np.save(folder / "held_out.npy", held_out)
-
-
-def unknown_share(counts: np.ndarray, tokenizer: Any) -> float:
-    unknown = tokenizer.unk_token_id
-    return 0.0 if unknown is None else float(counts[unknown] / max(1, counts.sum()))
-
-
-def tokenizer_warnings(share: float) -> list[str]:
-    message = (
-        f"{share:.1%} of the tokens are unknown to the tokenizer, which does not suit this text; use or train another"
-    )
-    return [message] if share > _MANY_UNKNOWN else []
 
 
 def cache_folder(cache_dir: str | None, key: str) -> Path:
@@ -238,24 +256,27 @@ def cache_folder(cache_dir: str | None, key: str) -> Path:
 def prepare(
     train: Sequence[Part],
     validation: Sequence[Part],
-    tokenizer: Any,
-    plan: CorpusSpec,
+    tokenizer: PreTrainedTokenizerBase | None,
+    spec: CorpusSpec,
     cache_dir: str | None = None,
     overwrite: bool = False,
+    workers: int | None = None,
 ) -> Corpus:
-    """The cache is keyed by the files' content, so a changed file is never served from it."""
-    key = _cache_key(train, validation, tokenizer, plan)
+    """Open the corpus in the cache, which is keyed by the files' content, or build it there on `workers` threads."""
+    tokenizer_digest = "trained" if tokenizer is None else TextEncoder(tokenizer).digest()
+    key = _cache_key(train, validation, tokenizer_digest, spec)
     folder = cache_folder(cache_dir, key)
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(folder.with_suffix(".lock")):
+    with as_usage_error("cannot create the cache folder; choose another --cache_dir", OSError):
+        folder.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(folder.with_suffix(".lock")), _without_tokenizers_pool() if workers else nullcontext():
         if overwrite or not folder.exists():
             staged = folder.with_suffix(".partial")
             shutil.rmtree(staged, ignore_errors=True)
             staged.mkdir()
             try:
-                with writing(folder, staged, "; free some room, or choose another --cache_dir"):
-                    _build(train, validation, tokenizer, plan, staged)
-                if _cache_key(train, validation, tokenizer, plan) != key:
+                with writing(folder, staged, "; free some space, or choose another --cache_dir"):
+                    _build(train, validation, tokenizer, spec, staged, workers)
+                if _cache_key(train, validation, tokenizer_digest, spec) != key:
                     raise UsageError(f"{names_of([*train, *validation])} changed while it was being read; run again")
                 publish(staged, folder)
             finally:

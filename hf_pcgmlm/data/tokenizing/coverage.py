@@ -1,27 +1,43 @@
-"""How much of a text a tokenizer loses: to its unknown token, and to normalizing beyond case and blanks."""
+"""How much of a text a tokenizer loses: to its unknown token, and to normalizing beyond case and whitespace."""
 
 import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from typing import TypedDict
 
-from ..corpus.packing import TextEncoder
+import numpy as np
+from transformers import PreTrainedTokenizerBase
+
 from ..reading.documents import Document
+from .encoder import TextEncoder
 from .kinds import share_in_long_runs
 
-WARN_ABOVE, STOP_ABOVE = 0.005, 0.2
+WARN_ABOVE, STOP_ABOVE = 0.005, 0.2  # shares of the characters
+_MANY_UNKNOWN = 0.05  # a share of the tokens
+_CAUSES = {  # how characters are lost, and the remedy where the run trains the tokenizer
+    "marks": ("it strips accents and vowel marks", "pass --strip_accents false"),
+    "long words": ("a word of over 100 characters is one unknown token", "pass --tokenizer_type bpe, char or kmer"),
+    "characters": ("they are unknown to it, or it drops them", "pass --tokenizer_type bpe, or a larger --vocab_size"),
+}
+
+
+class Coverage(TypedDict):
+    lost_share: float
+    marks_share: float  # the part of `lost_share` that is accents and vowel marks
+    cause: str  # the main one: "marks", "long words" or "characters"
 
 
 class Sampler:
-    """Keeps the passages that go by: all of `total` characters, or about `most` from all over."""
+    """Keeps an even sample of about `size` characters from the `total` that pass through `watch`."""
 
-    def __init__(self, total: int, most: int = 1 << 19) -> None:
-        self.most = most
-        self.total, self.texts, self.seen, self.taken = total, list[str](), 0, 0
+    def __init__(self, total: int, size: int = 1 << 19) -> None:
+        self.total, self.size = total, size
+        self.texts: list[str] = []
+        self.seen = self.taken = 0
 
     def watch(self, passages: Iterable[Document]) -> Iterator[Document]:
         for passage in passages:
-            if isinstance(passage, str) and self.taken * self.total <= self.seen * self.most:
+            if isinstance(passage, str) and self.taken * self.total <= self.seen * self.size:
                 self.texts.append(passage)
                 self.taken += len(passage)
             self.seen += len(passage)
@@ -29,7 +45,7 @@ class Sampler:
 
 
 def _visible(texts: Iterable[str]) -> Counter[str]:
-    """With each accent a character of its own, and without case, blanks or ligatures."""
+    """Count characters, with each accent on its own, and ignoring case, whitespace and ligatures."""
     counts: Counter[str] = Counter()
     for character, count in Counter("".join(texts)).items():
         for part in "".join(unicodedata.normalize("NFKD", unicodedata.normalize("NFKD", character).casefold()).split()):
@@ -37,11 +53,11 @@ def _visible(texts: Iterable[str]) -> Counter[str]:
     return counts
 
 
-def measure(tokenizer: Any, texts: Sequence[str]) -> dict[str, Any]:
-    """The share of characters lost, and its main `cause`: marks, long words or unknown characters."""
+def measure(tokenizer: PreTrainedTokenizerBase, texts: Sequence[str]) -> Coverage:
+    """Find the share of the characters that the tokenizer loses, and why."""
     backend, unknown_id, whole = TextEncoder(tokenizer).backend, tokenizer.unk_token_id, _visible(texts)
-    if backend is None or not whole:  # a tokenizer in Python does not say which characters a token stands for
-        return {"lost_share": 0.0, "marks_share": 0.0, "cause": None}
+    if backend is None or not whole:  # a Python tokenizer does not say which characters a token stands for
+        return Coverage(lost_share=0.0, marks_share=0.0, cause="characters")
     normal = map(backend.normalizer.normalize_str, texts) if backend.normalizer else texts
     dropped = whole - _visible(normal)
     unknown = [
@@ -51,25 +67,25 @@ def measure(tokenizer: Any, texts: Sequence[str]) -> dict[str, Any]:
         if token == unknown_id
     ]
     marks = sum(count for character, count in dropped.items() if unicodedata.category(character) == "Mn")
-    cause = "marks" if 2 * marks > (lost := (dropped | _visible(unknown)).total()) else "characters"
-    cause = "long words" if share_in_long_runs(unknown) > 0.5 and cause != "marks" else cause
-    return {"lost_share": lost / whole.total(), "marks_share": marks / whole.total(), "cause": cause if lost else None}
+    lost = (dropped | _visible(unknown)).total()
+    cause = "marks" if 2 * marks > lost else "long words" if share_in_long_runs(unknown) > 0.5 else "characters"
+    return Coverage(lost_share=lost / whole.total(), marks_share=marks / whole.total(), cause=cause)
 
 
-def loss_warnings(found: dict[str, Any], trained: bool) -> list[str]:
-    if found["lost_share"] <= WARN_ABOVE:
+def loss_warnings(coverage: Coverage, trained: bool) -> list[str]:
+    if coverage["lost_share"] <= WARN_ABOVE:
         return []
-    how = {
-        "marks": "it strips accents and vowel marks",
-        "long words": "a word of over 100 characters is one unknown token",
-        "characters": "they are unknown to it, or it drops them",
-    }[found["cause"]]
+    how, remedy = _CAUSES[coverage["cause"]]
     if not trained:
         remedy = "choose a model or a --tokenizer_name that suits the text, or train one from scratch"
-    elif found["cause"] == "marks":
-        remedy = "pass --strip_accents false"
-    elif found["cause"] == "long words":
-        remedy = "pass --tokenizer_type bpe, or char for proteins, or kmer for DNA"
-    else:
-        remedy = "pass --tokenizer_type bpe, which loses nothing, or a larger --vocab_size"
-    return [f"the tokenizer loses {found['lost_share']:.1%} of the characters: {how}; {remedy}"]
+    return [f"the tokenizer loses {coverage['lost_share']:.1%} of the characters: {how}; {remedy}"]
+
+
+def unknown_share(counts: np.ndarray, tokenizer: PreTrainedTokenizerBase) -> float:
+    unknown = tokenizer.unk_token_id
+    return 0.0 if unknown is None else float(counts[unknown] / max(1, counts.sum()))
+
+
+def tokenizer_warnings(share: float) -> list[str]:
+    message = f"{share:.1%} of the tokens are unknown to the tokenizer, which does not suit this text"
+    return [f"{message}; use or train another"] if share > _MANY_UNKNOWN else []

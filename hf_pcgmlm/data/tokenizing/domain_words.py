@@ -3,27 +3,22 @@
 import copy
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any
 
 import regex
 from tokenizers import AddedToken
+from transformers import PreTrainedTokenizerBase
 
 from ...errors import UsageError
-from ..corpus.packing import TextEncoder
+from .encoder import TextEncoder
 
 _WORD = regex.compile(r"(?<!\w)\p{L}[\p{L}\p{M}\p{N}]{2,}(?!\w)")
 
 
-def _spelt_with_blank(encoder: TextEncoder) -> bool:
-    """Byte-level tokens carry the blank before their word."""
-    return encoder.encode([" a"]) != encoder.encode(["a"])
-
-
-def pieces_of(tokenizer: Any, words: Sequence[str]) -> list[list[int]]:
+def pieces_of(tokenizer: PreTrainedTokenizerBase, words: Sequence[str]) -> list[list[int]]:
     return TextEncoder(tokenizer).encode([f" {word.strip()}" for word in words])
 
 
-def saving_most(tokenizer: Any, texts: Sequence[str], count: int) -> list[str]:
+def saving_most(tokenizer: PreTrainedTokenizerBase, texts: Sequence[str], count: int) -> list[str]:
     """The words that would save the most tokens in these texts."""
     normalizer = tokenizer.backend_tokenizer.normalizer
     normal = map(normalizer.normalize_str, texts) if normalizer else texts
@@ -33,19 +28,18 @@ def saving_most(tokenizer: Any, texts: Sequence[str], count: int) -> list[str]:
     return sorted((word for word in words if saved[word] > 0), key=lambda word: (-saved[word], word))[:count]
 
 
-def with_words(tokenizer: Any, words: Sequence[str]) -> Any:
+def with_words(tokenizer: PreTrainedTokenizerBase, words: Sequence[str]) -> PreTrainedTokenizerBase:
     """A copy in which each of the words is one token where it stands alone, and every other is split as before."""
     extended, encoder = copy.deepcopy(tokenizer), TextEncoder(tokenizer)
     known = tokenizer.get_vocab()
     # A word that is spelt like a piece would take that piece's id, and with it a meaning of its own.
     new = [w for w, ids in zip(words, pieces_of(tokenizer, words), strict=True) if len(ids) > 1 and w not in known]
-    blank = _spelt_with_blank(encoder)
-    extended.add_tokens([AddedToken(word, single_word=True, lstrip=blank, normalized=True) for word in new])
+    lstrip = encoder.encode([" a"]) != encoder.encode(["a"])  # byte-level tokens include the space before them
+    extended.add_tokens([AddedToken(word, single_word=True, lstrip=lstrip, normalized=True) for word in new])
     for word in new[:1]:
-        sides = ["one", ", two", "three"]
-        found = TextEncoder(extended).encode([f"{sides[0]} {word}{sides[1]} {sides[2]}"])[0]
-        before = encoder.encode([f"{sides[0]} {word}{sides[1]} {sides[2]}"])[0]
-        start, size = len(encoder.encode(sides[:1])[0]), len(pieces_of(tokenizer, [word])[0])
+        probe = f"one {word}, two three"
+        found, before = TextEncoder(extended).encode([probe])[0], encoder.encode([probe])[0]
+        start, size = len(encoder.encode(["one"])[0]), len(pieces_of(tokenizer, [word])[0])
         if found[:start] + found[start + 1 :] != before[:start] + before[start + size :]:
             raise UsageError(f"add_tokens would change how a {type(tokenizer).__name__} splits other words; drop it")
     return extended

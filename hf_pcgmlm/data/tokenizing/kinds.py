@@ -1,21 +1,20 @@
-"""Each kind of tokenizer, from a sample of text. docs/tokenizers.md says what each does to a text."""
+"""Training each type of tokenizer on a sample. docs/tokenizers.md says what each does to a text."""
 
 import json
 import re
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
-from transformers import PreTrainedTokenizerFast
+from transformers import PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
 from ...errors import UsageError
 from .vocabulary import WORD_RULE
 from .wordpiece import SPECIALS, add_sentinels, sentinel_tokens, train_wordpiece
 
-_LONGEST_WORD = 100  # that WordPiece takes
-# A word with its marks and the blank before it. The limits keep training quick on text without blanks.
+_LONGEST_WORD = 100  # characters; WordPiece turns a longer word into the unknown token
+# A word with its marks and the space before it. The limits keep training quick on text without spaces.
 _BYTE_WORDS = Regex(r" ?[\p{L}\p{M}]{1,48}| ?\p{N}{1,3}| ?[^\s\p{L}\p{M}\p{N}]{1,16}|\s+(?!\S)|\s+")
 _UNIGRAM_WORDS = Regex(r"▁?[\p{L}\p{M}]{1,48}|▁?\p{N}{1,3}|▁?[^▁]|▁")
 
@@ -28,7 +27,7 @@ class TokenizerSpec:
     strip_accents: bool = False
     kmer_size: int | None = None
     sentinels: int = 0
-    word_rule: str | None = "letters"  # a WordPiece of format 1 has none
+    word_rule: str | None = "letters"  # see WORD_RULE; None when a run of release 0.1.0 is resumed
 
     @property
     def specials(self) -> list[str]:
@@ -36,13 +35,13 @@ class TokenizerSpec:
 
 
 def share_in_long_runs(texts: Sequence[str]) -> float:
-    """Of the characters, those in runs without a blank that are too long for a word."""
+    """The share of the characters that stand in runs without whitespace that are too long for a word."""
     runs = [len(run) for text in texts for run in text.split()]
     return sum(size for size in runs if size > _LONGEST_WORD) / max(1, sum(runs))
 
 
-def _are_sequences(texts: Sequence[str]) -> bool:
-    """Like DNA or proteins: few letters, and no words."""
+def _are_biosequences(texts: Sequence[str]) -> bool:
+    """Whether the documents look like DNA or proteins: long runs of ASCII letters."""
     some = [text[:2000] for text in texts[:: max(1, len(texts) // 200)]]
     runs = [run for text in some for run in text.split()]
     return sum(map(len, runs)) > 30 * len(runs) and all(run.isascii() and run.isalpha() for run in runs[::10])
@@ -50,26 +49,26 @@ def _are_sequences(texts: Sequence[str]) -> bool:
 
 def suitable_kind(texts: Sequence[str], vocab_size: int) -> str:
     letters = Counter("".join(texts).upper())
-    if _are_sequences(texts):
+    if _are_biosequences(texts):
         return "kmer" if sum(letters[base] for base in "ACGTUN") > 0.9 * letters.total() else "char"
     return "bpe" if share_in_long_runs(texts) > 0.002 or 4 * len(letters) > vocab_size else "wordpiece"
 
 
-def _backend(model: Any, spec: TokenizerSpec, keep_blanks: bool = False) -> Tokenizer:
+def _backend(model: models.Model, spec: TokenizerSpec, keep_spaces: bool = False) -> Tokenizer:
     backend = Tokenizer(model)
     steps = [normalizers.NFD(), normalizers.Replace(Regex(r"\p{Mn}"), "")] if spec.strip_accents else []
     steps += [normalizers.Lowercase()] if spec.lower_case else []
-    steps += [] if keep_blanks else [normalizers.Replace(Regex(r"\s+"), " ")]
+    steps += [] if keep_spaces else [normalizers.Replace(Regex(r"\s+"), " ")]
     backend.normalizer = normalizers.Sequence([*steps, normalizers.NFC()])
     return backend
 
 
-def _normal(texts: Sequence[str], spec: TokenizerSpec) -> list[str]:
+def _normalized(texts: Sequence[str], spec: TokenizerSpec) -> list[str]:
     return list(map(_backend(models.BPE(), spec).normalizer.normalize_str, texts))
 
 
-def _numbered(spec: TokenizerSpec, *counts: Counter[str]) -> dict[str, int]:
-    """The specials, then the commonest of each count in turn, while there is room."""
+def _vocabulary(spec: TokenizerSpec, *counts: Counter[str]) -> dict[str, int]:
+    """A vocabulary of the special tokens, then the most frequent tokens of each counter in turn, while they fit."""
     tokens = [*spec.specials, *(token for count in counts for token in sorted(count, key=lambda t: (-count[t], t)))]
     return {token: i for i, token in enumerate(list(dict.fromkeys(tokens))[: spec.vocab_size])}
 
@@ -77,7 +76,7 @@ def _numbered(spec: TokenizerSpec, *counts: Counter[str]) -> dict[str, int]:
 def _bpe(texts: Sequence[str], spec: TokenizerSpec) -> Tokenizer:
     if spec.vocab_size < (least := 256 + len(spec.specials)):
         raise UsageError(f"bpe has a token for each byte, so vocab_size must be at least {least}")
-    backend, in_bytes = _backend(models.BPE(), spec, keep_blanks=True), pre_tokenizers.ByteLevel(False, use_regex=False)
+    backend, in_bytes = _backend(models.BPE(), spec, keep_spaces=True), pre_tokenizers.ByteLevel(False, use_regex=False)
     backend.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.Split(_BYTE_WORDS, "isolated"), in_bytes])
     backend.decoder = decoders.ByteLevel()
     settings = {"special_tokens": spec.specials, "initial_alphabet": in_bytes.alphabet(), "show_progress": False}
@@ -86,10 +85,10 @@ def _bpe(texts: Sequence[str], spec: TokenizerSpec) -> Tokenizer:
 
 
 def _unigram(texts: Sequence[str], spec: TokenizerSpec) -> Tokenizer:
-    backend, blanks = _backend(models.Unigram(), spec), pre_tokenizers.Metaspace()
-    backend.pre_tokenizer = pre_tokenizers.Sequence([blanks, pre_tokenizers.Split(_UNIGRAM_WORDS, "isolated")])
+    backend, metaspace = _backend(models.Unigram(), spec), pre_tokenizers.Metaspace()
+    backend.pre_tokenizer = pre_tokenizers.Sequence([metaspace, pre_tokenizers.Split(_UNIGRAM_WORDS, "isolated")])
     backend.decoder = decoders.Metaspace()
-    if spec.vocab_size <= (least := len(set("".join(_normal(texts, spec)))) + len(spec.specials)):
+    if spec.vocab_size <= (least := len(set("".join(_normalized(texts, spec)))) + len(spec.specials)):
         raise UsageError(f"unigram has a token for each character, so vocab_size must be above {least} for this text")
     settings = {"special_tokens": spec.specials, "unk_token": "[UNK]", "show_progress": False}
     backend.train_from_iterator(texts, trainers.UnigramTrainer(vocab_size=spec.vocab_size, **settings))
@@ -102,37 +101,32 @@ def _unigram(texts: Sequence[str], spec: TokenizerSpec) -> Tokenizer:
 
 
 def _characters(texts: Sequence[str], spec: TokenizerSpec) -> Tokenizer:
-    letters = Counter("".join(_normal(texts, spec)).replace(" ", "▁") + "▁")
-    backend = _backend(models.BPE(_numbered(spec, letters), [], unk_token="[UNK]"), spec)
-    scheme = "never" if _are_sequences(texts) else "always"
+    letters = Counter("".join(_normalized(texts, spec)).replace(" ", "▁") + "▁")
+    backend = _backend(models.BPE(_vocabulary(spec, letters), [], unk_token="[UNK]"), spec)
+    scheme = "never" if _are_biosequences(texts) else "always"
     backend.pre_tokenizer, backend.decoder = (k.Metaspace(prepend_scheme=scheme) for k in (pre_tokenizers, decoders))
     return backend
 
 
 def _kmers(texts: Sequence[str], spec: TokenizerSpec) -> Tokenizer:
     """Runs of k letters that do not overlap. One that is not in the vocabulary falls apart into shorter ones."""
-    normal = _normal(texts, spec)
+    normal = _normalized(texts, spec)
     letters = Counter("".join(normal).replace(" ", ""))
     usual = max(2, sum(count > letters.total() / 100 for count in letters.values()))
     size = spec.kmer_size or max(k for k in range(1, 13) if k == 1 or usual**k <= spec.vocab_size / 2)
     kmers = Counter(kmer for text in normal for kmer in re.findall(f"[^ ]{{1,{size}}}", text))
-    model = models.WordPiece(_numbered(spec, letters, kmers), unk_token="[UNK]", continuing_subword_prefix="")
+    model = models.WordPiece(_vocabulary(spec, letters, kmers), unk_token="[UNK]", continuing_subword_prefix="")
     backend, runs = _backend(model, spec), pre_tokenizers.Split(Regex(f".{{1,{size}}}"), "isolated")
     backend.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.WhitespaceSplit(), runs])
     backend.decoder = decoders.Fuse()
     return backend
 
 
-_TRAINERS: dict[str, Callable[[Sequence[str], TokenizerSpec], Tokenizer]] = {
-    "bpe": _bpe,
-    "unigram": _unigram,
-    "char": _characters,
-    "kmer": _kmers,
-}
+_TRAINERS = {"bpe": _bpe, "unigram": _unigram, "char": _characters, "kmer": _kmers}
 
 
-def train_tokenizer(texts: Sequence[str], spec: TokenizerSpec) -> Any:
-    """At most `vocab_size` tokens, BERT's five specials first. Plain `AutoTokenizer` opens what it saves."""
+def train_tokenizer(texts: Sequence[str], spec: TokenizerSpec) -> PreTrainedTokenizerBase:
+    """Train a tokenizer of at most `vocab_size` tokens, starting with BERT's five special tokens."""
     if spec.kind not in _TRAINERS:
         return train_wordpiece(
             texts, spec.vocab_size, spec.lower_case, spec.sentinels, spec.strip_accents, spec.word_rule
@@ -147,9 +141,9 @@ def train_tokenizer(texts: Sequence[str], spec: TokenizerSpec) -> Any:
         unk_token=unknown,
         cls_token=first,
         sep_token=last,
-        mask_token=AddedToken(mask, lstrip=spec.kind != "char", special=True, normalized=False),  # with its blank
+        mask_token=AddedToken(mask, lstrip=spec.kind != "char", special=True, normalized=False),  # absorbs a space
         model_input_names=["input_ids", "token_type_ids", "attention_mask"],
         clean_up_tokenization_spaces=False,
-        **({WORD_RULE: "tokens"} if spec.kind == "kmer" or _are_sequences(texts) else {}),
+        **({WORD_RULE: "tokens"} if spec.kind == "kmer" or _are_biosequences(texts) else {}),
     )
     return add_sentinels(tokenizer, spec.sentinels)

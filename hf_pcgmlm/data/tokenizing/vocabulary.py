@@ -4,23 +4,23 @@ import json
 import re
 from collections.abc import Callable
 from functools import cached_property, partial
-from typing import Any
 
 import numpy as np
 import regex
+from transformers import PreTrainedTokenizerBase
 
 from ...errors import UsageError
 from ...masking.words import UNSPACED, Spelling
 
-# A setting of the tokenizers that we train. With "tokens" each is a word by itself, and with "letters" each piece of a
-# script without blanks is.
+# A setting of the tokenizers that we train. With "tokens", every token is a word by itself. With "letters", so is
+# every piece of a script that is written without spaces.
 WORD_RULE = "pcgmlm_words"
 _UNSPACED_PIECE = regex.compile(rf"##(?!\p{{M}})[{UNSPACED}]")
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 _SENTINEL = re.compile(r"<extra_id_(\d+)>")
 
 
-def special_ids(tok: Any) -> list[int]:
+def special_ids(tok: PreTrainedTokenizerBase) -> list[int]:
     """Every special id of a Hugging Face tokenizer, ascending: `[UNK]`, `[MASK]` and added special tokens too."""
     added = {i for i, token in tok.added_tokens_decoder.items() if token.special}
     return sorted(added.union(i for i in tok.all_special_ids if i is not None))
@@ -48,18 +48,18 @@ def _after(table: np.ndarray, ids: np.ndarray) -> np.ndarray:
 
 
 class Vocabulary:
-    """Tables by id, built once for a tokenizer."""
+    """Lookup tables by token id, built once for a tokenizer."""
 
-    def __init__(self, tokenizer: Any) -> None:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
         self.tokenizer = tokenizer
         self.size = len(tokenizer)
         self.is_special = np.zeros(self.size, bool)
         self.is_special[special_ids(tokenizer)] = True
         self.regular = np.flatnonzero(~self.is_special)
         self.pad_id, self.mask_id, self.eos_id = tokenizer.pad_token_id, tokenizer.mask_token_id, tokenizer.eos_token_id
-        framing = self.eos_id, tokenizer.bos_token_id, tokenizer.sep_token_id, tokenizer.cls_token_id
+        boundary_ids = self.eos_id, tokenizer.bos_token_id, tokenizer.sep_token_id, tokenizer.cls_token_id
         self.pad_type_id = tokenizer.pad_token_type_id
-        self.pad_is_only_padding = self.pad_id is not None and self.pad_id not in framing
+        self.pad_is_only_padding = self.pad_id is not None and self.pad_id not in boundary_ids
 
     @cached_property
     def sentinels(self) -> np.ndarray:

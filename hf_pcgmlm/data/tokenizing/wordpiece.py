@@ -2,10 +2,9 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any
 
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, trainers
-from transformers import BertTokenizer
+from transformers import BertTokenizer, PreTrainedTokenizerBase
 
 from ...errors import UsageError
 from .vocabulary import WORD_RULE
@@ -17,7 +16,7 @@ def sentinel_tokens(count: int) -> list[str]:
     return ["</s>", *(f"<extra_id_{i}>" for i in range(count))] if count else []
 
 
-def add_sentinels(tokenizer: Any, count: int) -> Any:
+def add_sentinels(tokenizer: PreTrainedTokenizerBase, count: int) -> PreTrainedTokenizerBase:
     if count:
         tokenizer.add_special_tokens({"extra_special_tokens": sentinel_tokens(count)})
         tokenizer.eos_token = "</s>"
@@ -31,17 +30,14 @@ def train_wordpiece(
     sentinels: int = 0,
     strip_accents: bool = False,
     word_rule: str | None = None,
-) -> Any:
+) -> PreTrainedTokenizerBase:
     """A `BertTokenizer` of at most `vocab_size` tokens; with `sentinels`, it gets those and T5's end token."""
     extra = sentinel_tokens(sentinels)
     backend = Tokenizer(models.WordPiece(unk_token="[UNK]"))
     backend.normalizer = normalizers.BertNormalizer(lowercase=lower_case, strip_accents=strip_accents)
     backend.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
-    raw: Counter[str] = Counter()
-    for text in texts:
-        raw.update(text)
     counts: Counter[str] = Counter()
-    for character, count in raw.items():
+    for character, count in Counter("".join(texts)).items():
         for normal in "".join(backend.normalizer.normalize_str(character).split()):
             counts[normal] += count
 
