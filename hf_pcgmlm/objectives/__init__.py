@@ -1,21 +1,20 @@
-"""What a model is pretrained to do. Each objective is the `OBJECTIVE` of the module of its name."""
+"""The pretraining objectives. Each is the `OBJECTIVE` of the module of its name."""
 
-import importlib
-from typing import TYPE_CHECKING, Any
+from transformers import PreTrainedConfig, PreTrainedModel
 
-from ..config.options import OBJECTIVES
+from . import electra, mlm, t5
+from .base import Objective
 
-if TYPE_CHECKING:
-    from .base import Objective
-
-
-def objective_named(name: str) -> "Objective":
-    return importlib.import_module(f".{name}", __name__).OBJECTIVE  # late, so that `--help` needs no torch
+_OBJECTIVES = (t5.OBJECTIVE, electra.OBJECTIVE, mlm.OBJECTIVE)
 
 
-def objective_of(model: Any) -> "Objective":
-    return next(found for name in reversed(OBJECTIVES) if (found := objective_named(name)).trains(model))
+def objective_named(name: str) -> Objective:
+    return {objective.name: objective for objective in _OBJECTIVES}[name]
 
 
-def saved_objective(config: Any) -> "Objective":
-    return next(found for name in reversed(OBJECTIVES) if (found := objective_named(name)).wrote(config))
+def objective_of(model: PreTrainedModel) -> Objective:
+    return next((objective for objective in _OBJECTIVES if objective.trains(model)), mlm.OBJECTIVE)
+
+
+def saved_objective(config: PreTrainedConfig) -> Objective:
+    return next((objective for objective in _OBJECTIVES if objective.wrote(config)), mlm.OBJECTIVE)

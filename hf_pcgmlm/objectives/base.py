@@ -1,29 +1,28 @@
-"""What an objective settles. The values here are the masked LM's; another objective replaces those that differ."""
+"""The interface of a pretraining objective: its collator, model, default settings, loss and metrics."""
 
-from collections.abc import Callable
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
 from dataclasses import fields
-from functools import partial
 from typing import Any, ClassVar
 
 import torch
 from accelerate.utils import extract_model_from_parallel
-from torch import Tensor
-from transformers import MODEL_FOR_MASKED_LM_MAPPING, AutoModelForMaskedLM
+from numpy.typing import ArrayLike
+from torch import Tensor, nn
+from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
-from ..data.collators.mlm import PCGMLMCollator
 from ..errors import UsageError
 from ..masking.recipe import IGNORE
-from ..model.packed.inputs import LAYOUT, Inputs, Limits, lay_out, loss_request
-from ..model.speed_up import logits_at, packed_limits
 from .sums import MetricSums
 
 Batch = dict[str, Tensor]
+HostWork = Callable[[Batch], dict[str, object]]
 
 
-def base_model_of(model: Any) -> Any:
+def base_model_of(model: nn.Module) -> PreTrainedModel:
     """The model inside the wrappers of DDP, FSDP, `torch.compile` and PEFT."""
-    model = extract_model_from_parallel(model, keep_torch_compile=False)
-    return model.get_base_model() if hasattr(model, "get_base_model") else model
+    inner = extract_model_from_parallel(model, keep_torch_compile=False)
+    return inner.get_base_model() if hasattr(inner, "get_base_model") else inner
 
 
 def real_tokens(batch: Batch) -> Tensor:
@@ -32,23 +31,41 @@ def real_tokens(batch: Batch) -> Tensor:
     return torch.ones_like(batch["input_ids"], dtype=torch.bool)
 
 
-def _layout(limits: Limits, device: torch.device, batch: Batch) -> dict[str, Any]:
-    return {LAYOUT: lay_out(Inputs.of(batch), limits, loss_request(batch["labels"]), device)}
+class Objective(ABC):
+    name: str
+    pipeline: str  # the Hub's pipeline tag for the trained model
+    collator_class: type
+    model_class: type[PreTrainedModel]
+    model_type: str  # of a new model
+    needs: str  # the kind of model that it trains, for error messages
+    sentinels = 0  # how many sentinel tokens a new tokenizer needs
+    config_fields: tuple[str, ...] = ()  # the fields that it adds to the model's config
+    takes_new_head = True  # whether it may start from weights that lack its head
+    fills_masks = False  # whether the trained model is a masked LM
+    owns_loss = False  # whether its loss is more than a cross-entropy, so that nothing may replace it
+    learning_rate_factor = 1.0  # multiplies the model size's default learning rate
+    useful_steps = 2000  # a small corpus gets more epochs, up to about this many steps
+    sequence_lengths: ClassVar[dict[str, int]] = {}  # by model size, where it is not the default
 
+    @abstractmethod
+    def fits(self, config: PreTrainedConfig) -> bool:
+        """Whether a model with this config can be trained with this objective."""
 
-class Objective:
-    name = "mlm"
-    pipeline = "fill-mask"  # the Hub's tag for what comes out
+    def trains(self, model: nn.Module) -> bool:
+        """Whether this is the objective of the given model."""
+        return self.fits(getattr(model, "config", None))
 
-    # The data
-    collator_class: Any = PCGMLMCollator
-    sentinels = 0  # that a trained tokenizer needs
+    def wrote(self, config: PreTrainedConfig) -> bool:
+        """Whether a saved model with this config was trained with this objective."""
+        return self.fits(config)
 
     def takes(self, option: str) -> bool:
         return option in {field.name for field in fields(self.collator_class)}
 
-    def collator(self, tokenizer: Any, masking: dict[str, Any], flat: bool = False, **more: Any) -> Any:
-        """In `masking`, None leaves the collator's default."""
+    def collator(
+        self, tokenizer: PreTrainedTokenizerBase, masking: Mapping[str, Any], flat: bool = False, **more: object
+    ) -> Any:
+        """Build the collator. A None in `masking` keeps the collator's default."""
         given = {name: value for name, value in masking.items() if value is not None}
         given |= {"padding_free": True} if flat else {}
         if foreign := [name for name in sorted(given) if not self.takes(name)]:
@@ -57,62 +74,32 @@ class Objective:
             given.setdefault("random_replace_prob", 1 - given["mask_replace_prob"])
         return self.collator_class(tokenizer, **given, **more)
 
-    # The model
-    model_class: Any = AutoModelForMaskedLM
-    model_type = "bert"  # of a new model
-    needs = "a masked LM"
-    config_fields: tuple[str, ...] = ()  # that it adds to the model's
-    takes_new_head = True  # may it start from weights that lack its head?
-
-    def fits(self, config: Any) -> bool:
-        return type(config) in MODEL_FOR_MASKED_LM_MAPPING and not config.is_encoder_decoder
-
-    def config_values(self, tokenizer: Any) -> dict[str, Any]:
+    def config_values(self, tokenizer: PreTrainedTokenizerBase) -> dict[str, object]:
         return {}
 
-    def trains(self, model: Any) -> bool:
-        return True
-
-    def wrote(self, config: Any) -> bool:
-        return True
-
-    # The defaults of a run from scratch
-    learning_rate_factor = 1.0  # on the size's learning rate
-    useful_steps = 2000  # a small corpus gets more epochs, up to about this many steps
-    sequence_lengths: ClassVar[dict[str, int]] = {}  # by size, where not the usual one
-
-    # The loss and the metrics
-    owns_loss = False  # is its loss more than a cross-entropy, which label smoothing or a user's could replace?
-    fills_masks = True
-
-    def loss_counts(self, labels: Tensor, tokens: Tensor | None) -> dict[str, Any]:
-        """The arguments that make one of our models, or a sped-up one, divide by a whole step's counts."""
+    def loss_counts(self, labels: Tensor, tokens: Tensor | None) -> dict[str, object]:
+        """The model's arguments that make it divide its loss by the counts of a whole step."""
         return {"num_items_in_batch": labels}
 
-    def host_work(self, model: Any, device: torch.device) -> Callable[[Batch], dict[str, Any]] | None:
-        """What a loader can do for a step ahead of it, so that the step reads nothing from the device.
+    def host_work(self, model: PreTrainedModel, device: torch.device) -> HostWork | None:
+        """A function with which workers precompute arguments of the model, so that no step waits for the device."""
+        return None
 
-        The function goes to the workers, and returns more arguments for the model.
-        """
-        return partial(_layout, limits, device) if (limits := packed_limits(model)) else None
-
-    def run_settings(self, config: Any) -> dict[str, Any]:
-        """What a resume must not change, besides the masks and the rows."""
+    def run_settings(self, config: PreTrainedConfig) -> dict[str, object]:
+        """What a resume must not change, besides the masks and the data."""
         return {}
 
-    def sums(self, config: Any, token_counts: Any = None) -> MetricSums:
+    def sums(self, config: PreTrainedConfig, token_counts: ArrayLike | None = None) -> MetricSums:
         return MetricSums(token_counts)
 
-    def _predict(self, model: Any, batch: Batch, picked: Tensor, sums: Any) -> Tensor:
-        """The (N, vocab) logits of the picked positions."""
-        return logits_at(model, {name: x for name, x in batch.items() if name != "labels"}, picked)
-
-    def _blanks(self, batch: Batch, picked: Tensor, mask_id: int | None) -> Tensor:
-        return batch["input_ids"][picked] == (-1 if mask_id is None else mask_id)
+    @abstractmethod
+    def _predict(self, model: nn.Module, batch: Batch, selected: Tensor, sums: Any) -> Tensor:
+        """The (N, vocab) logits of the selected positions."""
 
     @torch.no_grad()
-    def score(self, model: Any, batch: Batch, mask_id: int | None, sums: MetricSums) -> None:
-        picked = batch["labels"] != IGNORE
-        logits = self._predict(model, batch, picked, sums)
-        sums.add_predictions(logits, batch["labels"][picked], self._blanks(batch, picked, mask_id))
-        sums.add(rows=len(picked))
+    def score(self, model: nn.Module, batch: Batch, mask_id: int | None, sums: MetricSums) -> None:
+        """Add a batch's metrics to `sums`."""
+        selected = batch["labels"] != IGNORE
+        masked = None if mask_id is None or self.sentinels else batch["input_ids"][selected] == mask_id
+        sums.add_predictions(self._predict(model, batch, selected, sums), batch["labels"][selected], masked)
+        sums.add(examples=len(selected))

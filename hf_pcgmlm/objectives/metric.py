@@ -3,19 +3,18 @@
 `evaluate` copies this file out of the package, so its imports are absolute.
 """
 
-from typing import Any
-
 import datasets
 import evaluate
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 
 from hf_pcgmlm.errors import UsageError
 from hf_pcgmlm.masking.recipe import IGNORE
 from hf_pcgmlm.objectives.sums import MetricSums, token_scores
 
 
-def _tensor(values: Any) -> torch.Tensor:
+def _tensor(values: ArrayLike) -> torch.Tensor:
     return values.detach() if isinstance(values, torch.Tensor) else torch.from_numpy(np.array(values))
 
 
@@ -32,7 +31,7 @@ class MaskedLM(evaluate.Metric):
             features=datasets.Features(stored),
         )
 
-    def add_batch(self, *, predictions: Any = None, references: Any = None, **kwargs: Any) -> None:
+    def add_batch(self, *, predictions: ArrayLike = (), references: ArrayLike = (), **kwargs: object) -> None:
         """Add logits of shape (..., vocab) and their labels."""
         logits, labels = _tensor(predictions), _tensor(references)
         if logits.shape[:-1] != labels.shape:
@@ -41,14 +40,14 @@ class MaskedLM(evaluate.Metric):
         if len(outside := labels[(labels < 0) | (labels >= logits.shape[-1])]):
             raise UsageError(f"the label {int(outside[0])} lies outside the {logits.shape[-1]} logits")
         scores = torch.stack(token_scores(logits, labels.to(logits.device)), 1).tolist()
-        # A row that is always ignored keeps a batch without labels from being empty, which `evaluate` cannot store.
+        # An entry that is always ignored keeps a batch without labels from being empty, which `evaluate` cannot store.
         super().add_batch(predictions=[[0.0, 0.0], *scores], references=[IGNORE, *labels.tolist()], **kwargs)
 
-    def add(self, *, prediction: Any = None, reference: Any = None, **kwargs: Any) -> None:
+    def add(self, *, prediction: ArrayLike = (), reference: ArrayLike = (), **kwargs: object) -> None:
         """Add one example's logits and labels."""
         self.add_batch(predictions=_tensor(prediction)[None], references=_tensor(reference)[None], **kwargs)
 
-    def _compute(self, predictions: Any, references: Any) -> dict[str, float]:
+    def _compute(self, predictions: list[list[float]], references: list[int]) -> dict[str, float]:
         scores = np.array(predictions[:])[np.array(references[:]) != IGNORE]
         sums = MetricSums()
         sums.add_scores(scores[:, 0], scores[:, 1])

@@ -1,36 +1,65 @@
-"""What `PCGMLMTrainer` reads from its arguments, and what it refuses."""
+"""What the trainers read from `TrainingArguments`, and which settings they refuse."""
 
-from typing import Any
+import os
+from typing import Self
+
+import torch
+from transformers import TrainingArguments
 
 from ..errors import UsageError
 from ..objectives.base import Objective
 
 
-def sampling_strategy(args: Any) -> str:
+class OneGpuArguments(TrainingArguments):
+    """Arguments for one GPU. Without a launcher, `Trainer` would use all through `DataParallel`, which is slow."""
+
+    @property
+    def n_gpu(self) -> int:
+        return min(1, super().n_gpu)
+
+
+def idle_gpus() -> int:
+    return 0 if "LOCAL_RANK" in os.environ else max(0, torch.cuda.device_count() - 1)
+
+
+class Secret(str):
+    """A Hub token that is pickled as None, because `Trainer` saves and uploads a pickle of its arguments."""
+
+    def __reduce_ex__(self, protocol: object) -> tuple[type, tuple[()]]:
+        return type(None), ()
+
+    def __deepcopy__(self, memo: object = None) -> Self:
+        return self
+
+    __copy__ = __deepcopy__
+
+    def __repr__(self) -> str:
+        return "'<hidden>'"
+
+
+def sampling_strategy(args: TrainingArguments) -> str:
     older = "group_by_length" if getattr(args, "group_by_length", False) else "random"
     return getattr(args, "train_sampling_strategy", older)
 
 
-def data_seed(args: Any) -> int:
+def data_seed(args: TrainingArguments) -> int:
     return args.seed if args.data_seed is None else args.data_seed
 
 
-def refuse_unsupported(args: Any, objective: Objective, custom_loss: bool = False) -> None:
-    parallelism = getattr(args, "parallelism_config", None)
+def refuse_unsupported(args: TrainingArguments, objective: Objective, custom_loss: bool = False) -> None:
+    parallelism, strategy = getattr(args, "parallelism_config", None), sampling_strategy(args)
     refusals = {
         "several GPUs in one process; use `accelerate launch`, or set CUDA_VISIBLE_DEVICES": args.n_gpu > 1,
-        "split_batches or dispatch_batches, since it deals the batches itself": (
+        "split_batches or dispatch_batches, since it shards the batches itself": (
             args.accelerator_config.split_batches or args.accelerator_config.dispatch_batches
         ),
         "dataloader_in_order=False": not getattr(args, "dataloader_in_order", True),
         "tensor, context or sequence parallelism": getattr(parallelism, "non_data_parallel_size", 1) > 1,
-        f"train_sampling_strategy={sampling_strategy(args)!r}": (
-            sampling_strategy(args) not in ("random", "sequential", "group_by_length")
-        ),
+        f"train_sampling_strategy={strategy!r}": strategy not in ("random", "sequential", "group_by_length"),
         f"label smoothing or compute_loss_func with the objective {objective.name}": (
             objective.owns_loss and (args.label_smoothing_factor or custom_loss)
         ),
     }
-    for what, asked in refusals.items():
-        if asked:
-            raise UsageError(f"PCGMLMTrainer does not support {what}")
+    for setting, is_set in refusals.items():
+        if is_set:
+            raise UsageError(f"PCGMLMTrainer does not support {setting}")

@@ -1,39 +1,42 @@
-"""Checkpoints that appear whole or not at all, and resumes that check what they resume.
+"""Atomic checkpoints, and resumes that check their settings.
 
-Every use of Trainer's private methods is in this file; tests/test_resume.py fails if one of them moves.
+Every use of a private API of transformers is in this file; tests/training/test_resume.py fails if one of them moves.
 """
 
 import pickle
 import shutil
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import TrainerCallback
+from torch import nn
+from transformers import PreTrainedModel, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+from transformers.trainer_utils import TrainOutput
 
 from ..config.record import STATE, Record, check_same_run, find_checkpoint, list_checkpoints, refuse_changes
 from ..errors import UsageError
 from ..model.io.loading import weight_shapes
 from ..model.io.tensor_names import complete_state_dict
+from ..objectives.base import Batch
 from ..utils.atomic import STAGING_PREFIX, discard, publish, writing
 from ..utils.stored_json import read_json
 from .base import BaseTrainer
 from .callbacks.progress import closing_bars
-from .fsdp import keep_tied_tensors_together
+from .distributed import keep_tied_tensors_together
 
-_SETTINGS = {
-    "initial_lr": "learning_rate",
-    "weight_decay": "weight_decay",
-    "betas": "adam_betas",
-    "eps": "adam_epsilon",
-}
+_NAMES = {"initial_lr": "learning_rate", "weight_decay": "weight_decay", "betas": "adam_betas", "eps": "adam_epsilon"}
 
 
-class _GivenIntervals(TrainerCallback):
-    """On a resume, Trainer would log, evaluate and save as often as the first run did, whatever it is told."""
+def uses_flash_attention(model: PreTrainedModel) -> bool:
+    return "flash" in str(getattr(model.config, "_attn_implementation", ""))
 
-    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        state.compute_steps(args, state.max_steps)
+
+class _OnResume(TrainerCallback):
+    def on_train_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        state.compute_steps(args, state.max_steps)  # Trainer would keep the checkpoint's logging and saving intervals
+        if state.global_step >= state.max_steps:
+            control.should_training_stop = True
 
 
 class CheckpointingTrainer(BaseTrainer):
@@ -48,17 +51,17 @@ class CheckpointingTrainer(BaseTrainer):
             self.model.should_save_on_this_rank = bool
         if self.is_fsdp_enabled and self.accelerator.is_fsdp2:
             keep_tied_tensors_together(self.accelerator, self.model)
-        self.add_callback(_GivenIntervals)
+        self.add_callback(_OnResume)
 
-    def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
+    def train(self, resume_from_checkpoint: str | bool | None = None, *args: Any, **kwargs: Any) -> TrainOutput:
         if resume_from_checkpoint:
             checkpoint = find_checkpoint(self.args.output_dir, resume_from_checkpoint)
             check_same_run(checkpoint, self._run_settings())
             state, record = read_json(checkpoint / STATE), Record.read(checkpoint) or Record()
-            self._losses.open(state["global_step"], record.losses, state["log_history"])
+            self._losses.restore(state["global_step"], record.losses, state["log_history"])
             resume_from_checkpoint, self._spent_before = str(checkpoint), record.spent
         else:
-            self._losses.open(0, {}, [])
+            self._losses.restore(0, {}, [])
             self._spent_before = {}
         try:
             with closing_bars(self):
@@ -66,26 +69,33 @@ class CheckpointingTrainer(BaseTrainer):
         finally:
             self.callback_handler.train_dataloader = None  # ends persistent workers now; later it takes seconds each
 
+    def _unless_finished(self, num_batches: int) -> int:
+        """`Trainer` looks for the end only after a step, so it would train one more on resuming a finished run."""
+        return 0 if self.control.should_training_stop else num_batches
+
+    def get_batch_samples(self, epoch_iterator: Iterator[Batch], num_batches: int, device: torch.device) -> Any:
+        return super().get_batch_samples(epoch_iterator, self._unless_finished(num_batches), device)
+
     def save_whole(self, output_dir: str | None) -> None:
-        """Without a push, and in full even if checkpoints are sharded: there Trainer would write nothing."""
+        """Save the full model without pushing it. With sharded checkpoints, `save_model` would write nothing."""
         if self.is_fsdp_enabled:
             self.accelerator.state.fsdp_plugin.set_state_dict_type("FULL_STATE_DICT")
         self.save_model(output_dir, _internal_call=True)
 
-    def _run_settings(self) -> dict[str, Any]:
-        """What a resume must not change."""
+    def _run_settings(self) -> dict[str, object]:
+        """The settings that a resume must not change. Their names are stored in checkpoints."""
         raise NotImplementedError
 
-    def _rows_per_batch(self) -> int:
+    def _batch_size(self) -> int:
         return self._train_batch_size  # `auto_find_batch_size` lowers this one, not the argument
 
     def rows_per_step(self) -> int:
-        return self._rows_per_batch() * self.args.gradient_accumulation_steps * self.args.world_size
+        return self._batch_size() * self.args.gradient_accumulation_steps * self.args.world_size
 
-    def _get_output_dir(self, trial: Any) -> str:
+    def _get_output_dir(self, trial: object) -> str:
         return str(self._staging) if self._staging else super()._get_output_dir(trial)
 
-    def _save_checkpoint(self, model: Any, trial: Any) -> None:
+    def _save_checkpoint(self, model: nn.Module, trial: object) -> None:
         """Let Trainer write into a hidden folder, and rename that once every rank is done."""
         args, state = self.args, self.state
         run_dir, name = Path(self._get_output_dir(trial)), f"checkpoint-{state.global_step}"
@@ -95,9 +105,8 @@ class CheckpointingTrainer(BaseTrainer):
                 shutil.rmtree(leftover, ignore_errors=True)
         self.accelerator.wait_for_everyone()
         push, args.push_to_hub, self._staging = args.push_to_hub, False, staging
-        record = Record(
-            settings=self._run_settings(), plan=self.plan_record, losses=self._losses.settled(), spent=self._tally()
-        )
+        losses, spent = self._losses.totals(), self._total_spent()
+        record = Record(settings=self._run_settings(), plan=self.plan_record, losses=losses, spent=spent)
         try:
             with writing(run_dir / name, staging, "; earlier checkpoints are untouched"):
                 super()._save_checkpoint(model, trial)
@@ -125,7 +134,7 @@ class CheckpointingTrainer(BaseTrainer):
                 shutil.copy(loader, args.output_dir)
             self._push_from_checkpoint(str(run_dir / name))
 
-    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: nn.Module | None = None) -> None:
         """Trainer skips tensors whose names it does not know. Here they are renamed, or the resume is refused."""
         folder = Path(resume_from_checkpoint)
         if not self.is_fsdp_enabled and not any(folder.rglob("adapter_config.json")):
@@ -147,20 +156,18 @@ class CheckpointingTrainer(BaseTrainer):
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         if self.args.device.type == "cpu":  # older Trainers ask torch to load onto "cpu:0", which it cannot
             self.args._setup_devices = torch.device("cpu")
-        asked = self._optimizer_settings()
+        requested = self._optimizer_settings()
         try:
             super()._load_optimizer_and_scheduler(checkpoint)
         except torch.OutOfMemoryError:
             raise
         except (pickle.UnpicklingError, RuntimeError, EOFError, OSError) as error:
-            raise UsageError(
-                f"optimizer.pt or scheduler.pt in {checkpoint} is damaged, or holds more than data"
-            ) from error
+            raise UsageError(f"optimizer.pt or scheduler.pt in {checkpoint} is damaged or unsafe to load") from error
         if checkpoint:
-            refuse_changes(checkpoint, self._optimizer_settings(), asked)
+            refuse_changes(checkpoint, self._optimizer_settings(), requested)
 
-    def _optimizer_settings(self) -> dict[str, Any]:
-        """Those that loading a state replaces, whatever the arguments say."""
+    def _optimizer_settings(self) -> dict[str, object]:
+        """The settings that loading an optimizer's state replaces, whatever the arguments say."""
         groups = [group for group in getattr(self.optimizer, "param_groups", []) if group["params"]]
-        found = {name: groups[0][key] for key, name in _SETTINGS.items() if groups and key in groups[0]}
+        found = {name: groups[0][key] for key, name in _NAMES.items() if groups and key in groups[0]}
         return {name: list(x) if isinstance(x, tuple) else x for name, x in found.items() if not torch.is_tensor(x)}

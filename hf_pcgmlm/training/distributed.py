@@ -1,28 +1,31 @@
-"""Agreement among ranks on the host, which makes no device wait, and outlasts a long preparation."""
+"""Collectives on the CPU, which wait for no device and outlast a long data preparation, and a fix for FSDP."""
 
 import time
 from datetime import timedelta
-from typing import Any
+from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
+from accelerate import Accelerator
 
-_PATIENCE = timedelta(days=7)  # a rank that dies closes its sockets, which ends the wait at once
-_groups: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
+_TIMEOUT = timedelta(days=7)  # a rank that dies closes its sockets, which ends the wait at once
+_groups: WeakKeyDictionary[object, dist.ProcessGroup] = WeakKeyDictionary()
+_EMBEDDING_GETTERS = ("get_input_embeddings", "get_output_embeddings")
+T = TypeVar("T")
 
 
-def cpu_group() -> Any:
-    """None for a lone process. All ranks must make their first call together."""
+def cpu_group() -> dist.ProcessGroup | None:
+    """Return a gloo group, or None for a single process. All ranks must make their first call together."""
     if not (dist.is_available() and dist.is_initialized()) or dist.get_world_size() == 1:
         return None
     if dist.group.WORLD not in _groups:
-        _groups[dist.group.WORLD] = dist.new_group(backend="gloo", timeout=_PATIENCE)
+        _groups[dist.group.WORLD] = dist.new_group(backend="gloo", timeout=_TIMEOUT)
     return _groups[dist.group.WORLD]
 
 
-def broadcast(value: Any) -> Any:
-    """The first rank's value, on every rank."""
+def broadcast(value: T) -> T:
+    """Return the first rank's value on every rank."""
     box = [value]
     if group := cpu_group():
         dist.broadcast_object_list(box, 0, group, torch.device("cpu"))
@@ -30,7 +33,6 @@ def broadcast(value: Any) -> Any:
 
 
 def max_over_ranks(value: int) -> int:
-    """Of all ranks' values."""
     if not (group := cpu_group()):
         return value
     found = torch.tensor([int(value)], device="cpu")
@@ -39,7 +41,21 @@ def max_over_ranks(value: int) -> int:
 
 
 def destroy_process_group() -> None:
-    """Before the process exits."""
     if dist.is_available() and dist.is_initialized():
         dist.destroy_process_group()
         time.sleep(0.2)  # gloo's threads need the GIL to free their last tensors, and abort if Python is exiting
+
+
+def keep_tied_tensors_together(accelerator: Accelerator, model: torch.nn.Module) -> None:
+    """Hide the embeddings from accelerate, which would give them an FSDP unit that shares the root's decoder bias."""
+    prepare = accelerator.prepare
+
+    def prepare_with_embeddings_hidden(*args: Any, **kwargs: Any) -> object:
+        vars(model).update(dict.fromkeys(_EMBEDDING_GETTERS, lambda: None))
+        try:
+            return prepare(*args, **kwargs)
+        finally:
+            for name in _EMBEDDING_GETTERS:
+                del vars(model)[name]
+
+    accelerator.prepare = prepare_with_embeddings_hidden

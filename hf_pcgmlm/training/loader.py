@@ -1,121 +1,122 @@
 """A data loader whose batches depend on the seed and the step alone, not on workers, ranks or a resume.
 
-The main process writes a ticket for each batch: which rows, and at which moment of the run. Workers only fill it.
+The main process specifies each batch: its examples and its position in the run. Workers fetch and collate it.
 """
 
 import os
 import signal
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
+from dataclasses import dataclass, replace
 from itertools import count, islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import datasets
 import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset
+from transformers import DataCollator, TrainingArguments
 
 from ..data.collators.base import TrainingPosition, at_position
 from ..data.collators.seeding import EVAL_EPOCH
 from ..errors import UsageError
 from ..model.packed.layout import send
+from ..objectives.base import Batch, HostWork
 
-FILLER = "is_filler"  # marks a batch that only keeps a rank in step with the others; it counts for nothing
+FILLER = "is_filler"  # marks a batch that only keeps a rank in step with the others; its weight is zero
 
 
-@dataclass
-class BatchSpec:
-    rows: list[Any]  # indices, or a stream's examples
-    moment: TrainingPosition
+class BatchSpec(NamedTuple):
+    examples: list[Any]  # indices, or the examples themselves for an iterable dataset
+    position: TrainingPosition
     filler: bool
 
 
+@dataclass
 class BatchSampler:
-    """Deals rows to the ranks in turn. No row is dropped or used twice to even out the last batch."""
+    """Shards each global batch over the ranks. No example is dropped or repeated to even out the last batch."""
 
-    def __init__(
-        self,
-        dataset: Any,
-        args: Any,
-        batch_size: int,
-        order: Callable[[int], Sequence[int]] | None = None,
-        progress: Callable[[int], float] | None = None,
-    ) -> None:
-        """`progress` maps a batch's number in the run to 0..1; without it, this is evaluation."""
-        self.dataset, self.batch_size, self.order, self.progress = dataset, batch_size, order, progress
-        self.seed, self.rank, self.stride = args.seed, args.process_index, batch_size * args.world_size
-        self.training = progress is not None
-        self.drop_last = self.training and args.dataloader_drop_last
-        self.accumulation = args.gradient_accumulation_steps
-        self.streamed = isinstance(dataset, IterableDataset)
-        self.epoch = 0 if self.training else EVAL_EPOCH
+    dataset: datasets.Dataset | Dataset | Iterator[object]
+    batch_size: int
+    seed: int
+    rank: int = 0
+    world_size: int = 1
+    epoch: int = EVAL_EPOCH  # the fields from here on are for training
+    order: Callable[[int], Iterable[int]] | None = None  # the indices of an epoch
+    progress: Callable[[int], float] | None = None  # maps a batch's number in the run to 0..1
+    accumulation: int = 1
+    drop_last: bool = False
+
+    def __post_init__(self) -> None:
+        self.global_batch_size = self.batch_size * self.world_size
+        self.training = self.progress is not None
+        self.iterable = isinstance(self.dataset, IterableDataset | Iterator)
 
     def __len__(self) -> int:
-        rows = len(self.dataset)  # a stream's TypeError tells Trainer that there is no length
-        return rows // self.stride if self.drop_last else -(-rows // self.stride)
+        size = len(self.dataset)  # type: ignore[arg-type]  # a TypeError tells Trainer that there is no length
+        return size // self.global_batch_size if self.drop_last else -(-size // self.global_batch_size)
 
-    def _groups(self, epoch: int) -> Iterator[list[Any]]:
+    def _global_batches(self, epoch: int) -> Iterator[list[Any]]:
         if self.training and hasattr(self.dataset, "set_epoch"):
             self.dataset.set_epoch(epoch)
-        if self.streamed:
-            rows = iter(self.dataset)
-        else:
-            rows = map(int, self.order(epoch)) if self.order else iter(range(len(self.dataset)))
-        while (group := list(islice(rows, self.stride))) and not (self.drop_last and len(group) < self.stride):
-            yield group
+        source: Any = self.dataset
+        if not self.iterable:
+            source = map(int, self.order(epoch)) if self.order else range(len(source))
+        examples, size = iter(source), self.global_batch_size
+        while (batch := list(islice(examples, size))) and not (self.drop_last and len(batch) < size):
+            yield batch
 
     def __iter__(self) -> Iterator[BatchSpec]:
-        # Trainer resumes a stream by skipping batches of its first epoch, so its epochs are made to look like one.
-        endless = self.training and not hasattr(self.dataset, "__len__")
-        number = 0 if endless or not self.training else None
+        # Trainer resumes a stream by skipping batches of its first epoch, so all its epochs are chained into one.
+        endless = self.training and not isinstance(self.dataset, Sized)
+        number = self.epoch * len(self) if self.training and not endless else 0
         for epoch in count() if endless else [self.epoch]:
-            number = start = epoch * len(self) if number is None else number
-            for group in self._groups(epoch):
-                own = group[self.rank * self.batch_size :][: self.batch_size]
-                moment = TrainingPosition(self.seed, epoch, self.progress(number) if self.progress else 0.0)
-                yield BatchSpec(own or group[:1], moment, filler=not own)
+            first = number
+            for batch in self._global_batches(epoch):
+                own = batch[self.rank * self.batch_size :][: self.batch_size]
+                position = TrainingPosition(self.seed, epoch, self.progress(number) if self.progress else 0.0)
+                yield BatchSpec(own or batch[:1], position, filler=not own)
                 number += 1
-            if self.training and number == start:
+            if self.training and number == first:
                 raise UsageError(f"the training data gives no batch in epoch {epoch}: it is empty, used up, or dropped")
             while endless and number % self.accumulation:  # a step never spans two epochs, however it is split
-                yield BatchSpec(group[:1], moment, filler=True)
+                yield BatchSpec(batch[:1], position, filler=True)
                 number += 1
 
 
-class Batch(dict[str, Any]):
-    ahead: dict[str, Any] = {}  # more arguments for the model, which the loader has made from this batch
+class PreparedBatch(dict[str, Any]):
+    precomputed: Mapping[str, object] = {}  # further arguments for the model, which a worker made from this batch
 
 
 @dataclass
 class Collate:
-    """A collator behind the removal of unused columns."""
+    """Removes unused columns, collates, and does the objective's host work."""
 
-    collator: Any
+    collator: DataCollator
     columns: set[str] | None  # those to keep; None keeps all
-    ahead: Callable[[Any], dict[str, Any]] | None = None
+    host_work: HostWork | None = None
 
-    def at(self, moment: TrainingPosition) -> "Collate":
-        return Collate(at_position(self.collator, moment), self.columns, self.ahead)
+    def at(self, position: TrainingPosition) -> "Collate":
+        return replace(self, collator=at_position(self.collator, position))
 
-    def __call__(self, rows: list[Any]) -> dict[str, Any]:
-        if (keep := self.columns) and isinstance(rows[0], Mapping):
-            rows = [{k: v for k, v in row.items() if k in keep} if "input_ids" in row else row for row in rows]
-        batch = Batch(self.collator(rows))
-        if self.ahead and "labels" in batch:
-            batch.ahead = self.ahead(batch)
+    def __call__(self, examples: list[Any]) -> PreparedBatch:
+        if (keep := self.columns) and isinstance(examples[0], Mapping):
+            examples = [{k: v for k, v in e.items() if k in keep} if "input_ids" in e else e for e in examples]
+        batch = PreparedBatch(self.collator(examples))
+        if self.host_work and "labels" in batch:
+            batch.precomputed = self.host_work(batch)
         return batch
 
 
 class _BatchMaker(Dataset):
-    """Turns a ticket into a batch."""
+    """Turns a `BatchSpec` into a batch."""
 
-    def __init__(self, dataset: Any, collate: Collate) -> None:
-        columns = collate.columns
-        if columns and isinstance(dataset, datasets.Dataset) and "input_ids" in dataset.column_names:
-            transformed = dataset.format["type"] == "custom"
-            dataset = dataset if transformed else dataset.remove_columns(list(set(dataset.column_names) - columns))
-        self.length = len(dataset) if hasattr(dataset, "__len__") else None
-        self.dataset = None if isinstance(dataset, IterableDataset) else dataset
+    def __init__(self, sampler: BatchSampler, collate: Collate) -> None:
+        dataset, columns = sampler.dataset, collate.columns
+        is_table = isinstance(dataset, datasets.Dataset) and dataset.format["type"] != "custom"
+        if columns and is_table and "input_ids" in (names := getattr(dataset, "column_names", ())):
+            dataset = datasets.Dataset.remove_columns(dataset, list(set(names) - columns))
+        self.length = len(dataset) if isinstance(dataset, Sized) else None
+        self.dataset: datasets.Dataset | None = None if sampler.iterable else dataset
         self.collate = collate
 
     def __len__(self) -> int:
@@ -123,49 +124,49 @@ class _BatchMaker(Dataset):
             raise TypeError("a stream has no length")
         return self.length
 
-    def __getitems__(self, ticket: BatchSpec) -> dict[str, Any]:
-        rows = ticket.rows
+    def __getitems__(self, spec: BatchSpec) -> PreparedBatch:
+        examples = spec.examples
         if self.dataset is not None:
-            many = getattr(self.dataset, "__getitems__", None)
-            rows = many(rows) if many else [self.dataset[i] for i in rows]
-        batch = self.collate.at(ticket.moment)(rows)
-        if ticket.filler:
+            fetch_many = getattr(self.dataset, "__getitems__", None)
+            examples = fetch_many(examples) if fetch_many else [self.dataset[i] for i in examples]
+        batch = self.collate.at(spec.position)(examples)
+        if spec.filler:
             batch[FILLER] = True
         return batch
 
 
 class Prefetcher:
-    """What the loader worked out for a step's batches. It is dropped if they are changed."""
+    """Sends a step's batches to the device, and keeps their precomputed arguments while they stay unchanged."""
 
     def __init__(self) -> None:
-        self._known: list[tuple[dict[str, tuple[torch.Tensor, int]], dict[str, Any]]] = []
+        self._known: list[tuple[dict[str, tuple[torch.Tensor, int]], Mapping[str, object]]] = []
 
-    def send(self, batches: list[dict[str, Any]], device: torch.device) -> list[dict[str, Any]]:
-        """The batches on the device. The host does not wait for the copies."""
+    def send(self, batches: Sequence[Batch], device: torch.device) -> list[Batch]:
+        """Return the batches on the device. The host does not wait for the copies."""
 
-        def sent(values: dict[str, Any]) -> dict[str, Any]:
+        def on_device(values: Mapping[str, Any]) -> Batch:
             return {name: x.sent(device) if hasattr(x, "sent") else send(x, device) for name, x in values.items()}
 
-        ready = [sent(getattr(batch, "ahead", {})) for batch in batches]
-        batches = list(map(sent, batches))
-        stamps = ({name: (x, x._version) for name, x in batch.items() if torch.is_tensor(x)} for batch in batches)
-        self._known = list(zip(stamps, ready, strict=True))
-        return batches
+        precomputed = [on_device(getattr(batch, "precomputed", {})) for batch in batches]
+        sent = list(map(on_device, batches))
+        versions = ({name: (x, x._version) for name, x in batch.items() if torch.is_tensor(x)} for batch in sent)
+        self._known = list(zip(versions, precomputed, strict=True))
+        return sent
 
-    def arguments(self, inputs: dict[str, Any]) -> dict[str, Any]:
-        for stamps, ready in self._known:
-            same = (inputs[name] is x and x._version == version for name, (x, version) in stamps.items())
-            if inputs.keys() == stamps.keys() and all(same):
-                return ready
+    def arguments(self, inputs: Batch) -> dict[str, object]:
+        for versions, precomputed in self._known:
+            same = (inputs[name] is x and x._version == version for name, (x, version) in versions.items())
+            if inputs.keys() == versions.keys() and all(same):
+                return dict(precomputed)
         return {}
 
 
-def _unchanged(batch: Any) -> Any:
+def _unchanged(batch: Any) -> PreparedBatch:
     return batch
 
 
 def _leave_signals_to_the_parent(worker_id: int) -> None:
-    """Ctrl-C and a scheduler's SIGTERM reach workers too. They must outlive it, so that the run can save."""
+    """Ctrl-C and a scheduler's SIGTERM reach workers too. Workers must survive them, so that the run can save."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     if hasattr(signal, "sigwaitinfo"):
         parent = os.getppid()
@@ -179,16 +180,20 @@ def _leave_signals_to_the_parent(worker_id: int) -> None:
         threading.Thread(target=wait, daemon=True).start()
 
 
-def make_loader(tickets: BatchSampler, collate: Collate, args: Any) -> DataLoader:
+def make_loader(sampler: BatchSampler, collate: Collate, args: TrainingArguments | None = None) -> DataLoader:
+    """Without `args`, the loader has no workers."""
+    workers = args and {
+        "num_workers": args.dataloader_num_workers,
+        "pin_memory": args.dataloader_pin_memory and args.device.type == "cuda",
+        "persistent_workers": args.dataloader_persistent_workers and sampler.training,  # others serve one pass
+        "prefetch_factor": args.dataloader_prefetch_factor,
+        "multiprocessing_context": getattr(args, "dataloader_multiprocessing_context", None),
+    }
     return DataLoader(
-        _BatchMaker(tickets.dataset, collate),
-        batch_sampler=tickets,  # type: ignore[arg-type]
+        _BatchMaker(sampler, collate),
+        batch_sampler=sampler,  # type: ignore[arg-type]
         collate_fn=_unchanged,
-        num_workers=args.dataloader_num_workers,
-        pin_memory=args.dataloader_pin_memory and args.device.type == "cuda",
-        persistent_workers=args.dataloader_persistent_workers and tickets.training,  # the others serve one pass
-        prefetch_factor=args.dataloader_prefetch_factor,
-        multiprocessing_context=getattr(args, "dataloader_multiprocessing_context", None),
         worker_init_fn=_leave_signals_to_the_parent,
-        generator=torch.Generator().manual_seed(args.seed + args.process_index),  # leaves dropout's stream alone
+        generator=torch.Generator().manual_seed(sampler.seed + sampler.rank),  # leaves dropout's generator alone
+        **workers or {},
     )

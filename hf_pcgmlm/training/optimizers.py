@@ -1,18 +1,20 @@
 """Muon (Jordan et al., 2024) for the layers' matrices and AdamW for the rest, as one optimizer."""
 
 from collections import defaultdict
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import TrainingArguments
 
 DEFAULT_OPTIMIZER, MUON = "adamw_torch_fused", "muon"
 _MOMENTUM, _STEPS, _QUINTIC = 0.95, 5, (3.4445, -4.775, 2.0315)
-_ADAMW_SIZE = 0.2  # the typical element of AdamW's update. Muon's are scaled to it, so that one rate serves both
+_ADAMW_RMS = 0.2  # the RMS of AdamW's update. Muon's is scaled to it, so that one learning rate serves both
 
 
 def _orthogonalize(matrices: Tensor) -> Tensor:
-    """(n, rows, columns), with the singular values brought near 1 by Newton-Schulz steps."""
+    """Bring the singular values of (n, rows, columns) matrices near 1 by Newton-Schulz steps."""
     tall = matrices.shape[1] > matrices.shape[2]
     x = (matrices.mT if tall else matrices).to(torch.float32 if matrices.is_cpu else torch.bfloat16)
     x = x / torch.linalg.matrix_norm(x, keepdim=True).clamp(min=1e-7)
@@ -44,13 +46,13 @@ class Muon(torch.optim.AdamW):
                 if not (state := self.state[matrix]):
                     state.update(step=torch.zeros(()), momentum=torch.zeros_like(matrix))  # AdamW's loader needs a step
                 updates.append(matrix.grad.lerp(state["momentum"].lerp_(matrix.grad, 1 - _MOMENTUM), _MOMENTUM))
-            rate = group["lr"] * _ADAMW_SIZE * max(shape) ** 0.5
+            step_size = group["lr"] * _ADAMW_RMS * max(shape) ** 0.5
             for matrix, update in zip(matrices, _orthogonalize(torch.stack(updates)), strict=True):
-                matrix.mul_(1 - group["lr"] * group["weight_decay"]).sub_(update, alpha=rate)
-                matrix.grad = None  # which AdamW passes over
+                matrix.mul_(1 - group["lr"] * group["weight_decay"]).sub_(update, alpha=step_size)
+                matrix.grad = None  # so that AdamW skips it
 
-    def step(self, closure: Any = None) -> Any:
-        loss = closure and closure()
+    def step(self, closure: Callable[[], float] | None = None) -> Any:
+        loss = closure() if closure else None
         with torch.no_grad():
             for group in self.param_groups:
                 if group.get(MUON):
@@ -59,8 +61,8 @@ class Muon(torch.optim.AdamW):
         return loss
 
 
-def muon_for(model: nn.Module, args: Any) -> Muon:
-    """A layer is whatever stands in a `ModuleList`. Only matrices and tables decay."""
+def muon_for(model: nn.Module, args: TrainingArguments) -> Muon:
+    """Use Muon for the linear layers inside a `ModuleList`. Biases and norms get no weight decay."""
     stacks = [module for module in model.modules() if isinstance(module, nn.ModuleList)]
     inner = {id(part.weight) for stack in stacks for part in stack.modules() if isinstance(part, nn.Linear)}
     parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]

@@ -129,7 +129,7 @@ def test_a_baseline_is_scored_on_the_same_rows_and_masks(cli, adapt, corpus, mod
 def test_the_interval_is_the_paired_one():
     ours, theirs = np.random.default_rng(0).normal(5, 1, (2, 4000))
     found, expected = (
-        difference(((pair, 1) for pair in zip(ours, theirs, strict=True)), ""),
+        difference(((*pair, 1) for pair in zip(ours, theirs, strict=True)), ""),
         stats.ttest_rel(ours, theirs),
     )
     assert (found["low"], found["high"]) == pytest.approx(tuple(expected.confidence_interval()), abs=1e-4)

@@ -16,34 +16,34 @@ def model():
     return scramble(small_model(PCGElectraForPreTraining, generator_size=0.5)).double().eval()
 
 
-def test_the_loss_and_gradients_are_those_of_stocks_generator_and_discriminator(model):
+def test_the_loss_and_gradients_are_those_of_the_upstream_generator_and_discriminator(model):
     small = {"hidden_size": 16, "num_attention_heads": 2, "intermediate_size": 24}
     generator = transformers.ElectraForMaskedLM(
         transformers.ElectraConfig(**{**SMALL, **small}, embedding_size=32)
     ).double()
-    judge = transformers.ElectraForPreTraining(transformers.ElectraConfig(**SMALL, embedding_size=32)).double()
+    discriminator = transformers.ElectraForPreTraining(transformers.ElectraConfig(**SMALL, embedding_size=32)).double()
     head = model.generator.predictions
     for theirs, ours in [
-        (judge.electra, model.bert),
-        (judge.discriminator_predictions, model.discriminator_predictions),
+        (discriminator.electra, model.bert),
+        (discriminator.discriminator_predictions, model.discriminator_predictions),
         (generator.electra.embeddings_project, model.generator.embeddings_project),
         (generator.electra.encoder, model.generator.encoder),
         (generator.generator_predictions, head.transform),
         (generator.generator_lm_head, head.decoder),
     ]:
         theirs.load_state_dict(ours.state_dict())
-    generator.electra.embeddings = judge.electra.embeddings
-    generator.generator_lm_head.weight = judge.get_input_embeddings().weight
+    generator.electra.embeddings = discriminator.electra.embeddings
+    generator.generator_lm_head.weight = discriminator.get_input_embeddings().weight
 
     batch = make_batch()
-    output, picked, real = model(**batch), batch["labels"] != -100, batch["attention_mask"] != 0
-    assert torch.equal(output.corrupted_ids[~picked], batch["input_ids"][~picked])
-    replaced = picked & (output.corrupted_ids != batch["labels"])
-    logits = judge(output.corrupted_ids, batch["attention_mask"], batch["token_type_ids"]).logits
+    output, selected, real = model(**batch), batch["labels"] != -100, batch["attention_mask"] != 0
+    assert torch.equal(output.corrupted_ids[~selected], batch["input_ids"][~selected])
+    replaced = selected & (output.corrupted_ids != batch["labels"])
+    logits = discriminator(output.corrupted_ids, batch["attention_mask"], batch["token_type_ids"]).logits
     expected = generator(**batch).loss + 50 * F.binary_cross_entropy_with_logits(logits[real], replaced[real].double())
     assert_close(output.loss, expected)
     (output.loss + expected).backward()
-    assert_close(model.get_input_embeddings().weight.grad, judge.get_input_embeddings().weight.grad)
+    assert_close(model.get_input_embeddings().weight.grad, discriminator.get_input_embeddings().weight.grad)
     assert_close(head.bias.grad, generator.generator_lm_head.bias.grad)
 
 
@@ -89,6 +89,6 @@ def test_the_auc_equals_the_rank_statistic():
     rng = np.random.default_rng(0)
     truth = rng.random(5000) < 0.15
     scores, sums = rng.normal(size=5000) + truth - 2, ElectraSums()
-    sums.add_judgements(torch.tensor(scores), torch.tensor(truth))
+    sums.add_discriminator_logits(torch.tensor(scores), torch.tensor(truth))
     expected = mannwhitneyu(scores[truth], scores[~truth]).statistic / truth.sum() / (~truth).sum()
     assert sums.report()["discriminator_auc"] == pytest.approx(expected, abs=1e-4)

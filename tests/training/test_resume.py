@@ -8,7 +8,7 @@ import time
 import pytest
 import torch
 import transformers
-from helpers import assert_close, legacy, started, twins
+from helpers import assert_close, labelled_texts, legacy, started, twins
 from runs import Signal, make_trainer, outcome, resumable
 from runs import __file__ as SCRIPT
 from safetensors.torch import load_file, save_file
@@ -46,6 +46,16 @@ def test_every_checkpoint_resumes_exactly(tmp_path, options):
     for step in (2, 4, 6, 10, 11):
         resumed = outcome(resumable(tmp_path / "again", **options), str(tmp_path / f"checkpoint-{step}"))
         assert_close(resumed["weights"], whole["weights"], 0)
+
+
+def test_resuming_a_finished_fine_tuning_run_leaves_the_weights_as_they_are(cli, model_dir, tmp_path):
+    (tmp_path / "data.csv").write_text("label,text\n" + "".join(f"{y},{x}\n" for y, x in labelled_texts()))
+    flags = ["finetune", model_dir, "--train_file", "data.csv", "--max_steps", 3, "--lr_scheduler_type", "constant"]
+    flags += ["--output_dir", "tuned", "--resume_from_checkpoint", "auto"]
+    cli.text(*flags)
+    first = {name: tensor.clone() for name, tensor in load_file("tuned/model.safetensors").items()}
+    assert cli.json(*flags)["train_tokens_per_second"] == 0
+    assert_close(load_file("tuned/model.safetensors"), first, 0)
 
 
 def test_gamma_and_beta_are_restored_and_a_missing_tensor_is_refused(tmp_path):

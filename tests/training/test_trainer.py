@@ -8,7 +8,7 @@ import pytest
 import torch
 import transformers
 from helpers import MASK, SPECIALS, VOCAB, assert_close, launcher, make_tokenizer, run_python, small_model, twins
-from runs import ROWS, SCENARIOS, make_trainer, outcome, scenario
+from runs import DROPOUT, ROWS, SCENARIOS, make_trainer, outcome, scenario
 from runs import __file__ as SCRIPT
 
 from hf_pcgmlm import PCGMLMCollator, speed_up
@@ -155,6 +155,18 @@ def test_evaluating_on_the_way_does_not_change_the_run(tmp_path):
         make_trainer(tmp_path, small_model(hidden_dropout_prob=0.1), eval_strategy=when) for when in ("no", "steps")
     )
     assert_close(*(outcome(trainer)["weights"] for trainer in runs), 0)
+
+
+def test_measure_gives_the_figures_of_evaluate_and_leaves_the_run_alone(tmp_path):
+    plain, measuring = (make_trainer(tmp_path, twins(dtype=torch.float32, **DROPOUT)[1], bf16=True) for _ in range(2))
+    state = torch.get_rng_state()
+    measuring.measure(ROWS)
+    assert measuring.state.log_history == [] and "forward" not in vars(measuring.model)
+    assert torch.equal(torch.get_rng_state(), state)
+    found = outcome(measuring)
+    torch.set_rng_state(state)
+    assert_close(found["weights"], outcome(plain)["weights"], 0)
+    assert {f"eval_{name}": value for name, value in measuring.measure(ROWS).items()}.items() < found["metrics"].items()
 
 
 def test_whole_words_need_no_column_under_a_plain_trainer(tmp_path, tok):

@@ -1,87 +1,94 @@
 """Loss, perplexity and accuracy of a saved model on a corpus: what `pcgmlm eval` runs."""
 
-from collections.abc import Iterable, Iterator
-from itertools import islice
-from typing import Any
-
-from tqdm.auto import tqdm
+from collections.abc import Iterable
+from typing import Any, Required, TypedDict, cast
 
 from ...config.options import EVAL_OPTIONS, build, check_known
-from ...data.collators.base import TrainingPosition, at_position
-from ...data.collators.seeding import EVAL_EPOCH
-from ...data.corpus.packing import numbered_examples
+from ...data.corpus.packing import Packer, numbered_examples
 from ...data.corpus.prepare import CorpusSpec, tokenizer_warnings, unknown_share
 from ...data.reading.documents import ReadCounts
 from ...data.reading.sources import file_parts
 from ...errors import UsageError
 from ...model.io.loading import max_sequence_length
 from ...objectives import saved_objective
-from ...objectives.base import Objective
+from ...objectives.base import Batch
+from ...training.evaluation import evaluate_batches
+from ...training.loader import BatchSampler, Collate, make_loader
 from ...utils.paths import Paths, Source
 from ..build.pretrained import TRAINED_LENGTH, check_length, check_packing, length_warnings, load_pretrained
-from .baseline import difference, on_same_tokens, on_same_words
-from .fill import eval_mode
+from .baseline import Comparison, difference, on_same_tokens, on_same_words
 
 
-def fixed_batches(collator: Any, rows: Iterable[Any], seed: int, size: int, device: Any) -> Iterator[dict[str, Any]]:
-    """With the masks that `PCGMLMTrainer` evaluates on."""
-    collate, waiting = at_position(collator, TrainingPosition(seed, EVAL_EPOCH)), iter(rows)
-    with tqdm(desc="Evaluating", unit=" rows", delay=1, leave=False, disable=None) as bar:
-        while batch := list(islice(waiting, size)):
-            yield dict(collate(batch).to(device))
-            bar.update(len(batch))
+class MLMEvaluation(TypedDict, total=False):
+    eval_loss: Required[float]
+    eval_tokens: Required[int]
+    eval_perplexity: Required[float]
+    eval_accuracy: Required[float]
+    eval_top5_accuracy: Required[float]
+    eval_blank_loss: float  # over the positions that show the mask token
+    eval_mlm_loss: float  # this and the next three are ELECTRA's
+    eval_discriminator_loss: float
+    eval_discriminator_accuracy: float
+    eval_discriminator_auc: float
+    documents: Required[int]
+    rows: Required[int]  # the number of sequences
+    row_length: Required[int]
+    skipped: Required[dict[str, int]]
+    unknown_share: Required[float]
+    warnings: Required[list[str]]
+    comparison: Comparison  # with `baseline`
 
 
-def measured(
-    model: Any, objective: Objective, batches: Iterable[dict[str, Any]], mask_id: int | None
-) -> dict[str, float]:
-    sums = objective.sums(model.config)
-    with eval_mode(model):
-        for batch in batches:
-            objective.score(model, batch, mask_id, sums)
-    return sums.report()
-
-
-def evaluate_mlm(model: Source, files: Paths, **options: Any) -> dict[str, Any]:
+def evaluate_mlm(model: Source, files: Paths, **options: Any) -> MLMEvaluation:
     """Run `pcgmlm eval` on a pretrained model; each flag is a keyword."""
     check_known(options, *EVAL_OPTIONS)
-    settings, rows, read, masking = (build(options, kind) for kind in EVAL_OPTIONS)
+    settings, sequences, read, masking = (build(options, kind) for kind in EVAL_OPTIONS)
     if masking.final_mlm_probability is not None:
-        raise UsageError("evaluation masks at one rate; give mlm_probability, not final_mlm_probability")
-    parts, tally = file_parts(files, read), ReadCounts()
-    pairs = [load_pretrained(source, bool(settings.baseline)) for source in (model, settings.baseline) if source]
-    (network, tokenizer), networks = pairs[0], [each for each, _ in pairs]
-    objective, limit = saved_objective(network.config), min(max_sequence_length(each.config) for each in networks)
-    length = rows.max_seq_length or getattr(network.config, TRAINED_LENGTH, min(limit, 512))
-    for each in networks:
+        raise UsageError("evaluation uses one mask rate; give mlm_probability, not final_mlm_probability")
+    parts, counts = file_parts(files, read), ReadCounts()
+    loaded = [load_pretrained(source, bool(settings.baseline)) for source in (model, settings.baseline) if source]
+    models, tokenizers = zip(*loaded, strict=True)
+    objective, tokenizer = saved_objective(models[0].config), tokenizers[0]
+    limit = min(512, *(max_sequence_length(each.config) for each in models))
+    length = sequences.max_seq_length or getattr(models[0].config, TRAINED_LENGTH, limit)
+    for each in models:
         check_length(each.config, length)
-        check_packing(each.config, rows)
-    collator = objective.collator(tokenizer, vars(masking), rows.fit_documents)
-    cutting = CorpusSpec(read, length, rows.line_by_line, fit_documents=rows.fit_documents)
+        check_packing(each.config, sequences)
+    collator = objective.collator(tokenizer, vars(masking), sequences.fit_documents)
+    corpus = CorpusSpec(read, length, sequences.line_by_line, fit_documents=sequences.fit_documents)
 
-    def batches(packer: Any, counted: ReadCounts) -> Iterator[dict[str, Any]]:
-        examples = numbered_examples(packer, cutting.passages(parts, counted))
-        return fixed_batches(collator, examples, settings.seed, settings.batch_size, network.device)
+    def batches(packer: Packer, counts: ReadCounts) -> Iterable[Batch]:
+        examples = numbered_examples(packer, corpus.passages(parts, counts))
+        return make_loader(BatchSampler(examples, settings.batch_size, settings.seed), Collate(collator, None))
 
-    packer = cutting.packer(tokenizer)
-    report = measured(network, objective, batches(packer, tally), tokenizer.mask_token_id)
-    if not report["tokens"]:
-        raise UsageError("no token was picked, so there is nothing to measure; give more text, or pass --exact_count")
-    tally.skipped["without any token"] = packer.without_tokens
+    packer = corpus.packer(tokenizer)
+    metrics = evaluate_batches(models[0], objective, batches(packer, counts), tokenizer.mask_token_id).report()
+    if not metrics["tokens"]:
+        raise UsageError("no token was selected for masking; give more text, or pass --exact_count")
+    counts.skipped["without any token"] = packer.without_tokens
     unknown = unknown_share(packer.counts, tokenizer)
     result = {
-        **{f"eval_{name}": value for name, value in report.items()},
-        "documents": tally.documents,
+        **{f"eval_{name}": value for name, value in metrics.items()},
+        "documents": counts.documents,
         "rows": packer.rows,
         "row_length": length,
-        "skipped": dict(+tally.skipped),
+        "skipped": dict(+counts.skipped),
         "unknown_share": unknown,
-        "warnings": tokenizer_warnings(unknown) + length_warnings(network, length),
+        "warnings": tokenizer_warnings(unknown) + length_warnings(models[0], length),
     }
-    if settings.baseline and pairs[1][1].get_vocab() == tokenizer.get_vocab():
-        scored = on_same_tokens(networks, batches(cutting.packer(tokenizer), ReadCounts()), tokenizer.mask_token_id)
-        result["comparison"] = difference(scored, "nats a blank")
+    if settings.baseline and tokenizers[1].get_vocab() == tokenizer.get_vocab():
+        scores = on_same_tokens(models, batches(corpus.packer(tokenizer), ReadCounts()), tokenizer.mask_token_id)
+        result["comparison"] = difference(scores, "nats a blank")
     elif settings.baseline:
-        how = length, collator.mlm_probability, settings.seed, settings.batch_size
-        result["comparison"] = difference(on_same_words(pairs, cutting.passages(parts), *how), "bits a character")
-    return result
+        documents, mask_rate = corpus.passages(parts), collator.mlm_probability
+        scores = on_same_words(loaded, documents, length, mask_rate, settings.seed, settings.batch_size)
+        result["comparison"] = difference(scores, "bits a character")
+    return cast(MLMEvaluation, result)
+
+
+def fixed_batches(collator: Any, examples: Any, seed: int, size: int, device: object) -> Iterable[Batch]:
+    return make_loader(BatchSampler(iter(examples), size, seed), Collate(collator, None))
+
+
+def measured(model: Any, objective: Any, batches: Iterable[Batch], mask_id: int | None) -> dict[str, float]:
+    return evaluate_batches(model, objective, batches, mask_id).report()

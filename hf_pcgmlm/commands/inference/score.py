@@ -2,19 +2,31 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypedDict
 
 from ...config.reading import ReadOptions
 from ...data.reading.columns import cell, column_names, find_column
 from ...data.reading.documents import ReadCounts, as_text, check_not_empty, located_documents, sampled
+from ...data.reading.records import plain_name
 from ...data.reading.sources import file_parts
 from ...errors import UsageError
 from ...utils.paths import Paths, Source
 from ..build.pretrained import load_pretrained
 from .fill import TextTooLong, pseudo_log_likelihood
 
-_GROUPS = ("group", "linguistics_term", "UID")  # the first of these columns that a file of pairs has
+_GROUPS = ("group", "linguisticsterm", "uid")  # the first of these columns that a file has groups its pairs
+_SIDES = ("sentence_good", "sentence_bad")
 _TIE = 1e-4  # nats: the same tokens in another batch may differ by rounding
+
+
+class GroupAccuracy(TypedDict):
+    pairs: int
+    accuracy: float
+
+
+class PairScores(GroupAccuracy):
+    groups: dict[str, GroupAccuracy]
+    skipped: dict[str, int]
 
 
 def _scores(model: Source, located: list[tuple[str, Any]], within_word: bool, batch_size: int) -> list[float]:
@@ -27,7 +39,7 @@ def _scores(model: Source, located: list[tuple[str, Any]], within_word: bool, ba
 
 def score_texts(
     model: Source, texts: Sequence[Source], within_word: bool, batch_size: int, **reading: Any
-) -> tuple[list[dict[str, Any]], dict[str, dict[str, int]]]:
+) -> tuple[list[dict[str, object]], dict[str, dict[str, int]]]:
     """A string is a text, and a `Path` a file of them. Returns each text with its score, and what each file skipped."""
     read, skipped = ReadOptions(**reading), {}
     located: list[tuple[str, Any]] = []
@@ -35,39 +47,37 @@ def score_texts(
         if isinstance(text, str):
             located.append(("the text", text))
             continue
-        parts, tally = file_parts(text, read), ReadCounts()
-        located += [(part.where(at), found) for part, at, found in located_documents(parts, read.text_column, tally)]
-        check_not_empty(parts, tally)
-        if +tally.skipped:
-            skipped[str(text)] = dict(tally.skipped)
+        parts, counts = file_parts(text, read), ReadCounts()
+        located += [(part.where(at), found) for part, at, found in located_documents(parts, read.text_column, counts)]
+        check_not_empty(parts, counts)
+        if +counts.skipped:
+            skipped[str(text)] = dict(counts.skipped)
     scores = _scores(model, located, within_word, batch_size)
     return [{"text": text, "score": score} for (_, text), score in zip(located, scores, strict=True)], skipped
 
 
 def score_pairs(
     model: Source, files: Paths, within_word: bool = False, *, batch_size: int = 32, **reading: Any
-) -> dict[str, Any]:
+) -> PairScores:
     """Run `pcgmlm score --pairs`: the share of pairs in which `sentence_good` scores above `sentence_bad`."""
-    parts, tally = file_parts(files, ReadOptions(**reading)), ReadCounts()
+    parts, counts = file_parts(files, ReadOptions(**reading)), ReadCounts()
     located, groups = [], []
     for part in parts:
-        sample, records = sampled(part, tally)
-        sides = [
-            find_column(sample, f"sentence_{side}", part, "a renamed column") for side in ("good", "bad") if sample
-        ]
-        group = next((name for name in _GROUPS if name in column_names(sample)), "")
+        sample, records = sampled(part, counts)
+        sides = [find_column(sample, name, part, "a renamed column") for name in _SIDES if sample]
+        group = next((name for name in _GROUPS if name in map(plain_name, column_names(sample))), "")
         for record in records:
             texts = [as_text(cell(record.values, side) or "", part, record) for side in sides]
             if any(texts) and not all(texts):
                 raise UsageError(f"{part.where(record)}: one sentence of the pair is missing")
             located += [(part.where(record), text) for text in texts if text]
             groups += [str(cell(record.values, group) or "")] if any(texts) else []
-            tally.skipped["empty"] += not any(texts)
-    tally.documents = len(groups)
-    check_not_empty(parts, tally)
+            counts.skipped["empty"] += not any(texts)
+    counts.documents = len(groups)
+    check_not_empty(parts, counts)
     scores, wins = _scores(model, located, within_word, batch_size), defaultdict(list)
     for name, good, bad in zip(groups, scores[::2], scores[1::2], strict=True):
         wins[name].append(good > bad + _TIE)
-    shares = {name: {"pairs": len(won), "accuracy": sum(won) / len(won)} for name, won in sorted(wins.items()) if name}
+    by_group = {name: GroupAccuracy(pairs=len(w), accuracy=sum(w) / len(w)) for name, w in sorted(wins.items()) if name}
     accuracy = sum(map(sum, wins.values())) / len(groups)
-    return {"pairs": len(groups), "accuracy": accuracy, "groups": shares, "skipped": dict(+tally.skipped)}
+    return {"pairs": len(groups), "accuracy": accuracy, "groups": by_group, "skipped": dict(+counts.skipped)}

@@ -1,10 +1,8 @@
 """Stops a run whose loss or gradient is not finite, before anything of it is saved."""
 
-from typing import Any
-
 import torch
-from torch import Tensor
-from transformers import TrainerCallback
+from torch import Tensor, nn
+from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from ...errors import UsageError
 from ..distributed import max_over_ranks
@@ -24,16 +22,18 @@ class FiniteCheck(TrainerCallback):
         found = torch.where(value.detach().isfinite().all(), _NEVER, step + 1)
         self.first = found if self.first is None else torch.minimum(self.first, found)
 
-    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+    def on_train_begin(self, *_: object, **__: object) -> None:
         self.first = None
 
-    def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, model: Any, **kwargs: Any) -> None:
+    def on_pre_optimizer_step(
+        self, _: object, state: TrainerState, *__: object, model: nn.Module, **___: object
+    ) -> None:
         grads = [p.grad for p in model.parameters() if p.grad is not None and not p.grad.is_sparse]
         if grads and not self.scaled:
             local = [grad.to_local() if hasattr(grad, "to_local") else grad for grad in grads]
             self.note(torch.nn.utils.get_total_norm(local), state.global_step)
 
-    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+    def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
         due = control.should_log or control.should_evaluate or control.should_save or control.should_training_stop
         if due and (step := -max_over_ranks(-(_NEVER if self.first is None else int(self.first)))) != _NEVER:
             raise UsageError(

@@ -5,9 +5,8 @@ import signal
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
-from transformers import TrainerCallback
+from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from ..distributed import max_over_ranks
 
@@ -17,40 +16,40 @@ logger = logging.getLogger(__name__)
 class SaveOnSignal(TrainerCallback):
     def __init__(self) -> None:
         self.received = 0
-        self.agreed = 0  # the signal that all ranks have heard of
+        self.agreed = 0  # the signal that all ranks know of
         self.saved = 0  # the step whose checkpoint this rank is to announce
 
     @contextmanager
     def listening(self) -> Iterator[None]:
         self.received = self.agreed = self.saved = 0
         numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-        previous = {number: signal.signal(number, self._hear) for number in numbers}
+        previous = {number: signal.signal(number, self._handle) for number in numbers}
         try:
             yield
         finally:
             for number, handler in previous.items():
                 signal.signal(number, signal.SIG_DFL if handler is None else handler)
             if self.saved:
-                logger.warning("Stopped, and saved checkpoint-%d; go on with resume_from_checkpoint.", self.saved)
+                logger.warning("Stopped, and saved checkpoint-%d; continue with resume_from_checkpoint.", self.saved)
         if self.received:  # it came after the last step
-            _leave(self.received)
+            _exit_for(self.received)
 
-    def _hear(self, number: int, frame: Any) -> None:
+    def _handle(self, number: int, frame: object) -> None:
         if number == self.received == signal.SIGINT:  # a second Ctrl-C does not wait
             raise KeyboardInterrupt
         self.received = number
 
-    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+    def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
         self.agreed = max_over_ranks(int(self.received))
         if self.agreed:
             control.should_save, control.should_evaluate = True, False
 
-    def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+    def on_save(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
         if self.agreed:
             if state.is_world_process_zero:
                 self.saved = state.global_step
-            _leave(self.agreed)
+            _exit_for(self.agreed)
 
 
-def _leave(number: int) -> None:
+def _exit_for(number: int) -> None:
     raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(128 + number)

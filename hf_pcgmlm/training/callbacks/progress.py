@@ -1,45 +1,44 @@
-"""How far a run is: a bar on a terminal, plain lines in a log."""
+"""Progress of a run: a bar on a terminal, plain lines in a log file."""
 
 import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 from tqdm.auto import tqdm
-from transformers import PrinterCallback, ProgressCallback, TrainerCallback
+from transformers import PrinterCallback, ProgressCallback, Trainer, TrainerCallback, TrainerState
 
 from ...utils.display import duration
 
 _SHOWN = ("eval_loss", "eval_accuracy", "eval_discriminator_auc")
 
 
-def _evaluated(step: int, logs: dict[str, Any]) -> str:
+def _evaluation_line(step: int, logs: dict[str, float]) -> str:
     return f"step {step}: " + ", ".join(f"{name} {logs[name]:.3f}" for name in _SHOWN if name in logs)
 
 
 class _Bar(ProgressCallback):
-    def on_prediction_step(self, *args: Any, **kwargs: Any) -> None:
+    def on_prediction_step(self, *args: object, **kwargs: object) -> None:
         if self.training_bar is None:  # no bar within a bar
             super().on_prediction_step(*args, **kwargs)
 
-    def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, Any], **kwargs: Any) -> None:
+    def on_log(self, args: object, state: TrainerState, control: object, logs: dict[str, float], **_: object) -> None:
         if self.training_bar is not None and "loss" in logs:
             self.training_bar.set_postfix_str(f"loss {logs['loss']:.3f}")
         elif self.training_bar is not None and "eval_loss" in logs:
-            tqdm.write(_evaluated(state.global_step, logs), file=sys.stderr)
+            tqdm.write(_evaluation_line(state.global_step, logs), file=sys.stderr)
 
 
 class _Lines(TrainerCallback):
     began: tuple[float, int] | None = None  # the time and the step, while it trains
 
-    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+    def on_train_begin(self, args: object, state: TrainerState, control: object, **_: object) -> None:
         self.began = time.monotonic(), state.global_step
 
-    def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+    def on_train_end(self, *_: object, **__: object) -> None:
         self.began = None
 
-    def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, Any], **kwargs: Any) -> None:
+    def on_log(self, args: object, state: TrainerState, control: object, logs: dict[str, float], **_: object) -> None:
         if self.began is None or not state.is_world_process_zero:
             return
         step = state.global_step
@@ -47,18 +46,18 @@ class _Lines(TrainerCallback):
             left = (time.monotonic() - self.began[0]) * (state.max_steps - step) / max(1, step - self.began[1])
             print(f"step {step} of {state.max_steps}: loss {logs['loss']:.3f}, {duration(left)} left", file=sys.stderr)
         elif "eval_loss" in logs:
-            print(_evaluated(step, logs), file=sys.stderr)
+            print(_evaluation_line(step, logs), file=sys.stderr)
 
 
-def shorten_logs(trainer: Any) -> None:
-    for theirs, ours in ((ProgressCallback, _Bar), (PrinterCallback, _Lines)):
-        if trainer.pop_callback(theirs):
-            trainer.add_callback(ours)
+def shorten_logs(trainer: Trainer) -> None:
+    for upstream, shorter in ((ProgressCallback, _Bar), (PrinterCallback, _Lines)):
+        if trainer.pop_callback(upstream):
+            trainer.add_callback(shorter)
 
 
 @contextmanager
-def closing_bars(trainer: Any) -> Iterator[None]:
-    """Trainer leaves its bars open when a run ends early, and the message that says why would land in one."""
+def closing_bars(trainer: Trainer) -> Iterator[None]:
+    """Trainer leaves its bars open when a run ends early, and the error message would be printed into one."""
     try:
         yield
     finally:
