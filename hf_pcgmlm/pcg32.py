@@ -1,11 +1,11 @@
-"""PCG-XSH-RR 64/32 (O'Neill, 2014), and the hash that gives each row a generator of its own.
+"""PCG-XSH-RR 64/32 (O'Neill, 2014), and the hash that gives each sequence a generator of its own.
 
 Compiled code holds a generator as a uint64 array `[state, inc]`.
 """
 
 import math
 import operator
-from typing import Any, Protocol
+from typing import Protocol
 
 import numpy as np
 from numba.extending import overload
@@ -69,17 +69,17 @@ def _chance(words: np.ndarray, p: float) -> bool:
     return (high << 26) + (_step(words) >> 6) < bound * 67108864.0
 
 
-def chance(rng: Any, p: float) -> bool:
-    """`uniform(rng) < p`"""
+def chance(rng: Generator, p: float) -> bool:
+    """The same as `uniform(rng) < p`, and faster in compiled code."""
     return rng.uniform() < p
 
 
-def uniform(rng: Any) -> float:
+def uniform(rng: Generator) -> float:
     """Draw from a `Generator` in Python, or from a state array in compiled code."""
     return rng.uniform()
 
 
-def below(rng: Any, n: int) -> int:
+def below(rng: Generator, n: int) -> int:
     """Draw from a `Generator` in Python, or from a state array in compiled code."""
     return rng.below(int(n))
 
@@ -103,7 +103,7 @@ def _absorb(h: np.uint64, x: int) -> np.uint64:
 
 @compiled
 def row_keys(start: np.uint64, ids: np.ndarray, real: np.ndarray) -> np.ndarray:
-    """Absorb each row's real ids into `start`. (B, T) -> (B,) uint64."""
+    """Absorb each sequence's ids, without padding, into `start`. (B, T) -> (B,) uint64."""
     keys = np.full(len(ids), start, np.uint64)
     for t in range(ids.shape[1]):  # rows innermost: their chains of multiplications overlap
         for row in range(len(ids)):
@@ -171,9 +171,9 @@ class PCG32:
         return int(self._words[1])
 
     def __copy__(self) -> "PCG32":
-        twin = object.__new__(type(self))
-        vars(twin).update(vars(self), _words=self._words.copy())
-        return twin
+        clone = object.__new__(type(self))
+        vars(clone).update(vars(self), _words=self._words.copy())
+        return clone
 
     def next_u32(self) -> int:
         return _step(self._words)

@@ -76,7 +76,7 @@ def span_lengths(rng, p, words):
     return lengths
 
 
-def span_picks(rng, p, units):
+def select_spans(rng, p, units):
     lengths = span_lengths(rng, p, len(units))
     if not lengths:
         return
@@ -92,7 +92,7 @@ def span_picks(rng, p, units):
         slots -= 1
 
 
-def counted_picks(rng, p, units, exact, cap):
+def select_counted(rng, p, units, exact, cap):
     candidates = list(units) if exact else [unit for unit in units if rng.uniform() < p]
     tokens = sum(map(len, candidates))
     budget, taken = min(max(1, round(p * tokens)) if exact else tokens, cap or math.inf), []
@@ -113,14 +113,14 @@ def mask_row(ids, special_ids, rng, mask_id, vocab, words=None, **recipe):
     by_word = recipe.get("whole_word_mask") or recipe.get("span_mask")
     units = units_of([i in special_ids for i in ids], words if by_word else None)
     if recipe.get("span_mask"):
-        picks = span_picks(rng, p, units)
+        selections = select_spans(rng, p, units)
     elif recipe.get("exact_count") or recipe.get("max_predictions"):
-        picks = counted_picks(rng, p, units, recipe.get("exact_count"), recipe.get("max_predictions"))
+        selections = select_counted(rng, p, units, recipe.get("exact_count"), recipe.get("max_predictions"))
     else:
-        picks = (unit for unit in units if rng.uniform() < p)
+        selections = (unit for unit in units if rng.uniform() < p)
     pool = [i for i in range(vocab) if i not in special_ids] if recipe.get("random_from") == "regular" else range(vocab)
     shown, labels = list(ids), [-100] * len(ids)
-    for positions in picks:
+    for positions in selections:
         a = rng.uniform()
         for t in positions:
             labels[t] = ids[t]
@@ -141,17 +141,17 @@ def partition(rng, total, parts):
 
 def corrupt_row(ids, special_ids, rng, sentinels, eos_id, noise_density=0.15, mean_noise_span_length=3.0):
     eligible = [t for t, i in enumerate(ids) if i not in special_ids]
-    n, picked = len(eligible), set()
+    n, selected = len(eligible), set()
     if n >= 2:
         noise = min(max(round(n * noise_density), 1), n - 1)
         spans = min(max(round(noise / mean_noise_span_length), 1), n - noise)
         noisy, clean = partition(rng, noise, spans), partition(rng, n - noise, spans)
         flags = [flag for a, b in zip(clean, noisy, strict=True) for flag in [False] * a + [True] * b]
-        picked = {t for t, flag in zip(eligible, flags, strict=True) if flag}
+        selected = {t for t, flag in zip(eligible, flags, strict=True) if flag}
     inputs, targets, unused = [], [], list(sentinels)
     for t, i in enumerate(ids):
-        if t in picked and t - 1 not in picked:
+        if t in selected and t - 1 not in selected:
             inputs.append(unused[0])
             targets.append(unused.pop(0))
-        (targets if t in picked else inputs).append(i)
+        (targets if t in selected else inputs).append(i)
     return inputs, [*targets, eos_id]

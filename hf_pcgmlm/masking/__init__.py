@@ -1,1 +1,1 @@
-"""Arrays in, arrays out: units, selection, corruption. Knows neither torch nor tokenizers."""
+"""Arrays in, arrays out: selecting and corrupting tokens. Nothing here imports torch or tokenizers."""

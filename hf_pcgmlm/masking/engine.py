@@ -1,12 +1,14 @@
-"""The op order of every recipe, written once.
+"""The order of operations of every masking recipe, written once.
 
-A row is cut into units, some units are picked, and each pick is corrupted. The same functions run compiled on a
-`PCG32`, and as plain Python on any other generator. Their draws are a format: see docs/masking.md.
+A sequence is cut into units (tokens or words), some units are selected, and each selected unit is corrupted. The same
+functions run compiled on the state array of a `PCG32`, and as plain Python on any other generator. Their random draws
+are a stable format: see docs/masking.md.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
+from numpy import ndarray
 
 from ..pcg32 import DEFAULT_SEQ, PCG32, Generator, below, chance, reseed, state_words, uniform
 from ..utils.jit import compiled, helper, leaf
@@ -17,16 +19,16 @@ LONGEST_SPAN = 10
 SPAN_WEIGHTS = np.array([4**k * 5 ** (LONGEST_SPAN - 1 - k) for k in range(LONGEST_SPAN)])
 SPAN_TOTAL = int(SPAN_WEIGHTS.sum())
 
-SHOW_MASK, SHOW_RANDOM, SHOW_ITSELF = 0, 1, 2
+USE_MASK, USE_RANDOM, KEEP = 0, 1, 2  # the ways to corrupt a unit
 NO_POOL = np.empty(0, np.int64)
 NO_KEYS = np.empty(0, np.uint64)
 NO_WORDS = np.empty((0, 0), np.bool_)
 
 
-class Plan(NamedTuple):
+class Params(NamedTuple):
     """A recipe and its vocabulary, in the plain numbers that compiled code takes."""
 
-    rate: float
+    mask_rate: float
     mask_below: float
     random_below: float
     mask_id: int
@@ -37,30 +39,30 @@ class Plan(NamedTuple):
 
 
 @leaf
-def _decide(rng: Any, plan: Plan) -> int:
+def _draw_action(rng: Generator, params: Params) -> int:
     a = uniform(rng)
-    return SHOW_MASK if a < plan.mask_below else SHOW_RANDOM if a < plan.random_below else SHOW_ITSELF
+    return USE_MASK if a < params.mask_below else USE_RANDOM if a < params.random_below else KEEP
 
 
 @leaf
 def _corrupt(
-    rng: Any, plan: Plan, pool: np.ndarray, show: int, shown: np.ndarray, labels: np.ndarray, unit: np.ndarray
+    rng: Generator, params: Params, pool: ndarray, action: int, inputs: ndarray, labels: ndarray, unit: ndarray
 ) -> None:
     for t in range(unit[0], unit[1]):
-        labels[t] = shown[t]
-        if show == SHOW_MASK:
-            shown[t] = plan.mask_id
-        elif show == SHOW_RANDOM:
-            shown[t] = pool[below(rng, len(pool))] if len(pool) else below(rng, plan.vocab)
+        labels[t] = inputs[t]
+        if action == USE_MASK:
+            inputs[t] = params.mask_id
+        elif action == USE_RANDOM:
+            inputs[t] = pool[below(rng, len(pool))] if len(pool) else below(rng, params.vocab)
 
 
 @leaf
-def _find_units(special: np.ndarray, continues: np.ndarray, row: int, units: np.ndarray) -> int:
+def _find_units(special: ndarray, continues: ndarray, row: int, units: ndarray) -> int:
     """Write the row's half-open units to `units`, and count them. A special position ends a word."""
     count, in_word = 0, False
     for t in range(special.shape[1]):
         if not special[row, t]:
-            units[count, 0] = t  # stands only if the count goes up, which spares a branch that is hard to predict
+            units[count, 0] = t  # kept only if the count goes up, which avoids a branch that is hard to predict
             count += 1 - (in_word & continues[row, t]) if len(continues) else 1
             units[count - 1, 1] = t + 1
         in_word = not special[row, t]
@@ -68,28 +70,26 @@ def _find_units(special: np.ndarray, continues: np.ndarray, row: int, units: np.
 
 
 @leaf
-def _mask_each(
-    rng: Any, plan: Plan, pool: np.ndarray, shown: np.ndarray, labels: np.ndarray, units: np.ndarray
-) -> None:
+def _mask_each(rng: Generator, params: Params, pool: ndarray, inputs: ndarray, labels: ndarray, units: ndarray) -> None:
     for u in range(len(units)):
-        if chance(rng, plan.rate):
-            _corrupt(rng, plan, pool, _decide(rng, plan), shown, labels, units[u])
+        if chance(rng, params.mask_rate):
+            _corrupt(rng, params, pool, _draw_action(rng, params), inputs, labels, units[u])
 
 
 @helper
-def _pick_counted(rng: Any, plan: Plan, units: np.ndarray) -> np.ndarray:
+def _select_counted(rng: Generator, params: Params, units: ndarray) -> ndarray:
     """Take candidates in random order while they fit a budget of tokens. Returns a flag for each unit."""
     candidates = np.empty(len(units), np.int64)
     count = tokens = 0
     for u in range(len(units)):
-        if plan.exact or chance(rng, plan.rate):
+        if params.exact or chance(rng, params.mask_rate):
             candidates[count] = u
             count += 1
             tokens += units[u, 1] - units[u, 0]
-    budget = max(1, int(np.rint(plan.rate * tokens))) if plan.exact else tokens
-    if plan.cap:
-        budget = min(budget, plan.cap)
-    picked = np.zeros(len(units), np.bool_)
+    budget = max(1, int(np.rint(params.mask_rate * tokens))) if params.exact else tokens
+    if params.cap:
+        budget = min(budget, params.cap)
+    selected = np.zeros(len(units), np.bool_)
     for i in range(count):
         if budget == 0:
             break
@@ -98,19 +98,19 @@ def _pick_counted(rng: Any, plan: Plan, units: np.ndarray) -> np.ndarray:
         candidates[j] = candidates[i]
         if units[u, 1] - units[u, 0] <= budget:
             budget -= units[u, 1] - units[u, 0]
-            picked[u] = True
-    return picked
+            selected[u] = True
+    return selected
 
 
 @helper
-def _span_lengths(rng: Any, rate: float, words: int) -> np.ndarray:
-    """Lengths whose expected sum is exactly `rate * words`.
+def _span_lengths(rng: Generator, mask_rate: float, words: int) -> ndarray:
+    """Lengths whose expected sum is exactly `mask_rate * words`.
 
     Whether to go on is settled before a length is drawn, so the lengths stay geometric. Going on with probability
     budget / E[max(budget, length)] makes the stops short of the budget cancel the spans that pass it.
     """
     lengths = np.empty(words, np.int64)
-    count, free, budget = 0, words, rate * words
+    count, free, budget = 0, words, mask_rate * words
     while budget > 0:
         if budget < LONGEST_SPAN:
             reach = 0.0
@@ -118,9 +118,9 @@ def _span_lengths(rng: Any, rate: float, words: int) -> np.ndarray:
                 reach += SPAN_WEIGHTS[k] * max(budget, float(min(k + 1, free)))
             if uniform(rng) * reach >= budget * SPAN_TOTAL:
                 break
-        ticket, length = below(rng, SPAN_TOTAL), 0
-        while ticket >= 0:
-            ticket -= SPAN_WEIGHTS[length]
+        draw, length = below(rng, SPAN_TOTAL), 0
+        while draw >= 0:
+            draw -= SPAN_WEIGHTS[length]
             length += 1
         lengths[count] = min(length, free)
         budget -= lengths[count]
@@ -131,15 +131,9 @@ def _span_lengths(rng: Any, rate: float, words: int) -> np.ndarray:
 
 @leaf
 def _mask_spans(
-    rng: Any,
-    plan: Plan,
-    pool: np.ndarray,
-    shown: np.ndarray,
-    labels: np.ndarray,
-    units: np.ndarray,
-    lengths: np.ndarray,
+    rng: Generator, params: Params, pool: ndarray, inputs: ndarray, labels: ndarray, units: ndarray, lengths: ndarray
 ) -> None:
-    """Lay the spans round the row as a ring, from a random word, so that every word is as likely as any other."""
+    """Place the spans from a random word, wrapping around the end, so that every word is equally likely."""
     if len(lengths) == 0:
         return
     free = len(units) - lengths.sum()
@@ -151,64 +145,55 @@ def _mask_spans(
             slots -= 1
             word += 1
         slots -= 1
-        show = _decide(rng, plan)
+        action = _draw_action(rng, params)
         for k in range(lengths[span]):
-            _corrupt(rng, plan, pool, show, shown, labels, units[(word + k) % len(units)])
+            _corrupt(rng, params, pool, action, inputs, labels, units[(word + k) % len(units)])
         word += lengths[span] + gap
 
 
-def _mask_rows(
-    rng: Any,
-    keys: np.ndarray,
-    plan: Plan,
-    pool: np.ndarray,
-    shown: np.ndarray,
-    labels: np.ndarray,
-    special: np.ndarray,
-    continues: np.ndarray,
-) -> None:
-    units = np.empty((shown.shape[1], 2), np.int64)
-    for row in range(len(shown)):
+def _mask_rows(rng: Generator, keys: ndarray, params: Params, pool: ndarray, batch: tuple[ndarray, ...]) -> None:
+    inputs, labels, special, continues = batch
+    units = np.empty((inputs.shape[1], 2), np.int64)
+    for row in range(len(inputs)):
         if len(keys):
             reseed(rng, keys[row], np.uint64(DEFAULT_SEQ))
         count = _find_units(special, continues, row, units)
-        row_shown, row_labels = shown[row], labels[row]
+        row_inputs, row_labels = inputs[row], labels[row]
         row_labels[:] = IGNORE
-        if plan.spans:
-            _mask_spans(rng, plan, pool, row_shown, row_labels, units[:count], _span_lengths(rng, plan.rate, count))
-        elif plan.exact or plan.cap:
-            for u in np.flatnonzero(_pick_counted(rng, plan, units[:count])):
-                _corrupt(rng, plan, pool, _decide(rng, plan), row_shown, row_labels, units[u])
+        if params.spans:
+            lengths = _span_lengths(rng, params.mask_rate, count)
+            _mask_spans(rng, params, pool, row_inputs, row_labels, units[:count], lengths)
+        elif params.exact or params.cap:
+            for u in np.flatnonzero(_select_counted(rng, params, units[:count])):
+                _corrupt(rng, params, pool, _draw_action(rng, params), row_inputs, row_labels, units[u])
         else:
-            _mask_each(rng, plan, pool, row_shown, row_labels, units[:count])
+            _mask_each(rng, params, pool, row_inputs, row_labels, units[:count])
 
 
 _mask_rows_compiled = compiled(_mask_rows)
 
 
-def compiled_source(source: PCG32 | np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The state and the row keys that a kernel takes, for one running generator or for a key a row."""
-    if isinstance(source, np.ndarray):
-        return np.zeros(2, np.uint64), source
-    return state_words(source), NO_KEYS
+def compiled_source(source: PCG32 | ndarray) -> tuple[ndarray, ndarray]:
+    """The state array and the keys that a kernel takes, for one running generator or for one key per sequence."""
+    return (np.zeros(2, np.uint64), source) if isinstance(source, ndarray) else (state_words(source), NO_KEYS)
 
 
 def mask_rows(
-    ids: np.ndarray,
-    special: np.ndarray,
+    ids: ndarray,
+    special: ndarray,
     recipe: Recipe,
     mask_id: int,
     vocab: int,
-    source: Generator | np.ndarray,
-    continues: np.ndarray = NO_WORDS,
-    pool: np.ndarray = NO_POOL,
-) -> tuple[np.ndarray, np.ndarray]:
+    source: Generator | ndarray,
+    continues: ndarray = NO_WORDS,
+    pool: ndarray = NO_POOL,
+) -> tuple[ndarray, ndarray]:
     """Mask (B, T) int64 ids in place; returns them and the labels.
 
-    `source` is a generator that runs on from row to row, or one key a row. `continues` marks the positions that
-    belong to the word before them. `pool` holds the ids that a random pick may show, where not all may.
+    `source` is a generator that continues from sequence to sequence, or one key per sequence. `continues` marks the
+    positions that belong to the word before them. `pool` holds the ids for random replacement; empty means all.
     """
-    plan = Plan(
+    params = Params(
         float(recipe.mlm_probability),
         float(recipe.mask_replace_prob),
         float(recipe.mask_replace_prob + recipe.random_replace_prob),
@@ -219,9 +204,9 @@ def mask_rows(
         int(recipe.max_predictions or 0),
     )
     labels = np.empty_like(ids)
-    arrays = pool, ids, labels, special, continues
-    if type(source) is PCG32 or isinstance(source, np.ndarray):  # a subclass may override the draws
-        _mask_rows_compiled(*compiled_source(source), plan, *arrays)
+    batch = ids, labels, special, continues
+    if type(source) is PCG32 or isinstance(source, ndarray):  # a subclass may override the draws
+        _mask_rows_compiled(*compiled_source(source), params, pool, batch)
     else:
-        _mask_rows(source, NO_KEYS, plan, *arrays)
+        _mask_rows(source, NO_KEYS, params, pool, batch)
     return ids, labels

@@ -27,7 +27,7 @@ def _check_shapes(**arrays: np.ndarray) -> None:
 def mlm_mask(
     ids: ArrayLike, special_mask: ArrayLike, mask_id: int, vocab: int, p: float, rng: Generator
 ) -> tuple[np.ndarray, np.ndarray]:
-    """BERT's 80/10/10 masking in the fixed op order. Returns `(inputs, labels)`, int64, in the shape of `ids`.
+    """BERT's 80/10/10 masking with a fixed order of draws. Returns `(inputs, labels)`, int64, in the shape of `ids`.
 
     `rng` is any object with `uniform()` and `below(n)`; a `PCG32` takes the compiled path.
     """
@@ -38,8 +38,8 @@ def mlm_mask(
         raise UsageError(f"vocab must be a whole number from 1 to 2**32, got {vocab!r}")
     if not isinstance(mask_id, Integral) or not 0 <= mask_id < vocab:
         raise UsageError(f"mask_id must be an id in [0, {vocab}), got {mask_id!r}")
-    shown, labels = mask_rows(ids.flatten()[None], special.flatten()[None] != 0, Recipe(p), mask_id, vocab, rng)
-    return shown.reshape(ids.shape), labels.reshape(ids.shape)
+    inputs, labels = mask_rows(ids.flatten()[None], special.flatten()[None] != 0, Recipe(p), mask_id, vocab, rng)
+    return inputs.reshape(ids.shape), labels.reshape(ids.shape)
 
 
 def apply_mlm_mask(
@@ -51,13 +51,11 @@ def apply_mlm_mask(
 ) -> dict[str, np.ndarray]:
     """The 80/10/10 step on decisions that the caller has drawn, each a (B, S) array."""
     ids, random = as_integers("token_ids", token_ids), as_integers("random_tokens", random_tokens)
-    picked, draws = np.asarray(mask_positions).astype(bool), np.asarray(replace_probs)
-    _check_shapes(token_ids=ids, mask_positions=picked, replace_probs=draws, random_tokens=random)
-    mask_below = Recipe.mask_replace_prob
-    shown = np.select(
-        [draws < mask_below, draws < mask_below + Recipe.random_replace_prob], [mask_token_id, random], ids
-    )
-    return {"masked_ids": np.where(picked, shown, ids), "labels": np.where(picked, ids, IGNORE)}
+    selected, draws = np.asarray(mask_positions).astype(bool), np.asarray(replace_probs)
+    _check_shapes(token_ids=ids, mask_positions=selected, replace_probs=draws, random_tokens=random)
+    random_below = Recipe.mask_replace_prob + Recipe.random_replace_prob
+    inputs = np.select([draws < Recipe.mask_replace_prob, draws < random_below], [mask_token_id, random], ids)
+    return {"masked_ids": np.where(selected, inputs, ids), "labels": np.where(selected, ids, IGNORE)}
 
 
 def whole_word_spans(pieces: Sequence[str]) -> list[tuple[int, int]]:

@@ -15,7 +15,7 @@ def check_share(name: str, value: object) -> None:
 
 @dataclass(frozen=True)
 class Recipe:
-    """Which units are picked, and how they are shown. docs/masking.md gives each op order."""
+    """Which units are selected for masking, and how they are corrupted. docs/masking.md defines each recipe."""
 
     mlm_probability: float = 0.15
     mask_replace_prob: float = 0.8

@@ -1,17 +1,25 @@
-"""T5's span corruption: spans leave the input for a sentinel each, and make up the target."""
+"""T5's span corruption: each span is replaced by a sentinel in the input, and goes to the target."""
 
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
+from numpy import ndarray
 
 from ..errors import UsageError
-from ..pcg32 import DEFAULT_SEQ, PCG32, below, reseed
+from ..pcg32 import DEFAULT_SEQ, PCG32, Generator, below, reseed
 from ..utils.jit import compiled, helper
 from .engine import compiled_source
 
 
+class SpanSettings(NamedTuple):
+    density: float
+    mean_span: float
+    sentinels: ndarray
+    eos_id: int
+
+
 @helper
-def _partition(rng: Any, total: int, parts: int) -> np.ndarray:
+def _partition(rng: Generator, total: int, parts: int) -> ndarray:
     """Positive sizes that add up to `total`, each such split equally likely."""
     sizes = np.ones(parts, np.int64)
     part = 0
@@ -23,14 +31,14 @@ def _partition(rng: Any, total: int, parts: int) -> np.ndarray:
 
 
 @helper
-def _pick(rng: Any, special: np.ndarray, density: float, mean_span: float) -> np.ndarray:
-    picked = np.zeros(len(special), np.bool_)
+def _select(rng: Generator, special: ndarray, density: float, mean_span: float) -> ndarray:
+    selected = np.zeros(len(special), np.bool_)
     eligible, count = np.empty(len(special), np.int64), 0
     for t in range(len(special)):
         eligible[count] = t
         count += 1 - special[t]
     if count < 2:
-        return picked
+        return selected
     noise = min(max(int(np.rint(count * density)), 1), count - 1)
     spans = min(max(int(np.rint(noise / mean_span)), 1), count - noise)
     noisy = _partition(rng, noise, spans)
@@ -39,23 +47,16 @@ def _pick(rng: Any, special: np.ndarray, density: float, mean_span: float) -> np
     for span in range(spans):
         at += clean[span]
         for _ in range(noisy[span]):
-            picked[eligible[at]] = True
+            selected[eligible[at]] = True
             at += 1
-    return picked
+    return selected
 
 
 @compiled
 def _corrupt_rows(
-    rng: np.ndarray,
-    keys: np.ndarray,
-    ids: np.ndarray,
-    real: np.ndarray,
-    special: np.ndarray,
-    density: float,
-    mean_span: float,
-    sentinels: np.ndarray,
-    eos_id: int,
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    rng: ndarray, keys: ndarray, ids: ndarray, real: ndarray, special: ndarray, settings: SpanSettings
+) -> tuple[ndarray, ndarray, ndarray]:
+    density, mean_span, sentinels, eos_id = settings
     rows, width = ids.shape
     inputs = np.empty((rows, width), np.int64)
     targets = np.empty((rows, 2 * width + 1), np.int64)
@@ -63,47 +64,40 @@ def _corrupt_rows(
     for row in range(rows):
         if len(keys):
             reseed(rng, keys[row], np.uint64(DEFAULT_SEQ))
-        picked = _pick(rng, special[row], density, mean_span)
-        shown = told = spans = 0
+        selected = _select(rng, special[row], density, mean_span)
+        input_end = target_end = spans = 0
         inside = False
         for t in range(width):
             if not real[row, t]:
                 continue
-            if picked[t]:
+            if selected[t]:
                 if not inside:
-                    inputs[row, shown] = targets[row, told] = sentinels[min(spans, len(sentinels) - 1)]
-                    shown, told, spans = shown + 1, told + 1, spans + 1
-                targets[row, told] = ids[row, t]
-                told += 1
+                    inputs[row, input_end] = targets[row, target_end] = sentinels[min(spans, len(sentinels) - 1)]
+                    input_end += 1
+                    target_end += 1
+                    spans += 1
+                targets[row, target_end] = ids[row, t]
+                target_end += 1
             else:
-                inputs[row, shown] = ids[row, t]
-                shown += 1
-            inside = picked[t]
-        targets[row, told] = eos_id
-        sizes[row, 0], sizes[row, 1], sizes[row, 2] = shown, told + 1, spans
+                inputs[row, input_end] = ids[row, t]
+                input_end += 1
+            inside = selected[t]
+        targets[row, target_end] = eos_id
+        sizes[row, 0], sizes[row, 1], sizes[row, 2] = input_end, target_end + 1, spans
     return inputs, targets, sizes
 
 
 def corrupt_spans(
-    ids: np.ndarray,
-    real: np.ndarray,
-    special: np.ndarray,
-    density: float,
-    mean_span: float,
-    sentinels: np.ndarray,
-    eos_id: int,
-    source: PCG32 | np.ndarray,
-) -> tuple[np.ndarray, np.ndarray, list[int], list[int]]:
-    """The inputs and targets of (B, T) ids, at the start of wider rows, and the lengths of both.
+    ids: ndarray, real: ndarray, special: ndarray, settings: SpanSettings, source: PCG32 | ndarray
+) -> tuple[ndarray, ndarray, list[int], list[int]]:
+    """Corrupt (B, T) ids. Returns the inputs and the targets, left-aligned in wider arrays, and the lengths of both.
 
-    `source` is a running generator, or one key a row.
+    `source` is a running generator, or one key per sequence.
     """
-    inputs, targets, sizes = _corrupt_rows(
-        *compiled_source(source), ids, real, special, float(density), float(mean_span), sentinels, int(eos_id)
-    )
-    if (needed := sizes[:, 2].max()) > len(sentinels):
+    inputs, targets, sizes = _corrupt_rows(*compiled_source(source), ids, real, special, settings)
+    if (needed := sizes[:, 2].max()) > len(settings.sentinels):
         raise UsageError(
-            f"a row needs {needed} sentinels and the tokenizer has {len(sentinels)}; "
-            "use shorter rows, a lower noise_density or a longer mean_noise_span_length"
+            f"a sequence needs {needed} sentinels and the tokenizer has {len(settings.sentinels)}; "
+            "use shorter sequences, a lower noise_density or a longer mean_noise_span_length"
         )
     return inputs, targets, sizes[:, 0].tolist(), sizes[:, 1].tolist()

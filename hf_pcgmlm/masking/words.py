@@ -4,6 +4,7 @@ from functools import cache
 
 import numpy as np
 import regex
+from numpy import ndarray
 
 from ..utils.jit import compiled_leaf, leaf
 
@@ -15,7 +16,7 @@ _PLANES_WITH_LETTERS = 0x20000  # beyond them lie ideographs and private use
 
 
 @cache
-def _character_classes() -> np.ndarray:
+def _character_classes() -> ndarray:
     everything = np.arange(_PLANES_WITH_LETTERS, dtype="<u4").tobytes().decode("utf-32-le", "surrogatepass")
     classes = np.full(_PLANES_WITH_LETTERS, OTHER, np.uint8)
     for pattern, kind in ((r"\p{L}\p{N}", LETTER), (UNSPACED, OTHER), (r"\p{M}\u200c\u200d", MARK), (r"\s", SPACE)):
@@ -25,8 +26,8 @@ def _character_classes() -> np.ndarray:
 
 
 @leaf
-def _class_at(row: np.ndarray, t: int, at: int, spelling: np.ndarray, offsets: np.ndarray, classes: np.ndarray) -> int:
-    """Of the character that has a byte at `spelling[at]`, in token `t`. Its other bytes may be in other tokens."""
+def _class_at(row: ndarray, t: int, at: int, spelling: ndarray, offsets: ndarray, classes: ndarray) -> int:
+    """The class of the character with a byte at `spelling[at]`, in token `t`. It may reach into other tokens."""
     while spelling[at] & 0xC0 == 0x80:
         at -= 1
         if at < offsets[row[t]]:
@@ -63,24 +64,20 @@ _RULE = np.array([[_continues(before, after) for after in range(8)] for before i
 
 
 @compiled_leaf
-def _find_ends(
-    rows: np.ndarray, spelling: np.ndarray, offsets: np.ndarray, classes: np.ndarray, ends: np.ndarray
-) -> None:
+def _find_ends(rows: ndarray, spelling: ndarray, offsets: ndarray, classes: ndarray, ends: ndarray) -> None:
     for i in range(len(rows)):
         start, end = offsets[i], offsets[i + 1]
         if start < end:
             first = spelling[start]
-            head, tail = (
-                _class_at(rows[i], 0, start, spelling, offsets, classes),
-                _class_at(rows[i], 0, end - 1, spelling, offsets, classes),
-            )
+            head = _class_at(rows[i], 0, start, spelling, offsets, classes)
+            tail = _class_at(rows[i], 0, end - 1, spelling, offsets, classes)
             ends[i, 0] = EDGE if first == 0x20 else INSIDE if first & 0xC0 == 0x80 else head
             ends[i, 1] = BARE_SPACE if first == 0x20 and end - start == 1 else tail
 
 
 @compiled_leaf
 def _find_continuing(
-    ids: np.ndarray, ends: np.ndarray, spelling: np.ndarray, offsets: np.ndarray, classes: np.ndarray, out: np.ndarray
+    ids: ndarray, ends: ndarray, spelling: ndarray, offsets: ndarray, classes: ndarray, out: ndarray
 ) -> None:
     for number in range(len(ids)):
         row = ids[number]
@@ -106,7 +103,7 @@ class Spelling:
         self.ends = np.full((len(tokens), 2), EDGE, np.uint8)
         _find_ends(np.arange(len(tokens))[:, None], *self.tables, self.ends)
 
-    def continues(self, ids: np.ndarray) -> np.ndarray:
+    def continues(self, ids: ndarray) -> ndarray:
         """Where a token belongs to the word before it. The (B, T) ids must lie within the vocabulary."""
         flags = np.zeros(ids.shape, bool)
         _find_continuing(ids, self.ends, *self.tables, flags)

@@ -5,7 +5,7 @@ import math
 import platform
 import re
 import shlex
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from importlib.metadata import version
@@ -14,6 +14,7 @@ from typing import Any
 
 import yaml
 from huggingface_hub import EvalResult, ModelCardData, metadata_load
+from transformers import PreTrainedModel
 
 from .. import __version__
 from ..data.reading.documents import names_of
@@ -53,16 +54,16 @@ def command_line(words: Sequence[str], options: dict[str, Any], processes: int) 
     return f"{start} {printable(shlex.join(parts))}"
 
 
-def data_sources(parts: Sequence[Part], held_parts: Sequence[Part], has_held_rows: bool) -> dict[str, str]:
-    source, held = (names_of(list(map(without_root, some))) for some in (parts, held_parts))
-    return {"source": source, "held out": (held or f"part of {source}") if has_held_rows else "nothing"}
+def data_sources(parts: Sequence[Part], validation_parts: Sequence[Part], has_validation: bool) -> dict[str, str]:
+    source, validation = (names_of(list(map(without_root, some))) for some in (parts, validation_parts))
+    return {"source": source, "validation set": (validation or f"part of {source}") if has_validation else "none"}
 
 
-def results_only(metrics: dict[str, Any]) -> dict[str, Any]:
+def results_only(metrics: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in metrics.items() if not name.endswith(_TIMINGS)}
 
 
-def _table(rows: dict[str, Any]) -> str:
+def _table(rows: Mapping[str, object]) -> str:
     cells = (f"| {markdown_text(name)} | {markdown_text(number(value))} |" for name, value in rows.items())
     return "\n".join(["| | |", "|---|---|", *cells])
 
@@ -72,7 +73,7 @@ def _hub_name(source: str | None) -> str | None:
 
 
 def _public_base(source: str | None) -> str | None:
-    """The model on the Hub that a chain of runs began with: each card hands it on."""
+    """The model on the Hub that a chain of runs began with. Each run's card passes its name on to the next."""
     if source and (card := Path(source, "README.md")).is_file():
         with suppress(ValueError, yaml.YAMLError):
             found = (metadata_load(card) or {}).get("base_model")
@@ -89,20 +90,20 @@ def _table_by_label(table: dict[str, dict[str, float]]) -> str:
 class Card:
     name: str
     task: str  # a Hub pipeline tag
-    model: Any
+    model: PreTrainedModel
     base_model: str | None
     dataset: str | None  # its name on the Hub
-    data: dict[str, Any]  # starts with `data_sources`
-    sections: dict[str, dict[str, Any]]
-    metrics: dict[str, Any]
+    data: Mapping[str, object]  # starts with `data_sources`
+    sections: Mapping[str, Mapping[str, object]]
+    metrics: Mapping[str, Any]
     command: str
     warnings: Sequence[str] = ()
-    by_file: dict[str, Any] | None = None  # each held-out file's metrics `before` and `after`
+    by_file: Mapping[str, Any] | None = None  # each validation file's metrics `before` and `after`
     by_label: dict[str, dict[str, float]] | None = None
     about: dict[str, Any] = field(default_factory=dict)  # its `license`, its `language`, and whether it is `cased`
 
     def _metadata(self) -> str:
-        dataset, measured_on = _hub_name(self.dataset), printable(self.data["held out"])
+        dataset, measured_on = _hub_name(self.dataset), printable(self.data["validation set"])
         results = [
             EvalResult(self.task, dataset or "custom", measured_on, name.removeprefix("eval_"), value)
             for name, value in results_only(self.metrics).items()
@@ -131,11 +132,9 @@ class Card:
             f'model = {auto}.from_pretrained("path/to/this/folder")'
         )
         libraries = ("transformers", "torch", "tokenizers", "datasets", "accelerate")
-        versions = {
-            "hf-pcgmlm": __version__,
-            **{name: version(name) for name in libraries},
-            "Python": platform.python_version(),
-        }
+        versions = {"hf-pcgmlm": __version__} | {name: version(name) for name in libraries}
+        versions["Python"] = platform.python_version()
+        by_file = {without_root(name): losses for name, losses in before_and_after(self.by_file or {}).items()}
         results = results_only(self.metrics)
         blocks = [
             f"---\n{self._metadata()}\n---",
@@ -145,13 +144,9 @@ class Card:
             "It reflects its training data, errors and biases included, and was measured only as shown here.",
             *(f"> **Warning.** {warning}" for warning in self.warnings),
             code_block(usage, "python"),
-            "## Held-out results",
+            "## Evaluation results",
             _table(results) if results else "Nothing was evaluated.",
-            *(
-                [_table({without_root(k): v for k, v in before_and_after(self.by_file).items()})]
-                if self.by_file
-                else []
-            ),
+            *([_table(by_file)] if by_file else []),
             *([_table_by_label(self.by_label)] if self.by_label else []),
             f"![Loss against training steps]({CURVE})",
             *(f"## {title}\n\n{_table(rows)}" for title, rows in {"Data": self.data, **self.sections}.items()),
@@ -163,11 +158,10 @@ class Card:
 
 
 def exported_card(card: bytes, architecture: str) -> bytes:
-    """A run's card, made true of its export."""
+    """A run's card, rewritten for its export as one of transformers' own classes."""
     for ours in ARCHITECTURES:
         card = card.replace(ours.import_line.encode(), b"")
-        card = card.replace(
-            f"A {ours.config_class.model_type} model".encode(), f"A {ours.upstream_type} model".encode()
-        )
-    note = f"This folder is an export of that run's model as a stock `{architecture}`, which needs only transformers."
+        before, after = (f"A {name} model".encode() for name in (ours.config_class.model_type, ours.upstream_type))
+        card = card.replace(before, after)
+    note = f"This folder is an export of that run's model as a `{architecture}`, which needs only transformers."
     return card.rstrip() + f"\n\n{note}\n".encode()

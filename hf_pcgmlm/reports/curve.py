@@ -2,14 +2,14 @@
 
 import html
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from ..utils.display import printable
 
 _WIDTH, _HEIGHT, _LEFT, _RIGHT, _TOP, _BOTTOM = 640, 320, 60, 610, 40, 270
-_SERIES = {"loss": ("training", "#0072b2"), "eval_loss": ("held out", "#d55e00")}
+_SERIES = {"loss": ("training", "#0072b2"), "eval_loss": ("validation", "#d55e00")}
 
 
 def _ticks(low: float, high: float) -> list[float]:
@@ -21,7 +21,7 @@ def _ticks(low: float, high: float) -> list[float]:
     return [i * step for i in range(first, max(math.ceil(high / step), first + 1) + 1)]
 
 
-def loss_curve(history: Sequence[dict[str, Any]], by_file: dict[str, Any]) -> str:
+def loss_curve(history: Sequence[Mapping[str, Any]], by_file: Mapping[str, Any]) -> str:
     """`history` is Trainer's `log_history`. Each file gets a dashed line from its first loss to its last."""
     points = {key: [(e["step"], e[key]) for e in history if math.isfinite(e.get(key, math.nan))] for key in _SERIES}
     last = max([0, *(entry["step"] for entry in history)])
@@ -47,10 +47,12 @@ def loss_curve(history: Sequence[dict[str, Any]], by_file: dict[str, Any]) -> st
             line = " ".join(f"{x},{y}" for x, y in spots)
             parts.append(f'<polyline points="{line}" fill="none" stroke="{colour}" stroke-width="2"/>')
             parts.append(f'<circle cx="{spots[-1][0]}" cy="{spots[-1][1]}" r="4" fill="{colour}"/>')
-            parts.append(f'<text x="{_RIGHT - 150 + 85 * place}" y="22" fill="{colour}">{label}</text>')
+            parts.append(f'<text x="{_RIGHT - 160 + 85 * place}" y="22" fill="{colour}">{label}</text>')
     for name, ends in files.items():
         (x0, y0), (x1, y1) = (at(*point) for point in ends)
         parts.append(f'<path d="M{x0} {y0}L{x1} {y1}" stroke="#555" stroke-dasharray="5 4"/>')
         parts.append(f'<text x="{x1}" y="{y1 - 8}" text-anchor="end">{html.escape(printable(Path(name).name))}</text>')
-    frame = f'xmlns="http://www.w3.org/2000/svg" width="{_WIDTH}" height="{_HEIGHT}" viewBox="0 0 {_WIDTH} {_HEIGHT}"'
-    return f'<svg {frame} font-family="sans-serif" font-size="13">\n' + "\n".join(parts) + "\n</svg>\n"
+    viewport = (
+        f'xmlns="http://www.w3.org/2000/svg" width="{_WIDTH}" height="{_HEIGHT}" viewBox="0 0 {_WIDTH} {_HEIGHT}"'
+    )
+    return f'<svg {viewport} font-family="sans-serif" font-size="13">\n' + "\n".join(parts) + "\n</svg>\n"

@@ -8,37 +8,30 @@ from ..utils.display import describe, number
 _LEAST_GAIN = 0.5  # nats below the unigram baseline
 
 
-def fact_lines(facts: Mapping[str, Any], warnings: Iterable[str] = ()) -> list[str]:
+def fact_lines(facts: Mapping[str, object], warnings: Iterable[str] = ()) -> list[str]:
     return [*(f"{name:<16} {number(value)}" for name, value in facts.items()), *(f"warning: {w}" for w in warnings)]
 
 
-def corpus_lines(summary: Mapping[str, Any]) -> list[str]:
-    scope = " (the head of the stream)" if summary["head_of_stream_only"] else ""
-    facts = {
-        "documents": f"{summary['documents']:,}{scope}, from {', '.join(map(repr, summary['text_columns']))}",
-        "skipped": describe(summary["skipped"]),
-        "tokens": f"{summary['train_tokens']:,} to train on, {summary['validation_tokens']:,} held out",
-        "rows": f"{summary['train_rows']:,} to train on, {summary['validation_rows']:,} held out",
-        "unknown": f"{summary['unknown_share']:.2%} of tokens, in a vocabulary of {summary['vocab_size']:,}",
-        "characters lost": f"{summary['lost_share']:.2%}",
-        "fingerprint": summary["fingerprint"],
-    }
-    return fact_lines(facts, summary["warnings"])
-
-
-def corpus_facts(summary: Mapping[str, Any], row_length: int) -> dict[str, Any]:
+def corpus_facts(summary: Mapping[str, Any], sequence_length: int | None = None) -> dict[str, object]:
+    """The facts of a `CorpusSummary`, by their names in a report."""
     return {
-        **{name.replace("_", " "): summary[name] for name in ("documents", "train_tokens", "validation_tokens")},
+        "documents": f"{summary['documents']:,}, from {', '.join(map(repr, summary['text_columns']))}",
         "skipped": describe(summary["skipped"]),
-        "unknown tokens": f"{summary['unknown_share']:.2%}",
+        "tokens": f"{summary['train_tokens']:,} for training, {summary['validation_tokens']:,} for validation",
+        "sequences": f"{summary['train_rows']:,} for training, {summary['validation_rows']:,} for validation",
+        **({"sequence length": sequence_length} if sequence_length else {}),
+        "unknown tokens": f"{summary['unknown_share']:.2%}, with a vocabulary of {summary['vocab_size']:,}",
         "characters lost": f"{summary['lost_share']:.2%}",
-        "row length": row_length,
         "fingerprint": summary["fingerprint"],
-        **({"these figures cover": "the head of the stream"} if summary["head_of_stream_only"] else {}),
+        **({"measured on": "the beginning of the stream"} if summary["head_of_stream_only"] else {}),
     }
 
 
-def labelled_facts(summary: Mapping[str, Any]) -> dict[str, Any]:
+def corpus_lines(summary: Mapping[str, Any]) -> list[str]:
+    return fact_lines(corpus_facts(summary), summary["warnings"])
+
+
+def labelled_facts(summary: Mapping[str, Any]) -> dict[str, object]:
     facts = {**summary, "labels": ", ".join(summary["labels"]), "skipped": describe(summary["skipped"])}
     facts["columns"] = ", ".join(f"{name!r} as the {role}" for role, name in summary["columns"].items())
     facts["unknown_share"] = f"{summary['unknown_share']:.2%}"
@@ -65,17 +58,17 @@ def plan_lines(outline: Mapping[str, Any], command: str | None = None) -> list[s
     facts = {
         "device": f"{outline['device']}, in {outline['precision']}",
         "parameters": outline["parameters"],
-        "batch": f"{outline['rows_a_step']:,} rows a step",
+        "batch size": outline["rows_a_step"],
         "steps": steps or "not known for a stream; give --max_steps",
-        "optimizer": f"{outline['optimizer']} at {outline['learning_rate']:.3g}",
+        "optimizer": f"{outline['optimizer']}, learning rate {outline['learning_rate']:.3g}",
         **source_facts(outline.get("sources", ())),
-        **({"the same run": command} if command else {}),
+        **({"command": command} if command else {}),
     }
     return fact_lines(facts)
 
 
 def learning_warnings(metrics: Mapping[str, Any], options: Mapping[str, Any]) -> list[str]:
-    """Says so where a model fills blanks hardly better than the counts of its training text do."""
+    """Warn if the model predicts masked tokens hardly better than token frequencies do."""
     if "eval_unigram_loss" not in metrics:
         return []
     gain = metrics["eval_unigram_loss"] - metrics["eval_blank_loss"]
@@ -86,6 +79,6 @@ def learning_warnings(metrics: Mapping[str, Any], options: Mapping[str, Any]) ->
         remedies.insert(0, "a BERT or ModernBERT with --init neighbours")
     where = f"only {gain:.2f} nats below" if gain > 0 else f"{-gain:.2f} nats above"
     return [
-        f"The model has hardly used context: its loss on blanks is {where} the unigram baseline. "
+        f"The model has hardly used context: its loss on masked tokens is {where} the unigram baseline. "
         f"Try {', or '.join(remedies)}."
     ]

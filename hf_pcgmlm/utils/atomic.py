@@ -31,14 +31,14 @@ def _why_full(folder: Path) -> str | None:
 
 
 @contextmanager
-def writing(target: Path, staged: Path, comfort: str = "") -> Iterator[None]:
-    """A full disk gets one message, with the path and the cause. `staged` is the folder that is then thrown away."""
+def writing(target: Path, staged: Path, advice: str = "") -> Iterator[None]:
+    """Turn a full disk into a `FileError` that names `target`. `staged` is the temporary folder being written."""
     try:
         yield
     except Exception as error:  # each library has its own, and `tokenizers` a bare one
         full = isinstance(error, OSError) and error.errno in _FULL
         if cause := os.strerror(error.errno) if full else _why_full(staged):  # type: ignore[attr-defined]
-            raise FileError(f"could not write {target}: {cause}{comfort}") from error
+            raise FileError(f"could not write {target}: {cause}{advice}") from error
         raise
 
 
@@ -64,13 +64,13 @@ def _exchange(one: Path, other: Path) -> bool:
 
 
 def discard(folder: Path) -> None:
-    """Delete a directory so that it never stands half deleted under its name."""
+    """Delete a directory so that it is never found half deleted under its name."""
     with tempfile.TemporaryDirectory(prefix=STAGING_PREFIX, dir=folder.parent) as trash:
         folder.rename(Path(trash, "old"))
 
 
 def publish(staged: Path, target: Path) -> None:
-    """Give a finished directory its name, in place of any that has it."""
+    """Rename a finished directory to `target`, replacing any directory of that name."""
     flush_tree(staged)
     if target.exists() and _exchange(staged, target):
         shutil.rmtree(staged)
@@ -82,24 +82,24 @@ def publish(staged: Path, target: Path) -> None:
 
 
 def _swap_in(staged: Path, target: Path, stale: list[str]) -> bool:
-    """Replace `target` whole by a twin with the new files, and hard links to the files that stay."""
+    """Replace `target` in one step by a copy with the new files, and hard links to the files that stay."""
     if Path.cwd().is_relative_to(target):
         return False
     replaced = {*os.listdir(staged), *stale, staged.name}
     try:
         with tempfile.TemporaryDirectory(prefix=STAGING_PREFIX, dir=target.parent) as holder:
-            twin = Path(holder, "twin")
-            shutil.copytree(staged, twin, copy_function=os.link)
+            merged = Path(holder, "merged")
+            shutil.copytree(staged, merged, copy_function=os.link)
             shutil.copytree(
                 target,
-                twin,
+                merged,
                 symlinks=True,
                 ignore=lambda folder, _: replaced if Path(folder) == target else (),
                 copy_function=os.link,
                 dirs_exist_ok=True,
             )
-            flush(twin)
-            swapped = _exchange(twin, target)
+            flush(merged)
+            swapped = _exchange(merged, target)
             flush(target.parent)
             return swapped
     except OSError:  # a mount point, a read-only parent, no hard links

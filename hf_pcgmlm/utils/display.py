@@ -3,7 +3,7 @@
 import json
 import math
 import re
-from typing import Any
+from collections.abc import Mapping
 
 _CONTROLS = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
@@ -24,10 +24,10 @@ def code_block(code: str, language: str) -> str:
     return f"{fence}{language}\n{code}\n{fence}"
 
 
-def json_text(value: Any) -> str:
+def json_text(value: object) -> str:
     """Strict JSON: a loss that is not finite becomes null."""
 
-    def finite(item: Any) -> Any:
+    def finite(item: object) -> object:
         if isinstance(item, dict):
             return {name: finite(inner) for name, inner in item.items()}
         if isinstance(item, list):
@@ -37,7 +37,7 @@ def json_text(value: Any) -> str:
     return json.dumps(finite(value), indent=2)
 
 
-def describe(skipped: dict[str, int]) -> str:
+def describe(skipped: Mapping[str, int]) -> str:
     return ", ".join(f"{count:,} {reason}" for reason, count in sorted(skipped.items()) if count) or "nothing"
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import numba
 from numba.extending import register_jitable
 
-_OPTIONS = {"forceinline": True, "error_model": "numpy"}
+_OPTIONS: dict[str, object] = {"forceinline": True, "error_model": "numpy"}
 # A leaf makes no array, so it can do without Numba's reference counting, which costs more than a draw.
 LEAF = {**_OPTIONS, "_nrt": False}
 
@@ -15,7 +15,7 @@ helper = register_jitable(**_OPTIONS)
 leaf = register_jitable(**LEAF)
 
 
-def compiled(function: Callable[..., Any], options: dict[str, Any] = _OPTIONS) -> Any:
+def compiled(function: Callable[..., object], options: dict[str, object] = _OPTIONS) -> Any:
     """Compile on first call. Numba notices changes to the function's own file only, not to its helpers' files."""
     try:
         return numba.njit(cache=True, nogil=True, **options)(function)
@@ -23,5 +23,5 @@ def compiled(function: Callable[..., Any], options: dict[str, Any] = _OPTIONS) -
         return numba.njit(nogil=True, **options)(function)
 
 
-def compiled_leaf(function: Callable[..., Any]) -> Any:
+def compiled_leaf(function: Callable[..., object]) -> Any:
     return compiled(function, LEAF)

@@ -150,7 +150,9 @@ def test_a_card_keeps_the_public_base_through_a_chain_and_holds_no_absolute_path
     for folder in ("one", "finetuned", "stock"):
         card = ModelCard.load(f"{folder}/README.md")
         assert (card.data.base_model, card.data.license, card.data.language) == ("someone/public", "mit", ["en", "de"])
-        assert all(fact in card.text for fact in ("ignores letter case", "row length", "training time", "tokens seen"))
+        assert all(
+            fact in card.text for fact in ("ignores letter case", "sequence length", "training time", "tokens seen")
+        )
         assert str(tmp_path.parent) not in card.content
     assert "| tokens seen | 512 |" in card.text and " before, " in Path("one/README.md").read_text()
     assert "stock `BertForSequenceClassification`" in card.text and "pcg-bert" not in card.text

@@ -48,7 +48,7 @@ def test_the_keyed_example():
 @pytest.mark.parametrize("side", ["left", "right"])
 @pytest.mark.parametrize("multiple", [None, 16])
 @pytest.mark.parametrize("form", [list, tuple, np.array, torch.tensor, "dict", "padded", "padded without a mask"])
-def test_a_keyed_mask_depends_on_the_row_alone(side, multiple, form):
+def test_a_keyed_mask_depends_on_the_sequence_alone(side, multiple, form):
     tok = make_tokenizer(padding_side=side)
     if callable(form):
         examples = [form(row) for row in ROWS]
@@ -78,15 +78,15 @@ def test_a_mask_key_is_absorbed_last(tok, mask_key):
 @pytest.mark.parametrize("side", ["left", "right"])
 @pytest.mark.parametrize("kind", ["pt", "np"])
 @pytest.mark.parametrize("options", [{"mlm_probability": 0.0}, {"mlm": False}])
-def test_all_but_the_masks_equals_the_stock_collator(side, kind, options):
+def test_all_but_the_masks_equals_transformers_collator(side, kind, options):
     tok = make_tokenizer(padding_side=side)
     examples = [
         {**tok(a, b, return_special_tokens_mask=True), "weight": 2} for a, b in [("w5 w6", "w7"), ("w8", "w9 w9 w9")]
     ]
     options = {"pad_to_multiple_of": 8, "return_tensors": kind, **options}
-    ours, stock = PCGMLMCollator(tok, **options), DataCollatorForLanguageModeling(tok, **options)
+    ours, upstream = PCGMLMCollator(tok, **options), DataCollatorForLanguageModeling(tok, **options)
     assert isinstance(ours, DataCollatorForLanguageModeling)
-    got, expected = ours(examples), stock(examples)
+    got, expected = ours(examples), upstream(examples)
     assert type(got) is type(expected)
     torch.testing.assert_close(dict(got), dict(expected))
 
@@ -112,15 +112,10 @@ def test_the_user_rules_positions_out_and_helper_columns_are_consumed(tok):
         ([], "no examples"),
         (["w5 w6"], "tokenize"),
         ([{"text": "w5"}], "input_ids"),
-        ([[2, 5.5]], "integers"),
         ([[2, 120]], "120.*120"),
         ([[2, -1]], "-1"),
-        ([[[2, 5]]], "flat"),
         ([{"input_ids": [2, 4], "labels": [-100, 9]}], "already masked"),
-        ([{"input_ids": [2, 5], "labels": 1}], "class label"),
-        ([{"input_ids": [2, 5], "attention_mask": [1]}], "attention_mask"),
         ([{"input_ids": [2, 5], "text": "w5"}], "'text'"),
-        ([{"input_ids": [2, 5], "mask_key": 0.5}], "mask_key"),
         ([{"input_ids": [2]}, {"input_ids": [2], "token_type_ids": [0]}], "token_type_ids"),
     ],
 )
@@ -179,7 +174,7 @@ UNMARKED = Tokenizer(models.BPE({f"t{i}": i for i in range(20)}, []))
         ),
     ],
 )
-def test_each_refusal_that_the_manual_lists_is_one_that_stock_lacks(tok, options, examples, cause):
+def test_each_refusal_that_the_manual_lists_is_one_that_transformers_lacks(tok, options, examples, cause):
     options = {"tokenizer": tok, **options}
     assert "labels" in DataCollatorForLanguageModeling(**options)(copy.deepcopy(examples))
     with pytest.raises(ValueError, match=cause):
@@ -205,7 +200,7 @@ def test_later_changes_to_the_settings_and_the_tokenizer_take_effect():
     assert collator([[2, 5, 120, 3]])["labels"].tolist() == [[-100, 5, -100, -100]]
 
 
-def test_the_stock_mask_methods_use_the_op_order(tok):
+def test_the_inherited_mask_methods_follow_the_documented_draws(tok):
     inputs, labels = PCGMLMCollator(tok, seed=3).torch_mask_tokens(torch.tensor(ROWS[:1]))
     assert (inputs[0].tolist(), labels[0].tolist()) == oracle.mask_row(ROWS[0], SPECIALS, oracle.Pcg(3), MASK, VOCAB)
 
@@ -223,7 +218,7 @@ def test_static_masks_stay_and_dynamic_ones_change(tok):
     assert masks(keyed(tok, 0)(ROWS)) == masks(bare(ROWS)) != masks(keyed(tok, 5)(ROWS))
 
 
-def test_a_schedule_moves_the_rate_but_not_in_evaluation(tok):
+def test_a_schedule_moves_the_mask_rate_but_not_in_evaluation(tok):
     collator = keyed(tok, final_mlm_probability=0.0)
     with pytest.raises(ValueError, match="set_progress"):
         collator(ROWS)

@@ -1,4 +1,4 @@
-"""From documents to rows: nothing dropped, nothing leaked, nothing stale."""
+"""From documents to sequences: nothing dropped, nothing leaked, nothing stale."""
 
 import json
 import os
@@ -38,7 +38,7 @@ def text_ids(rows):
 
 
 @pytest.mark.parametrize("line_by_line", [False, True])
-def test_every_token_stands_once_in_a_framed_row(corpus, line_by_line):
+def test_every_token_occurs_once_between_the_special_tokens(corpus, line_by_line):
     tok = make_tokenizer()
     tok("w5", truncation=True, max_length=4, padding="max_length")  # a tokenizer remembers these
     found = prepared(corpus, tok, line_by_line=line_by_line, held_out_share=0)
@@ -49,6 +49,7 @@ def test_every_token_stands_once_in_a_framed_row(corpus, line_by_line):
 
 
 @pytest.mark.parametrize("line_by_line", [False, True])
+@pytest.mark.slow
 def test_a_line_of_5_mb_is_split_and_loses_nothing(tmp_path, tok, line_by_line):
     ids = random.Random(0).choices(range(10, 90), k=1_300_000)
     (tmp_path / "long.txt").write_text(" ".join(f"w{i}" for i in ids))
@@ -58,7 +59,7 @@ def test_a_line_of_5_mb_is_split_and_loses_nothing(tmp_path, tok, line_by_line):
     assert 0.04 < len(held) / len(train) < 0.06
 
 
-def test_held_out_text_and_its_copies_never_train(tmp_path, corpus, tok):
+def test_validation_documents_and_their_copies_never_train(tmp_path, corpus, tok):
     lines = corpus.read_text().splitlines()
     corpus.write_text("\n".join(lines + [f"  {line.upper()}" for line in lines] + lines))
     found = prepared(corpus, tok, length=64, line_by_line=True)
@@ -97,7 +98,7 @@ def test_the_cache_serves_the_same_content_only(corpus, tok, monkeypatch):
     assert prepared(corpus, make_tokenizer(30)).summary["warnings"][0].count("unknown")
 
 
-def test_rows_of_token_ids_are_kept_as_rows(tmp_path, tok):
+def test_examples_of_token_ids_stay_separate_sequences(tmp_path, tok):
     path = tmp_path / "ids.jsonl"
     path.write_text("\n".join(json.dumps({"input_ids": row}) for row in ([2, 5, 6, 3, 0, 0], [7, 8], [2, 9, 3, 10, 3])))
     assert rows_of(prepared(path, tok, held_out_share=0)) == [[2, 5, 6, 3], [2, 7, 8, 3], [2, 9, 3, 10, 3]]

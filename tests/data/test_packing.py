@@ -13,7 +13,7 @@ from hf_pcgmlm.data.corpus.packing import Packer, numbered_examples
 
 
 @given(st.lists(st.lists(st.integers(5, 89), min_size=1, max_size=30), min_size=1, max_size=25), st.integers(3, 20))
-def test_each_document_is_framed_and_cut_only_where_it_is_longer_than_a_row(tok, documents, length):
+def test_each_document_gets_special_tokens_and_is_cut_only_if_it_is_too_long(tok, documents, length):
     rows = list(
         numbered_examples(Packer(tok, length, False, fit=True), (" ".join(f"w{i}" for i in d) for d in documents))
     )
@@ -21,11 +21,11 @@ def test_each_document_is_framed_and_cut_only_where_it_is_longer_than_a_row(tok,
     expected = [(2, *d[at : at + length - 2], 3) for d in documents for at in range(0, len(d), length - 2)]
     sizes = sorted(len(row["input_ids"]) for row in rows)
     assert Counter(found) == Counter(expected) and sizes[-1] <= length
-    assert len(rows) == 1 or sizes[0] + sizes[1] > length  # no two rows would fit in one
+    assert len(rows) == 1 or sizes[0] + sizes[1] > length  # no two sequences would fit in one
 
 
 @pytest.mark.parametrize("recipe", [{}, {"whole_word_mask": True}, {"span_mask": True}, {"exact_count": True}])
-def test_a_text_gets_the_same_mask_padded_flattened_or_packed(tok, recipe):
+def test_a_document_gets_the_same_mask_padded_flattened_or_packed(tok, recipe):
     texts, (padded, flat) = make_rows(7), (PCGMLMCollator(tok, seed=1, padding_free=free, **recipe) for free in (0, 1))
     padded.set_epoch(2), flat.set_epoch(2)
     expected = padded(texts)
@@ -57,7 +57,7 @@ def test_what_cannot_keep_documents_apart_is_refused(cli, quick, flags):
 
 
 @pytest.mark.hub
-def test_wikipedias_rows_of_512_are_98_percent_full(cli):
+def test_wikipedias_sequences_of_512_are_98_percent_full(cli):
     text, name = shared_data("wikipedia-test.jsonl.gz"), "google-bert/bert-base-uncased"
     flags = ["--packing", "documents", "--max_seq_length", 512, "--validation_split_percentage", 0, "--dry_run"]
     result = cli.json("train", "--train_file", text, "--tokenizer_name", name, *flags)

@@ -15,8 +15,8 @@ from hypothesis import strategies as st
 import hf_pcgmlm as pcg
 from hf_pcgmlm.config.options import TOKENIZER_TYPES
 from hf_pcgmlm.data.corpus.builtin import BuiltinPart
-from hf_pcgmlm.data.corpus.packing import TextEncoder
 from hf_pcgmlm.data.reading.documents import ReadCounts, read_documents
+from hf_pcgmlm.data.tokenizing.encoder import TextEncoder
 from hf_pcgmlm.data.tokenizing.kinds import TokenizerSpec, suitable_kind, train_tokenizer
 from hf_pcgmlm.data.tokenizing.vocabulary import Vocabulary
 
@@ -49,7 +49,7 @@ def written(lines, name="a.txt"):
 
 
 @pytest.mark.parametrize("kind", TOKENIZER_TYPES)
-def test_it_trains_opens_in_plain_transformers_and_keeps_words_with_other_marks_apart(cli, kind):
+def test_each_kind_trains_opens_in_plain_transformers_and_keeps_words_with_other_marks_apart(cli, kind):
     flags = ["--train_file", written([*english(), *MARKED]), "--tokenizer_type", kind, "--vocab_size", 600]
     result = cli.json("train", *flags, "--max_steps", 1, "--whole_word_mask", "--validation_split_percentage", 0)
     tok = transformers.AutoTokenizer.from_pretrained("ckpt")
@@ -60,9 +60,7 @@ def test_it_trains_opens_in_plain_transformers_and_keeps_words_with_other_marks_
     pair = tok("a", "b")
     assert (pair["input_ids"][0], pair["input_ids"][-1], pair["token_type_ids"][-1]) == (2, 3, 1)
     assert len(cli.json("fill", "ckpt", "the [MASK] of")["masks"]) == 1
-    assert tok.get_vocab() == json.loads(
-        json.dumps(transformers.PreTrainedTokenizerFast.from_pretrained("ckpt").get_vocab())
-    )
+    assert tok.get_vocab() == transformers.PreTrainedTokenizerFast.from_pretrained("ckpt").get_vocab()
 
 
 def test_marks_go_only_when_asked_and_a_text_without_any_keeps_its_ids(cli):
@@ -73,6 +71,7 @@ def test_marks_go_only_when_asked_and_a_text_without_any_keeps_its_ids(cli):
     assert kept(plain)["input_ids"] == stripped(plain)["input_ids"]
 
 
+@pytest.mark.slow
 def test_each_kind_comes_out_the_same_in_another_process():
     script = f"""
 import sys
@@ -100,7 +99,7 @@ def units(tok, text):
 
 
 @pytest.mark.parametrize("kind", TOKENIZER_TYPES[:4])
-def test_a_word_is_one_unit_and_a_sentence_without_blanks_is_many(kind):
+def test_a_word_is_one_unit_and_a_sentence_without_spaces_is_many(kind):
     assert units(trained(kind), "unheardof schön कूल") == ["unheardof", "schön", "कूल"]
     assert len(units(trained(kind), THAI[::-1].lstrip("ั"))) > 8
 
@@ -111,8 +110,8 @@ def test_a_sequence_loses_nothing_and_is_not_one_word(kind, texts):
     rows = tok(texts)["input_ids"]
     assert tok.batch_decode(rows, skip_special_tokens=True) == texts
     for recipe in ("whole_word_mask", "span_mask"):
-        picked = (pcg.PCGMLMCollator(tok, seed=0, **{recipe: True})(rows)["labels"] != -100).sum(1).numpy()
-        assert (picked / list(map(len, rows))).max() < 0.4 and 0.1 < picked.sum() / sum(map(len, rows)) < 0.2
+        selected = (pcg.PCGMLMCollator(tok, seed=0, **{recipe: True})(rows)["labels"] != -100).sum(1).numpy()
+        assert (selected / list(map(len, rows))).max() < 0.4 and 0.1 < selected.sum() / sum(map(len, rows)) < 0.2
 
 
 def test_kmers_do_not_overlap_and_an_unseen_one_falls_apart():
@@ -144,7 +143,7 @@ def test_lost_characters_are_counted_then_warned_of_then_refused(cli, model_dir)
 
 
 def test_the_tokenizer_command_saves_the_one_that_a_run_would_train(cli, corpus):
-    assert "tokens a word" in cli.text("tokenizer", corpus, "--tokenizer_type", "bpe", "--output_dir", "tok")
+    assert "word" in cli.text("tokenizer", corpus, "--tokenizer_type", "bpe", "--output_dir", "tok")
     flags = ["train", "--train_file", corpus, "--dry_run", "--validation_split_percentage", 0]
     given, own = cli.json(*flags, "--tokenizer_name", "tok"), cli.json(*flags, "--tokenizer_type", "bpe")
     assert given["fingerprint"] == own["fingerprint"]

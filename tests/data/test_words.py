@@ -1,4 +1,4 @@
-"""Word boundaries with real tokenizers, seen through which positions are always picked together."""
+"""Word boundaries with real tokenizers, seen through which positions are always selected together."""
 
 import itertools
 
@@ -15,8 +15,8 @@ ROBERTA, XLMR = "FacebookAI/roberta-base", "FacebookAI/xlm-roberta-base"
 
 def units(tok, *texts):
     ids = tok(*texts)["input_ids"]
-    picked = PCGMLMCollator(tok, whole_word_mask=True, mlm_probability=0.5, seed=0)([ids] * 64)["labels"].T != -100
-    groups = itertools.groupby(zip(picked.tolist(), ids, strict=True), lambda pair: pair[0])
+    selected = PCGMLMCollator(tok, whole_word_mask=True, mlm_probability=0.5, seed=0)([ids] * 64)["labels"].T != -100
+    groups = itertools.groupby(zip(selected.tolist(), ids, strict=True), lambda pair: pair[0])
     return [tok.decode([i for _, i in group]).strip() for flags, group in groups if any(flags)]
 
 

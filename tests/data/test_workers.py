@@ -33,6 +33,7 @@ def test_no_two_ranks_workers_or_epochs_replay_a_stream(tok, monkeypatch, seed, 
 
 
 @pytest.mark.parametrize("method", ["fork", "spawn"])
+@pytest.mark.slow
 def test_running_workers_follow_the_mode_and_the_epoch(tok, method):
     torch.manual_seed(3)
     collator = PCGMLMCollator(tok)

@@ -48,7 +48,7 @@ def test_a_batch_equals_the_plain_loop_and_leaves_its_state(p, shape):
 
 
 @pytest.mark.parametrize("seed", range(5))
-def test_a_rate_next_to_the_drawn_uniform_is_compared_in_full(seed):
+def test_a_mask_rate_next_to_the_drawn_uniform_is_compared_in_full(seed):
     u = oracle.Pcg(seed).uniform()
     labels = [mlm_mask([5], [0], 4, 40, p, PCG32(seed))[1].item() for p in (np.nextafter(u, 0), u, np.nextafter(u, 1))]
     assert labels == [-100, -100, 5]
@@ -108,7 +108,7 @@ def test_special_ids_include_added_ones_without_a_role():
     assert special_ids(tok) == [0, 1, 2, 3, 4, 121]
 
 
-def test_mlm_batch_frames_cuts_and_pads(tok):
+def test_mlm_batch_adds_special_tokens_cuts_and_pads(tok):
     batch = mlm_batch(tok, ["w5 w6 w7 w8 w9", "w10 unknown"], 5, 0.6, PCG32(3))
     expected = oracle.mask_row([2, 5, 6, 7, 3, 2, 10, 1, 3, 0], SPECIALS, oracle.Pcg(3), 4, 120, mlm_probability=0.6)
     assert (batch["input_ids"].ravel().tolist(), batch["labels"].ravel().tolist()) == expected
@@ -116,7 +116,7 @@ def test_mlm_batch_frames_cuts_and_pads(tok):
     assert mlm_batch(tok, ["w5 w6"], 2, 0.5, PCG32(0))["input_ids"].tolist() == [[2, 3]]
 
 
-def test_mlm_batch_refuses_what_it_cannot_frame(tok):
+def test_mlm_batch_refuses_a_short_max_len_and_missing_special_tokens(tok):
     with pytest.raises(ValueError, match="max_len"):
         mlm_batch(tok, ["w5"], 1, 0.15, PCG32(0))
     for role in ("pad", "mask"):

@@ -1,4 +1,4 @@
-"""Rates and span lengths on real English."""
+"""Mask rates and span lengths on real English."""
 
 import itertools
 
@@ -36,27 +36,27 @@ def masked(english, length, **recipe):
 @pytest.mark.parametrize("p", [0.15, 0.4])
 @pytest.mark.parametrize("length", [20, 200])
 @pytest.mark.parametrize("recipe", [{}, {"whole_word_mask": True}, {"span_mask": True}, {"exact_count": True}], ids=str)
-def test_the_rate_is_unbiased_overall_and_at_each_position(english, recipe, length, p):
-    picked = masked(english, length, mlm_probability=p, **recipe)[2]
-    by_row = picked.mean(1)
+def test_the_mask_rate_is_unbiased_overall_and_at_each_position(english, recipe, length, p):
+    selected = masked(english, length, mlm_probability=p, **recipe)[2]
+    by_row = selected.mean(1)
     assert abs(by_row.mean() - p) <= 4 * by_row.std() / len(by_row) ** 0.5 + 1e-12
-    assert np.abs(picked.mean(0) - p).max() < 4.5 * (p * (1 - p) / len(picked)) ** 0.5
+    assert np.abs(selected.mean(0) - p).max() < 4.5 * (p * (1 - p) / len(selected)) ** 0.5
 
 
 def test_whole_words_keep_80_10_10(english):
-    rows, shown, picked, first = masked(english, 200, whole_word_mask=True)
-    shown, original, chance = shown[picked & first], rows[picked & first], 0.1 / 1000
+    rows, shown, selected, first = masked(english, 200, whole_word_mask=True)
+    shown, original, chance = shown[selected & first], rows[selected & first], 0.1 / 1000
     counts = [(shown == 4).sum(), (shown == original).sum(), ((shown != 4) & (shown != original)).sum()]
     assert chisquare(counts, np.array([0.8 + chance, 0.1 + chance, 0.1 - 2 * chance]) * len(shown)).pvalue > 1e-3
 
 
 def test_spans_are_geometric_with_one_decision_each_and_stay_near_the_budget(english):
-    _, shown, picked, first = masked(english, 200, span_mask=True, random_replace_prob=0.0)
+    _, shown, selected, first = masked(english, 200, span_mask=True, random_replace_prob=0.0)
     lengths, hidden = [], []
-    for row, flags, words in zip(shown, picked, first, strict=True):
-        states = (flags * (1 + (row == 4)))[words]  # for each word: 0 not picked, 1 in view, 2 masked
+    for row, flags, words in zip(shown, selected, first, strict=True):
+        states = (flags * (1 + (row == 4)))[words]  # for each word: 0 not selected, 1 in view, 2 masked
         assert abs((states > 0).sum() - 0.15 * len(states)) < 10
-        for inside, run in itertools.groupby(np.roll(states, -states.argmin()), bool):  # the row is a ring
+        for inside, run in itertools.groupby(np.roll(states, -states.argmin()), bool):  # spans wrap around
             if inside:
                 run = list(run)
                 assert len(set(run)) == 1

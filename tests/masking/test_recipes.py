@@ -28,8 +28,8 @@ def test_a_recipe_equals_its_plain_loop_and_keeps_its_properties(tok, recipe, ro
         assert (shown, labels) == oracle.mask_row(row, SPECIALS, rng, MASK, VOCAB, word_numbers(row), **recipe)
         assert not SPECIALS & set(labels)
         assert [s if label == -100 else label for s, label in zip(shown, labels, strict=True)] == row
-        picked = sum(label != -100 for label in labels)
-        assert picked <= recipe.get("max_predictions", picked)
+        selected = sum(label != -100 for label in labels)
+        assert selected <= recipe.get("max_predictions", selected)
         if recipe.get("whole_word_mask") or recipe.get("span_mask"):
             for word in oracle.units_of([i in SPECIALS for i in row], word_numbers(row)):
                 assert len({labels[t] == -100 for t in word}) == 1
@@ -38,7 +38,7 @@ def test_a_recipe_equals_its_plain_loop_and_keeps_its_properties(tok, recipe, ro
 @given(
     rows=any_rows, seed=st.integers(0, 2**32), density=st.sampled_from([0.15, 0.5, 0.9]), mean=st.sampled_from([1, 3])
 )
-def test_t5_equals_its_plain_loop_and_its_targets_rebuild_the_row(rows, seed, density, mean):
+def test_t5_equals_its_plain_loop_and_its_targets_rebuild_the_sequence(rows, seed, density, mean):
     examples = [{"input_ids": row, "attention_mask": [1] * len(row)} for row in rows]
     batch, rng = (
         PCGSpanCorruptionCollator(T5, density, mean, seed=seed, pad_to_multiple_of=4)(examples),
@@ -75,8 +75,8 @@ def test_an_exact_count_is_that_of_the_original_bert(tok, eligible, cap, expecte
 
 def test_a_word_ids_column_overrules_the_tokenizer(tok):
     example = {"input_ids": [2, 5, 6, 95, 3, 7, 8, 3], "word_ids": [None, 0, 0, 1, None, 1, 1, None]}
-    picked = PCGMLMCollator(tok, whole_word_mask=True, mlm_probability=0.5, seed=0)([example] * 100)["labels"] != -100
-    same = [bool((picked[:, a] == picked[:, b]).all()) for a, b in [(1, 2), (2, 3), (3, 5), (5, 6)]]
+    selected = PCGMLMCollator(tok, whole_word_mask=True, mlm_probability=0.5, seed=0)([example] * 100)["labels"] != -100
+    same = [bool((selected[:, a] == selected[:, b]).all()) for a, b in [(1, 2), (2, 3), (3, 5), (5, 6)]]
     assert same == [True, False, False, True]
 
 
@@ -102,6 +102,7 @@ def test_the_package_gives_the_published_vectors(case):
 @pytest.mark.parametrize(
     ("folder", "command"), [("go", ["go", "run", "."]), ("rust", ["cargo", "run", "--quiet", "--"])]
 )
+@pytest.mark.slow
 def test_a_port_gives_the_published_vectors(tmp_path, folder, command):
     required = os.environ.get("PCGMLM_REQUIRE_PORTS")
     if not required and not shutil.which(command[0]):

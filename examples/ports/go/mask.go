@@ -34,7 +34,7 @@ func (rng *PCG32) below(n uint32) uint32 {
 	}
 }
 
-// Key hashes the seed, the epoch, a row's ids and its optional mask key into the row's own seed.
+// Key hashes the seed, the epoch, a sequence's ids and its optional mask key into that sequence's seed.
 func Key(values ...uint64) (h uint64) {
 	for _, value := range values {
 		h = (h ^ value) + 0x9E3779B97F4A7C15
@@ -50,10 +50,10 @@ type Masker struct {
 	Rate, MaskShare, RandomShare float64
 	MaskID                       int64
 	Special                      map[int64]bool
-	Pool                         []int64 // the ids that a random pick may show, ascending
+	Pool                         []int64 // the ids for random replacement, ascending
 }
 
-// Mask returns what the model is shown, and the labels.
+// Mask returns the model's inputs, and the labels.
 func (m Masker) Mask(ids []int64, rng *PCG32) (inputs, labels []int64) {
 	for _, id := range ids {
 		shown, label := id, int64(-100)

@@ -10,7 +10,7 @@ from datasets import Dataset
 from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from ...data.collators.padding import Frame
+from ...data.collators.padding import Padding
 from ...data.corpus.packing import TextEncoder
 from ...data.tokenizing.vocabulary import Vocabulary
 from ...errors import UsageError
@@ -47,7 +47,7 @@ def padded_logits(
     model: PreTrainedModel, sequences: Sequence[np.ndarray], positions: Sequence[np.ndarray], pad_id: int | None = None
 ) -> Tensor:
     """Pad the sequences into one batch, and return the logits at their flagged positions."""
-    frame = Frame([len(ids) for ids in sequences])
+    frame = Padding([len(ids) for ids in sequences])
     padded = frame.pad(np.concatenate(sequences), pad_id or 0), frame.pad(np.concatenate(positions), 0)
     ids, where, real = (torch.from_numpy(array).to(model.device) for array in (*padded, frame.inside))
     return logits_at(model, {"input_ids": ids, "attention_mask": real.long()}, where)

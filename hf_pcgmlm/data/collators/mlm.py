@@ -2,13 +2,13 @@
 
 import warnings
 from collections.abc import Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, fields
 from functools import lru_cache
 from typing import Any
 
 import numpy as np
 import torch
-from transformers import DataCollatorForLanguageModeling
+from transformers import DataCollatorForLanguageModeling, PreTrainedTokenizerBase
 
 from ...errors import UsageError
 from ...masking.engine import NO_POOL, NO_WORDS, mask_rows
@@ -17,11 +17,13 @@ from ...masking.recipe import IGNORE, Recipe, check_share
 from ...pcg32 import Generator
 from ..tokenizing.vocabulary import Vocabulary
 from .base import SeededCollator
-from .flattening import flatten, split_texts
+from .flattening import flatten, split_documents
 from .padding import Padded, pad_examples
 from .seeding import EVAL_EPOCH
 
 _MANY_SPECIALS = 0.05
+_RECIPE = tuple(field.name for field in fields(Recipe))
+_EXTRA_RATES = ("final_mlm_probability", "eval_mlm_probability")
 _checked_recipe = lru_cache(maxsize=16, typed=True)(Recipe)  # a user may change a setting between batches
 
 
@@ -31,32 +33,17 @@ class PCGMLMCollator(SeededCollator, DataCollatorForLanguageModeling):
 
     Args:
         random_from: `"all"` ids may replace a token, or `"regular"` ones only.
-        span_mask: pick SpanBERT's spans of whole words.
-        exact_count: pick `max(1, round(p * eligible))` tokens a row, as the original BERT did.
-        max_predictions: pick at most this many tokens a row.
-        static: give a row the same mask in every epoch.
-        final_mlm_probability: move the rate linearly from `mlm_probability` to this one over training.
-        eval_mlm_probability: the rate in `PCGMLMTrainer`'s evaluations, where it is not `mlm_probability`.
-        padding_free: lay the texts end to end in one row, with `position_ids` that keep them apart. An example that
-            holds several lists their lengths as `seq_lengths`.
+        span_mask: select SpanBERT's spans of whole words.
+        exact_count: select `max(1, round(p * eligible))` tokens per sequence, as the original BERT did.
+        max_predictions: select at most this many tokens per sequence.
+        static: give a sequence the same mask in every epoch.
+        final_mlm_probability: move the mask rate linearly from `mlm_probability` to this value over training.
+        eval_mlm_probability: the mask rate in `PCGMLMTrainer`'s evaluations, if it is not `mlm_probability`.
+        padding_free: concatenate the batch into one sequence, with `position_ids` that keep the documents apart.
+            An example that holds several documents lists their lengths as `seq_lengths`.
     """
 
-    recorded = (
-        "mlm",
-        "whole_word_mask",
-        "mlm_probability",
-        "mask_replace_prob",
-        "random_replace_prob",
-        "seed",
-        "random_from",
-        "span_mask",
-        "exact_count",
-        "max_predictions",
-        "static",
-        "final_mlm_probability",
-        "eval_mlm_probability",
-        "padding_free",
-    )
+    recorded = ("mlm", *_RECIPE, "seed", "random_from", "static", *_EXTRA_RATES, "padding_free")
     _: KW_ONLY
     random_from: str = "all"
     span_mask: bool = False
@@ -68,37 +55,28 @@ class PCGMLMCollator(SeededCollator, DataCollatorForLanguageModeling):
     padding_free: bool = False
 
     def __post_init__(self) -> None:
-        # The stock method is not called: it would turn 80/10/10 into 100/0/0 for whole words.
+        # The inherited method is not called: it would turn 80/10/10 into 100/0/0 for whole words.
         if self.random_from not in ("all", "regular"):
             raise UsageError(f"random_from must be 'all' or 'regular', got {self.random_from!r}")
         if self.padding_free and (self.pad_to_multiple_of or not self.mlm):
             raise UsageError("padding_free needs mlm=True, and no pad_to_multiple_of")
-        self._start()
+        self._set_up()
         if not self.mlm:
-            options = [
-                "whole_word_mask",
-                "span_mask",
-                "exact_count",
-                "max_predictions",
-                "static",
-                "final_mlm_probability",
-                "eval_mlm_probability",
-            ]
+            options = ("whole_word_mask", "span_mask", "exact_count", "max_predictions", "static", *_EXTRA_RATES)
             if unused := [name for name in options if getattr(self, name)]:
                 raise UsageError(f"{unused[0]} needs mlm=True")
             return
         self._recipe(self.mlm_probability)
-        if self.eval_mlm_probability is not None:
-            check_share("eval_mlm_probability", self.eval_mlm_probability)
-        if self.final_mlm_probability is not None:
-            check_share("final_mlm_probability", self.final_mlm_probability)
-            if self.static:
-                raise UsageError("static masks cannot follow a schedule; drop static or final_mlm_probability")
+        for name in _EXTRA_RATES:
+            if getattr(self, name) is not None:
+                check_share(name, getattr(self, name))
+        if self.static and self.final_mlm_probability is not None:
+            raise UsageError("static masks cannot follow a schedule; drop static or final_mlm_probability")
         vocabulary = self._vocabulary()
         if vocabulary.mask_id is None:
             raise UsageError("this tokenizer has no mask token; add one, or pass mlm=False for causal labels")
         if len(vocabulary.regular) == 0:
-            raise UsageError("every token of this tokenizer is special, so nothing could be picked")
+            raise UsageError("every token of this tokenizer is special, so nothing could be masked")
         specials = vocabulary.size - len(vocabulary.regular)
         if self.random_from == "all" and self.random_replace_prob and specials > _MANY_SPECIALS * vocabulary.size:
             warnings.warn(
@@ -112,23 +90,15 @@ class PCGMLMCollator(SeededCollator, DataCollatorForLanguageModeling):
         check_share("progress", progress)
         self._seeding.set_progress(progress)
 
-    def _recipe(self, rate: float) -> Recipe:
-        return _checked_recipe(
-            rate,
-            self.mask_replace_prob,
-            self.random_replace_prob,
-            self.whole_word_mask,
-            self.span_mask,
-            self.exact_count,
-            self.max_predictions,
-        )
+    def _recipe(self, mask_rate: float) -> Recipe:
+        return _checked_recipe(mask_rate, *[getattr(self, name) for name in _RECIPE[1:]])
 
-    def _rate(self) -> float:
+    def _mask_rate(self) -> float:
         if self.eval_mlm_probability is not None and self._epoch() == EVAL_EPOCH:
             return self.eval_mlm_probability
         if self.final_mlm_probability is None or self._epoch() == EVAL_EPOCH:
             return self.mlm_probability
-        progress = self._moment.progress if self._moment else self._seeding.progress
+        progress = self._position.progress if self._position else self._seeding.progress
         if progress is None:
             raise UsageError(
                 "final_mlm_probability needs to know how far training is: "
@@ -138,17 +108,18 @@ class PCGMLMCollator(SeededCollator, DataCollatorForLanguageModeling):
 
     def _collate(self, examples: Sequence[Any]) -> dict[str, np.ndarray]:
         vocabulary = self._vocabulary()
-        examples = split_texts(examples) if self.padding_free else examples
+        examples = split_documents(examples) if self.padding_free else examples
         batch = pad_examples(examples, vocabulary, self.pad_to_multiple_of, self.whole_word_mask or self.span_mask)
         if self.mlm:
-            shown, labels = self._mask(batch, vocabulary)
-            columns = {**batch.columns, "input_ids": shown, "labels": labels}
+            masked, labels = self._mask(batch, vocabulary)
+            columns = {**batch.columns, "input_ids": masked, "labels": labels}
             return flatten(columns, batch) if self.padding_free else columns
         ids = batch.columns["input_ids"]
         return {**batch.columns, "labels": np.where(batch.allowed & (ids != vocabulary.pad_id), ids, IGNORE)}
 
     def _mask(self, batch: Padded, vocabulary: Vocabulary) -> tuple[np.ndarray, np.ndarray]:
-        ids, recipe, continues = batch.columns["input_ids"], self._recipe(self._rate()), NO_WORDS
+        ids, recipe = batch.columns["input_ids"], self._recipe(self._mask_rate())
+        continues = NO_WORDS
         if batch.word_ids is not None:
             continues = (batch.word_ids >= 0) & (batch.word_ids == np.roll(batch.word_ids, 1, axis=1))
         elif recipe.needs_words:
@@ -158,7 +129,7 @@ class PCGMLMCollator(SeededCollator, DataCollatorForLanguageModeling):
         return mask_rows(ids, batch.special, recipe, vocabulary.mask_id, vocabulary.size, source, continues, pool)
 
     def numpy_mask_tokens(
-        self, inputs: Any, special_tokens_mask: Any = None, offset_mapping: Any = None
+        self, inputs: np.ndarray | torch.Tensor, special_tokens_mask: Any = None, offset_mapping: object = None
     ) -> tuple[np.ndarray, np.ndarray]:
         """Mask a padded (B, T) array of ids; returns `(inputs, labels)`."""
         rows = [{"input_ids": row} for row in inputs]
@@ -168,20 +139,22 @@ class PCGMLMCollator(SeededCollator, DataCollatorForLanguageModeling):
         return self._mask(pad_examples(rows, vocabulary, None), vocabulary)
 
     def torch_mask_tokens(
-        self, inputs: torch.Tensor, special_tokens_mask: Any = None, offset_mapping: Any = None
+        self, inputs: torch.Tensor, special_tokens_mask: Any = None, offset_mapping: object = None
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """Mask a padded (B, T) tensor of ids; returns `(inputs, labels)`."""
-        shown, labels = self.numpy_mask_tokens(inputs, special_tokens_mask)
-        return torch.from_numpy(shown).to(inputs.device), torch.from_numpy(labels).to(inputs.device)
+        masked, labels = self.numpy_mask_tokens(inputs, special_tokens_mask)
+        return torch.from_numpy(masked).to(inputs.device), torch.from_numpy(labels).to(inputs.device)
 
 
-def mlm_batch(tok: Any, texts: Sequence[str], max_len: int, p: float, rng: Generator) -> dict[str, np.ndarray]:
+def mlm_batch(
+    tok: PreTrainedTokenizerBase, texts: Sequence[str], max_len: int, p: float, rng: Generator
+) -> dict[str, np.ndarray]:
     """Tokenize texts, cut them to `max_len` with the closing token kept, pad them and mask them."""
     for role in ("pad", "mask"):
         if getattr(tok, f"{role}_token_id") is None:
             raise UsageError(f"mlm_batch needs a tokenizer with a {role} token")
     if max_len < 2:
-        raise UsageError(f"max_len must be at least 2, to hold the framing tokens; got {max_len}")
+        raise UsageError(f"max_len must be at least 2, to hold the special tokens; got {max_len}")
     if isinstance(texts, str) or len(texts) == 0:
         raise UsageError("texts must be a non-empty list of strings")
     encoded = tok(list(texts), truncation=True, max_length=max_len, return_token_type_ids=True)
@@ -189,5 +162,5 @@ def mlm_batch(tok: Any, texts: Sequence[str], max_len: int, p: float, rng: Gener
     vocabulary = Vocabulary(tok)
     rows = [{"input_ids": ids, "token_type_ids": types, "attention_mask": [1] * len(ids)} for ids, types in pairs]
     batch = pad_examples(rows, vocabulary, None)
-    shown, labels = mlm_mask(batch.columns["input_ids"], batch.special, vocabulary.mask_id, vocabulary.size, p, rng)
-    return {**batch.columns, "input_ids": shown, "labels": labels}
+    masked, labels = mlm_mask(batch.columns["input_ids"], batch.special, vocabulary.mask_id, vocabulary.size, p, rng)
+    return {**batch.columns, "input_ids": masked, "labels": labels}

@@ -1,14 +1,15 @@
-"""Examples of any shape to padded arrays, without `tokenizer.pad`, which is most of the stock collator's time."""
+"""Padding examples into arrays without `tokenizer.pad`, where transformers' collator spends most of its time."""
 
 from array import array
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain, repeat
-from operator import itemgetter
+from operator import itemgetter, methodcaller
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from ...errors import UsageError
 from ...masking.functions import as_integers
@@ -25,7 +26,7 @@ def _to_array(value: Any) -> np.ndarray:
 
 
 def _join(name: str, rows: Sequence[Any]) -> np.ndarray:
-    """One column's rows end to end, in a new array. Lists of ints, the usual case, skip NumPy's slow conversion."""
+    """Concatenate one column into a new array. Lists of ints, the usual case, skip NumPy's slow conversion."""
     if set(map(type, rows)) == {list}:
         try:
             if name in _FLAG_COLUMNS:
@@ -44,20 +45,22 @@ def _join(name: str, rows: Sequence[Any]) -> np.ndarray:
 
 
 def _lengths(values: Sequence[Any]) -> list[int] | None:
-    """None unless every value is a sequence other than text."""
+    """The length of each value, or None unless all are sequences other than strings."""
     try:
         return None if isinstance(values[0], (str, bytes, dict)) else list(map(len, values))
     except TypeError:
         return None
 
 
-class Frame:
-    """Where each ragged row lies in a padded (B, T) array."""
+class Padding:
+    """Where sequences of these lengths lie in a padded (B, T) array."""
 
     def __init__(self, lengths: list[int], multiple: int | None = None, left: bool = False) -> None:
         width = max(lengths)
         width += -width % (multiple or 1)
-        self.lengths, self.left, self.shape, self.is_full = lengths, left, (len(lengths), width), min(lengths) == width
+        self.lengths, self.left = lengths, left
+        self.shape = (len(lengths), width)
+        self.is_full = min(lengths) == width
 
     @cached_property
     def inside(self) -> np.ndarray:
@@ -65,7 +68,7 @@ class Frame:
         return (places[::-1] if self.left else places) < np.array(self.lengths, np.int32)[:, None]
 
     def pad(self, values: np.ndarray, fill: int) -> np.ndarray:
-        """Rows that lie end to end, padded. The result may share their memory."""
+        """Pad concatenated sequences. The result may share their memory."""
         shape = self.shape + values.shape[1:]
         values = values.astype(np.int64, copy=False) if values.dtype.kind in "iu" else values
         if self.is_full:
@@ -75,7 +78,7 @@ class Frame:
         return padded
 
     def place(self, wide: np.ndarray, fill: int) -> np.ndarray:
-        """Rows that lie at the start of those of `wide`, padded."""
+        """Pad sequences that are left-aligned in the array `wide`."""
         if self.is_full:
             return wide[:, : self.shape[1]].copy()
         return self.pad(np.concatenate([row[:size] for row, size in zip(wide, self.lengths, strict=True)]), fill)
@@ -88,9 +91,9 @@ class Padded:
     columns: dict[str, np.ndarray]  # what the model will get
     real: np.ndarray  # (B, T): not padding
     allowed: np.ndarray  # (B, T): neither padding nor ruled out by the user's labels
-    special: np.ndarray  # (B, T): never picked
+    special: np.ndarray  # (B, T): never selected for masking
     word_ids: np.ndarray | None
-    mask_keys: list[int | None]  # empty where no row has one
+    mask_keys: list[int | None]  # empty if no example has one
 
 
 def _by_column(examples: Sequence[Any]) -> dict[str, Sequence[Any]]:
@@ -101,9 +104,8 @@ def _by_column(examples: Sequence[Any]) -> dict[str, Sequence[Any]]:
     columns: dict[str, Sequence[Any]] = {}
     for name in dict.fromkeys(chain.from_iterable(examples)):
         try:
-            columns[name] = (
-                [row.get(name) for row in examples] if name == "mask_key" else list(map(itemgetter(name), examples))
-            )
+            getter = methodcaller("get", name) if name == "mask_key" else itemgetter(name)  # a mask_key is optional
+            columns[name] = list(map(getter, examples))
         except (KeyError, TypeError):
             raise UsageError(f"only some examples of this batch have the column {name!r}") from None
     if "input_ids" not in columns:
@@ -111,12 +113,12 @@ def _by_column(examples: Sequence[Any]) -> dict[str, Sequence[Any]]:
     return columns
 
 
-def _mask_key(key: Any) -> int | None:
+def _mask_key(key: int | ArrayLike | None) -> int | None:
     if key is None or type(key) is int:
         return key
     value = _to_array(key)
     if value.dtype.kind not in "iu" or value.size != 1:
-        raise UsageError(f"mask_key must be one integer an example, got {key!r}")
+        raise UsageError(f"mask_key must be one integer per example, got {key!r}")
     return int(value.item())
 
 
@@ -134,21 +136,21 @@ def _classify(ids: np.ndarray, mask: np.ndarray, is_special: np.ndarray) -> tupl
     return real, special, True
 
 
-def _word_numbers(row: Any) -> Any:
+def _word_numbers(row: ArrayLike) -> ArrayLike:
     if isinstance(row, list | tuple):
         return [-1 if word is None else word for word in row]
     return np.nan_to_num(_to_array(row).astype(float), nan=-1).astype(np.int64)  # `datasets` turns None into NaN
 
 
-def _other_column(name: str, values: Sequence[Any], frame: Frame) -> np.ndarray:
-    """A column that we only pass on: padded with 0 if it has a value a token, otherwise stacked."""
+def _other_column(name: str, values: Sequence[Any], padding: Padding) -> np.ndarray:
+    """Batch a column that is only passed on: padded with 0 if it has one value per token, otherwise stacked."""
     try:
-        if _lengths(values) == frame.lengths:
-            column = frame.pad(_join(name, values), 0)
+        if _lengths(values) == padding.lengths:
+            column = padding.pad(_join(name, values), 0)
         else:
             column = np.stack([_to_array(value) for value in values])
     except ValueError as error:
-        raise UsageError(f"the column {name!r} cannot be batched: its rows differ in shape") from error
+        raise UsageError(f"the column {name!r} cannot be batched: its values differ in shape") from error
     if column.dtype.kind not in "biuf":
         raise UsageError(f"the column {name!r} does not hold numbers; remove it from the dataset")
     from_python = column.dtype == np.float64 and not hasattr(values[0], "dtype")
@@ -160,21 +162,21 @@ def pad_examples(examples: Sequence[Any], vocabulary: Vocabulary, multiple: int 
     given = _by_column(examples)
     if (lengths := _lengths(given["input_ids"])) is None:
         raise UsageError("each example's input_ids must be a sequence of token ids; tokenize the text first")
-    frame = Frame(lengths, multiple, vocabulary.tokenizer.padding_side == "left")
-    if vocabulary.pad_id is None and not frame.is_full:
-        raise UsageError("these rows need padding, and the tokenizer has no pad token; set tokenizer.pad_token")
+    padding = Padding(lengths, multiple, vocabulary.tokenizer.padding_side == "left")
+    if vocabulary.pad_id is None and not padding.is_full:
+        raise UsageError("these examples need padding, and the tokenizer has no pad token; set tokenizer.pad_token")
 
     def per_token(name: str, fill: int) -> np.ndarray:
         values = given[name]
         if name != "input_ids" and _lengths(values) != lengths:
             hint = " (is it a class label? remove that column)" if name == "labels" else ""
-            raise UsageError(f"the column {name!r} must have one value for each of the row's input_ids{hint}")
+            raise UsageError(f"the column {name!r} must have one value for each of the example's input_ids{hint}")
         flat = _join(name, [_word_numbers(value) for value in values] if name == "word_ids" else values)
         if flat.ndim != 1:
-            raise UsageError(f"each example's {name} must be flat; give one row an example, not a batch")
+            raise UsageError(f"each example's {name} must be flat; give one sequence per example, not a batch")
         if flat.dtype != np.int64:
             flat = flat.astype(np.int64) if name in _FLAG_COLUMNS else as_integers(name, flat)
-        return frame.pad(flat, fill)
+        return padding.pad(flat, fill)
 
     ids = per_token("input_ids", vocabulary.pad_id or 0)
     columns = {"input_ids": ids}
@@ -183,9 +185,8 @@ def pad_examples(examples: Sequence[Any], vocabulary: Vocabulary, multiple: int 
     if "attention_mask" in given:
         columns["attention_mask"] = per_token("attention_mask", 0)
     else:
-        columns["attention_mask"] = (
-            ids != vocabulary.pad_id if vocabulary.pad_is_only_padding else frame.inside
-        ).astype(np.int64)
+        is_real = ids != vocabulary.pad_id if vocabulary.pad_is_only_padding else padding.inside
+        columns["attention_mask"] = is_real.astype(np.int64)
     real, special, known = _classify(ids, columns["attention_mask"], vocabulary.is_special)
     if not known:
         check_ids(ids, vocabulary.size)
@@ -204,6 +205,6 @@ def pad_examples(examples: Sequence[Any], vocabulary: Vocabulary, multiple: int 
         special |= ~allowed
     for name in given:
         if name not in columns and name not in HELPER_COLUMNS and name != "labels":
-            columns[name] = _other_column(name, given[name], frame)
+            columns[name] = _other_column(name, given[name], padding)
     word_ids = per_token("word_ids", -1) if words and "word_ids" in given else None
     return Padded(columns, real, allowed, special, word_ids, list(map(_mask_key, given.get("mask_key", ()))))

@@ -1,29 +1,37 @@
-"""What a collator does to some rows: each token's fate, and the shares beside those that the recipe promises."""
+"""What a collator does to some examples: token by token, and as shares beside those that the recipe promises."""
 
 from collections import Counter
 from collections.abc import Iterator
 from itertools import islice
-from typing import Any
+from typing import Any, TypedDict
 
 import numpy as np
 
 from ...masking.recipe import IGNORE
+from ..corpus.packing import Example
 from ..tokenizing.vocabulary import Vocabulary
+from .mlm import PCGMLMCollator
 from .t5 import PCGSpanCorruptionCollator
 
-SHOWS = ("mask", "random", "itself")
+_CORRUPTIONS = ("mask", "random", "itself")
 
 
-def _aligned_spans(ids: np.ndarray, inputs: np.ndarray, targets: np.ndarray, sentinels: np.ndarray) -> tuple[Any, Any]:
-    """T5's inputs and targets, laid back over the original row."""
+class PreviewToken(TypedDict):
+    token: str
+    shown: str  # what the model gets
+    label: int
+    fate: str  # "special", "plain", or one of the corruptions
+
+
+def _aligned_spans(inputs: np.ndarray, targets: np.ndarray, sentinels: np.ndarray) -> np.ndarray:
+    """T5's inputs with each sentinel repeated for the length of its span, which aligns them with the original."""
     marks = [*np.flatnonzero(np.isin(targets, sentinels)), len(targets) - 1]
     sizes = np.ones(len(inputs), int)
     sizes[np.isin(inputs, sentinels)] = np.diff(marks) - 1
-    shown = np.repeat(inputs, sizes)
-    return shown, np.where(np.isin(shown, sentinels), ids, IGNORE)
+    return np.repeat(inputs, sizes)
 
 
-def _expected(collator: Any, vocabulary: Vocabulary) -> dict[str, float]:
+def _expected(collator: PCGMLMCollator | PCGSpanCorruptionCollator, vocabulary: Vocabulary) -> dict[str, float]:
     if isinstance(collator, PCGSpanCorruptionCollator):
         return {"picked": collator.noise_density, "mask": 1.0, "random": 0.0, "itself": 0.0}
     regular = collator.random_from == "regular"
@@ -33,42 +41,29 @@ def _expected(collator: Any, vocabulary: Vocabulary) -> dict[str, float]:
     return {"picked": collator.mlm_probability, "mask": mask, "random": max(0.0, 1 - mask - itself), "itself": itself}
 
 
-def preview(collator: Any, examples: Iterator[dict[str, Any]], most_rows: int) -> dict[str, Any]:
-    """The shares are measured on all of the examples; the first `most_rows` are listed token by token."""
+def preview(collator: Any, examples: Iterator[Example], most_rows: int) -> dict[str, Any]:
+    """Measure the shares on all of the examples, and list the first `most_rows` of them token by token."""
     vocabulary, counts = Vocabulary(collator.tokenizer), Counter[str]()
-    spans = isinstance(collator, PCGSpanCorruptionCollator)
-    masks = vocabulary.sentinels if spans else [vocabulary.mask_id]
-    name = collator.tokenizer.convert_ids_to_tokens
-    listed: list[list[dict[str, Any]]] = []
+    is_t5 = isinstance(collator, PCGSpanCorruptionCollator)
+    mask_ids = vocabulary.sentinels if is_t5 else [vocabulary.mask_id]
+    to_tokens = collator.tokenizer.convert_ids_to_tokens
+    listed: list[list[PreviewToken]] = []
     while chunk := list(islice(examples, 64)):
-        batch = collator(
-            [{**row, "attention_mask": np.ones_like(row["input_ids"])} for row in chunk], return_tensors="np"
-        )
-        for row, inputs, real, labels in zip(
-            chunk, batch["input_ids"], batch["attention_mask"] != 0, batch["labels"], strict=True
-        ):
-            ids = row["input_ids"]
-            if spans:
-                shown, labels = _aligned_spans(ids, inputs[real], labels[labels != IGNORE], vocabulary.sentinels)
-            else:
-                shown, labels = inputs[real], labels[real]
-            special = vocabulary.is_special[ids]
-            fates = np.select(
-                [special, labels == IGNORE, np.isin(shown, masks), shown != ids],
-                ["special", "plain", *SHOWS[:2]],
-                SHOWS[2],
-            )
-            counts.update(fates.tolist(), rows=1)
+        batch = collator.numpy_call([{**each, "attention_mask": np.ones_like(each["input_ids"])} for each in chunk])
+        for index, example in enumerate(chunk):
+            ids, real = example["input_ids"], batch["attention_mask"][index] != 0
+            inputs, labels = batch["input_ids"][index, real], batch["labels"][index]
+            if is_t5:
+                inputs = _aligned_spans(inputs, labels[labels != IGNORE], vocabulary.sentinels)
+            labels = np.where(np.isin(inputs, mask_ids), ids, IGNORE) if is_t5 else labels[real]
+            conditions = [vocabulary.is_special[ids], labels == IGNORE, np.isin(inputs, mask_ids), inputs != ids]
+            fates = np.select(conditions, ["special", "plain", "mask", "random"], "itself").tolist()
+            counts.update(fates, rows=1)
             if len(listed) < most_rows:
-                columns = name(ids.tolist()), name(shown.tolist()), labels.tolist(), fates.tolist()
-                listed.append(
-                    [
-                        dict(zip(("token", "shown", "label", "fate"), cells, strict=True))
-                        for cells in zip(*columns, strict=True)
-                    ]
-                )
-    picked = sum(counts[show] for show in SHOWS)
-    tallies = {"picked": (picked, picked + counts["plain"]), **{show: (counts[show], picked) for show in SHOWS}}
+                cells = zip(to_tokens(ids.tolist()), to_tokens(inputs.tolist()), labels.tolist(), fates, strict=True)
+                listed.append([PreviewToken(token=t, shown=s, label=label, fate=f) for t, s, label, f in cells])
+    selected = sum(counts[fate] for fate in _CORRUPTIONS)
+    tallies = {"picked": (selected, selected + counts["plain"]), **{f: (counts[f], selected) for f in _CORRUPTIONS}}
     expected = _expected(collator, vocabulary)
     shares = {
         what: {"count": count, "of": total, "measured": count / total if total else None, "expected": expected[what]}

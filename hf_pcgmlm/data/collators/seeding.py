@@ -1,4 +1,4 @@
-"""Where a collator's randomness comes from: one running stream, or a key for each row."""
+"""Where a collator's randomness comes from: one running stream, or a key for each sequence."""
 
 import os
 from functools import cached_property
@@ -34,7 +34,7 @@ def _rank() -> int:
 
 
 def keys_for(batch: Padded, seed: int, epoch: int) -> np.ndarray:
-    """Each row's seed in keyed mode."""
+    """Each sequence's seed in keyed mode."""
     keys = row_keys(to_word(hash_ints(seed, epoch)), batch.columns["input_ids"], batch.real)
     present = [key is not None for key in batch.mask_keys]
     if any(present):
@@ -43,7 +43,7 @@ def keys_for(batch: Padded, seed: int, epoch: int) -> np.ndarray:
 
 
 class Seeding:
-    """A collator's random state. The epoch lies in shared memory, so that running workers see it change."""
+    """A collator's random state. The epoch is kept in shared memory, so that running workers see it change."""
 
     def __init__(self) -> None:
         self._shared = torch.zeros(_LAUNCHES + _WORKER_SLOTS, dtype=torch.int64, device="cpu").share_memory_()
@@ -112,7 +112,7 @@ class Seeding:
         probe = None
         if seed is None:
             seed = torch.default_generator.initial_seed()
-            # Seeding torch again with the same number shows only in its draws coming round again.
+            # Reseeding torch with the same number can only be detected by its first draw being repeated.
             probe = self._probe.random_().item()
         owner = (rank, None if worker is None else os.getpid(), seed)
         if self._stream is None or owner != self._stream_owner or (probe is not None and probe == self._first_probe):

@@ -5,12 +5,13 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 import numpy as np
+from transformers import PreTrainedTokenizerBase
 
 from ...errors import UsageError
 from ...masking.recipe import IGNORE
-from ...masking.t5 import corrupt_spans
+from ...masking.t5 import SpanSettings, corrupt_spans
 from .base import SeededCollator
-from .padding import Frame, pad_examples
+from .padding import Padding, pad_examples
 
 
 @dataclass
@@ -20,12 +21,12 @@ class PCGSpanCorruptionCollator(SeededCollator):
     Stream mode, keyed mode, special positions and the other arguments are as in `PCGMLMCollator`.
 
     Args:
-        noise_density: the share of tokens that leave the input.
+        noise_density: the share of tokens that are removed from the input.
         mean_noise_span_length: the mean number of tokens in a span.
     """
 
     recorded = ("noise_density", "mean_noise_span_length", "seed", "static")
-    tokenizer: Any
+    tokenizer: PreTrainedTokenizerBase
     noise_density: float = 0.15
     mean_noise_span_length: float = 3.0
     _: KW_ONLY
@@ -39,7 +40,7 @@ class PCGSpanCorruptionCollator(SeededCollator):
             raise UsageError(f"noise_density must lie strictly between 0 and 1, got {self.noise_density}")
         if not self.mean_noise_span_length >= 1:
             raise UsageError(f"mean_noise_span_length must be at least 1, got {self.mean_noise_span_length}")
-        self._start()
+        self._set_up()
         vocabulary = self._vocabulary()
         if len(vocabulary.sentinels) == 0 or vocabulary.eos_id is None or vocabulary.pad_id is None:
             raise UsageError(
@@ -52,24 +53,18 @@ class PCGSpanCorruptionCollator(SeededCollator):
         batch = pad_examples(examples, vocabulary, None)
         ids = batch.columns["input_ids"]
         if (found := vocabulary.is_sentinel.take(ids) & batch.real).any():
-            raise UsageError(f"a row already holds the sentinel id {ids[found][0]}; give the collator uncorrupted rows")
+            raise UsageError(f"an example already holds the sentinel id {ids[found][0]}; give uncorrupted examples")
         if others := sorted(set(batch.columns) - {"input_ids", "attention_mask", "token_type_ids"}):
-            raise UsageError(f"span corruption changes a row's length and cannot keep the column {others[0]!r}")
-        inputs, targets, input_lengths, target_lengths = corrupt_spans(
-            ids,
-            batch.real,
-            batch.special,
-            self.noise_density,
-            self.mean_noise_span_length,
-            vocabulary.sentinels,
-            vocabulary.eos_id,
-            self._source(batch),
-        )
+            raise UsageError(f"span corruption changes an example's length and cannot keep the column {others[0]!r}")
+        source = self._source(batch)
+        density, mean_span = float(self.noise_density), float(self.mean_noise_span_length)
+        settings = SpanSettings(density, mean_span, vocabulary.sentinels, int(vocabulary.eos_id))
+        inputs, targets, input_sizes, target_sizes = corrupt_spans(ids, batch.real, batch.special, settings, source)
         left = self.tokenizer.padding_side == "left"
-        shown = Frame(input_lengths, self.pad_to_multiple_of, left)
-        told = Frame(target_lengths, self.pad_to_multiple_of)  # a decoder reads from the left
+        input_padding = Padding(input_sizes, self.pad_to_multiple_of, left)
+        target_padding = Padding(target_sizes, self.pad_to_multiple_of)  # a decoder reads from the left
         return {
-            "input_ids": shown.place(inputs, vocabulary.pad_id),
-            "attention_mask": shown.inside.astype(np.int64),
-            "labels": told.place(targets, IGNORE),
+            "input_ids": input_padding.place(inputs, vocabulary.pad_id),
+            "attention_mask": input_padding.inside.astype(np.int64),
+            "labels": target_padding.place(targets, IGNORE),
         }

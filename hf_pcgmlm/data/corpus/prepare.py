@@ -164,8 +164,7 @@ def _without_tokenizers_pool() -> Iterator[None]:
         yield
     finally:
         del os.environ["TOKENIZERS_PARALLELISM"]
-        if previous is not None:
-            os.environ["TOKENIZERS_PARALLELISM"] = previous
+        os.environ.update({} if previous is None else {"TOKENIZERS_PARALLELISM": previous})
 
 
 def _build(

@@ -29,7 +29,7 @@ fn absorb(h: u64, x: u64) -> u64 {
     z ^ z >> 31
 }
 
-/// A row's own generator in keyed mode. `ids` holds no padding.
+/// A sequence's own generator in keyed mode. `ids` holds no padding.
 pub fn keyed(seed: u64, epoch: u64, ids: &[i64], mask_key: Option<u64>) -> Pcg32 {
     let values = [seed, epoch].into_iter().chain(ids.iter().map(|&id| id as u64));
     generator(values.chain(mask_key).fold(0, absorb))
@@ -41,12 +41,12 @@ pub struct Masker {
     pub random_share: f64,
     pub mask_id: i64,
     pub special: Vec<i64>,
-    /// The ids that a random pick may show, ascending.
+    /// The ids for random replacement, ascending.
     pub pool: Vec<i64>,
 }
 
 impl Masker {
-    /// What the model is shown, and the labels.
+    /// The model's inputs, and the labels.
     pub fn mask(&self, ids: &[i64], rng: &mut Pcg32) -> (Vec<i64>, Vec<i64>) {
         let fate = |&id: &i64| {
             if self.special.contains(&id) || uniform(rng) >= self.rate {
