@@ -6,6 +6,7 @@ from pathlib import Path
 from unittest import mock
 
 from hf_pcgmlm import PCGMLMCollator
+from hf_pcgmlm.model.ops.linear import limit_onednn_caches
 
 from .common import Table, in_fresh_process, ours, private_megabytes, ragged_rows, stepper, tokenizer
 
@@ -13,6 +14,7 @@ MARKS = (100, 200, 400)
 
 
 def megabytes(path: Path) -> list[str]:
+    limit_onednn_caches()
     rows, step, collator, seen = ragged_rows(path, 128), stepper(ours("tiny")), PCGMLMCollator(tokenizer(), seed=0), []
     for number in range(1, MARKS[-1] + 1):
         step(collator([rows[(7 * number + at) % len(rows)] for at in range(8)]))

@@ -1,4 +1,4 @@
-"""`speed_up` on stock models, beside our own class and beside stock, with oneDNN's route off."""
+"""`speed_up` on transformers' models, beside our own class and the unchanged model, without oneDNN's products."""
 
 import copy
 from argparse import Namespace
@@ -16,8 +16,8 @@ from .common import BERT, Table, interleaved, lines, ours, stepper, stock, token
 PUBLIC = ("FacebookAI/roberta-base", "answerdotai/ModernBERT-base")
 
 
-def ratio(options: Namespace, name: str, fast: Any, peer: Any, rows: int, steps: int) -> list[str]:
-    texts = lines(options.data / "wikitext2-valid.txt")[::7][: rows * steps]
+def ratio(options: Namespace, name: str, fast: Any, peer: Any, batch_size: int, steps: int) -> list[str]:
+    texts = lines(options.data / "wikitext2-valid.txt")[::7][: batch_size * steps]
     ids = tokenizer(name)(texts, truncation=True, max_length=128)["input_ids"]
     batches = [dict(PCGMLMCollator(tokenizer(name), seed=0)(ids[at::steps])) for at in range(steps)]
     both, half = {"fast": stepper(fast.train()), "peer": stepper(peer.train())}, -(-steps // 2)
@@ -29,9 +29,13 @@ def ratio(options: Namespace, name: str, fast: Any, peer: Any, rows: int, steps:
 
 
 def run(options: Namespace) -> Table:
-    yield ["`speed_up` on", "beside", "rows filled", "speed"]
+    yield ["`speed_up` on", "beside", "batches filled", "speed"]
     with mock.patch.object(linear, "PREFER_ONEDNN", False):  # whose code for a new shape the first would pay for both
-        yield ["stock BERT, tiny", "our class", *ratio(options, BERT, speed_up(stock("tiny")), ours("tiny"), 16, 20)]
+        yield [
+            "BertForMaskedLM, tiny",
+            "our class",
+            *ratio(options, BERT, speed_up(stock("tiny")), ours("tiny"), 16, 20),
+        ]
         for name in PUBLIC:
             model = transformers.AutoModelForMaskedLM.from_pretrained(name)
-            yield [name, "stock", *ratio(options, name, speed_up(copy.deepcopy(model)), model, 8, 3)]
+            yield [name, "transformers", *ratio(options, name, speed_up(copy.deepcopy(model)), model, 8, 3)]

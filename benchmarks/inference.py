@@ -1,4 +1,4 @@
-"""A forward pass with full logits in eval mode, beside stock's."""
+"""A forward pass with full logits in eval mode, beside transformers'."""
 
 from argparse import Namespace
 from statistics import median
@@ -10,16 +10,23 @@ from .common import SIZES, Table, full_rows, interleaved, ours, ragged_rows, sto
 
 @torch.no_grad()
 def run(options: Namespace) -> Table:
-    yield ["model", "one sentence of 9 tokens", "two short sentences", "one row of 128", "ragged batch", "full batch"]
+    yield [
+        "model",
+        "one sentence of 9 tokens",
+        "two short sentences",
+        "one sequence of 128",
+        "padded batch",
+        "full batch",
+    ]
     path, tok = options.data / "wikitext2-valid.txt", tokenizer()
-    full, ragged = full_rows(path, 128), ragged_rows(path, 128)
+    full, varying = full_rows(path, 128), ragged_rows(path, 128)
     short = tok(["The capital of France is [MASK].", "It [MASK]."])["input_ids"]
     for size in options.sizes:
         mine, peer, count, cells = ours(size).eval(), stock(size).eval(), SIZES[size][2], []
         contenders = {
-            name: lambda batch, model=model: model(**batch) for name, model in (("stock", peer), ("ours", mine))
+            name: lambda batch, model=model: model(**batch) for name, model in (("baseline", peer), ("ours", mine))
         }
-        for rows in (short[:1], short, full[:1], ragged[:count], full[:count]):
+        for rows in (short[:1], short, full[:1], varying[:count], full[:count]):
             batch = tok.pad({"input_ids": rows}, return_tensors="pt")
             repeats = 9 if len(rows) > 2 else 25 if size == "base" else 100
             peers, own = map(median, interleaved(contenders, [batch] * repeats).values())

@@ -1,4 +1,4 @@
-"""Peak memory of mini steps on 32 rows of 512, above the process with its model built."""
+"""Peak memory of mini steps on 32 sequences of 512 tokens, above the process with its model built."""
 
 from argparse import Namespace
 from collections.abc import Callable
@@ -19,6 +19,6 @@ def peak(build: Callable[[str], Any], path: Path) -> float:
 
 
 def run(options: Namespace) -> Table:
-    yield ["stock, MB", "ours, MB", "ours / stock"]
+    yield ["baseline, MB", "ours, MB", "ours / baseline"]
     peers, mine = (in_fresh_process(peak, build, options.data / "wikitext2-valid.txt") for build in (stock, ours))
     yield [f"{peers:,.0f}", f"{mine:,.0f}", f"{mine / peers:.2f}"]

@@ -1,21 +1,21 @@
-"""A whole training step beside stock BERT and its strongest alternatives."""
+"""A whole training step beside transformers' BERT and its strongest alternatives."""
 
 from argparse import Namespace
 from collections.abc import Callable
 from statistics import median
-from typing import Any
 
 import torch
 import transformers
+from transformers import PreTrainedModel
 
 from hf_pcgmlm import PCGMLMCollator
 
 from .common import SIZES, Table, dimensions, full_rows, interleaved, ours, ragged_rows, stepper, stock, tokenizer
 
-ALTERNATIVES = ["ours, oneDNN off", "stock, compiled", "ModernBERT, sparse", "stock, by length"]
+ALTERNATIVES = ["ours, oneDNN off", "baseline, compiled", "ModernBERT, sparse", "baseline, by length"]
 
 
-def modernbert(size: str) -> Any:
+def modernbert(size: str) -> PreTrainedModel:
     """Its gated feed-forward has three matrices, so two thirds of the inner width gives BERT's parameter count."""
     shape = dimensions(size)
     shape["intermediate_size"] = shape["intermediate_size"] * 2 // 3 // 16 * 16
@@ -26,7 +26,7 @@ def modernbert(size: str) -> Any:
     )
 
 
-def gradient_gap(mine: Any, peer: Any, batch: Any) -> float:
+def gradient_gap(mine: PreTrainedModel, peer: PreTrainedModel, batch: dict[str, torch.Tensor]) -> float:
     """The largest difference in the loss or any gradient, with dropout off."""
     losses = [model.eval()(**batch, skip_logits=True).loss for model in (mine, peer)]
     sum(losses).backward()
@@ -36,7 +36,7 @@ def gradient_gap(mine: Any, peer: Any, batch: Any) -> float:
     return max(abs(losses[0] - losses[1]), *gaps).item()
 
 
-def without_onednn(step: Callable[[Any], None], batch: Any) -> None:
+def without_onednn(step: Callable[[dict], None], batch: dict) -> None:
     torch.backends.mkldnn.enabled = False
     step(batch)
     torch.backends.mkldnn.enabled = True
@@ -51,26 +51,26 @@ def measure(size: str, options: Namespace) -> Table:
     count = 5 if size == "base" else 9
     mine, peer = ours(size), stock(size)
     gap = gradient_gap(mine, peer, collator(ragged_rows(path, 128)[:batch_size]))
-    steps = {"stock": stepper(peer), "ours": stepper(mine)}
+    steps = {"baseline": stepper(peer), "ours": stepper(mine)}
     if not options.no_alternatives:
         torch.compiler.reset()
         others = [torch.compile(stock(size)), modernbert(size)]
         steps |= dict(
             zip(ALTERNATIVES, [lambda batch: without_onednn(steps["ours"], batch), *map(stepper, others)], strict=False)
         )
-    for kind, rows in (("full", full_rows(path, 128)), ("ragged", ragged_rows(path, 128))):
+    for kind, rows in (("full", full_rows(path, 128)), ("padded", ragged_rows(path, 128))):
         rows = rows[: count * batch_size]
         batches, grouped = (
             [dict(collator(order[at : at + batch_size])) for at in range(0, len(rows), batch_size)]
             for order in (rows, sorted(rows, key=len))
         )
         contenders = {name: lambda pair, step=step: step(pair[0]) for name, step in steps.items()}
-        if kind == "ragged" and not options.no_alternatives:
-            contenders[ALTERNATIVES[-1]] = lambda pair: steps["stock"](pair[1])
+        if kind == "padded" and not options.no_alternatives:
+            contenders[ALTERNATIVES[-1]] = lambda pair: steps["baseline"](pair[1])
         seconds = interleaved(contenders, list(zip(batches, grouped, strict=True)))
-        ratios = {name: median(seconds["stock"]) / median(values) for name, values in seconds.items()}
+        ratios = {name: median(seconds["baseline"]) / median(values) for name, values in seconds.items()}
         if ALTERNATIVES[-1] in ratios:  # its batches differ widely in size, so their total counts
-            ratios[ALTERNATIVES[-1]] = sum(seconds["stock"]) / sum(seconds[ALTERNATIVES[-1]])
+            ratios[ALTERNATIVES[-1]] = sum(seconds["baseline"]) / sum(seconds[ALTERNATIVES[-1]])
         filled = sum(map(len, rows)) / sum(batch["input_ids"].numel() for batch in batches)
         cells = [f"{ratios[name]:.1f}x" if name in ratios else "" for name in ALTERNATIVES]
         cells[0] = cells[0] and f"**{cells[0]}**"  # what most processors will see
@@ -85,6 +85,6 @@ def measure(size: str, options: Namespace) -> Table:
 
 
 def run(options: Namespace) -> Table:
-    yield ["model", "rows, filled", "stock, ms", "ours", *ALTERNATIVES, "gap to stock"]
+    yield ["model", "batches, filled", "baseline, ms", "ours", *ALTERNATIVES, "gap to baseline"]
     for size in options.sizes:
         yield from measure(size, options)

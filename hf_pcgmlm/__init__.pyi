@@ -26,14 +26,14 @@ from .model.bert.config import BertConfig as BertConfig
 from .model.bert.config import PCGBertConfig as PCGBertConfig
 from .model.bert.electra import PCGElectraForPreTraining as PCGElectraForPreTraining
 from .model.bert.models import PCGBertForMaskedLM as PCGBertForMaskedLM
+from .model.bert.models import PCGBertForMultipleChoice as PCGBertForMultipleChoice
+from .model.bert.models import PCGBertForQuestionAnswering as PCGBertForQuestionAnswering
 from .model.bert.models import PCGBertForSequenceClassification as PCGBertForSequenceClassification
 from .model.bert.models import PCGBertForTokenClassification as PCGBertForTokenClassification
 from .model.bert.models import PCGBertModel as PCGBertModel
 from .model.bert.plain import BertEncoder as BertEncoder
 from .model.bert.plain import BertForMLM as BertForMLM
 from .model.bert.plain import BertLayer as BertLayer
-from .model.bert.reading_heads import PCGBertForMultipleChoice as PCGBertForMultipleChoice
-from .model.bert.reading_heads import PCGBertForQuestionAnswering as PCGBertForQuestionAnswering
 from .model.modernbert.models import PCGModernBertForMaskedLM as PCGModernBertForMaskedLM
 from .model.modernbert.models import PCGModernBertForSequenceClassification as PCGModernBertForSequenceClassification
 from .model.modernbert.models import PCGModernBertForTokenClassification as PCGModernBertForTokenClassification

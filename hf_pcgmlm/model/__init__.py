@@ -1,1 +1,4 @@
-"""BERT from `torch.nn` parts, its heads and its checkpoints. Knows nothing of masking."""
+"""BERT and ModernBERT on packed tokens, with their heads and checkpoints. This package knows nothing of masking."""
+
+# Importing transformers registers the Auto classes, which imports the modules here. None may be half imported then.
+import transformers  # noqa: F401

@@ -3,31 +3,33 @@
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
 
 import transformers
+from numpy.typing import ArrayLike
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from ..errors import UsageError
 from .bert import models as bert
-from .bert import reading_heads
 from .bert.config import AUTO_CLASSES, PCGBertConfig, check_config, read_upstream_config
 from .init.bert import init_bert
 from .init.modernbert import init_modernbert, missing_for_init
 from .modernbert import models as modern
 
+_MODERNBERT_HEADS = ("", "ForMaskedLM", "ForSequenceClassification", "ForTokenClassification")
+
 
 @dataclass(frozen=True)
 class Architecture:
-    upstream_type: str  # the `model_type` of stock's checkpoints
-    config_class: Any
-    check: Callable[[Any], None]  # raises a ValueError for a config that our classes cannot honour
-    classes: dict[str, Any]  # by the name of the Auto class that each stands in for
-    start: Callable[[Any, Any], None]  # turns fresh normal weights into those of `init_neighbours`
-    read_upstream: Callable[[dict[str, Any]], Any] | None = None  # where our config is a class of its own
+    upstream_type: str  # the `model_type` of transformers' checkpoints
+    config_class: type[PreTrainedConfig]
+    check: Callable[[PreTrainedConfig], None]  # raises a UsageError for a config that our classes do not support
+    classes: dict[str, type[PreTrainedModel]]  # by the name of the Auto class that each stands in for
+    init_neighbours: Callable[[PreTrainedModel, ArrayLike | None], None]
+    read_upstream: Callable[[dict], PreTrainedConfig | None] | None = None  # where our config is a class of its own
     import_line: str = ""  # what a script needs before the Auto classes open what we save
-    missing_for_init: Callable[[Any], str | None] = lambda config: None  # what a config lacks for `start`
-    shape: Callable[[int, float], dict[str, Any]] = lambda width, dropout: {}  # its presets, where not BERT's
-    takes_vectors: bool = False  # does `start` leave the word table free for counted vectors?
+    missing_for_init: Callable[[PreTrainedConfig], str | None] = lambda config: None  # for `init_neighbours`
+    shape: Callable[[int, float], dict[str, object]] = lambda width, dropout: {}  # where its presets differ from BERT's
+    takes_vectors: bool = False  # does `init_neighbours` leave the embedding matrix free for word vectors?
 
 
 ARCHITECTURES = [
@@ -35,7 +37,7 @@ ARCHITECTURES = [
         "bert",
         PCGBertConfig,
         check_config,
-        {auto: (vars(bert) | vars(reading_heads))[ours] for auto, ours in AUTO_CLASSES.items() if auto != "AutoConfig"},
+        {auto: getattr(bert, ours) for auto, ours in AUTO_CLASSES.items() if auto != "AutoConfig"},
         init_bert,
         read_upstream_config,
         "import hf_pcgmlm  # registers the model type\n",
@@ -44,12 +46,7 @@ ARCHITECTURES = [
         "modernbert",
         transformers.ModernBertConfig,
         modern.check_config,
-        {
-            "AutoModel": modern.PCGModernBertModel,
-            "AutoModelForMaskedLM": modern.PCGModernBertForMaskedLM,
-            "AutoModelForSequenceClassification": modern.PCGModernBertForSequenceClassification,
-            "AutoModelForTokenClassification": modern.PCGModernBertForTokenClassification,
-        },
+        {f"AutoModel{head}": getattr(modern, f"PCGModernBert{head or 'Model'}") for head in _MODERNBERT_HEADS},
         init_modernbert,
         missing_for_init=missing_for_init,
         shape=modern.preset_shape,
@@ -62,8 +59,8 @@ def architecture_named(model_type: str | None) -> Architecture | None:
     return next((a for a in ARCHITECTURES if model_type in (a.upstream_type, a.config_class.model_type)), None)
 
 
-def architecture_of(config: Any) -> Architecture | None:
-    """None where only stock's classes can run this config."""
+def architecture_of(config: PreTrainedConfig) -> Architecture | None:
+    """The architecture of this config; None if only transformers' classes can run it."""
     for architecture in ARCHITECTURES:
         if isinstance(config, architecture.config_class):
             with suppress(ValueError):
@@ -72,25 +69,25 @@ def architecture_of(config: Any) -> Architecture | None:
     return None
 
 
-def fastest_class(model_class: Any, config: Any) -> Any:
+def fastest_class(model_class: type[PreTrainedModel], config: PreTrainedConfig) -> type[PreTrainedModel]:
     """Our class in place of an Auto class, where there is one for this config."""
     found = architecture_of(config)
     return found.classes.get(model_class.__name__, model_class) if found else model_class
 
 
-def init_neighbours(model: Any, token_counts: Any = None) -> Any:
-    """Reshape a fresh model's weights so that each head starts out looking at one neighbour. Returns the model.
+def init_neighbours(model: PreTrainedModel, token_counts: ArrayLike | None = None) -> PreTrainedModel:
+    """Initialize a new model so that each attention head attends to one neighbouring token. Returns the model.
 
-    It takes BERT, ELECTRA and ModernBERT, in our classes or stock's. Call it once, before training: it destroys what
-    was learnt. ModernBERT's decoder starts at the frequencies of `token_counts`, by id, where those are given.
+    It takes BERT, ELECTRA and ModernBERT, in our classes or transformers'. Call it once, before training, since it
+    destroys what was learnt. With `token_counts` by id, ModernBERT's decoder bias is set to their log frequencies.
     """
     found = architecture_named(getattr(getattr(model, "config", None), "model_type", None))
     if found is None:
         kinds = " or ".join(a.upstream_type for a in ARCHITECTURES)
         raise TypeError(f"init_neighbours takes a {kinds} model, not a {type(model).__name__}")
-    if lack := found.missing_for_init(model.config):
-        raise UsageError(f"init_neighbours needs a config with {lack}")
-    found.start(model, token_counts)
+    if missing := found.missing_for_init(model.config):
+        raise UsageError(f"init_neighbours needs a config with {missing}")
+    found.init_neighbours(model, token_counts)
     return model
 
 

@@ -4,69 +4,88 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import Tensor
-from transformers import PreTrainedModel
+from torch import Tensor, nn
+from transformers import PreTrainedConfig, PreTrainedModel
+from transformers.utils import ModelOutput
 
 from ..errors import UsageError
-from ..pcg32 import PCG32
+from ..pcg32 import PCG32, normals
 from .io.tensor_names import complete_state_dict
+from .ops.internals import is_loaded
 from .packed.encoder import Encoded
 from .packed.inputs import Inputs, Request
 from .packed.layout import Layout
 
 _DECODER_ARGUMENTS = ("encoder_hidden_states", "encoder_attention_mask", "past_key_values", "cache", "head_mask")
+_INIT_BLOCK = 1 << 20
 
 
 class PackedModel(PreTrainedModel):
-    """Its `base_model` is an `Encoding`."""
+    """A model whose `base_model` is a `PackedEncoder`."""
 
     supports_gradient_checkpointing = True
     _supports_sdpa = True
+    _token_embeddings: str  # their name in `base_model.embeddings`
 
-    def __init__(self, config: Any) -> None:
+    def __init__(self, config: PreTrainedConfig) -> None:
         super().__init__(config)
         self.register_load_state_dict_pre_hook(complete_state_dict)
 
-    def _fresh_stream(self) -> PCG32:
-        owner = self.base_model  # a head goes on in the encoder's stream
+    def get_input_embeddings(self) -> nn.Embedding:
+        return getattr(self.base_model.embeddings, self._token_embeddings)
+
+    def set_input_embeddings(self, value: nn.Embedding) -> None:
+        setattr(self.base_model.embeddings, self._token_embeddings, value)
+
+    def _init_stream(self) -> PCG32:
+        owner = self.base_model  # a head continues the encoder's random stream
         if "_init_rng" not in vars(owner):
             seed = getattr(self.config, "init_seed", None)
             seed = int(torch.randint(2**62, (), device="cpu")) if seed is None else seed
             owner._init_rng = PCG32(seed).substream("init")
         return owner._init_rng
 
-    def save_pretrained(self, *args: Any, **kwargs: Any) -> Any:
-        """Write today's tensor names, even for weights that came as `gamma` and `beta`."""
-        return super().save_pretrained(*args, **{"save_original_format": False, **kwargs})
+    def save_pretrained(self, *args: Any, **kwargs: Any) -> None:
+        """Write the current tensor names, even for weights that came as `gamma` and `beta`."""
+        super().save_pretrained(*args, **{"save_original_format": False, **kwargs})
 
     @classmethod
-    def register_for_auto_class(cls, auto_class: Any = None) -> None:
+    def register_for_auto_class(cls, auto_class: object = None) -> None:
         """Nothing to do. The inherited method would make later saves copy this file out of its package."""
 
-    def _asked(self, name: str, options: dict[str, Any]) -> bool:
-        return bool(getattr(self.config, name) if options.get(name) is None else options[name])
+    def _option(self, name: str, options: dict) -> bool:
+        """The call's value of an option, or else the config's."""
+        return bool(getattr(self.config, name) if options.get(name) is None else options.get(name))
 
     def _encode(
-        self,
-        inputs: Inputs,
-        request: Request,
-        options: dict[str, Any],
-        sparse: bool = False,
-        layout: Layout | None = None,
+        self, inputs: Inputs, request: Request, options: dict, sparse: bool = False, layout: Layout | None = None
     ) -> Encoded:
         for name in _DECODER_ARGUMENTS:
             if options.get(name) is not None:
                 raise UsageError(f"{type(self).__name__} is an encoder and does not take {name}")
-        states, weights = self._asked("output_hidden_states", options), self._asked("output_attentions", options)
-        if states or weights:  # a loss on those alone would leave the gradient sparse, and they have no spare tokens
+        states, weights = self._option("output_hidden_states", options), self._option("output_attentions", options)
+        if states or weights:  # a loss on these would leave the gradient sparse, and they have no place for fillers
             return self.base_model.serve(inputs, replace(request, for_loss=False, dense=weights), None, states)
         return self.base_model.serve(inputs, request, layout, False, sparse)
 
-    def _output(self, kind: type, encoded: Encoded, options: dict[str, Any], **values: Any) -> Any:
+    def _output(self, kind: type, encoded: Encoded, options: dict, **values: Tensor | None) -> ModelOutput:
         output = kind(hidden_states=encoded.hidden_states, attentions=encoded.attentions, **values)
-        return output if self._asked("return_dict", options) else output.to_tuple()
+        return output if self._option("return_dict", options) else output.to_tuple()
 
 
 def first_positions(inputs: Inputs) -> Tensor:
     """Flags on the position that a pooler reads."""
     return (torch.arange(inputs.shape[1], device=inputs.device) == 0).expand(inputs.shape)
+
+
+@torch.no_grad()
+def initialize(module: nn.Module, rng: PCG32, std: float) -> None:
+    """Initialize a module's own parameters, except those that a checkpoint has filled."""
+    for name, parameter in module.named_parameters(recurse=False):
+        if parameter.is_meta or is_loaded(parameter):
+            continue
+        if parameter.ndim == 1:
+            parameter.fill_(name == "weight")  # a LayerNorm's gain is 1, a bias 0
+        else:
+            for block in parameter.view(-1).split(_INIT_BLOCK):
+                block.copy_(torch.from_numpy(normals(rng, len(block)) * std))

@@ -1,9 +1,10 @@
-"""The forward pass and the loss of each task. An architecture adds the modules, under stock's names."""
+"""The forward pass and the loss of each task. An architecture adds the modules, under transformers' names."""
 
-from typing import Any
+from collections.abc import Callable
 
 import torch.nn.functional as F
 from torch import Tensor
+from transformers import PreTrainedModel
 from transformers.modeling_outputs import MaskedLMOutput, SequenceClassifierOutput, TokenClassifierOutput
 
 from ..errors import UsageError
@@ -16,41 +17,38 @@ from .packed.inputs import IGNORE, LAYOUT, Inputs, Request, loss_request
 Count = Tensor | float | None  # what a summed loss is divided by, instead of this batch's count of labels
 
 
-def is_tied(model: Any) -> bool:
-    """Will the decoder give the word table a dense gradient?"""
+def is_tied(model: PreTrainedModel) -> bool:
+    """Will the decoder give the embedding matrix a dense gradient?"""
     decoder = model.get_output_embeddings()
     return is_plain(decoder) and decoder.weight is model.get_input_embeddings().weight
 
 
 class MaskedLM(PackedModel):
-    def _transform(self, hidden: Tensor) -> Tensor:
-        """What lies between the encoder and the decoder."""
-        raise NotImplementedError
-
-    def _logits(self, hidden: Tensor) -> Tensor:
-        raise NotImplementedError
+    _transform: Callable[[Tensor], Tensor]  # what lies between the encoder and the decoder
+    _logits: Callable[[Tensor], Tensor]
 
     def _labelled_logits(self, logits: Tensor, labels: Tensor) -> Tensor:
-        """Those that a call with labels returns."""
+        """The logits that a call with labels returns."""
         return logits
 
     def _predict(
         self,
         inputs: Inputs,
         labels: Tensor | None,
-        skip_logits: bool | None,
-        logits_at: Tensor | None,
+        skip: bool | None,
+        where: Tensor | None,
         total: Count,
-        options: dict[str, Any],
+        options: dict,
     ) -> MaskedLMOutput:
+        """`skip` and `where` are the `skip_logits` and `logits_at` of `forward`."""
         loss = logits = None
         smoothing = options.get(SMOOTHING, 0.0)
         if labels is None:
-            encoded = self._encode(inputs, Request(logits_at, only=logits_at is not None), options)
-            logits = self._logits(encoded.padded() if logits_at is None else encoded.tokens)
-        elif logits_at is not None:
+            encoded = self._encode(inputs, Request(where, only=where is not None), options)
+            logits = self._logits(encoded.padded() if where is None else encoded.tokens)
+        elif where is not None:
             raise UsageError("give labels or logits_at, not both")
-        elif self.training if skip_logits is None else skip_logits:
+        elif self.training if skip is None else skip:
             decoder = self.get_output_embeddings()
             encoded = self._encode(inputs, loss_request(labels), options, is_tied(self), options.get(LAYOUT))
             loss = decoder_loss(self._transform(encoded.tokens), decoder, encoded.select(labels), total, smoothing)
@@ -62,19 +60,16 @@ class MaskedLM(PackedModel):
 
 
 class SequenceClassifier(PackedModel):
-    """One label, several labels or regression, chosen as stock does."""
+    """One label, several labels or regression, chosen as in transformers."""
 
-    def _logits(self, pooled: Tensor) -> Tensor:
-        raise NotImplementedError
+    _logits: Callable[[Tensor], Tensor]
 
-    def _pool(self, inputs: Inputs, options: dict[str, Any]) -> tuple[Tensor, Encoded]:
-        """One vector a row: that of the first token, which is all that the last layer then runs on."""
+    def _pool(self, inputs: Inputs, options: dict) -> tuple[Tensor, Encoded]:
+        """One vector for each sequence: that of its first token. The last layer runs on those tokens only."""
         encoded = self._encode(inputs, Request(first_positions(inputs), only=True), options)
         return encoded.tokens, encoded
 
-    def _predict(
-        self, inputs: Inputs, labels: Tensor | None, total: Count, options: dict[str, Any]
-    ) -> SequenceClassifierOutput:
+    def _predict(self, inputs: Inputs, labels: Tensor | None, total: Count, options: dict) -> SequenceClassifierOutput:
         pooled, encoded = self._pool(inputs, options)
         logits = self._logits(pooled)
         loss = None if labels is None else self._loss(logits, labels, total)
@@ -97,12 +92,9 @@ class SequenceClassifier(PackedModel):
 class TokenClassifier(PackedModel):
     """A label for each token; -100 is ignored."""
 
-    def _logits(self, hidden: Tensor) -> Tensor:
-        raise NotImplementedError
+    _logits: Callable[[Tensor], Tensor]
 
-    def _predict(
-        self, inputs: Inputs, labels: Tensor | None, total: Count, options: dict[str, Any]
-    ) -> TokenClassifierOutput:
+    def _predict(self, inputs: Inputs, labels: Tensor | None, total: Count, options: dict) -> TokenClassifierOutput:
         encoded = self._encode(inputs, Request(None if labels is None else labels != IGNORE), options)
         logits = encoded.layout.unpack(self._logits(encoded.tokens))
         loss = None if labels is None else cross_entropy(logits, labels, total)

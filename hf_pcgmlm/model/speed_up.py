@@ -1,115 +1,180 @@
-"""The packed forward pass and the labelled-rows head, for stock masked LMs."""
+"""The fast path for transformers' masked LMs: the packed forward pass, and the head on labelled positions only."""
 
 import inspect
 from collections.abc import Callable
-from typing import Any
+from contextlib import nullcontext
+from typing import Any, NamedTuple
 
+import torch
 import torch.nn.functional as F
 import transformers
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 from transformers.modeling_outputs import MaskedLMOutput
 
 from ..errors import UsageError
+from .architectures import architecture_of
+from .bert import layers as bert
+from .bert.variants import encode_distilbert, encode_roberta
 from .heads import MaskedLM, is_tied
+from .modernbert import layers as modernbert
+from .ops.internals import has_hooks
 from .ops.loss import SMOOTHING, cross_entropy, decoder_loss
-from .packed.adapters import borrowed_encoder
-from .packed.inputs import IGNORE, LAYOUT, Inputs, Limits, loss_request
+from .packed.encoder import Encoded
+from .packed.inputs import IGNORE, LAYOUT, Inputs, Limits, Request, lay_out, loss_request
+from .packed.layout import Layout
 
 _PACKED_INPUTS = {"input_ids", "attention_mask", "token_type_ids", "position_ids", "inputs_embeds"}
 
 
-def _roberta(model: Any, hidden: Tensor) -> Tensor:
+class _Family(NamedTuple):
+    class_name: str
+    encode: Callable[..., Encoded]
+    transform: Callable[[PreTrainedModel, Tensor], Tensor]  # what the class does between its encoder and its decoder
+
+
+def _roberta_transform(model: PreTrainedModel, hidden: Tensor) -> Tensor:
     return model.lm_head.layer_norm(F.gelu(model.lm_head.dense(hidden)))
 
 
-# What each class does between its encoder and its decoder.
-_TRANSFORMS: dict[str, Callable[[Any, Tensor], Tensor]] = {
-    "BertForMaskedLM": lambda model, hidden: model.cls.predictions.transform(hidden),
-    "RobertaForMaskedLM": _roberta,
-    "XLMRobertaForMaskedLM": _roberta,
-    "DistilBertForMaskedLM": lambda m, hidden: m.vocab_layer_norm(m.activation(m.vocab_transform(hidden))),
-    "ModernBertForMaskedLM": lambda model, hidden: model.head(hidden),
+def _distilbert_transform(model: PreTrainedModel, hidden: Tensor) -> Tensor:
+    return model.vocab_layer_norm(model.activation(model.vocab_transform(hidden)))
+
+
+_FAMILIES = {
+    "bert": _Family("BertForMaskedLM", bert.encode, lambda model, hidden: model.cls.predictions.transform(hidden)),
+    "roberta": _Family("RobertaForMaskedLM", encode_roberta, _roberta_transform),
+    "xlm-roberta": _Family("XLMRobertaForMaskedLM", encode_roberta, _roberta_transform),
+    "distilbert": _Family("DistilBertForMaskedLM", encode_distilbert, _distilbert_transform),
+    "modernbert": _Family("ModernBertForMaskedLM", modernbert.encode, lambda model, hidden: model.head(hidden)),
 }
+SUPPORTED_CLASSES = [family.class_name for family in _FAMILIES.values()]
 
 
-def _packed(model: Any, given: dict[str, Any], labels: Tensor, layout: Any) -> tuple[Tensor, Tensor] | None:
-    """The labelled rows' states and their labels; None for a call that only stock's forward pass can answer."""
-    given = {name: value for name, value in given.items() if value is not None and value is not False}
-    mask, config = given.get("attention_mask"), model.config
-    if given.keys() - _PACKED_INPUTS or config.output_hidden_states or config.output_attentions:
-        return None
-    if not ("position_ids" not in given if mask is None else isinstance(mask, Tensor) and mask.ndim == 2):
-        return None
-    if (encoder := borrowed_encoder(model)) is None:
-        return None
-    encoded = encoder.serve(Inputs.of(given), loss_request(labels), layout, False, is_tied(model))
-    return encoded.tokens, encoded.select(labels)
+def _changed_block(module: nn.Module, name: str, home: str, is_layer: bool = False) -> str | None:
+    """Name the first block that is hooked, wrapped or replaced. The packed pass would skip what was added to it."""
+    if type(module).__module__ != home and not isinstance(module, nn.ModuleList):
+        is_leaf = hasattr(module, "weight") or hasattr(module, "base_layer") or not any(module.children())
+        return None if is_leaf and not is_layer else f"{name} is wrapped or replaced by a {type(module).__name__}"
+    if type(module).__module__ == home and has_hooks(module):
+        return f"{name} has a hook"
+    are_layers = isinstance(module, nn.ModuleList)
+    reasons = (_changed_block(child, f"{name}.{key}", home, are_layers) for key, child in module.named_children())
+    return next(filter(None, reasons), None)
+
+
+@torch.compiler.disable
+def why_not_packed(model: PreTrainedModel) -> str | None:
+    """Why a model that `speed_up` knows must run its own encoder on padded batches; None if it need not."""
+    config, base = model.config, model.base_model
+    if getattr(config, "is_decoder", False):
+        return "the model is a decoder"
+    if config.model_type == "modernbert":
+        if architecture_of(config) is None:
+            return "the model has scaled rotary positions or an unusual head size"
+    elif getattr(config, "position_embedding_type", None) not in (None, "absolute"):
+        return "the model has relative position embeddings"
+    if config.output_hidden_states or config.output_attentions:
+        return "the config asks for hidden states or attention weights"
+    if not type(base).__module__.startswith("transformers."):
+        return f"{model.base_model_prefix} is wrapped or replaced by a {type(base).__name__}"
+    return _changed_block(base, model.base_model_prefix, type(base).__module__)
 
 
 class FastForward:
-    """Stands in for one instance's `forward`. It is an object, not a closure, so that copies and pickles work."""
+    """The `forward` of one model instance. It is an object rather than a closure, so that copies and pickles work.
 
-    def __init__(self, model: Any, active: bool = True) -> None:
-        self.model, self.active = model, active
+    With `padding_free`, a sequence ends wherever `position_ids` restart, and every call takes the packed forward pass.
+    """
+
+    padding_free = False
+
+    def __init__(self, model: PreTrainedModel, padding_free: bool = False) -> None:
+        self.model, self.padding_free = model, padding_free
 
     @property
     def __signature__(self) -> inspect.Signature:  # Trainer keeps the columns that this names
-        stock = inspect.signature(type(self.model).forward)
-        return stock.replace(parameters=list(stock.parameters.values())[1:])
+        original = inspect.signature(type(self.model).forward)
+        return original.replace(parameters=list(original.parameters.values())[1:])
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def _encode(self, arguments: dict[str, Any], request: Request, layout: Layout | None = None) -> Encoded | None:
+        """Run the packed forward pass, or return None for a call that only the model's own encoder can answer."""
         model = self.model
-        if not self.active:
-            return type(model).forward(model, *args, **kwargs)
+        given = {name: value for name, value in arguments.items() if value is not None and value is not False}
+        mask, reason = given.get("attention_mask"), why_not_packed(model)
+        if extra := given.keys() - _PACKED_INPUTS:
+            reason = f"the call passes {min(extra)}"
+        if self.padding_free and reason:
+            raise UsageError(f"padding_free needs the packed forward pass, but {reason}")
+        is_plain = "position_ids" not in given if mask is None else isinstance(mask, Tensor) and mask.ndim == 2
+        if reason or not (is_plain or self.padding_free):
+            return None
+        inputs = Inputs.of(given)
+        if layout is None or layout.shape != inputs.shape:  # PEFT may have put a prompt in front
+            layout = lay_out(inputs, Limits.of(model.config), request)
+        sparse = request.for_loss and is_tied(model)
+        return _FAMILIES[model.config.model_type].encode(model.base_model, inputs, layout, False, False, sparse)
+
+    def __call__(self, *args: object, **kwargs: Any) -> MaskedLMOutput | tuple[Tensor, ...]:
+        model = self.model
         if args:
             kwargs = dict(**dict(zip(self.__signature__.parameters, args, strict=False)), **kwargs)
-        ours = "labels", "num_items_in_batch", "skip_logits", LAYOUT
-        (labels, total, skip, layout), smoothing = (kwargs.pop(name, None) for name in ours), kwargs.pop(SMOOTHING, 0.0)
-        if labels is None:
+        labels, skip_logits = kwargs.pop("labels", None), kwargs.pop("skip_logits", None)
+        total, smoothing = kwargs.pop("num_items_in_batch", None), kwargs.pop(SMOOTHING, 0.0)
+        layout = kwargs.pop(LAYOUT, None)
+        if labels is None and not self.padding_free:
             return type(model).forward(model, **kwargs)
-        as_dict, logits, inner = kwargs.pop("return_dict", None), None, MaskedLMOutput()
-        if model.training if skip is None else skip:
-            if (found := _packed(model, kwargs, labels, layout)) is None:
+        return_dict = kwargs.pop("return_dict", None)
+        transform, decoder = _FAMILIES[model.config.model_type].transform, model.get_output_embeddings()
+        inner, logits = MaskedLMOutput(), None
+        if labels is not None and (model.training if skip_logits is None else skip_logits):
+            if (encoded := self._encode(kwargs, loss_request(labels), layout)) is not None:
+                hidden, labels = encoded.tokens, encoded.select(labels)
+            else:
                 inner = model.base_model(**kwargs, return_dict=True)
-                rows = (labels.flatten() != IGNORE).nonzero()[:, 0]
-                found = inner[0].flatten(0, 1).index_select(0, rows), labels.flatten()[rows]
-            hidden = _TRANSFORMS[type(model).__name__](model, found[0])
-            loss = decoder_loss(hidden, model.get_output_embeddings(), found[1], total, smoothing)
+                labelled = (labels.flatten() != IGNORE).nonzero()[:, 0]
+                hidden, labels = inner[0].flatten(0, 1).index_select(0, labelled), labels.flatten()[labelled]
+            loss: Tensor | None = decoder_loss(transform(model, hidden), decoder, labels, total, smoothing)
         else:
-            inner = type(model).forward(model, **kwargs, return_dict=True)
-            logits, loss = inner.logits, cross_entropy(inner.logits, labels, total, smoothing)
-        output = MaskedLMOutput(
-            loss=loss, logits=logits, hidden_states=inner.hidden_states, attentions=inner.attentions
-        )
-        return output if (model.config.return_dict if as_dict is None else as_dict) else output.to_tuple()
+            if self.padding_free and (encoded := self._encode(kwargs, Request())) is not None:
+                logits = decoder(transform(model, encoded.padded()))
+            else:
+                inner = type(model).forward(model, **kwargs, return_dict=True)
+                logits = inner.logits
+            loss = None if labels is None else cross_entropy(logits, labels, total, smoothing)
+        output = MaskedLMOutput(loss, logits, inner.hidden_states, inner.attentions)
+        return output if (model.config.return_dict if return_dict is None else return_dict) else output.to_tuple()
 
 
-def packed_limits(model: Any) -> Limits | None:
-    """What a loader needs to lay out batches for this masked LM; None where its forward pass is not packed."""
-    encoder = model.base_model if isinstance(model, MaskedLM) else can_speed_up(model) and borrowed_encoder(model)
-    return encoder.limits() if encoder else None
+_FastForward = FastForward  # the name in pickles of version 0.1.0
+
+
+def packed_limits(model: PreTrainedModel) -> Limits | None:
+    """What a data loader needs to compute layouts for this masked LM; None if its forward pass is not packed."""
+    is_packed = isinstance(model, MaskedLM) or (can_speed_up(model) and why_not_packed(model) is None)
+    return Limits.of(model.config) if is_packed else None
 
 
 def can_speed_up(model: nn.Module) -> bool:
     name = type(model).__name__
-    return name in _TRANSFORMS and type(model) is getattr(transformers, name)
+    return name in SUPPORTED_CLASSES and type(model) is getattr(transformers, name)
 
 
 def is_fast(model: nn.Module) -> bool:
-    """Does this model run its head on labelled rows only, and divide by `num_items_in_batch`?"""
+    """Does this model run its head on labelled positions only, and divide its loss by `num_items_in_batch`?"""
     return isinstance(model, MaskedLM) or getattr(model, "_pcgmlm_fast", False)
 
 
-def speed_up(model: Any) -> Any:
-    """Run one stock masked LM's training steps on packed tokens, with the head on labelled rows only.
+def speed_up(model: PreTrainedModel) -> PreTrainedModel:
+    """Run a transformers masked LM's training steps on packed tokens, with the head on labelled positions only.
 
-    Its loss is then 0 without labels, and right under gradient accumulation. It changes that instance only,
-    and none of its weights or checkpoints. Returns the model.
+    The loss is then 0 for a batch without labels, and correct under gradient accumulation. Only this instance
+    changes; its weights and checkpoints do not. Returns the model.
     """
     if is_fast(model):
         return model
     if not can_speed_up(model):
-        raise TypeError(f"speed_up does not know {type(model).__name__}; it takes {', '.join(_TRANSFORMS)}")
+        raise TypeError(f"speed_up does not know {type(model).__name__}; it takes {', '.join(SUPPORTED_CLASSES)}")
     if "forward" in vars(model):
         raise UsageError("something has already replaced this model's forward; call speed_up before wrapping the model")
     model.forward = FastForward(model)
@@ -117,16 +182,15 @@ def speed_up(model: Any) -> Any:
     return model
 
 
-def logits_at(model: Any, inputs: dict[str, Tensor], where: Tensor) -> Tensor:
+def logits_at(model: PreTrainedModel, inputs: dict[str, Tensor], where: Tensor) -> Tensor:
     """The (N, vocab) logits at the flagged positions, from any masked LM, with its decoder run on those alone."""
     if isinstance(model, MaskedLM):
         return model(**inputs, logits_at=where, return_dict=True).logits
+
+    def select(_: nn.Module, args: tuple[Tensor, ...]) -> tuple[Tensor, ...] | None:
+        return (args[0][where][None], *args[1:]) if args[0].shape[:2] == where.shape else None
+
     decoder = model.get_output_embeddings()
-    select = lambda _, args: (args[0][where][None], *args[1:]) if args[0].shape[:2] == where.shape else None  # noqa: E731
-    handle = None if decoder is None else decoder.register_forward_pre_hook(select)
-    try:
+    with nullcontext() if decoder is None else decoder.register_forward_pre_hook(select):
         logits = model(**inputs, return_dict=True).logits
-    finally:
-        if handle:
-            handle.remove()
     return logits[where] if logits.shape[:2] == where.shape and not where.all() else logits.flatten(0, 1)

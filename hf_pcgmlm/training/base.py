@@ -9,6 +9,7 @@ from transformers import Trainer, TrainerCallback, TrainingArguments
 from transformers.trainer_utils import EvalLoopOutput, TrainOutput
 
 from ..errors import UsageError
+from ..model.ops.linear import limit_onednn_caches
 from ..objectives.base import Batch, real_tokens
 from .arguments import Secret
 from .callbacks.finite_check import FiniteCheck
@@ -32,6 +33,7 @@ class BaseTrainer(Trainer):
     """Stops at a value that is not finite, counts its loss and tokens, and saves on Ctrl-C and SIGTERM."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
+        limit_onednn_caches()
         super().__init__(*args, **kwargs)
         if isinstance(self.args.hub_token, str):
             self.args.hub_token = Secret(self.args.hub_token)

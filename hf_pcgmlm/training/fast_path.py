@@ -1,35 +1,46 @@
-"""`speed_up` for the length of a training step, on a model that is then as it was."""
+"""Install the forward pass of `speed_up` for one call of a model, and then remove it."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
-from ..model.speed_up import FastForward, can_speed_up
+from accelerate import Accelerator
+from accelerate.utils.operations import ConvertOutputsToFp32
+from transformers import PreTrainedModel
+
+from ..model.base import PackedModel
+from ..model.ops.internals import has_forward_hooks
+from ..model.speed_up import FastForward, can_speed_up, is_fast, why_not_packed
 
 
-class FastPath:
-    def __init__(self, wanted: bool) -> None:
-        self.wanted = wanted
-        self.forward: FastForward | None = None
+def why_not_installable(model: PreTrainedModel) -> str | None:
+    """Why `fast_path` must not be used on this model; None if it may."""
+    if not can_speed_up(model):
+        return f"the fast path does not support {type(model).__name__}"
+    forward = model.forward
+    while isinstance(getattr(forward, "__wrapped__", None), ConvertOutputsToFp32):
+        forward = forward.__wrapped__.model_forward.__wrapped__  # inside accelerate's mixed-precision wrappers
+    if not isinstance(forward, FastForward) and getattr(forward, "__func__", forward) is not type(model).forward:
+        return "the model's forward method has been replaced"
+    return "the model has a forward hook, which may need the logits" if has_forward_hooks(model) else None
 
-    @contextmanager
-    def laid(self, model: Any) -> Iterator[None]:
-        """Around a run. It goes in before accelerate wraps `forward`, and lies idle in that wrapper afterwards."""
-        if self.wanted and can_speed_up(model) and "forward" not in vars(model):
-            model.forward = self.forward = FastForward(model, active=False)
-        try:
+
+def why_not_fast(model: PreTrainedModel) -> str | None:
+    """Why this model's training steps cannot take the packed forward pass; None if they can."""
+    if isinstance(model, PackedModel):
+        return None
+    return (None if is_fast(model) else why_not_installable(model)) or why_not_packed(model)
+
+
+@contextmanager
+def fast_path(model: PreTrainedModel, accelerator: Accelerator, padding_free: bool = False) -> Iterator[None]:
+    """Run the model as `speed_up` would. This sets aside accelerate's wrapper, so it applies autocast itself."""
+    previous = vars(model).get("forward")
+    model.forward = FastForward(model, padding_free)
+    try:
+        with accelerator.autocast():
             yield
-        finally:
-            if self.forward is not None and vars(model).get("forward") is self.forward:
-                del model.forward
-                self.forward = None
-
-    @contextmanager
-    def taken(self) -> Iterator[None]:
-        """Around one forward pass."""
-        route = self.forward or FastForward(None)
-        route.active = True
-        try:
-            yield
-        finally:
-            route.active = False
+    finally:
+        if previous is None:
+            del model.forward
+        else:
+            model.forward = previous

@@ -19,6 +19,7 @@ from transformers import DataCollator, TrainingArguments
 from ..data.collators.base import TrainingPosition, at_position
 from ..data.collators.seeding import EVAL_EPOCH
 from ..errors import UsageError
+from ..model.ops.internals import tensor_version
 from ..model.packed.layout import send
 from ..objectives.base import Batch, HostWork
 
@@ -149,13 +150,13 @@ class Prefetcher:
 
         precomputed = [on_device(getattr(batch, "precomputed", {})) for batch in batches]
         sent = list(map(on_device, batches))
-        versions = ({name: (x, x._version) for name, x in batch.items() if torch.is_tensor(x)} for batch in sent)
+        versions = ({name: (x, tensor_version(x)) for name, x in batch.items() if torch.is_tensor(x)} for batch in sent)
         self._known = list(zip(versions, precomputed, strict=True))
         return sent
 
     def arguments(self, inputs: Batch) -> dict[str, object]:
         for versions, precomputed in self._known:
-            same = (inputs[name] is x and x._version == version for name, (x, version) in versions.items())
+            same = (inputs[name] is x and tensor_version(x) == version for name, (x, version) in versions.items())
             if inputs.keys() == versions.keys() and all(same):
                 return dict(precomputed)
         return {}

@@ -3,6 +3,7 @@
 import inspect
 import logging
 from collections.abc import Callable, Iterable, Iterator, Sized
+from contextlib import nullcontext
 from dataclasses import replace
 from itertools import islice
 from typing import Any
@@ -14,9 +15,9 @@ from datasets import Dataset
 from numpy.typing import ArrayLike
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
-from transformers import DataCollator, Trainer, TrainerCallback, TrainerState, TrainingArguments
+from transformers import DataCollator, PreTrainedModel, Trainer, TrainerCallback, TrainerState, TrainingArguments
 from transformers.trainer_pt_utils import get_length_grouped_indices
-from transformers.trainer_utils import EvalLoopOutput, TrainOutput
+from transformers.trainer_utils import EvalLoopOutput
 
 from ..data.collators.base import SeededCollator, TrainingPosition, masking_settings
 from ..data.collators.flattening import LENGTHS
@@ -37,7 +38,7 @@ from ..pcg32 import hash_ints, permutation
 from .arguments import data_seed, refuse_unsupported, sampling_strategy
 from .checkpoints import CheckpointingTrainer, uses_flash_attention
 from .evaluation import evaluate_batches, score_batch
-from .fast_path import FastPath
+from .fast_path import fast_path, why_not_installable
 from .loader import FILLER, BatchSampler, Collate, Prefetcher, make_loader
 
 logger = logging.getLogger(__name__)
@@ -111,7 +112,7 @@ class PCGMLMTrainer(CheckpointingTrainer):
         self._token_counts, self._data_fingerprint = token_counts, data_fingerprint
         self._tokens_in_step: Tensor | None = None
         self._sums: MetricSums | None = None
-        self._route = FastPath(speed_up and self.model_init is None)
+        self._speed_up = speed_up and self.model_init is None
         self._prefetcher, self._epochs = Prefetcher(), _SetEpoch()
         self.add_callback(self._epochs)
 
@@ -161,7 +162,7 @@ class PCGMLMTrainer(CheckpointingTrainer):
             raise UsageError(f"{len(dataset)} training examples make no batch of {sampler.global_batch_size}")
         self._epochs.sampler, self._epochs.collator = sampler, self.data_collator
         base = base_model_of(self.model)
-        unpads = self._route.forward is not None or is_fast(base) or self._objective.owns_loss
+        unpads = self._installs_fast_path(base) or is_fast(base) or self._objective.owns_loss
         host_work = self._objective.host_work(base, args.device) if unpads else None
         return make_loader(sampler, self._collate(host_work), args)
 
@@ -195,9 +196,8 @@ class PCGMLMTrainer(CheckpointingTrainer):
             }
         return settings | self._objective.run_settings(getattr(self.model, "config", None))
 
-    def train(self, resume_from_checkpoint: str | bool | None = None, *args: Any, **kwargs: Any) -> TrainOutput:
-        with self._route.laid(base_model_of(self.model)):
-            return super().train(resume_from_checkpoint, *args, **kwargs)
+    def _installs_fast_path(self, base: PreTrainedModel) -> bool:
+        return self._speed_up and not is_fast(base) and why_not_installable(base) is None
 
     def get_batch_samples(
         self, epoch_iterator: Iterator[Batch], num_batches: int, device: torch.device
@@ -224,7 +224,7 @@ class PCGMLMTrainer(CheckpointingTrainer):
             return super().compute_loss(model, inputs, return_outputs)
         own = (inputs["labels"] != IGNORE).sum()
         base = base_model_of(self.model)
-        fast = self._route.forward is not None and not return_outputs and not base._forward_hooks  # these want logits
+        fast = self._installs_fast_path(base) and not return_outputs  # that caller may want the logits
         if self.compute_loss_func:
             labels = inputs.pop("labels")
             outputs = model(**inputs)
@@ -232,7 +232,7 @@ class PCGMLMTrainer(CheckpointingTrainer):
         elif (fast or is_fast(base) or self._objective.owns_loss) and not (self.label_smoother and return_outputs):
             extra = self._prefetcher.arguments(inputs) | self._objective.loss_counts(total, self._tokens_in_step)
             extra |= {SMOOTHING: self.label_smoother.epsilon} if self.label_smoother else {}
-            with self._route.taken():
+            with fast_path(base, self.accelerator) if fast else nullcontext():
                 outputs = model(**inputs | extra)
             loss = outputs["loss"] if isinstance(outputs, dict) else outputs[0]
         else:

@@ -24,38 +24,38 @@ def opened(kind, folder, **options):
     return model
 
 
-@pytest.mark.parametrize("writer", ["plain", "save_bert", "save_pretrained", "stock", "sharded", "gamma"])
+@pytest.mark.parametrize("writer", ["plain", "save_bert", "save_pretrained", "upstream", "sharded", "gamma"])
 def test_checkpoints_cross_in_every_direction(tmp_path, writer):
-    ours, stock = twins(dtype=torch.float32)
+    ours, upstream = twins(dtype=torch.float32)
     if writer == "plain":
-        pcg.save_bert(pcg.load_hf_bert(pcg.BertForMLM(CFG), stock.state_dict()), tmp_path)
+        pcg.save_bert(pcg.load_hf_bert(pcg.BertForMLM(CFG), upstream.state_dict()), tmp_path)
     elif writer == "save_bert":
         pcg.save_bert(ours, tmp_path)
     else:
-        (ours if writer == "save_pretrained" else stock).save_pretrained(
+        (ours if writer == "save_pretrained" else upstream).save_pretrained(
             tmp_path, max_shard_size="20KB" if writer == "sharded" else "1GB"
         )
     if writer == "gamma":
         save_file(legacy(load_file(tmp_path / "model.safetensors")), tmp_path / "model.safetensors", {"format": "pt"})
-    expected = stock.eval()(IDS).logits
+    expected = upstream.eval()(IDS).logits
     for kind in (pcg.PCGBertForMaskedLM, transformers.BertForMaskedLM, transformers.AutoModelForMaskedLM):
         assert_close(opened(kind, tmp_path)(IDS).logits, expected, 1e-5)
     plain = pcg.load_bert(tmp_path)
     assert not plain.training and plain.cls.predictions.decoder.weight is plain.bert.embeddings.word_embeddings.weight
     assert_close(plain(IDS)[0], expected, 1e-5)
     encoder = opened(pcg.PCGBertModel, tmp_path, add_pooling_layer=False)
-    assert_close(encoder(IDS).last_hidden_state, stock.bert(IDS).last_hidden_state, 1e-5)
+    assert_close(encoder(IDS).last_hidden_state, upstream.bert(IDS).last_hidden_state, 1e-5)
     assert not [name for file in tmp_path.glob("*.safetensors") for name in load_file(file) if "decoder" in name]
 
 
-def test_stock_weights_are_saved_again_as_ours_without_a_warning(tmp_path, caplog, monkeypatch):
+def test_transformers_weights_are_saved_again_as_ours_without_a_warning(tmp_path, caplog, monkeypatch):
     monkeypatch.setattr(logging.getLogger("transformers"), "propagate", True)
     source = transformers.BertForPreTraining(transformers.BertConfig(**SMALL))
-    source.save_pretrained(tmp_path / "stock")
-    weights = tmp_path / "stock" / "model.safetensors"
+    source.save_pretrained(tmp_path / "upstream")
+    weights = tmp_path / "upstream" / "model.safetensors"
     save_file(legacy(load_file(weights)), weights, {"format": "pt"})
     caplog.clear()
-    pcg.PCGBertForMaskedLM.from_pretrained(tmp_path / "stock").save_pretrained(tmp_path / "ours")
+    pcg.PCGBertForMaskedLM.from_pretrained(tmp_path / "upstream").save_pretrained(tmp_path / "ours")
     assert type(transformers.AutoModelForMaskedLM.from_pretrained(tmp_path / "ours")) is pcg.PCGBertForMaskedLM
     assert not caplog.records and "bert.embeddings.LayerNorm.weight" in load_file(
         tmp_path / "ours" / "model.safetensors"
@@ -63,10 +63,10 @@ def test_stock_weights_are_saved_again_as_ours_without_a_warning(tmp_path, caplo
 
 
 def test_an_encoder_alone_is_saved_and_filled(tmp_path):
-    stock = twins(dtype=torch.float32)[1].eval()
-    for state in (stock.state_dict(), legacy(stock.bert.state_dict())):
+    upstream = twins(dtype=torch.float32)[1].eval()
+    for state in (upstream.state_dict(), legacy(upstream.bert.state_dict())):
         encoder = pcg.load_hf_bert(pcg.BertEncoder(CFG), state).eval()
-        assert_close(encoder(IDS), stock.bert(IDS)[0], 1e-5)
+        assert_close(encoder(IDS), upstream.bert(IDS)[0], 1e-5)
         assert pcg.hf_bert_encoder_sd(state, 2).keys() == encoder.state_dict().keys()
     pcg.save_bert(encoder, tmp_path)
     assert_close(opened(transformers.BertModel, tmp_path, add_pooling_layer=False)(IDS)[0], encoder(IDS), 1e-5)
@@ -97,10 +97,10 @@ print(type(model).__name__)"""
     assert sorted(os.listdir(tmp_path / "again")) == ["config.json", "model.safetensors", "modeling_pcg_bert.py"]
 
 
-def test_the_fill_mask_pipeline_gives_stocks_answers(model_dir, tok):
-    stock = transformers.BertForMaskedLM.from_pretrained(model_dir)
+def test_the_fill_mask_pipeline_gives_transformers_answers(model_dir, tok):
+    upstream = transformers.BertForMaskedLM.from_pretrained(model_dir)
     got, expected = (
-        transformers.pipeline("fill-mask", model, tokenizer=tok)("w5 [MASK] w7") for model in (str(model_dir), stock)
+        transformers.pipeline("fill-mask", model, tokenizer=tok)("w5 [MASK] w7") for model in (str(model_dir), upstream)
     )
     assert [(a["token"], pytest.approx(a["score"], abs=1e-6)) for a in got] == [
         (a["token"], a["score"]) for a in expected

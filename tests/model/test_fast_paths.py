@@ -12,14 +12,14 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from hf_pcgmlm.model.ops import linear, loss
 from hf_pcgmlm.model.ops.dropout import drop
-from hf_pcgmlm.model.packed import unpadding as arranging
+from hf_pcgmlm.model.packed import unpadding
 
-RAGGED = (64, 5, 40, 64, 1, 33, 7, 60, 64, 20)
+LENGTHS = (64, 5, 40, 64, 1, 33, 7, 60, 64, 20)
 
 
 @pytest.fixture
 def shortcuts(monkeypatch):
-    monkeypatch.setattr(arranging, "_BUCKET_COST", 20_000)
+    monkeypatch.setattr(unpadding, "_BUCKET_COST", 20_000)
     monkeypatch.setattr(loss, "_CHUNK_LOGITS", 25_000)
     monkeypatch.setattr(loss, "_TILE_LOGITS", 1)
     monkeypatch.setattr(linear, "_SMALLEST_ONEDNN_PRODUCT", 1)
@@ -40,59 +40,59 @@ class Recorder(TorchDispatchMode):
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float64, 1e-9), (torch.float32, 1e-5)])
 @pytest.mark.parametrize("padding", ["none", "right", "left", "holes"])
-def test_buckets_chunks_and_fused_products_equal_stock(shortcuts, dtype, tolerance, padding):
-    (ours, stock), batch = twins(dtype=dtype, vocab_size=700), make_batch(RAGGED, padding, vocab=700)
+def test_buckets_chunks_and_fused_products_equal_transformers(shortcuts, dtype, tolerance, padding):
+    (ours, upstream), batch = twins(dtype=dtype, vocab_size=700), make_batch(LENGTHS, padding, vocab=700)
     with Recorder() as recorder:
         got = ours(**batch).loss
-    expected = stock(**batch).loss
+    expected = upstream(**batch).loss
     assert_close(got, expected, tolerance)
     (got + expected).backward()
-    assert_same_gradients(ours, stock, tolerance)
+    assert_same_gradients(ours, upstream, tolerance)
     assert not [shape for shape in recorder.shapes if len(shape) > 1 and shape[-1] == 700]
     assert ("mkldnn._linear_pointwise.default" in recorder.names) == (linear.PREFER_ONEDNN and dtype == torch.float32)
 
 
 def test_second_derivatives_work_with_logits_and_are_refused_without(shortcuts):
-    (ours, stock), batch = twins(dtype=torch.float32), make_batch()
-    stock.set_attn_implementation("eager")
-    for model in (ours, stock):
+    (ours, upstream), batch = twins(dtype=torch.float32), make_batch()
+    upstream.set_attn_implementation("eager")
+    for model in (ours, upstream):
         gradient = torch.autograd.grad(
             model(**batch, skip_logits=False, output_attentions=True).loss, model.parameters(), create_graph=True
         )
         sum(g.square().sum() for g in gradient).backward()
-    assert_same_gradients(ours, stock, 1e-3)
+    assert_same_gradients(ours, upstream, 1e-3)
     with pytest.raises(RuntimeError, match="skip_logits"):
         torch.autograd.grad(ours(**batch).loss, ours.parameters(), create_graph=True)
 
 
 def test_a_retained_graph_gives_the_same_gradient_twice():
-    (ours, stock), batch = twins(), make_batch()
+    (ours, upstream), batch = twins(), make_batch()
     value = ours(**batch).loss
     value.backward(retain_graph=True)
     value.backward()
-    (2 * stock(**batch).loss).backward()
-    assert_same_gradients(ours, stock)
+    (2 * upstream(**batch).loss).backward()
+    assert_same_gradients(ours, upstream)
 
 
-def test_no_work_goes_to_padding_nor_in_the_last_layer_to_unlabelled_rows():
-    model, batch, rows = small_model(), make_batch(RAGGED), []
+def test_no_work_goes_to_padding_nor_in_the_last_layer_to_unlabelled_tokens():
+    model, batch, rows = small_model(), make_batch(LENGTHS), []
     for layer in model.bert.encoder.layer:
         for module in (layer.attention.self.query, layer.attention.self.key, layer.intermediate.dense):
             module.register_forward_hook(lambda _, inputs, __: rows.append(len(inputs[0])))
     model(**batch)
-    real, labelled = sum(RAGGED), (batch["labels"] != -100).sum()
+    real, labelled = sum(LENGTHS), (batch["labels"] != -100).sum()
     assert rows == [real, real, real, rows[3], real, rows[3]] and labelled <= rows[3] <= labelled * 17 / 16
 
 
-def test_on_a_cpu_the_head_meets_few_sizes_and_its_spare_rows_count_for_nothing():
-    (ours, stock), sizes = twins(), set()
+def test_on_a_cpu_the_head_meets_few_sizes_and_its_filler_tokens_count_for_nothing():
+    (ours, upstream), sizes = twins(), set()
     ours.cls.predictions.transform.dense.register_forward_hook(lambda _, inputs, __: sizes.add(len(inputs[0])))
     ids = torch.randint(5, 100, (8, 64), generator=torch.Generator().manual_seed(0))
-    for model in (ours, stock):
+    for model in (ours, upstream):
         model.get_output_embeddings().bias.data[0] = -torch.inf
     for count in range(257, 289):
         labels = ids.masked_fill(torch.arange(ids.numel()).view_as(ids) >= count, -100)
-        assert_close(ours(ids, labels=labels).loss, stock(ids, labels=labels).loss)
+        assert_close(ours(ids, labels=labels).loss, upstream(ids, labels=labels).loss)
     assert len(sizes) == 2
 
 
@@ -103,7 +103,7 @@ def whole_step(model, batch):
 
 
 def test_a_whole_step_reads_from_the_device_once():
-    model, batch = small_model(**DROPOUT), make_batch(RAGGED)
+    model, batch = small_model(**DROPOUT), make_batch(LENGTHS)
     with device_reads() as reads:
         whole_step(model, batch)
     assert reads == ["cpu"]
@@ -113,37 +113,37 @@ def test_a_whole_step_reads_from_the_device_once():
     "read", [lambda x: x.sum().item(), lambda x: x.tolist(), lambda x: x.numpy(), lambda x: x[x > 0], torch.unique]
 )
 def test_that_count_sees_a_read_in_the_backward_pass(read):
-    model, batch = small_model(), make_batch(RAGGED)
+    model, batch = small_model(), make_batch(LENGTHS)
     model.cls.predictions.bias.register_hook(lambda grad: (read(grad), grad)[1])
     with device_reads() as reads:
         whole_step(model, batch)
     assert len(reads) == 2
 
 
-def test_hooks_on_every_linear_layer_and_table_take_effect(shortcuts):
-    (ours, stock), batch = twins(), make_batch(RAGGED)
-    for module in [*ours.modules(), *stock.modules()]:
+def test_hooks_on_every_linear_layer_and_embedding_take_effect(shortcuts):
+    (ours, upstream), batch = twins(), make_batch(LENGTHS)
+    for module in [*ours.modules(), *upstream.modules()]:
         if isinstance(module, torch.nn.Linear | torch.nn.Embedding):
             module.register_forward_hook(lambda _, __, output: output * 1.5)
-    assert_close(ours(**batch).loss, stock(**batch).loss)
+    assert_close(ours(**batch).loss, upstream(**batch).loss)
 
 
-def test_lora_equals_stocks_and_saves_loads_and_merges(shortcuts, tmp_path):
-    (ours, stock), batch = twins(), make_batch(RAGGED)
+def test_lora_equals_transformers_and_saves_loads_and_merges(shortcuts, tmp_path):
+    (ours, upstream), batch = twins(), make_batch(LENGTHS)
     base = copy.deepcopy(ours)
     config = {"target_modules": ["query", "value", "dense"], "init_lora_weights": False}
-    ours, stock = (peft.get_peft_model(model, peft.LoraConfig(**config)) for model in (ours, stock))
-    stock.load_state_dict(ours.state_dict())
-    (ours(**batch).loss + stock(**batch).loss).backward()
-    assert_same_gradients(ours, stock)
+    ours, upstream = (peft.get_peft_model(model, peft.LoraConfig(**config)) for model in (ours, upstream))
+    upstream.load_state_dict(ours.state_dict())
+    (ours(**batch).loss + upstream(**batch).loss).backward()
+    assert_same_gradients(ours, upstream)
     ours.save_pretrained(tmp_path)
     assert_close(
-        peft.PeftModel.from_pretrained(base, tmp_path).merge_and_unload()(**batch).loss, stock(**batch).loss, 1e-6
+        peft.PeftModel.from_pretrained(base, tmp_path).merge_and_unload()(**batch).loss, upstream(**batch).loss, 1e-6
     )
 
 
-def test_every_layer_is_compiled_and_gives_stocks_gradients():
-    (ours, stock), ran = twins(), []
+def test_every_layer_is_compiled_and_gives_transformers_gradients():
+    (ours, upstream), ran = twins(), []
 
     def backend(graph, inputs):
         names = [getattr(node.target, "__name__", "") for node in graph.graph.nodes]
@@ -152,12 +152,12 @@ def test_every_layer_is_compiled_and_gives_stocks_gradients():
 
     torch.compiler.reset()
     compiled, depth = torch.compile(ours, backend=backend), SMALL["num_hidden_layers"]
-    for batch in (make_batch(), make_batch(RAGGED)):
+    for batch in (make_batch(), make_batch(LENGTHS)):
         ran.clear()
-        (compiled(**batch).loss + stock(**batch).loss).backward()
+        (compiled(**batch).loss + upstream(**batch).loss).backward()
         assert (ran.count("layer_norm"), ran.count("gelu")) == (2 * depth + 2, depth + 1)
         assert ran.count("scaled_dot_product_attention") >= depth
-    assert_same_gradients(ours, stock)
+    assert_same_gradients(ours, upstream)
 
 
 @pytest.mark.parametrize("p", [0.001, 0.1, 0.5, 1.0])
@@ -177,13 +177,14 @@ def test_dropout_has_torchs_distribution_and_follows_its_seed(p):
 
 
 @pytest.mark.parametrize("kind", ["hidden_dropout_prob", "attention_probs_dropout_prob"])
-def test_dropout_spreads_the_loss_as_stocks_does(kind):
+def test_dropout_spreads_the_loss_as_transformers_does(kind):
     batch = make_batch()
     torch.manual_seed(0)
     with torch.no_grad():
-        ours, stock = (torch.stack([model(**batch).loss for _ in range(300)]) for model in twins(**{kind: 0.2}))
+        ours, upstream = (torch.stack([model(**batch).loss for _ in range(300)]) for model in twins(**{kind: 0.2}))
     assert (
-        abs(ours.mean() - stock.mean()) < 4 * stock.std() * (2 / 300) ** 0.5 and 0.8 < ours.std() / stock.std() < 1.25
+        abs(ours.mean() - upstream.mean()) < 4 * upstream.std() * (2 / 300) ** 0.5
+        and 0.8 < ours.std() / upstream.std() < 1.25
     )
 
 

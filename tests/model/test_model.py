@@ -1,4 +1,4 @@
-"""Our model beside stock's, and beside the formula."""
+"""Our model beside transformers', and beside the formula."""
 
 import copy
 import pickle
@@ -28,12 +28,12 @@ CFG = BertConfig(VOCAB, 64, 32, 4, 2, 48, dropout=0.0)
 
 @pytest.mark.parametrize("padding", ["none", "right", "left", "holes"])
 @pytest.mark.parametrize("mode", ["eval", "train", "train with logits", "checkpointed"])
-def test_logits_loss_and_every_gradient_equal_stock(padding, mode):
-    (ours, stock), batch = twins(), make_batch(padding=padding)
+def test_logits_loss_and_every_gradient_equal_transformers(padding, mode):
+    (ours, upstream), batch = twins(), make_batch(padding=padding)
     ours.train(mode != "eval")
     if mode == "checkpointed":
         ours.gradient_checkpointing_enable()
-    got, expected = ours(**batch, **({"skip_logits": False} if "logits" in mode else {})), stock(**batch)
+    got, expected = ours(**batch, **({"skip_logits": False} if "logits" in mode else {})), upstream(**batch)
     if mode in ("train", "checkpointed"):
         assert got.logits is None
     else:
@@ -42,17 +42,17 @@ def test_logits_loss_and_every_gradient_equal_stock(padding, mode):
         assert got.logits.isfinite().all()
     assert_close(got.loss, expected.loss)
     (got.loss * 3 + expected.loss * 3).backward()
-    assert_same_gradients(ours, stock)
+    assert_same_gradients(ours, upstream)
 
 
-def test_the_plain_face_equals_stock_and_takes_arrays(tok):
-    _, stock = twins()
-    ours, batch = load_hf_bert(BertForMLM(CFG).double(), stock.state_dict()), make_batch()
+def test_the_plain_module_equals_transformers_and_takes_arrays(tok):
+    _, upstream = twins()
+    ours, batch = load_hf_bert(BertForMLM(CFG).double(), upstream.state_dict()), make_batch()
     arrays = [batch[name].numpy() for name in ("input_ids", "token_type_ids", "attention_mask", "labels")]
-    (logits, loss), expected, real = ours(*arrays), stock(**batch), batch["attention_mask"] != 0
+    (logits, loss), expected, real = ours(*arrays), upstream(**batch), batch["attention_mask"] != 0
     assert_close((logits[real], loss), (expected.logits[real], expected.loss))
     (loss + expected.loss).backward()
-    assert_same_gradients(ours, stock)
+    assert_same_gradients(ours, upstream)
     assert ours(mlm_batch(tok, ["w5 w6"], 8, 0.5, PCG32(0))["input_ids"])[1] is None
 
 
@@ -78,7 +78,7 @@ def test_one_layer_equals_the_formula_in_numpy():
     assert_close(layer(x, real)[real != 0], torch.from_numpy(h[real != 0]), 1e-12)
 
 
-def test_fresh_weights_are_pcg32_normals_in_both_faces():
+def test_fresh_weights_are_pcg32_normals_in_plain_modules_too():
     plain, rng = BertForMLM(CFG), oracle.Pcg(oracle.mix64(oracle.G), 1)
     for name, parameter in plain.named_parameters():
         if parameter.ndim == 2:
@@ -104,10 +104,10 @@ def test_without_an_init_seed_weights_follow_torch():
 
 
 @pytest.mark.parametrize("training", [True, False])
-def test_a_label_on_padding_gets_stocks_loss(training):
-    (ours, stock), batch = twins(), make_batch()
+def test_a_label_on_padding_gets_transformers_loss(training):
+    (ours, upstream), batch = twins(), make_batch()
     batch["labels"][2, -1] = 7
-    assert_close(ours.train(training)(**batch).loss, stock(**batch).loss)
+    assert_close(ours.train(training)(**batch).loss, upstream(**batch).loss)
 
 
 @pytest.mark.parametrize("training", [True, False])
@@ -122,21 +122,21 @@ def test_without_labels_the_loss_and_all_gradients_are_zero(training, total):
 
 
 def test_accumulated_halves_equal_the_whole_batch():
-    (ours, stock), batch = twins(), make_batch()
+    (ours, upstream), batch = twins(), make_batch()
     for half in (slice(0, 1), slice(1, 4)):
         ours(
             **{k: v[half] for k, v in batch.items()}, num_items_in_batch=(batch["labels"] != -100).sum()
         ).loss.backward()
-    stock(**batch).loss.backward()
-    assert_same_gradients(ours, stock)
+    upstream(**batch).loss.backward()
+    assert_same_gradients(ours, upstream)
 
 
-def test_embeddings_positions_states_and_attentions_equal_stock():
-    (ours, stock), batch = twins(), make_batch()
-    stock.set_attn_implementation("eager")
-    batch["inputs_embeds"] = stock.get_input_embeddings()(batch.pop("input_ids")).detach()
+def test_embeddings_positions_states_and_attentions_equal_transformers():
+    (ours, upstream), batch = twins(), make_batch()
+    upstream.set_attn_implementation("eager")
+    batch["inputs_embeds"] = upstream.get_input_embeddings()(batch.pop("input_ids")).detach()
     batch["position_ids"], real = torch.arange(14).flip(0)[None] + 5, batch["attention_mask"] != 0
-    expected = stock(**batch, output_hidden_states=True, output_attentions=True)
+    expected = upstream(**batch, output_hidden_states=True, output_attentions=True)
     assert_close(
         [h[real] for h in ours(**batch, output_hidden_states=True).hidden_states],
         [h[real] for h in expected.hidden_states],
@@ -146,18 +146,18 @@ def test_embeddings_positions_states_and_attentions_equal_stock():
 
 
 @pytest.mark.parametrize("padding", ["right", "left"])
-def test_the_encoder_and_its_pooler_equal_stock(padding):
-    (ours, stock), batch = twins("BertModel"), make_batch(padding=padding)
+def test_the_encoder_and_its_pooler_equal_transformers(padding):
+    (ours, upstream), batch = twins("BertModel"), make_batch(padding=padding)
     del batch["labels"]
-    got, expected, real = ours(**batch), stock(**batch), batch["attention_mask"] != 0
+    got, expected, real = ours(**batch), upstream(**batch), batch["attention_mask"] != 0
     assert_close((got[0][real], got.pooler_output), (expected[0][real], expected.pooler_output))
 
 
 def test_a_mask_for_each_query_is_honoured():
-    (ours, stock), ids = twins(), make_batch()["input_ids"]
+    (ours, upstream), ids = twins(), make_batch()["input_ids"]
     causal = torch.ones(4, 1, 14, 14, dtype=torch.bool).tril()
     for mask in (causal, causal[:, 0].long()):
-        assert_close(ours(ids, mask).logits, stock(ids, causal).logits)
+        assert_close(ours(ids, mask).logits, upstream(ids, causal).logits)
 
 
 @pytest.mark.parametrize("size", [100, 130])
@@ -175,13 +175,13 @@ def test_resizing_keeps_the_tie_and_the_decoder_bias(tmp_path, size):
 
 @pytest.mark.parametrize("how", ["autocast", "weights", "float16"])
 def test_low_precision_stays_near_float32(how):
-    (ours, stock), batch = twins(dtype=torch.float32), make_batch()
+    (ours, upstream), batch = twins(dtype=torch.float32), make_batch()
     with torch.autocast("cpu", torch.float16 if how == "float16" else torch.bfloat16, enabled=how != "weights"):
         loss = (ours.bfloat16() if how == "weights" else ours)(**batch).loss
-    expected = stock(**batch).loss
+    expected = upstream(**batch).loss
     (loss + expected).backward()
     assert_close(loss, expected, 0.05)
-    assert_same_gradients(ours.float(), stock, 0.03)
+    assert_same_gradients(ours.float(), upstream, 0.03)
 
 
 def test_copies_and_pickles_give_the_same_loss():
@@ -236,12 +236,12 @@ def test_bad_inputs_give_the_value_and_the_limit(inputs, cause):
     ],
 )
 @pytest.mark.parametrize("padding", ["right", "left"])
-def test_classifiers_equal_stock_under_accumulation(name, count, labels, padding):
-    ours, stock = twins(f"BertFor{name}Classification", num_labels=count)
+def test_classifiers_equal_transformers_under_accumulation(name, count, labels, padding):
+    ours, upstream = twins(f"BertFor{name}Classification", num_labels=count)
     batch = {**make_batch(padding=padding), "labels": labels}
-    expected, real = stock(**batch), batch["attention_mask"] != 0 if name == "Token" else slice(None)
+    expected, real = upstream(**batch), batch["attention_mask"] != 0 if name == "Token" else slice(None)
     assert_close((ours(**batch).logits[real], ours(**batch).loss), (expected.logits[real], expected.loss))
     for half in (slice(0, 1), slice(1, 4)):
         ours(**{k: v[half] for k, v in batch.items()}, num_items_in_batch=(labels != -100).sum()).loss.backward()
     expected.loss.backward()
-    assert_same_gradients(ours, stock)
+    assert_same_gradients(ours, upstream)

@@ -1,4 +1,4 @@
-"""Published weights give published or stock's answers."""
+"""Published weights give published or transformers' answers."""
 
 import pytest
 import transformers
@@ -31,7 +31,7 @@ UNCASED = "google-bert/bert-base-uncased"
         ),
     ],
 )
-def test_a_pipeline_gives_stocks_answers(task, name, kind, text):
+def test_a_pipeline_gives_transformers_answers(task, name, kind, text):
     options = {"function_to_apply": "none", "batch_size": 2} if task == "text-classification" else {}
     got, expected = (
         transformers.pipeline(task, model, tokenizer=hub_tokenizer(name))(text, **options)

@@ -1,9 +1,8 @@
-"""Weights to and from disk, and between our modules and stock's."""
+"""Weights to and from disk, and between our modules and transformers'."""
 
 import copy
 import os
 from collections.abc import Mapping
-from typing import Any
 
 import torch
 import transformers
@@ -14,36 +13,19 @@ from ...errors import UsageError
 from ...utils.atomic import model_directory
 from ..io.loading import load_model
 from ..io.tensor_names import complete_state_dict, modern_name
-from .config import PCGBertConfig
+from . import models
+from .config import HEADS, PCGBertConfig
 from .electra import ELECTRA_FIELDS
-from .models import (
-    PCGBertForMaskedLM,
-    PCGBertForSequenceClassification,
-    PCGBertForTokenClassification,
-    PCGBertModel,
-    PCGBertPreTrainedModel,
-)
+from .models import PCGBertForMaskedLM, PCGBertModel, PCGBertPreTrainedModel
 from .plain import BertEncoder, BertForMLM
-from .reading_heads import PCGBertForMultipleChoice, PCGBertForQuestionAnswering
 
-_TABLES = [f"embeddings.{kind}_embeddings.weight" for kind in ("word", "position", "token_type")]
-_LAYER_PARTS = (
-    "attention.self.query",
-    "attention.self.key",
-    "attention.self.value",
-    "attention.output.dense",
-    "attention.output.LayerNorm",
-    "intermediate.dense",
-    "output.dense",
-    "output.LayerNorm",
-)
+_EMBEDDINGS = [f"embeddings.{kind}_embeddings.weight" for kind in ("word", "position", "token_type")]
+_LAYER_PARTS = [f"attention.self.{name}" for name in ("query", "key", "value")]
+_LAYER_PARTS += ["attention.output.dense", "attention.output.LayerNorm"]
+_LAYER_PARTS += ["intermediate.dense", "output.dense", "output.LayerNorm"]
 EXPORTED_AS = {  # by the end of a checkpoint's class name
-    "ForMaskedLM": PCGBertForMaskedLM,
+    **{f"For{head}": getattr(models, f"PCGBertFor{head}") for head in HEADS},
     "BertForPreTraining": PCGBertForMaskedLM,
-    "ForSequenceClassification": PCGBertForSequenceClassification,
-    "ForTokenClassification": PCGBertForTokenClassification,
-    "ForQuestionAnswering": PCGBertForQuestionAnswering,
-    "ForMultipleChoice": PCGBertForMultipleChoice,
     "BertModel": PCGBertModel,
     "PCGElectraForPreTraining": PCGBertModel,
 }
@@ -51,10 +33,10 @@ _OURS_ONLY = ("model_type", "auto_map", "init_seed", "architectures", *ELECTRA_F
 
 
 def hf_bert_encoder_sd(sd: Mapping[str, Tensor], n_layers: int) -> dict[str, Tensor]:
-    """The encoder's tensors out of a stock state dict, with or without `bert.`, under `BertEncoder`'s names."""
+    """The encoder's tensors out of a transformers state dict, with or without `bert.`, under `BertEncoder`'s names."""
     found = {modern_name(name).removeprefix("bert."): tensor for name, tensor in sd.items()}
     modules = ["embeddings.LayerNorm", *(f"encoder.layer.{i}.{part}" for i in range(n_layers) for part in _LAYER_PARTS)]
-    names = _TABLES + [f"{module}.{kind}" for module in modules for kind in ("weight", "bias")]
+    names = _EMBEDDINGS + [f"{module}.{kind}" for module in modules for kind in ("weight", "bias")]
     for name in names:
         if name not in found:
             prefix = "bert." if any(key.startswith("bert.") for key in sd) else ""
@@ -63,7 +45,7 @@ def hf_bert_encoder_sd(sd: Mapping[str, Tensor], n_layers: int) -> dict[str, Ten
 
 
 def load_hf_bert(model: nn.Module, sd: Mapping[str, Tensor]) -> nn.Module:
-    """Fill an encoder or a masked LM, of either face, from a stock state dict. Returns the model."""
+    """Fill one of our BERT encoders or masked LMs from a transformers state dict. Returns the model."""
     if not isinstance(model, BertEncoder | BertForMLM | PCGBertModel | PCGBertForMaskedLM):
         raise TypeError(f"load_hf_bert fills this package's encoders and masked LMs, not a {type(model).__name__}")
     depth = model.config.num_hidden_layers
@@ -81,13 +63,13 @@ def load_hf_bert(model: nn.Module, sd: Mapping[str, Tensor]) -> nn.Module:
         if name in state and tuple(state[name].shape) != tensor.shape:
             raise UsageError(f"{name} has shape {tuple(state[name].shape)}, but the model needs {tuple(tensor.shape)}")
     state = {name: torch.as_tensor(tensor) for name, tensor in state.items()}
-    if prefix and not torch.equal(state["cls.predictions.decoder.weight"], state[prefix + _TABLES[0]]):
-        raise UsageError("the state dict's decoder differs from its word table, and this model ties the two")
+    if prefix and not torch.equal(state["cls.predictions.decoder.weight"], state[prefix + _EMBEDDINGS[0]]):
+        raise UsageError("the state dict's decoder differs from its embedding matrix, but this model ties them")
     model.load_state_dict(state, strict=False)
     return model
 
 
-def write_weights(model: Any, config: Any, folder: os.PathLike[str]) -> None:
+def write_weights(model: nn.Module, config: transformers.PreTrainedConfig, folder: os.PathLike[str]) -> None:
     """`config.json` and `model.safetensors`, with each tied tensor once."""
     tensors = {name: parameter.detach().cpu().contiguous() for name, parameter in model.named_parameters()}
     config.dtype = next(iter(tensors.values())).dtype
@@ -96,7 +78,7 @@ def write_weights(model: Any, config: Any, folder: os.PathLike[str]) -> None:
 
 
 def save_bert(model: nn.Module, dir: str | os.PathLike[str]) -> None:
-    """Save either face for `from_pretrained` and `load_bert`. A crash leaves the old model or the new one."""
+    """Save our BERT for `from_pretrained` and `load_bert`. A crash leaves the old model or the new one."""
     if not isinstance(model, BertEncoder | BertForMLM | PCGBertPreTrainedModel):
         raise TypeError(f"save_bert saves this package's models, not a {type(model).__name__}")
     config = copy.deepcopy(model.config)
@@ -107,7 +89,7 @@ def save_bert(model: nn.Module, dir: str | os.PathLike[str]) -> None:
 
 
 def load_bert(dir: str | os.PathLike[str]) -> BertForMLM:
-    """Open what `save_bert` or `save_pretrained` wrote, stock BERT's too, in eval mode."""
+    """Open what `save_bert` or `save_pretrained` wrote, transformers' BERT too, in eval mode."""
     source = load_model(dir, PCGBertForMaskedLM, dtype="auto")
     with torch.device("meta"):
         model = BertForMLM(source.config)
@@ -115,7 +97,7 @@ def load_bert(dir: str | os.PathLike[str]) -> BertForMLM:
     return model.eval()
 
 
-def upstream_config(config: PCGBertConfig) -> Any:
+def upstream_config(config: PCGBertConfig) -> transformers.BertConfig:
     return transformers.BertConfig(
         **{k: v for k, v in config.to_dict().items() if k not in _OURS_ONLY and not k.startswith("pcgmlm")}
     )

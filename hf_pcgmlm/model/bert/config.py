@@ -1,4 +1,4 @@
-"""The model's settings, for both of its faces."""
+"""BERT's settings: `PCGBertConfig` for the Hugging Face classes, and `BertConfig` for the plain modules."""
 
 import os
 from dataclasses import dataclass
@@ -10,27 +10,12 @@ from transformers import PreTrainedConfig
 from ...errors import UsageError
 from ...utils.stored_json import CONFIG_FORMAT, check_format
 
-AUTO_CLASSES = {
-    "AutoConfig": "PCGBertConfig",
-    "AutoModel": "PCGBertModel",
-    "AutoModelForMaskedLM": "PCGBertForMaskedLM",
-    "AutoModelForSequenceClassification": "PCGBertForSequenceClassification",
-    "AutoModelForTokenClassification": "PCGBertForTokenClassification",
-    "AutoModelForQuestionAnswering": "PCGBertForQuestionAnswering",
-    "AutoModelForMultipleChoice": "PCGBertForMultipleChoice",
-}
+HEADS = ("MaskedLM", "SequenceClassification", "TokenClassification", "QuestionAnswering", "MultipleChoice")
+AUTO_CLASSES = {"AutoConfig": "PCGBertConfig", "AutoModel": "PCGBertModel"}
+AUTO_CLASSES |= {f"AutoModelFor{head}": f"PCGBertFor{head}" for head in HEADS}
 _LOADER = "modeling_pcg_bert"
 LOADER_FILE = f"{_LOADER}.py"
-_SIZES = (
-    "vocab_size",
-    "hidden_size",
-    "num_hidden_layers",
-    "num_attention_heads",
-    "intermediate_size",
-    "max_position_embeddings",
-    "type_vocab_size",
-)
-# Stock settings of which we implement one value.
+# Settings of transformers' BERT of which we implement one value.
 FIXED = {
     "hidden_act": "gelu",
     "is_decoder": False,
@@ -41,7 +26,7 @@ FIXED = {
 
 
 class PCGBertConfig(PreTrainedConfig):
-    """Stock `BertConfig`'s fields, and `init_seed`: the seed of fresh weights, which follows torch's where None."""
+    """The fields of transformers' `BertConfig`, and `init_seed`: the seed of new weights, by default from torch."""
 
     model_type = "pcg-bert"
 
@@ -65,7 +50,7 @@ class PCGBertConfig(PreTrainedConfig):
         **kwargs: Any,
     ) -> None:
         check_format(kwargs, "config.json")
-        kwargs.pop("model_type", None)  # a stock checkpoint's would be saved back as ours
+        kwargs.pop("model_type", None)  # "bert" would otherwise be saved as the type of our model
         super().__init__(**kwargs)
         self.vocab_size = vocab_size
         self.hidden_size = hidden_size
@@ -90,7 +75,7 @@ class PCGBertConfig(PreTrainedConfig):
         check_config(self)
 
     @classmethod
-    def get_config_dict(cls, *args: Any, **kwargs: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+    def get_config_dict(cls, *args: object, **kwargs: object) -> tuple[dict[str, Any], dict[str, Any]]:
         settings, unused = super().get_config_dict(*args, **kwargs)
         if settings.get("model_type") == "bert":
             settings["model_type"] = cls.model_type
@@ -98,7 +83,7 @@ class PCGBertConfig(PreTrainedConfig):
             raise UsageError(f"this is a {settings['model_type']!r} checkpoint, and PCGBert opens only BERT's")
         return settings, unused
 
-    def save_pretrained(self, save_directory: str | os.PathLike[str], *args: Any, **kwargs: Any) -> None:
+    def save_pretrained(self, save_directory: str | os.PathLike[str], *args: object, **kwargs: object) -> None:
         """Also write the few lines that let the Auto classes find this package without its being imported."""
         self.auto_map = {auto: f"{_LOADER}.{ours}" for auto, ours in AUTO_CLASSES.items()}
         names = "".join(f"    {name},\n" for name in AUTO_CLASSES.values())
@@ -109,26 +94,26 @@ class PCGBertConfig(PreTrainedConfig):
         super().save_pretrained(save_directory, *args, **kwargs)
 
     @classmethod
-    def register_for_auto_class(cls, auto_class: Any = None) -> None:
+    def register_for_auto_class(cls, auto_class: object = None) -> None:
         """Nothing to do. The inherited method would make later saves copy this file out of its package."""
 
 
 def read_upstream_config(settings: dict[str, Any]) -> PCGBertConfig | None:
-    """None for what only stock's classes honour, such as another activation."""
+    """None for settings that only transformers' classes support, such as another activation."""
     try:
         return PCGBertConfig(**settings)
     except ValueError:
         return None
 
 
-def check_config(config: Any) -> None:
-    """Refuse what the model cannot honour. Models call this too, since a config may change after it is built."""
+def check_config(config: PreTrainedConfig) -> None:
+    """Refuse what the model does not support. Models call this too, since a config may change after it is built."""
     for name, only in FIXED.items():
         if (value := getattr(config, name, only)) != only:
-            raise UsageError(f"PCGBert supports only {name}={only!r}, got {value!r}; use stock BERT for that")
+            raise UsageError(f"PCGBert supports only {name}={only!r}, got {value!r}; use transformers' BERT for that")
     if getattr(config, "pruned_heads", None):
-        raise UsageError("PCGBert does not support pruned_heads; use stock BERT for that")
-    for name in _SIZES:
+        raise UsageError("PCGBert does not support pruned_heads; use transformers' BERT for that")
+    for name in [name for name in _FULL_NAMES.values() if name not in ("hidden_dropout_prob", "layer_norm_eps")]:
         if not hasattr(value := getattr(config, name), "__index__") or value < 1:
             raise UsageError(f"{name} must be a whole number of at least 1, got {value!r}")
     if config.hidden_size % config.num_attention_heads:
@@ -142,7 +127,7 @@ def check_config(config: Any) -> None:
         raise UsageError(f"pad_token_id is {config.pad_token_id}, but vocab_size is only {config.vocab_size}")
 
 
-_STOCK_NAMES = {
+_FULL_NAMES = {
     "vocab": "vocab_size",
     "max_len": "max_position_embeddings",
     "d_model": "hidden_size",
@@ -157,7 +142,7 @@ _STOCK_NAMES = {
 
 @dataclass(frozen=True)
 class BertConfig:
-    """The settings of the plain PyTorch face."""
+    """The settings of the plain PyTorch modules."""
 
     vocab: int
     max_len: int = 512
@@ -176,9 +161,9 @@ class BertConfig:
 def full_config(cfg: BertConfig | PCGBertConfig) -> PCGBertConfig:
     if isinstance(cfg, PCGBertConfig):
         return cfg
-    settings = {stock: getattr(cfg, plain) for plain, stock in _STOCK_NAMES.items()}
+    settings = {full: getattr(cfg, plain) for plain, full in _FULL_NAMES.items()}
     return PCGBertConfig(attention_probs_dropout_prob=cfg.dropout, **settings)
 
 
 def plain_config(config: PCGBertConfig) -> BertConfig:
-    return BertConfig(**{plain: getattr(config, stock) for plain, stock in _STOCK_NAMES.items()})
+    return BertConfig(**{plain: getattr(config, full) for plain, full in _FULL_NAMES.items()})

@@ -51,7 +51,7 @@ def generator_config(config: PCGBertConfig) -> PCGBertConfig:
 
 
 class Generator(nn.Module):
-    """A masked LM that reads the discriminator's embeddings, and decodes with its word table."""
+    """A masked LM that reads the discriminator's embeddings, and decodes with the same embedding matrix."""
 
     def __init__(self, config: PCGBertConfig, words: nn.Embedding) -> None:
         super().__init__()
@@ -74,22 +74,22 @@ class DiscriminatorHead(nn.Module):
 
 @dataclass
 class Prepared:
-    """What a step needs of the host. A loader works it out, or else the forward pass does."""
+    """The part of a step that runs on the host. A data loader computes it, or else the forward pass does."""
 
     generator: Layout
-    judge: Layout
-    picks: Tensor  # the flat positions of the labels
+    discriminator: Layout
+    labelled: Tensor  # the flat positions of the labels
     draws: Tensor  # a uniform for each
 
     def sent(self, device: torch.device) -> "Prepared":
-        layouts = self.generator.sent(device), self.judge.sent(device)
-        return Prepared(*layouts, send(self.picks, device), send(self.draws, device))
+        layouts = self.generator.sent(device), self.discriminator.sent(device)
+        return Prepared(*layouts, send(self.labelled, device), send(self.draws, device))
 
 
 def uniforms(ids: np.ndarray, labels: np.ndarray, real: np.ndarray, seed: int) -> list[float]:
-    """One for each label. Each row has a generator keyed by the seed and its masked tokens.
+    """One uniform draw for each label. Each sequence has a generator keyed by the seed and its masked tokens.
 
-    So there is no state to save, and the samples do not depend on how rows are split among batches or ranks.
+    So there is no state to save, and the samples do not depend on how sequences are split among batches or ranks.
     """
     keys = row_keys(to_word(hash_ints(seed)), np.hstack([ids, labels]), np.hstack([real, real]) != 0)
     streams = (PCG32(key).substream("sample") for key in keys.tolist())
@@ -102,28 +102,27 @@ def prepare(inputs: Inputs, labels: Tensor, limits: Limits, seed: int, device: t
     mask, starts = inputs.attention_mask, inputs.starts()
     columns = [inputs.input_ids, labels, torch.ones_like(labels) if mask is None else mask != 0]
     host = torch.stack([x.long() for x in (*columns, *([] if starts is None else [starts]))]).cpu().numpy()
-    texts = [host] if starts is None else np.split(host.reshape(4, 1, -1), np.flatnonzero(host[3])[1:], axis=2)
-    draws = [draw for ids, told, real, *_ in texts for draw in uniforms(ids, told, real, seed)]
+    sequences = [host] if starts is None else np.split(host.reshape(4, 1, -1), np.flatnonzero(host[3])[1:], axis=2)
+    draws = [draw for ids, targets, real, *_ in sequences for draw in uniforms(ids, targets, real, seed)]
+    dtype = torch.float32 if (device or inputs.device).type == "mps" else torch.float64
     return Prepared(
         lay_out(inputs, limits, Request(labels != IGNORE, labels, only=True), device),
         lay_out(inputs, limits, Request(), device),
         torch.from_numpy(np.flatnonzero(host[1] != IGNORE)).to(inputs.device),
-        torch.tensor(draws, dtype=torch.float32 if (device or inputs.device).type == "mps" else torch.float64).to(
-            inputs.device
-        ),
+        torch.tensor(draws, dtype=dtype).to(inputs.device),
     )
 
 
 @torch.compiler.disable
 @torch.no_grad()
 def sample(logits: Tensor, draws: Tensor) -> Tensor:
-    """One token from each row of logits, by inverting its distribution function at that row's uniform."""
-    picks = []
+    """Sample a token at each position, by inverting its distribution function at that position's uniform draw."""
+    samples = []
     for block, uniform in zip(logits.split(_SAMPLE_BLOCK), draws.split(_SAMPLE_BLOCK), strict=True):
         totals = at_least_float32(block).softmax(-1).cumsum(-1)
         marks = uniform.to(totals.dtype)[:, None] * totals[:, -1:]
-        picks.append(torch.searchsorted(totals, marks, right=True)[:, 0].clamp_(max=logits.shape[-1] - 1))
-    return torch.cat(picks)
+        samples.append(torch.searchsorted(totals, marks, right=True)[:, 0].clamp_(max=logits.shape[-1] - 1))
+    return torch.cat(samples)
 
 
 class PCGElectraForPreTraining(PCGBertPreTrainedModel):
@@ -169,7 +168,7 @@ class PCGElectraForPreTraining(PCGBertPreTrainedModel):
         prepared: Prepared | None = None,
         **kwargs: Any,
     ) -> ElectraOutput:
-        """Without labels, the discriminator judges `input_ids` as they are.
+        """Without labels, the discriminator classifies `input_ids` as they are.
 
         Args:
             num_items_in_batch: the labels in the whole step, which divide the MLM loss.
@@ -182,8 +181,8 @@ class PCGElectraForPreTraining(PCGBertPreTrainedModel):
             logits = encoded.layout.unpack(self.discriminator_predictions(encoded.tokens))[..., 0]
             return self._output(ElectraOutput, encoded, kwargs, logits=logits)
 
-        picked = labels != IGNORE
-        real = torch.ones_like(picked) if attention_mask is None else attention_mask != 0
+        labelled = labels != IGNORE
+        real = torch.ones_like(labelled) if attention_mask is None else attention_mask != 0
         prepared = prepared or prepare(inputs, labels, self.bert.limits(), self.config.sample_seed)
         layout = prepared.generator
         narrow = project(self.generator.embeddings_project, self.bert.embeddings(inputs, layout))
@@ -191,13 +190,10 @@ class PCGElectraForPreTraining(PCGBertPreTrainedModel):
         proposals = self.generator.predictions(proposal.tokens)
         mlm_loss = cross_entropy(proposals, proposal.select(labels), num_items_in_batch)
 
-        corrupted = (
-            input_ids.flatten()
-            .index_copy(0, prepared.picks, sample(proposals, prepared.draws).to(input_ids.dtype))
-            .view_as(labels)
-        )
-        replaced = picked & (corrupted != labels)
-        encoded = self._encode(replace(inputs, input_ids=corrupted), Request(), kwargs, layout=prepared.judge)
+        samples = sample(proposals, prepared.draws).to(input_ids.dtype)
+        corrupted = input_ids.flatten().index_copy(0, prepared.labelled, samples).view_as(labels)
+        replaced = labelled & (corrupted != labels)
+        encoded = self._encode(replace(inputs, input_ids=corrupted), Request(), kwargs, layout=prepared.discriminator)
         logits = encoded.layout.unpack(self.discriminator_predictions(encoded.tokens))[..., 0]
         exact = at_least_float32(logits)
         summed = F.binary_cross_entropy_with_logits(
@@ -205,7 +201,7 @@ class PCGElectraForPreTraining(PCGBertPreTrainedModel):
         )
         binary_loss = summed / denominator(num_tokens_in_batch, real.sum(), logits.device)
         if num_tokens_in_batch is None and num_items_in_batch is not None:
-            binary_loss = binary_loss * picked.sum() / denominator(num_items_in_batch, 0, logits.device)
+            binary_loss = binary_loss * labelled.sum() / denominator(num_items_in_batch, 0, logits.device)
         return self._output(
             ElectraOutput,
             encoded,

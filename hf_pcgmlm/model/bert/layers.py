@@ -1,24 +1,40 @@
-"""BERT's layers under stock's tensor names, on packed (N, D) tokens."""
+"""BERT on packed (N, D) tokens. Each block is a function of a module, and then our module with that `forward`.
 
-from typing import Any
+The modules have the attribute names of transformers' BERT, so the functions run its modules and RoBERTa's too.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from transformers.modeling_layers import GradientCheckpointingLayer
+from transformers import GradientCheckpointingLayer, PreTrainedConfig, PreTrainedModel
 
 from ..ops.attention import attend
 from ..ops.dropout import drop
 from ..ops.linear import project, project_all
-from ..packed.encoder import Encoded, Encoding, look_up, run_layers
+from ..packed.encoder import Encoded, LayerOutput, embed_tokens, run_block, run_layers
 from ..packed.inputs import Inputs
 from ..packed.layout import Layout
 
 
-class Embeddings(nn.Module):
-    positions = staticmethod(Inputs.positions)
+def embed(module: Embeddings, inputs: Inputs, layout: Layout, sparse: bool = False) -> Tensor:
+    hidden = embed_tokens(module.word_embeddings, inputs, layout, sparse)
+    positions = inputs.positions()
+    if hasattr(module, "token_type_embeddings"):  # DistilBERT has none
+        types = torch.zeros_like(positions) if inputs.token_type_ids is None else inputs.token_type_ids
+        hidden = hidden + module.token_type_embeddings(layout.pack(types.expand(inputs.shape)))
+    hidden = hidden + module.position_embeddings(layout.pack(positions.expand(inputs.shape)))
+    return drop(module.dropout, module.LayerNorm(hidden))
 
-    def __init__(self, config: Any) -> None:
+
+class Embeddings(nn.Module):
+    forward = embed
+
+    def __init__(self, config: PreTrainedConfig) -> None:
         super().__init__()
         width = config.hidden_size
         self.word_embeddings = nn.Embedding(config.vocab_size, width, padding_idx=config.pad_token_id)
@@ -27,18 +43,25 @@ class Embeddings(nn.Module):
         self.LayerNorm = nn.LayerNorm(width, eps=config.layer_norm_eps)
         self.dropout = nn.Dropout(config.hidden_dropout_prob)
 
-    def forward(self, inputs: Inputs, layout: Layout, sparse: bool = False) -> Tensor:
-        hidden = look_up(self.word_embeddings, inputs, layout, sparse)
-        positions, types = self.positions(inputs), inputs.token_type_ids
-        if self.token_type_embeddings is not None:
-            types = torch.zeros_like(positions) if types is None else types
-            hidden = hidden + self.token_type_embeddings(layout.pack(types.expand(inputs.shape)))
-        hidden = hidden + self.position_embeddings(layout.pack(positions.expand(inputs.shape)))
-        return drop(self.dropout, self.LayerNorm(hidden))
+
+def project_qkv(linears: Sequence[nn.Module], heads: int, hidden: Tensor, layout: Layout, prune: bool) -> list[Tensor]:
+    """The queries, keys and values, each as (tokens, heads, head size)."""
+    if prune and layout.queries is not None:
+        parts = [project(linears[0], layout.only_wanted(hidden)), *project_all(linears[1:], hidden)]
+    else:
+        parts = list(project_all(linears, hidden))
+    return [part.unflatten(-1, (heads, -1)) for part in parts]
+
+
+def self_attention(module: SelfAttention, hidden: Tensor, layout: Layout, prune: bool, weights: bool) -> LayerOutput:
+    qkv = project_qkv([module.query, module.key, module.value], module.num_attention_heads, hidden, layout, prune)
+    return attend(qkv, layout, module.dropout, prune, weights)
 
 
 class SelfAttention(nn.Module):
-    def __init__(self, config: Any) -> None:
+    forward = self_attention
+
+    def __init__(self, config: PreTrainedConfig) -> None:
         super().__init__()
         self.heads = config.num_attention_heads
         self.query = nn.Linear(config.hidden_size, config.hidden_size)
@@ -46,94 +69,93 @@ class SelfAttention(nn.Module):
         self.value = nn.Linear(config.hidden_size, config.hidden_size)
         self.dropout = nn.Dropout(config.attention_probs_dropout_prob)
 
-    def forward(self, hidden: Tensor, layout: Layout, prune: bool, weigh: bool) -> tuple[Tensor, Tensor | None]:
-        if prune and layout.queries is not None:
-            parts = [project(self.query, layout.only_wanted(hidden)), *project_all([self.key, self.value], hidden)]
-        else:
-            parts = list(project_all([self.query, self.key, self.value], hidden))
-        query, key, value = (part.unflatten(-1, (self.heads, -1)) for part in parts)
-        return attend(query, key, value, layout, self.dropout, prune=prune, weigh=weigh)
+    @property
+    def num_attention_heads(self) -> int:  # pickled models store it as `heads`
+        return self.heads
+
+
+def add_and_norm(module: AddAndNorm, x: Tensor, residual: Tensor) -> Tensor:
+    return module.LayerNorm(drop(module.dropout, project(module.dense, x), residual))
 
 
 class AddAndNorm(nn.Module):
-    """LN(residual + W x)"""
+    forward = add_and_norm
 
-    def __init__(self, config: Any, width_in: int) -> None:
+    def __init__(self, config: PreTrainedConfig, in_features: int) -> None:
         super().__init__()
-        self.dense = nn.Linear(width_in, config.hidden_size)
+        self.dense = nn.Linear(in_features, config.hidden_size)
         self.LayerNorm = nn.LayerNorm(config.hidden_size, eps=config.layer_norm_eps)
         self.dropout = nn.Dropout(config.hidden_dropout_prob)
 
-    def forward(self, x: Tensor, residual: Tensor) -> Tensor:
-        return self.LayerNorm(drop(self.dropout, project(self.dense, x), residual))
+
+def attention(module: Attention, hidden: Tensor, layout: Layout, prune: bool, weights: bool) -> LayerOutput:
+    context, probs = run_block(self_attention, module.self, hidden, layout, prune, weights)
+    return run_block(add_and_norm, module.output, context, layout.only_wanted(hidden) if prune else hidden), probs
 
 
 class Attention(nn.Module):
-    def __init__(self, config: Any) -> None:
+    forward = attention
+
+    def __init__(self, config: PreTrainedConfig) -> None:
         super().__init__()
         self.self = SelfAttention(config)
         self.output = AddAndNorm(config, config.hidden_size)
 
-    def forward(self, hidden: Tensor, layout: Layout, prune: bool, weigh: bool) -> tuple[Tensor, Tensor | None]:
-        context, weights = self.self(hidden, layout, prune, weigh)
-        return self.output(context, layout.only_wanted(hidden) if prune else hidden), weights
+
+def intermediate(module: Intermediate, hidden: Tensor) -> Tensor:
+    return module.intermediate_act_fn(project(module.dense, hidden))
 
 
 class Intermediate(nn.Module):
-    activate = staticmethod(F.gelu)
+    forward = intermediate
+    intermediate_act_fn = staticmethod(F.gelu)
 
-    def __init__(self, config: Any) -> None:
+    def __init__(self, config: PreTrainedConfig) -> None:
         super().__init__()
         self.dense = nn.Linear(config.hidden_size, config.intermediate_size)
 
-    def forward(self, hidden: Tensor) -> Tensor:
-        return self.activate(project(self.dense, hidden))
+
+def layer(module: PCGBertLayer, hidden: Tensor, layout: Layout, prune: bool, weights: bool) -> LayerOutput:
+    hidden, probs = run_block(attention, module.attention, hidden, layout, prune, weights)
+    return run_block(add_and_norm, module.output, run_block(intermediate, module.intermediate, hidden), hidden), probs
 
 
 class PCGBertLayer(GradientCheckpointingLayer):
-    def __init__(self, config: Any) -> None:
+    forward = layer
+
+    def __init__(self, config: PreTrainedConfig) -> None:
         super().__init__()
         self.attention = Attention(config)
         self.intermediate = Intermediate(config)
         self.output = AddAndNorm(config, config.intermediate_size)
 
-    def forward(
-        self, hidden: Tensor, layout: Layout, prune: bool = False, weigh: bool = False
-    ) -> tuple[Tensor, Tensor | None]:
-        """With `prune`, only the wanted tokens come out."""
-        hidden, weights = self.attention(hidden, layout, prune, weigh)
-        return self.output(self.intermediate(hidden), hidden), weights
+
+def stack(module: Stack, hidden: Tensor, layout: Layout, states: bool, weights: bool) -> Encoded:
+    return run_layers([partial(run_block, layer, each) for each in module.layer], hidden, layout, states, weights)
 
 
 class Stack(nn.Module):
-    def __init__(self, config: Any) -> None:
+    forward = stack
+
+    def __init__(self, config: PreTrainedConfig) -> None:
         super().__init__()
         self.layer = nn.ModuleList(PCGBertLayer(config) for _ in range(config.num_hidden_layers))
 
-    def forward(self, hidden: Tensor, layout: Layout, states: bool, weights: bool) -> Encoded:
-        return run_layers(self.layer, hidden, layout, states, weights)
+
+def encode(
+    model: PreTrainedModel, inputs: Inputs, layout: Layout, states: bool, weights: bool, sparse: bool
+) -> Encoded:
+    """The packed forward pass. `states` and `weights` ask for all hidden states and all attention weights."""
+    hidden = run_block(embed, model.embeddings, inputs, layout, sparse)
+    return run_block(stack, model.encoder, hidden, layout, states, weights)
 
 
-class BertEncoding(Encoding):
-    embeddings: Embeddings
-    encoder: Stack
-    tables = {
-        "input_ids": "vocab_size",
-        "token_type_ids": "type_vocab_size",
-        "position_ids": "max_position_embeddings",
-    }
-
-    def _run(self, inputs: Inputs, layout: Layout, states: bool, weights: bool, sparse: bool) -> Encoded:
-        return self.encoder(self.embeddings(inputs, layout, sparse), layout, states, weights)
-
-
-def classifier_dropout(config: Any) -> nn.Dropout:
-    rate = config.classifier_dropout
-    return nn.Dropout(config.hidden_dropout_prob if rate is None else rate)
+def classifier_dropout(config: PreTrainedConfig) -> nn.Dropout:
+    return nn.Dropout(config.hidden_dropout_prob if config.classifier_dropout is None else config.classifier_dropout)
 
 
 class Pooler(nn.Module):
-    def __init__(self, config: Any) -> None:
+    def __init__(self, config: PreTrainedConfig) -> None:
         super().__init__()
         self.dense = nn.Linear(config.hidden_size, config.hidden_size)
 
@@ -144,7 +166,7 @@ class Pooler(nn.Module):
 class Transform(nn.Module):
     """LN(GELU(W h + b))"""
 
-    def __init__(self, config: Any) -> None:
+    def __init__(self, config: PreTrainedConfig) -> None:
         super().__init__()
         self.dense = nn.Linear(config.hidden_size, config.hidden_size)
         self.LayerNorm = nn.LayerNorm(config.hidden_size, eps=config.layer_norm_eps)
@@ -154,9 +176,9 @@ class Transform(nn.Module):
 
 
 class Predictions(nn.Module):
-    """The masked-LM head. Its decoder is the word table, and this module's bias under a second name."""
+    """The masked-LM head. Its decoder shares the embedding matrix and this module's bias."""
 
-    def __init__(self, config: Any, words: nn.Embedding) -> None:
+    def __init__(self, config: PreTrainedConfig, words: nn.Embedding) -> None:
         super().__init__()
         self.transform = Transform(config)
         self.bias = nn.Parameter(torch.zeros(config.vocab_size))
@@ -169,7 +191,7 @@ class Predictions(nn.Module):
 
 
 class MLMHead(nn.Module):
-    def __init__(self, config: Any, words: nn.Embedding) -> None:
+    def __init__(self, config: PreTrainedConfig, words: nn.Embedding) -> None:
         super().__init__()
         self.predictions = Predictions(config, words)
 

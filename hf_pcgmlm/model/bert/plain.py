@@ -1,4 +1,4 @@
-"""The plain PyTorch face: `nn.Module`s that take arrays or tensors."""
+"""BERT as plain `nn.Module`s, which take arrays or tensors and need no Trainer."""
 
 from typing import Any
 
@@ -7,25 +7,26 @@ import torch
 from torch import Tensor, nn
 
 from ...pcg32 import PCG32
+from ..base import initialize
 from ..io.tensor_names import complete_state_dict
 from ..ops.loss import cross_entropy
-from ..packed.encoder import Encoded, initialize
+from ..packed.encoder import Encoded, PackedEncoder
 from ..packed.inputs import IGNORE, Inputs
 from ..packed.layout import dense_layout
 from .config import BertConfig, PCGBertConfig, full_config, plain_config
-from .layers import BertEncoding, Embeddings, MLMHead, PCGBertLayer, Stack
+from .layers import Embeddings, MLMHead, PCGBertLayer, Stack, encode
 
 Array = Tensor | np.ndarray
 
 
-def _fill(root: nn.Module, config: PCGBertConfig, rng: PCG32 | None) -> None:
+def _initialize_all(root: nn.Module, config: PCGBertConfig, rng: PCG32 | None) -> None:
     rng = rng or PCG32(0).substream("init")
     for name, module in root.named_modules():
         if not name.endswith("decoder"):
             initialize(module, rng, config.initializer_range)
 
 
-def _tensor(values: Any, module: nn.Module) -> Any:
+def _tensor(values: Array | None, module: nn.Module) -> Any:
     if values is not None and not isinstance(values, Tensor):
         values = torch.from_numpy(np.array(values))
     return None if values is None else values.to(next(module.parameters()).device)
@@ -37,17 +38,19 @@ class BertLayer(PCGBertLayer):
     def __init__(self, cfg: BertConfig, rng: PCG32 | None = None) -> None:
         config = full_config(cfg)
         super().__init__(config)
-        _fill(self, config, rng)
+        _initialize_all(self, config, rng)
 
     def forward(self, hidden: Array, attn_mask: Array | None = None) -> Tensor:  # type: ignore[override]
         """(B, T, D) -> (B, T, D). `attn_mask` is 0 at padding."""
         x = _tensor(hidden, self).to(self.output.dense.weight.dtype)
         layout = dense_layout((x.shape[0], x.shape[1]), _tensor(attn_mask, self))
-        return layout.unpack(super().forward(layout.pack(x), layout)[0])
+        return layout.unpack(super().forward(layout.pack(x), layout, False, False)[0])
 
 
-class BertEncoder(nn.Module, BertEncoding):
+class BertEncoder(nn.Module, PackedEncoder):
     """The embeddings and the layers."""
+
+    _packed_forward = encode
 
     def __init__(self, cfg: BertConfig, rng: PCG32 | None = None) -> None:
         super().__init__()
@@ -55,13 +58,13 @@ class BertEncoder(nn.Module, BertEncoding):
         self.cfg = plain_config(self.config)
         self.embeddings = Embeddings(self.config)
         self.encoder = Stack(self.config)
-        _fill(self, self.config, rng)
+        _initialize_all(self, self.config, rng)
 
     def forward(self, ids: Array, token_type_ids: Array | None = None, attn_mask: Array | None = None) -> Tensor:
         """(B, T) -> (B, T, D). `attn_mask` is 0 at padding."""
-        return self._read(ids, token_type_ids, attn_mask, None).padded()
+        return self._encode_arrays(ids, token_type_ids, attn_mask, None).padded()
 
-    def _read(
+    def _encode_arrays(
         self, ids: Array, token_type_ids: Array | None, attn_mask: Array | None, labels: Tensor | None
     ) -> Encoded:
         inputs = Inputs(_tensor(ids, self), _tensor(attn_mask, self), _tensor(token_type_ids, self))
@@ -77,7 +80,7 @@ class BertForMLM(nn.Module):
         self.bert = BertEncoder(cfg, rng)
         self.config, self.cfg = self.bert.config, self.bert.cfg
         self.cls = MLMHead(self.config, self.bert.embeddings.word_embeddings)
-        _fill(self.cls, self.config, rng)
+        _initialize_all(self.cls, self.config, rng)
         self.register_load_state_dict_pre_hook(complete_state_dict)
 
     def forward(
@@ -89,5 +92,5 @@ class BertForMLM(nn.Module):
     ) -> tuple[Tensor, Tensor | None]:
         """The (B, T, vocab) logits, and the loss where there are labels."""
         targets = _tensor(labels, self)
-        logits = self.cls(self.bert._read(ids, token_type_ids, attn_mask, targets).padded())
+        logits = self.cls(self.bert._encode_arrays(ids, token_type_ids, attn_mask, targets).padded())
         return logits, None if targets is None else cross_entropy(logits, targets)

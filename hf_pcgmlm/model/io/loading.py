@@ -10,7 +10,7 @@ import torch
 import transformers
 from huggingface_hub.errors import StrictDataclassError
 from safetensors import SafetensorError, safe_open
-from transformers import AutoConfig, AutoTokenizer
+from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 from transformers.utils import cached_file
 
 from ...errors import FileError, MissingFileError, UsageError
@@ -24,7 +24,7 @@ _TOKENIZER_FILES = ("tokenizer.json", "vocab.txt", "vocab.json", "*.model")
 
 
 @contextmanager
-def _finding(source: Source) -> Iterator[None]:
+def _hub_errors(source: Source) -> Iterator[None]:
     """Give one message for a name that is neither a folder nor on the Hub."""
     check_source(source)
     if Path(source).is_dir():
@@ -37,7 +37,7 @@ def _finding(source: Source) -> Iterator[None]:
         raise FileError(f"{source} is not a directory, and the Hub did not give it: {reason}") from error
 
 
-def check_size(config: Any, model_class: Any, source: object) -> int:
+def check_size(config: PreTrainedConfig, model_class: type[PreTrainedModel], source: object) -> int:
     """Count the parameters that a config asks for, without allocating them, and refuse absurd sizes."""
     layers = max(getattr(config, name, None) or 0 for name in ("num_hidden_layers", "num_decoder_layers"))
     if layers > MAX_LAYERS:
@@ -53,13 +53,13 @@ def check_size(config: Any, model_class: Any, source: object) -> int:
     return count
 
 
-def load_config(source: Source, hub: dict[str, Any] | None = None) -> Any:
-    """A model's config; a stock one comes in our own config class where there is one that can honour it."""
+def load_config(source: Source, hub: dict[str, Any] | None = None) -> PreTrainedConfig:
+    """Load a model's config. A transformers config becomes our own config class, if that supports its settings."""
     if Path(source).is_dir() and not Path(source, "config.json").is_file():
         raise MissingFileError(f"{source} has no config.json, so it is not a model directory")
     path = Path(source)
     if not (path.is_file() and path.suffix == ".json"):
-        with _finding(source):
+        with _hub_errors(source):
             path = Path(cached_file(source, "config.json", **hub or {}))
     settings = read_json(path)
     check_format(settings, path)
@@ -122,16 +122,16 @@ def quiet_transformers() -> Iterator[None]:
 
 def load_model(
     source: Source,
-    model_class: Any,
-    config: Any = None,
+    model_class: type[PreTrainedModel],
+    config: PreTrainedConfig | None = None,
     *,
     new_head: bool = False,
-    dtype: Any = torch.float32,
+    dtype: torch.dtype | str = torch.float32,
     hub: dict[str, Any] | None = None,
-) -> Any:
+) -> PreTrainedModel:
     """`model_class.from_pretrained`, where every tensor must come from the checkpoint.
 
-    With `new_head`, what lies outside the encoder may be fresh.
+    With `new_head`, what lies outside the encoder may be newly initialized.
     """
     config = config or load_config(source, hub)
     model_class = fastest_class(model_class, config)
@@ -145,16 +145,9 @@ def load_model(
         stored = sum(torch.Size(shape).numel() for shape in weight_shapes(Path(source)).values())
         if count > 2 * stored + 100_000_000:  # loading would allocate all the rest
             raise UsageError(f"{settings} asks for {count:,} parameters, but {weights} holds {stored:,}")
-    with quiet_transformers():
-        model, report = model_class.from_pretrained(
-            source,
-            config=config,
-            dtype=dtype,
-            weights_only=True,
-            ignore_mismatched_sizes=True,
-            output_loading_info=True,
-            **hub or {},
-        )
+    options = {"weights_only": True, "ignore_mismatched_sizes": True, "output_loading_info": True}  # checked below
+    with _hub_errors(source), quiet_transformers():
+        model, report = model_class.from_pretrained(source, config=config, dtype=dtype, **options, **hub or {})
     encoder = "" if model.base_model is model else f"{model.base_model_prefix}."
 
     def in_encoder(name: str) -> bool:
@@ -174,7 +167,7 @@ def load_model(
     return model
 
 
-def saved_class(config: Any) -> Any:
+def saved_class(config: PreTrainedConfig) -> type[PreTrainedModel]:
     """The class of transformers that wrote a checkpoint."""
     name = (config.architectures or ["AutoModel"])[0]
     if not hasattr(transformers, name):
@@ -186,22 +179,22 @@ def has_tokenizer(source: Source) -> bool:
     return not Path(source).is_dir() or any(any(Path(source).glob(pattern)) for pattern in _TOKENIZER_FILES)
 
 
-def load_tokenizer(source: Source, hub: dict[str, Any] | None = None) -> Any:
+def load_tokenizer(source: Source, hub: dict[str, Any] | None = None) -> PreTrainedTokenizerBase:
     if not has_tokenizer(source):
         raise MissingFileError(f"{source} holds no tokenizer (no tokenizer.json or vocabulary file)")
-    with _finding(source):
+    with _hub_errors(source):
         try:
             return AutoTokenizer.from_pretrained(source, trust_remote_code=False, **hub or {})
-        except OSError:
-            raise
         except Exception as error:  # `tokenizers` raises bare Exceptions
+            if isinstance(error, OSError) and not Path(source).is_dir():
+                raise
             raise UsageError(
                 f"the tokenizer files of {source} (tokenizer.json, ...) cannot be read: {error}"
             ) from error
 
 
-def check_tokenizer_fits(tokenizer: Any, config: Any, own: bool = True) -> None:
-    """Refuse a tokenizer of another size than the word table. The model's `own` may leave a round one's end unused."""
+def check_tokenizer_fits(tokenizer: PreTrainedTokenizerBase, config: PreTrainedConfig, own: bool = True) -> None:
+    """Refuse a tokenizer that does not match `vocab_size`. The model's `own` may be smaller, if that was rounded up."""
     size = config.vocab_size
     spare = max(size // 100, min(size & -size, 128) - 1) if own else 0
     if not 0 <= size - len(tokenizer) <= spare:
@@ -211,13 +204,13 @@ def check_tokenizer_fits(tokenizer: Any, config: Any, own: bool = True) -> None:
         )
 
 
-def max_sequence_length(config: Any) -> int:
+def max_sequence_length(config: PreTrainedConfig) -> int:
     """`max_positions`, or a usual length for a model without a limit."""
     return max_positions(config) or 512
 
 
-def max_positions(config: Any) -> int | None:
-    """The longest row that a model takes, where it has a limit."""
+def max_positions(config: PreTrainedConfig) -> int | None:
+    """The longest sequence that a model takes, where it has a limit."""
     positions = getattr(config, "max_position_embeddings", None)
     if positions and config.model_type in ("roberta", "xlm-roberta", "camembert", "mpnet", "longformer"):
         return positions - config.pad_token_id - 1  # they count positions from after the pad id

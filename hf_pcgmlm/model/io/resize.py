@@ -1,14 +1,14 @@
-"""More words or more positions for a trained model. What it did before, it still does."""
+"""Extend a trained model's vocabulary or positions. Its hidden states for the old inputs stay the same."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import nn
+from transformers import PreTrainedModel
 
 
 @torch.no_grad()
-def extend_embeddings(model: Any, first: int, pieces: Sequence[Sequence[int]]) -> None:
+def extend_embeddings(model: PreTrainedModel, first: int, pieces: Sequence[Sequence[int]]) -> None:
     """The ids from `first` on are new. Each starts from the mean of its old pieces, in every tensor that it indexes."""
     model.resize_token_embeddings(max(first + len(pieces), model.config.vocab_size), mean_resizing=False)
     decoder = model.get_output_embeddings()
@@ -17,19 +17,20 @@ def extend_embeddings(model: Any, first: int, pieces: Sequence[Sequence[int]]) -
         tensor[first : first + len(pieces)] = torch.stack([tensor[list(ids) or slice(first)].mean(0) for ids in pieces])
 
 
-def learned_positions(model: Any) -> Any:
-    """None where a model has no table of positions."""
+def learned_positions(model: PreTrainedModel) -> nn.Embedding | None:
+    """The model's position embeddings, if it has any."""
     return getattr(getattr(model.base_model, "embeddings", None), "position_embeddings", None)
 
 
 @torch.no_grad()
-def extend_positions(model: Any, count: int) -> None:
+def extend_positions(model: PreTrainedModel, count: int) -> None:
     """The learnt positions repeat, as in Longformer (Beltagy et al., 2020), so neighbours stay neighbours."""
-    if (table := learned_positions(model)) is not None:
-        skipped = 0 if table.padding_idx is None else table.padding_idx + 1  # RoBERTa's first positions
+    if (embedding := learned_positions(model)) is not None:
+        skipped = 0 if embedding.padding_idx is None else embedding.padding_idx + 1  # RoBERTa skips some
         places = torch.arange(count)
-        rows = torch.where(places < skipped, places, skipped + (places - skipped) % (len(table.weight) - skipped))
-        table.weight, table.num_embeddings = nn.Parameter(table.weight[rows]), count
-        for name, buffer in model.base_model.embeddings.named_buffers():  # stock's ready position and type ids
+        period = len(embedding.weight) - skipped
+        sources = torch.where(places < skipped, places, skipped + (places - skipped) % period)
+        embedding.weight, embedding.num_embeddings = nn.Parameter(embedding.weight[sources]), count
+        for name, buffer in model.base_model.embeddings.named_buffers():  # the default position and type ids
             setattr(model.base_model.embeddings, name, (places * (name == "position_ids"))[None].to(buffer))
     model.config.max_position_embeddings = count

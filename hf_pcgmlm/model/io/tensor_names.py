@@ -1,7 +1,6 @@
-"""Tensor names: the spellings that stock checkpoints use, brought to today's."""
+"""Tensor names: the spellings in older transformers checkpoints, and their current forms."""
 
 from collections import defaultdict
-from typing import Any
 
 from torch import nn
 
@@ -15,7 +14,7 @@ def modern_name(name: str) -> str:
     return name
 
 
-def complete_state_dict(module: nn.Module, state: dict[str, Any], prefix: str = "", *_: Any) -> None:
+def complete_state_dict(module: nn.Module, state: dict, prefix: str = "", *_: object) -> None:
     """A `load_state_dict` pre-hook: rename `gamma` and `beta`, and give a tied tensor under each of its names."""
     aliases = defaultdict(list)
     for name, parameter in module.named_parameters(remove_duplicate=False):

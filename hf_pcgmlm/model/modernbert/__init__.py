@@ -1,1 +1,1 @@
-"""ModernBERT (Warner et al., 2024) on stock's config: its embeddings, layer and head."""
+"""ModernBERT (Warner et al., 2024) on transformers' config: its embeddings, layer and head."""

@@ -1,45 +1,50 @@
-"""ModernBERT's layers under stock's tensor names, on packed (N, D) tokens."""
+"""ModernBERT on packed (N, D) tokens. Each block is a function of a module, and then our module with that `forward`.
 
-from typing import Any
+The modules have the attribute names of transformers' ModernBERT, so the functions run its modules too.
+"""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
+from transformers import GradientCheckpointingLayer, ModernBertConfig, PreTrainedModel
 from transformers.activations import ACT2FN
-from transformers.modeling_layers import GradientCheckpointingLayer
 
 from ..ops.attention import attend
 from ..ops.dropout import drop
 from ..ops.linear import project
-from ..packed.encoder import Encoded, Encoding, look_up, run_layers
+from ..packed.encoder import Encoded, LayerOutput, embed_tokens, run_block, run_layers
 from ..packed.inputs import Inputs
 from ..packed.layout import Layout
 
-Turns = dict[str, tuple[Tensor, Tensor]]  # by the kind of layer, each token's cosines and signed sines: (N, 1, size)
 
-
-def head_size(config: Any) -> int:
+def head_size(config: ModernBertConfig) -> int:
     return config.hidden_size // config.num_attention_heads
 
 
-def window_of(config: Any, kind: str) -> int | None:
-    return config.local_attention // 2 if kind == "sliding_attention" else None
-
-
-def frequencies(config: Any, kind: str, device: torch.device | None = None) -> Tensor:
-    """In float32 whatever the weights are in, as stock has them."""
+def frequencies(config: ModernBertConfig, layer_type: str, device: torch.device | None = None) -> Tensor:
+    """The rotary frequencies. As in transformers, they are float32 whatever the type of the weights."""
     steps = torch.arange(0, head_size(config), 2, dtype=torch.float32, device=device)
-    return 1.0 / config.rope_parameters[kind]["rope_theta"] ** (steps / head_size(config))
+    return 1.0 / config.rope_parameters[layer_type]["rope_theta"] ** (steps / head_size(config))
 
 
-def rotary_turns(config: Any, inputs: Inputs, layout: Layout, dtype: torch.dtype) -> Turns:
-    positions = inputs.positions()
-    turns = {}
-    for kind in set(config.layer_types):
-        angles = positions[..., None].float() * frequencies(config, kind, inputs.device)
-        cos, sin = angles.cos(), angles.sin()
-        both = torch.cat([cos, cos, -sin, sin], -1).to(dtype).expand(*inputs.shape, -1)
-        turns[kind] = layout.pack(both)[:, None].chunk(2, -1)
-    return turns  # type: ignore[return-value]
+class Positions(NamedTuple):
+    """What the layers of one type, global or sliding, know about positions."""
+
+    cos: Tensor  # (N, 1, head size)
+    sin: Tensor  # the same shape; negated in the first half
+    window: int | None  # how far to each side a token attends
+
+
+def _positions(config: ModernBertConfig, layer_type: str, inputs: Inputs, layout: Layout, like: Tensor) -> Positions:
+    angles = inputs.positions()[..., None].float() * frequencies(config, layer_type, inputs.device)
+    cos, sin = angles.cos(), angles.sin()
+    both = torch.cat([cos, cos, -sin, sin], -1).to(torch.promote_types(like.dtype, torch.float32))
+    cos, sin = layout.pack(both.expand(*inputs.shape, -1))[:, None].chunk(2, -1)
+    return Positions(cos, sin, config.local_attention // 2 if layer_type == "sliding_attention" else None)
 
 
 def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
@@ -47,86 +52,104 @@ def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     return torch.addcmul(x * cos, x.roll(x.shape[-1] // 2, -1), sin).to(x.dtype)
 
 
-def norm(config: Any) -> nn.LayerNorm:
+def norm(config: ModernBertConfig) -> nn.LayerNorm:
     return nn.LayerNorm(config.hidden_size, eps=config.norm_eps, bias=config.norm_bias)
 
 
+def embed(module: Embeddings, inputs: Inputs, layout: Layout, sparse: bool) -> Tensor:
+    return drop(module.drop, module.norm(embed_tokens(module.tok_embeddings, inputs, layout, sparse)))
+
+
 class Embeddings(nn.Module):
-    def __init__(self, config: Any) -> None:
+    forward = embed
+
+    def __init__(self, config: ModernBertConfig) -> None:
         super().__init__()
         self.tok_embeddings = nn.Embedding(config.vocab_size, config.hidden_size, padding_idx=config.pad_token_id)
         self.norm = norm(config)
         self.drop = nn.Dropout(config.embedding_dropout)
 
-    def forward(self, inputs: Inputs, layout: Layout, sparse: bool) -> Tensor:
-        return drop(self.drop, self.norm(look_up(self.tok_embeddings, inputs, layout, sparse)))
+
+def attention(
+    module: Attention, hidden: Tensor, layout: Layout, prune: bool, weights: bool, positions: Positions
+) -> LayerOutput:
+    cos, sin, window = positions
+    query, key, value = project(module.Wqkv, hidden).unflatten(-1, (3, -1, cos.shape[-1])).unbind(1)
+    query = _rotate(*(layout.query_tokens(x, prune) for x in (query, cos, sin)))
+    key = _rotate(key, cos, sin)
+    # transformers keeps a probability here, where our class has a module.
+    dropout = module.drop if hasattr(module, "drop") else module.attention_dropout * module.training
+    context, probs = attend((query, key, value), layout, dropout, prune, weights, window)
+    return drop(module.out_drop, project(module.Wo, context)), probs
 
 
 class Attention(nn.Module):
-    def __init__(self, config: Any, kind: str) -> None:
+    forward = attention
+    attention_dropout: float
+
+    def __init__(self, config: ModernBertConfig) -> None:
         super().__init__()
-        self.heads, self.kind = config.num_attention_heads, kind
-        self.window = window_of(config, kind)
         self.Wqkv = nn.Linear(config.hidden_size, 3 * config.hidden_size, bias=config.attention_bias)
         self.Wo = nn.Linear(config.hidden_size, config.hidden_size, bias=config.attention_bias)
         self.drop = nn.Dropout(config.attention_dropout)
         self.out_drop = nn.Dropout(config.attention_dropout)
 
-    def forward(
-        self, hidden: Tensor, layout: Layout, prune: bool, weigh: bool, turns: Turns
-    ) -> tuple[Tensor, Tensor | None]:
-        query, key, value = project(self.Wqkv, hidden).unflatten(-1, (3, self.heads, -1)).unbind(1)
-        query = _rotate(*(layout.asking(x, prune) for x in (query, *turns[self.kind])))
-        key = _rotate(key, *turns[self.kind])
-        context, weights = attend(query, key, value, layout, self.drop, prune=prune, weigh=weigh, window=self.window)
-        return drop(self.out_drop, project(self.Wo, context)), weights
+
+def gated_mlp(module: GatedMLP, hidden: Tensor) -> Tensor:
+    inner, gate = project(module.Wi, hidden).chunk(2, -1)
+    activated = module.act(inner.contiguous())  # GELU is slow on a strided tensor
+    return project(module.Wo, drop(module.drop, activated * gate))
 
 
 class GatedMLP(nn.Module):
-    def __init__(self, config: Any) -> None:
+    forward = gated_mlp
+
+    def __init__(self, config: ModernBertConfig) -> None:
         super().__init__()
         self.Wi = nn.Linear(config.hidden_size, 2 * config.intermediate_size, bias=config.mlp_bias)
         self.act = ACT2FN[config.hidden_activation]
         self.drop = nn.Dropout(config.mlp_dropout)
         self.Wo = nn.Linear(config.intermediate_size, config.hidden_size, bias=config.mlp_bias)
 
-    def forward(self, hidden: Tensor) -> Tensor:
-        inner, gate = project(self.Wi, hidden).chunk(2, -1)
-        return project(self.Wo, drop(self.drop, self.act(inner.contiguous()) * gate))  # strided, GELU is slow
+
+def layer(
+    module: PCGModernBertLayer, hidden: Tensor, layout: Layout, prune: bool, weights: bool, positions: Positions
+) -> LayerOutput:
+    context, probs = run_block(attention, module.attn, module.attn_norm(hidden), layout, prune, weights, positions)
+    hidden = (layout.only_wanted(hidden) if prune else hidden) + context
+    return hidden + run_block(gated_mlp, module.mlp, module.mlp_norm(hidden)), probs
 
 
 class PCGModernBertLayer(GradientCheckpointingLayer):
-    def __init__(self, config: Any, depth: int) -> None:
+    forward = layer
+
+    def __init__(self, config: ModernBertConfig, depth: int) -> None:
         super().__init__()
-        self.attn_norm = norm(config) if depth else nn.Identity()  # the embeddings end in one
-        self.attn = Attention(config, config.layer_types[depth])
+        self.attn_norm = norm(config) if depth else nn.Identity()  # the embeddings end in a LayerNorm
+        self.attn = Attention(config)
         self.mlp_norm = norm(config)
         self.mlp = GatedMLP(config)
 
-    def forward(
-        self, hidden: Tensor, layout: Layout, prune: bool, weigh: bool, turns: Turns
-    ) -> tuple[Tensor, Tensor | None]:
-        context, weights = self.attn(self.attn_norm(hidden), layout, prune, weigh, turns)
-        hidden = (layout.only_wanted(hidden) if prune else hidden) + context
-        return hidden + self.mlp(self.mlp_norm(hidden)), weights
 
+def encode(
+    model: PreTrainedModel, inputs: Inputs, layout: Layout, states: bool, weights: bool, sparse: bool
+) -> Encoded:
+    """The packed forward pass. `states` and `weights` ask for all hidden states and all attention weights."""
+    hidden = run_block(embed, model.embeddings, inputs, layout, sparse)
+    layer_types = model.config.layer_types
+    positions = {kind: _positions(model.config, kind, inputs, layout, hidden) for kind in set(layer_types)}
 
-class ModernBertEncoding(Encoding):
-    embeddings: Embeddings
-    layers: nn.ModuleList
-    final_norm: nn.Module
-    tables = {"input_ids": "vocab_size"}
+    def run_layer(depth: int, *args: object) -> LayerOutput:
+        return run_block(layer, model.layers[depth], *args, positions[layer_types[depth]])
 
-    def _run(self, inputs: Inputs, layout: Layout, states: bool, weights: bool, sparse: bool) -> Encoded:
-        hidden = self.embeddings(inputs, layout, sparse)
-        turns = rotary_turns(self.config, inputs, layout, torch.promote_types(hidden.dtype, torch.float32))
-        return run_layers(self.layers, hidden, layout, states, weights, turns, last=self.final_norm)
+    layers = [partial(run_layer, depth) for depth in range(len(model.layers))]
+    return run_layers(layers, hidden, layout, states, weights, model.final_norm)
 
 
 class Head(nn.Module):
     """LN(GELU(W h)), before the decoder or a classifier."""
 
-    def __init__(self, config: Any) -> None:
+    def __init__(self, config: ModernBertConfig) -> None:
         super().__init__()
         self.dense = nn.Linear(config.hidden_size, config.hidden_size, bias=config.classifier_bias)
         self.act = ACT2FN[config.classifier_activation]

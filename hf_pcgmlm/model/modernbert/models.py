@@ -1,47 +1,44 @@
-"""ModernBERT's Hugging Face classes, with stock's config, arguments, outputs and checkpoints."""
+"""ModernBERT's Hugging Face classes, with transformers' config, arguments, outputs and checkpoints."""
 
 import math
+from os import PathLike
 from typing import Any
 
 from torch import Tensor, nn
 from transformers import ModernBertConfig
-from transformers.modeling_outputs import (
-    BaseModelOutput,
-    MaskedLMOutput,
-    SequenceClassifierOutput,
-    TokenClassifierOutput,
-)
+from transformers import modeling_outputs as outputs
 
 from ...errors import UsageError
-from ..base import PackedModel
+from ..base import PackedModel, initialize
 from ..heads import Count, MaskedLM, SequenceClassifier, TokenClassifier
 from ..ops.dropout import drop
 from ..ops.linear import project
-from ..packed.encoder import Encoded, initialize
+from ..packed.encoder import Encoded, PackedEncoder
 from ..packed.inputs import BOUNDS, IGNORE, Inputs, Request
-from .layers import Embeddings, Head, ModernBertEncoding, PCGModernBertLayer, head_size, norm
+from .layers import Embeddings, Head, PCGModernBertLayer, encode, head_size, norm
 
 
-def check_config(config: Any) -> None:
+def check_config(config: ModernBertConfig) -> None:
     if config.hidden_size % (2 * config.num_attention_heads):
         raise UsageError(
             f"the width ({config.hidden_size}) must be an even multiple of the heads ({config.num_attention_heads})"
         )
-    found = {f"rope_type of {kind}": config.rope_parameters[kind]["rope_type"] for kind in config.layer_types}
-    settings: dict[str, Any] = {name: (value, "default") for name, value in found.items()}
+    settings: dict[str, tuple[object, object]] = {  # each value, and the only one that is supported
+        f"rope_type of {kind}": (config.rope_parameters[kind]["rope_type"], "default") for kind in config.layer_types
+    }
     settings["sparse_pred_ignore_index"] = config.sparse_pred_ignore_index, IGNORE
     settings["head_dim"] = getattr(config, "head_dim", None) or head_size(config), head_size(config)
     for name, (value, only) in settings.items():
         if value != only:
-            raise UsageError(f"PCGModernBert supports only {only!r} as {name}, got {value!r}; use stock's for that")
+            raise UsageError(f"PCGModernBert supports only {only!r} as {name}, got {value!r}; use transformers' class")
 
 
-def preset_shape(width: int, dropout: float) -> dict[str, Any]:
+def preset_shape(width: int, dropout: float) -> dict[str, object]:
     return {
         "num_attention_heads": width // (32 if width < 512 else 64),
         "intermediate_size": 3 * width // 2,
         "attention_bias": True,
-        "local_attention": 256,  # so that rows of 128 need no mask
+        "local_attention": 256,  # so that sequences of 128 tokens need no mask
         "classifier_pooling": "mean",
         "embedding_dropout": dropout,
         "mlp_dropout": dropout,
@@ -51,6 +48,7 @@ def preset_shape(width: int, dropout: float) -> dict[str, Any]:
 class PCGModernBertPreTrainedModel(PackedModel):
     config_class = ModernBertConfig
     base_model_prefix = "model"
+    _token_embeddings = "tok_embeddings"
     _no_split_modules = ["PCGModernBertLayer"]
     _keys_to_ignore_on_load_unexpected = [r"^(head|decoder)\."]
 
@@ -60,30 +58,24 @@ class PCGModernBertPreTrainedModel(PackedModel):
 
     def _init_weights(self, module: nn.Module) -> None:
         name = next(name for name, known in self.named_modules() if known is module)
-        deviation = self.config.initializer_range
+        std = self.config.hidden_size**-0.5 if name == "classifier" else self.config.initializer_range
         if name.endswith(("Wo", "dense", "decoder")):
-            deviation /= math.sqrt(2 * self.config.num_hidden_layers)
+            std /= math.sqrt(2 * self.config.num_hidden_layers)
         if next(module.parameters(recurse=False), None) is not None:
-            initialize(
-                module, self._fresh_stream(), self.config.hidden_size**-0.5 if name == "classifier" else deviation
-            )
+            initialize(module, self._init_stream(), std)
 
-    def get_input_embeddings(self) -> nn.Embedding:
-        return self.base_model.embeddings.tok_embeddings
-
-    def set_input_embeddings(self, value: nn.Embedding) -> None:
-        self.base_model.embeddings.tok_embeddings = value
-
-    def save_pretrained(self, save_directory: Any, *args: Any, **kwargs: Any) -> None:
-        """Under stock's class name, so that nothing in the checkpoint needs this package."""
+    def save_pretrained(self, save_directory: str | PathLike[str], *args: object, **kwargs: object) -> None:
+        """Save under transformers' class name, so that nothing in the checkpoint needs this package."""
         super().save_pretrained(save_directory, *args, **kwargs)
         self.config.architectures = [name.removeprefix("PCG") for name in self.config.architectures]
         if getattr(self, "should_save_on_this_rank", bool)(args[0] if args else kwargs.get("is_main_process", True)):
             self.config.save_pretrained(save_directory)
 
 
-class PCGModernBertModel(PCGModernBertPreTrainedModel, ModernBertEncoding):
-    """The encoder, with stock `ModernBertModel`'s arguments and outputs."""
+class PCGModernBertModel(PCGModernBertPreTrainedModel, PackedEncoder):
+    """The encoder, with the arguments and outputs of transformers' `ModernBertModel`."""
+
+    _packed_forward = encode
 
     def __init__(self, config: ModernBertConfig) -> None:
         super().__init__(config)
@@ -99,15 +91,14 @@ class PCGModernBertModel(PCGModernBertPreTrainedModel, ModernBertEncoding):
         position_ids: Tensor | None = None,
         inputs_embeds: Tensor | None = None,
         **kwargs: Any,
-    ) -> BaseModelOutput:
-        encoded = self._encode(
-            Inputs(input_ids, attention_mask, None, position_ids, inputs_embeds, kwargs.get(BOUNDS)), Request(), kwargs
-        )
-        return self._output(BaseModelOutput, encoded, kwargs, last_hidden_state=encoded.padded())
+    ) -> outputs.BaseModelOutput:
+        inputs = Inputs(input_ids, attention_mask, None, position_ids, inputs_embeds, kwargs.get(BOUNDS))
+        encoded = self._encode(inputs, Request(), kwargs)
+        return self._output(outputs.BaseModelOutput, encoded, kwargs, last_hidden_state=encoded.padded())
 
 
 class PCGModernBertForMaskedLM(PCGModernBertPreTrainedModel, MaskedLM):
-    """Stock `ModernBertForMaskedLM` in its numbers and its checkpoints. It takes `PCGBertForMaskedLM`'s keywords."""
+    """Gives the outputs of transformers' `ModernBertForMaskedLM`, and also takes `PCGBertForMaskedLM`'s keywords."""
 
     _tied_weights_keys = {"decoder.weight": "model.embeddings.tok_embeddings.weight"}
 
@@ -145,7 +136,7 @@ class PCGModernBertForMaskedLM(PCGModernBertPreTrainedModel, MaskedLM):
         logits_at: Tensor | None = None,
         num_items_in_batch: Count = None,
         **kwargs: Any,
-    ) -> MaskedLMOutput:
+    ) -> outputs.MaskedLMOutput:
         inputs = Inputs(input_ids, attention_mask, None, position_ids, inputs_embeds, kwargs.get(BOUNDS))
         return self._predict(inputs, labels, skip_logits, logits_at, num_items_in_batch, kwargs)
 
@@ -173,15 +164,15 @@ class _Classifier(PCGModernBertPreTrainedModel):
         *,
         num_items_in_batch: Count = None,
         **kwargs: Any,
-    ) -> SequenceClassifierOutput | TokenClassifierOutput:
+    ) -> outputs.SequenceClassifierOutput | outputs.TokenClassifierOutput:
         inputs = Inputs(input_ids, attention_mask, None, position_ids, inputs_embeds, kwargs.get(BOUNDS))
         return self._predict(inputs, labels, num_items_in_batch, kwargs)
 
 
 class PCGModernBertForSequenceClassification(_Classifier, SequenceClassifier):
-    """Stock `ModernBertForSequenceClassification` in its numbers and its checkpoints."""
+    """Gives the outputs of transformers' `ModernBertForSequenceClassification`, and shares its checkpoints."""
 
-    def _pool(self, inputs: Inputs, options: dict[str, Any]) -> tuple[Tensor, Encoded]:
+    def _pool(self, inputs: Inputs, options: dict) -> tuple[Tensor, Encoded]:
         if self.config.classifier_pooling == "cls":
             return super()._pool(inputs, options)
         encoded, mask = self._encode(inputs, Request(), options), inputs.attention_mask
@@ -192,4 +183,4 @@ class PCGModernBertForSequenceClassification(_Classifier, SequenceClassifier):
 
 
 class PCGModernBertForTokenClassification(_Classifier, TokenClassifier):
-    """Stock `ModernBertForTokenClassification` in its numbers and its checkpoints."""
+    """Gives the outputs of transformers' `ModernBertForTokenClassification`, and shares its checkpoints."""

@@ -1,4 +1,4 @@
-"""Attention kernels that take texts end to end, with no mask. One is used only after it has given the right answer."""
+"""Attention kernels that take concatenated sequences and no mask. A kernel is used only once it has passed a check."""
 
 import logging
 from collections.abc import Callable
@@ -18,16 +18,16 @@ logger = logging.getLogger(__name__)
 
 
 def run_kernel(q: Tensor, k: Tensor, v: Tensor, bounds: Tensor, longest: int, window: int | None) -> Tensor:
-    """(N, heads, size) each. `bounds` holds where each text starts, and then N."""
+    """(N, heads, size) each. `bounds` holds where each sequence starts, and then N."""
     reach = {} if window is None else {"window_size": (window, window)}
     return KERNELS[q.device.type, q.dtype](q, k, v, bounds, bounds, longest, longest, **reach)
 
 
 def plain_attention(q: Tensor, k: Tensor, v: Tensor, bounds: Tensor, window: int | None) -> Tensor:
-    """The same by its definition, in at least float32."""
+    """What `run_kernel` should return, by the definition of attention, in at least float32."""
     places = torch.arange(len(q), device=q.device)
-    texts = torch.searchsorted(bounds.long(), places, right=True)
-    hidden = (texts[:, None] != texts) | ((places[:, None] - places).abs() > (len(q) if window is None else window))
+    owners = torch.searchsorted(bounds.long(), places, right=True)
+    hidden = (owners[:, None] != owners) | ((places[:, None] - places).abs() > (len(q) if window is None else window))
     q, k, v = (x.to(torch.promote_types(x.dtype, torch.float32)).transpose(0, 1) for x in (q, k, v))
     return ((q @ k.mT * q.shape[-1] ** -0.5).masked_fill(hidden, -torch.inf).softmax(-1) @ v).transpose(0, 1)
 
@@ -49,7 +49,7 @@ def _passes(device: torch.device, dtype: torch.dtype, size: int, windowed: bool)
         with torch.enable_grad(), hooks, torch.autocast(device.type, enabled=False):
             gap = kernel_gap(device, dtype, size, 3 if windowed else None)
         problem = None if gap < 0.1 else f"it is off by {gap:.2g}"
-    except Exception as error:  # an older card or torch, or a head's size that it was not built for
+    except Exception as error:  # an older card or torch, or a head size that the kernel was not built for
         problem = str(error).partition("\n")[0] or type(error).__name__
     if problem and not _warned:
         _warned.append(problem)

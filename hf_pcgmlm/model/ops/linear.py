@@ -1,23 +1,24 @@
-"""Linear layers by the fastest route that leaves hooks and adapters in effect."""
+"""Linear layers by the fastest method that leaves hooks and adapters in effect."""
 
 import os
 import platform
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.nn.modules import module as torch_module
+
+from .internals import HAS_ONEDNN_LINEAR, has_hooks, is_capturing, onednn_linear
 
 _SMALLEST_ONEDNN_PRODUCT = 1 << 24  # multiply-adds; below this its set-up costs more than it saves
-_FEWEST_ROWS_TO_FUSE = 256  # joining the weights is a copy, which few rows do not repay
+_FEWEST_TOKENS_TO_FUSE = 256  # joining the weights is a copy, which few tokens do not repay
 
 
 def _onednn_is_faster() -> bool:
     """Torch sends float32 products to MKL, which leaves AVX-512 unused on AMD processors; its oneDNN does not."""
-    if not (torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")):
+    if not HAS_ONEDNN_LINEAR:
         return False
     try:
         with Path("/proc/cpuinfo").open() as info:
@@ -28,30 +29,19 @@ def _onednn_is_faster() -> bool:
 
 
 PREFER_ONEDNN = _onednn_is_faster()
-# oneDNN, which runs GELU on any x86, keeps code for each shape in two caches of 1,024. Ragged rows would fill both.
-os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "256")  # the shapes of a run on full rows in bfloat16 fit
-os.environ.setdefault("LRU_CACHE_CAPACITY", "64")
 
 
-def is_capturing() -> bool:
-    """Is torch recording a graph? Then only ordinary operators will do."""
-    return torch.compiler.is_compiling() or torch.jit.is_tracing() or torch._C._are_functorch_transforms_active()
+def limit_onednn_caches() -> None:
+    """Keep memory flat on batches of varying length. Call this before the process first runs a model.
+
+    oneDNN, which runs GELU on any x86 processor, keeps code for each shape in two caches of 1,024 entries. Only
+    environment variables can limit them. A value that the user has set is kept.
+    """
+    os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "256")  # enough for full-length batches in bfloat16
+    os.environ.setdefault("LRU_CACHE_CAPACITY", "64")
 
 
-def has_hooks(module: nn.Module) -> bool:
-    return bool(
-        module._forward_hooks
-        or module._forward_pre_hooks
-        or module._backward_hooks
-        or module._backward_pre_hooks
-        or torch_module._global_forward_hooks
-        or torch_module._global_forward_pre_hooks
-        or torch_module._global_backward_hooks
-        or "forward" in vars(module)
-    )
-
-
-def is_plain(module: nn.Module) -> bool:
+def is_plain(module: nn.Module) -> TypeGuard[nn.Linear]:
     """Is calling this module nothing but `F.linear` with its weights?"""
     return type(module) is nn.Linear and type(module.weight) in (nn.Parameter, Tensor) and not has_hooks(module)
 
@@ -68,17 +58,11 @@ def _takes_onednn(x: Tensor, weight: Tensor) -> bool:
     )
 
 
-def _onednn(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    if not (weight.is_contiguous() or weight.T.is_contiguous()):
-        weight = weight.contiguous()  # other strides fall to a very slow reference kernel
-    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
-
-
 class _OneDNNLinear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(x, weight)
-        return _onednn(x, weight, bias)
+        return onednn_linear(x, weight, bias)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -97,7 +81,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`F.linear`."""
     if not _takes_onednn(x, weight):
         return F.linear(x, weight, bias)
-    return _OneDNNLinear.apply(x, weight, bias) if torch.is_grad_enabled() else _onednn(x, weight, bias)
+    return _OneDNNLinear.apply(x, weight, bias) if torch.is_grad_enabled() else onednn_linear(x, weight, bias)
 
 
 def outer_sum(a: Tensor, b: Tensor) -> Tensor:
@@ -109,14 +93,15 @@ def outer_sum(a: Tensor, b: Tensor) -> Tensor:
     return linear(b.T, a.T).T.contiguous()
 
 
-def project(module: Any, x: Tensor) -> Tensor:
+def project(module: nn.Module, x: Tensor) -> Tensor:
     """`module(x)`, for a linear layer or whatever has replaced it."""
     return linear(x, module.weight, module.bias) if is_plain(module) else module(x)
 
 
-def project_all(modules: Sequence[Any], x: Tensor) -> Sequence[Tensor]:
+def project_all(modules: Sequence[nn.Module], x: Tensor) -> Sequence[Tensor]:
     """Several layers of one width on one input, as a single product where that pays."""
-    if x.numel() < _FEWEST_ROWS_TO_FUSE * x.shape[-1] or not all(map(is_plain, modules)):
+    plain = [module for module in modules if is_plain(module)]
+    if x.numel() < _FEWEST_TOKENS_TO_FUSE * x.shape[-1] or len(plain) < len(modules):
         return [project(module, x) for module in modules]
-    weight, bias = torch.cat([m.weight for m in modules]), torch.cat([m.bias for m in modules])
+    weight, bias = torch.cat([m.weight for m in plain]), torch.cat([m.bias for m in plain])
     return linear(x, weight, bias).chunk(len(modules), -1)

@@ -1,17 +1,18 @@
-"""The decoder and the cross-entropy in one, a chunk of rows at a time."""
+"""The decoder and the cross-entropy in one, a chunk of tokens at a time."""
 
-from typing import Any
+from typing import Any, Final
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..packed.inputs import IGNORE
-from .linear import is_capturing, is_plain, linear, outer_sum
+from .internals import is_capturing
+from .linear import is_plain, linear, outer_sum
 
 _CHUNK_LOGITS = 1 << 24  # the most logits alive at once on a CPU; an accelerator gets eight times as many
 _TILE_LOGITS = 1 << 19  # a CPU works through a chunk in tiles that stay in its cache
-SMOOTHING = "label_smoothing"  # a keyword of the fast masked LMs
+SMOOTHING: Final = "label_smoothing"  # a keyword of the fast masked LMs
 
 
 def at_least_float32(x: Tensor) -> Tensor:
@@ -39,50 +40,50 @@ class _DecoderLoss(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, table: Tensor, bias: Tensor, labels: Tensor, count: Tensor, low: torch.dtype
+        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor, labels: Tensor, count: Tensor, low: torch.dtype
     ) -> Tensor:
-        exact = torch.promote_types(table.dtype, torch.float32)
-        wants_table = ctx.needs_input_grad[1]
+        exact = torch.promote_types(weight.dtype, torch.float32)
+        wants_weight = ctx.needs_input_grad[1]
         scales = (labels != IGNORE) / count.to(exact)
         labels = labels.where(labels != IGNORE, labels.max()).clamp(min=0)  # id 0 may be barred by a bias of -inf
         loss = scales.new_zeros(())
         grad_hidden = torch.empty_like(hidden, dtype=exact)
-        grad_table = torch.empty_like(table, dtype=exact) if wants_table else None
+        grad_weight = torch.empty_like(weight, dtype=exact) if wants_weight else None
         grad_bias = torch.zeros_like(bias, dtype=exact)
-        table, bias = table.to(low), bias.to(low)
+        weight, bias = weight.to(low), bias.to(low)
 
-        chunks = -(-len(hidden) * len(table) // (_CHUNK_LOGITS if hidden.is_cpu else 8 * _CHUNK_LOGITS))
+        chunks = -(-len(hidden) * len(weight) // (_CHUNK_LOGITS if hidden.is_cpu else 8 * _CHUNK_LOGITS))
         step = -(-len(hidden) // chunks)
-        span = max(256, _TILE_LOGITS // step // 64 * 64) if hidden.is_cpu else len(table)
-        tiles = [slice(start, start + span) for start in range(0, len(table), span)]
+        span = max(256, _TILE_LOGITS // step // 64 * 64) if hidden.is_cpu else len(weight)
+        tiles = [slice(start, start + span) for start in range(0, len(weight), span)]
         for start in range(0, len(hidden), step):
             x, y = hidden[start : start + step].to(low), labels[start : start + step]  # (n, D), (n,)
             scale = scales[start : start + step]
-            powers, peaks, sums = [], [], []
+            exps, peaks, sums = [], [], []
             for tile in tiles:
-                logits = linear(x, table[tile], bias[tile]).to(exact)  # (n, span)
+                logits = linear(x, weight[tile], bias[tile]).to(exact)  # (n, span)
                 peaks.append(logits.amax(1).clamp_(min=torch.finfo(exact).min))
                 sums.append(logits.sub_(peaks[-1][:, None]).exp_().sum(1))
-                powers.append(logits.to(low))
+                exps.append(logits.to(low))
             peak = torch.stack(peaks)
             log_total = (peak + torch.stack(sums).log()).logsumexp(0)
-            right, x = table[y].to(exact), x.to(exact)
-            loss += ((log_total - (x * right).sum(1) - bias[y]) * scale).sum()
+            target, x = weight[y].to(exact), x.to(exact)
+            loss += ((log_total - (x * target).sum(1) - bias[y]) * scale).sum()
 
-            # The gradient of the logits is (softmax - one-hot) * scale, and a tile's softmax is its powers times a
-            # factor for each row. That factor goes into the small operand, which saves a pass over the tile.
-            grad_x = right * -scale[:, None]
-            for tile, power, factor in zip(tiles, powers, (peak - log_total).exp() * scale, strict=True):
-                grad_x.addcmul_(linear(power, table[tile].T), factor[:, None])
-                grad_bias[tile] += factor.to(low) @ power
-                if grad_table is not None:
-                    part = outer_sum(power, (x * factor[:, None]).to(low))
-                    grad_table[tile].add_(part) if start else grad_table[tile].copy_(part)
+            # The gradient of the logits is (softmax - one-hot) * scale, and a tile's softmax is its exps times a
+            # factor for each token. That factor goes into the small operand, which saves a pass over the tile.
+            grad_x = target * -scale[:, None]
+            for tile, exp, factor in zip(tiles, exps, (peak - log_total).exp() * scale, strict=True):
+                grad_x.addcmul_(linear(exp, weight[tile].T), factor[:, None])
+                grad_bias[tile] += factor.to(low) @ exp
+                if grad_weight is not None:
+                    part = outer_sum(exp, (x * factor[:, None]).to(low))
+                    grad_weight[tile].add_(part) if start else grad_weight[tile].copy_(part)
             grad_hidden[start : start + step] = grad_x
             grad_bias.index_add_(0, y, -scale)
-            if grad_table is not None:
-                grad_table.index_add_(0, y, x * -scale[:, None])
-        ctx.save_for_backward(grad_hidden, grad_table, grad_bias)
+            if grad_weight is not None:
+                grad_weight.index_add_(0, y, x * -scale[:, None])
+        ctx.save_for_backward(grad_hidden, grad_weight, grad_bias)
         return loss
 
     @staticmethod
@@ -94,23 +95,23 @@ class _DecoderLoss(torch.autograd.Function):
 
 @torch.compiler.disable
 def decoder_loss(
-    hidden: Tensor, decoder: Any, labels: Tensor, total: Tensor | float | None = None, smoothing: float = 0.0
+    hidden: Tensor, decoder: nn.Module, labels: Tensor, total: Tensor | float | None = None, smoothing: float = 0.0
 ) -> Tensor:
-    """`cross_entropy(decoder(hidden), ...)` for (N, D) rows, of which few or none lack a label."""
+    """`cross_entropy(decoder(hidden), ...)` for (N, D) tokens, of which few or none lack a label."""
     kind = hidden.device.type
     low = hidden.dtype
     if torch.is_autocast_enabled(kind) and low != torch.float64:
         low = torch.get_autocast_dtype(kind)
     # float16 needs the gradient scaler's factor before it rounds, and that arrives only in the backward pass.
-    if not (len(hidden) and is_plain(decoder) and torch.is_grad_enabled()) or low == torch.float16 or is_capturing():
+    if not (is_plain(decoder) and len(hidden) and torch.is_grad_enabled()) or low == torch.float16 or is_capturing():
         return cross_entropy(decoder(hidden), labels, total, smoothing)
-    bias = decoder.weight.new_zeros(len(decoder.weight)) if decoder.bias is None else decoder.bias
+    bias: Tensor = decoder.weight.new_zeros(len(decoder.weight)) if decoder.bias is None else decoder.bias
     count = denominator(total, (labels != IGNORE).sum(), hidden.device)
     with torch.autocast(kind, enabled=False):
         loss = _DecoderLoss.apply(hidden, decoder.weight, bias, labels.long(), count, low)
         if not smoothing:
             return loss
-        # Smoothing adds the right logit less the mean one, and the mean logit is that of the table's mean row.
-        table, bias, right = at_least_float32(decoder.weight), at_least_float32(bias), labels.long().clamp(min=0)
-        margins = (hidden * (table[right] - table.mean(0))).sum(1) + bias[right] - bias.mean()
+        # Smoothing adds the target's logit less the mean one, and the mean logit is that of the mean embedding.
+        weight, bias, target = at_least_float32(decoder.weight), at_least_float32(bias), labels.long().clamp(min=0)
+        margins = (hidden * (weight[target] - weight.mean(0))).sum(1) + bias[target] - bias.mean()
         return loss + smoothing * (margins * (labels != IGNORE)).sum() / count

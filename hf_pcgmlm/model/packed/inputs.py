@@ -2,18 +2,20 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Final
 
 import numpy as np
 import torch
 from torch import Tensor
+from transformers import PreTrainedConfig
 
 from ...errors import UsageError
 from .layout import Layout, dense_layout
-from .unpadding import packed_layout, rounded_layout, with_spares
+from .unpadding import packed_layout, rounded_layout, with_fillers
 
 IGNORE = -100
-BOUNDS, LAYOUT = "cu_seq_lens_q", "layout"  # keywords of every forward pass
+BOUNDS: Final = "cu_seq_lens_q"  # this and the next are keywords of every forward pass
+LAYOUT: Final = "layout"
 ROUNDED_ON = {"cuda", "xpu", "mps", "hpu", "xla", "npu"}  # the devices that are faster with few shapes
 
 
@@ -24,33 +26,33 @@ class Inputs:
     token_type_ids: Tensor | None = None
     position_ids: Tensor | None = None
     inputs_embeds: Tensor | None = None  # (B, T, D)
-    bounds: Tensor | None = None  # `cu_seq_lens_q`: where each text starts in the flattened batch, and its end
+    bounds: Tensor | None = None  # `cu_seq_lens_q`: where each sequence starts in the flat batch, and the end
 
     def __post_init__(self) -> None:
         given = [x for x in (self.input_ids, self.inputs_embeds) if x is not None]
         if len(given) != 1:
             raise UsageError("give exactly one of input_ids and inputs_embeds")
         if given[0].ndim != (2 if self.inputs_embeds is None else 3) or 0 in given[0].shape:
-            raise UsageError(f"the input must be a non-empty batch of rows, got shape {tuple(given[0].shape)}")
+            raise UsageError(f"the input must be a non-empty batch of sequences, got shape {tuple(given[0].shape)}")
         if self.input_ids is not None and self.input_ids.is_floating_point():
             raise UsageError(f"input_ids must hold integers, got {self.input_ids.dtype}")
         self.shape, self.device = (given[0].shape[0], given[0].shape[1]), given[0].device
 
     @classmethod
-    def of(cls, batch: Mapping[str, Any]) -> "Inputs":
+    def of(cls, batch: Mapping[str, Tensor]) -> "Inputs":
         names = "input_ids", "attention_mask", "token_type_ids", "position_ids", "inputs_embeds", BOUNDS
         return cls(*map(batch.get, names))
 
     def per_token(self, name: str, values: Tensor) -> Tensor:
-        """`values` as (B, T); a single row stands for all."""
+        """`values` as (B, T); values for one sequence apply to all."""
         if tuple(values.shape) not in (self.shape, (1, self.shape[1]), self.shape[1:]):
             raise UsageError(f"{name} has shape {tuple(values.shape)}, but the input has {self.shape}")
         return values.expand(self.shape)
 
     def starts(self) -> Tensor | None:
-        """Flags on the first position of each text, where a row may hold several.
+        """Flags on the first position of each sequence, in a batch of concatenated sequences.
 
-        As in stock BERT, without an attention mask a text starts wherever `position_ids` do not go on by one.
+        As in transformers' BERT, without an attention mask a sequence starts wherever `position_ids` do not rise by 1.
         """
         if self.bounds is not None:
             flags = torch.zeros(self.shape[0] * self.shape[1] + 1, dtype=torch.bool, device=self.device)
@@ -62,7 +64,7 @@ class Inputs:
         return positions.diff(prepend=positions[:, :1]) != 1
 
     def positions(self) -> Tensor:
-        """(B or 1, T). Where only `cu_seq_lens_q` parts the texts, each still counts from 0."""
+        """(B or 1, T). Where only `cu_seq_lens_q` separates the sequences, each still counts from 0."""
         if self.position_ids is not None:
             return self.position_ids
         columns = torch.arange(self.shape[1], device=self.device)[None]
@@ -72,15 +74,19 @@ class Inputs:
 
 @dataclass(frozen=True)
 class Limits:
-    """What laying out needs of a model. It is small, so that a loader's workers can have it."""
+    """What computing a layout needs to know about a model. It is small enough to send to a data loader's workers."""
 
-    sizes: dict[str, tuple[int, str]]  # for each input that indexes a table, its size and the config's name for that
+    sizes: dict[str, tuple[int, str]]  # for each input that indexes an embedding, its size and the config's field
     width: int
 
     @classmethod
-    def of(cls, config: Any, fields: Mapping[str, str]) -> "Limits":
-        fields = {**fields, "labels": "vocab_size"}
-        return cls({name: (getattr(config, field), field) for name, field in fields.items()}, config.hidden_size)
+    def of(cls, config: PreTrainedConfig) -> "Limits":
+        fields = {"input_ids": "vocab_size"}
+        if config.model_type != "modernbert":  # which has no token types, and whose rotary positions have no limit
+            fields |= {"token_type_ids": "type_vocab_size", "position_ids": "max_position_embeddings"}
+        fields["labels"] = "vocab_size"
+        sizes = {name: (getattr(config, field), field) for name, field in fields.items() if hasattr(config, field)}
+        return cls(sizes, config.hidden_size)
 
     def check(self, name: str, values: np.ndarray) -> None:
         limit, setting = self.sizes[name]
@@ -95,17 +101,17 @@ class Request:
 
     wanted: Tensor | None = None  # (B, T) flags: these are encoded even if they are padding
     labels: Tensor | None = None  # token ids to check along with the inputs
-    only: bool = False  # just the wanted ones come out
-    for_loss: bool = False  # and only into a loss, so spare ones may come with them
+    only: bool = False  # return only the wanted positions
+    for_loss: bool = False  # they go only into a loss, so filler tokens may come with them
     dense: bool = False  # the padding is kept
 
 
 def lay_out(inputs: Inputs, limits: Limits, request: Request, device: torch.device | None = None) -> Layout:
-    """Check the inputs, and find the positions to work on. A loader names the `device` that the batch is bound for."""
+    """Check the inputs, and find the positions to work on. A loader names the `device` that will get the batch."""
     most = limits.sizes.get("position_ids", [inputs.shape[1]])[0]
     if inputs.position_ids is None and inputs.bounds is None and inputs.shape[1] > most:
         raise UsageError(
-            f"a row has {inputs.shape[1]} tokens, but the model has {most} positions; split or truncate it"
+            f"a sequence has {inputs.shape[1]} tokens, but the model has {most} positions; split or truncate it"
         )
     if torch.compiler.is_exporting() or torch.jit.is_tracing() or inputs.device.type == "meta":
         return _dense(inputs, request, inputs.starts())  # suits any batch
@@ -143,15 +149,15 @@ def _read_and_lay_out(inputs: Inputs, limits: Limits, request: Request, device_t
         return _dense(inputs, request, starts if several else None)
     if not request.only and not several and real.all():
         return dense_layout(inputs.shape, None)
-    texts = host["starts"].cumsum().reshape(inputs.shape) - 1 if several else np.indices(inputs.shape)[0]
+    owners = host["starts"].cumsum().reshape(inputs.shape) - 1 if several else np.indices(inputs.shape)[0]
     wanted = None if request.wanted is None else host["the wanted positions"] != 0
     layout = None
     if request.for_loss and wanted is not None and device_type in ROUNDED_ON:
-        layout = rounded_layout(real, texts, wanted)
+        layout = rounded_layout(real, owners, wanted)
     elif request.for_loss and wanted is not None:
-        wanted = with_spares(wanted, real)
+        wanted = with_fillers(wanted, real)
     split = device_type == "cpu" or several
-    layout = layout or packed_layout(real, texts, wanted, request.only, limits.width, split)
+    layout = layout or packed_layout(real, owners, wanted, request.only, limits.width, split)
     return layout.sent(inputs.device)
 
 

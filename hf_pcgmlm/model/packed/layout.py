@@ -1,10 +1,10 @@
 """Which positions of a batch the encoder works on, and how they line up for attention.
 
 The encoder holds its tokens as one (N, D) matrix without padding. Attention alone needs rectangles. A layout holds the
-indices that lead from one to the other; `arranging.py` works them out on the host.
+indices that lead from one to the other; `unpadding.py` computes them on the host.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 import torch
@@ -15,14 +15,14 @@ from torch import Tensor
 class Grid:
     """Packed tokens laid out as one rectangle for each bucket."""
 
-    shapes: list[tuple[int, int]]  # rows and length of each bucket
+    shapes: list[tuple[int, int]]  # the number of sequences and their length, for each bucket
     token_at: Tensor | None = None  # for each slot; None where tokens and slots coincide
     slot_of: Tensor | None = None  # for each token
 
     def spread(self, x: Tensor) -> list[Tensor]:
-        """(N, D) -> (rows, length, D) for each bucket. Spare slots repeat some token."""
+        """(N, D) -> (sequences, length, D) for each bucket. Unused slots repeat some token."""
         x = x if self.token_at is None else x.index_select(0, self.token_at)
-        parts = x.split([rows * length for rows, length in self.shapes]) if len(self.shapes) > 1 else [x]
+        parts = x.split([count * length for count, length in self.shapes]) if len(self.shapes) > 1 else [x]
         return [part.unflatten(0, shape) for part, shape in zip(parts, self.shapes, strict=True)]
 
     def collect(self, parts: list[Tensor]) -> Tensor:
@@ -35,14 +35,14 @@ class Grid:
 class Layout:
     shape: tuple[int, int]  # B, T
     keys: Grid
-    visible: list[Tensor | None]  # for each bucket, which keys may be read: broadcasts to (rows, heads, queries, keys)
+    visible: list[Tensor | None]  # each bucket's mask, which broadcasts to (sequences, heads, queries, keys)
     kept: Tensor | None = None  # the flat positions of the N tokens; None for all
     wanted: Tensor | None = None  # the tokens whose output is needed; None for all
     queries: Grid | None = None  # `wanted` as a grid, where the last layer's attention may skip the others
-    # A rounded layout has one rectangle, several texts in a row, and spare tokens that repeat the batch's first.
-    bounds: Tensor | None = None  # int32: where each text or run of spare tokens starts, and then N
-    owners: Tensor | None = None  # (rows, length): whose each token is; None where each row is one whole text
-    counts: Tensor | None = None  # for each of `wanted`: is it more than a spare?
+    # A rounded layout has one bucket, with several sequences to a row, and filler tokens that repeat the first token.
+    bounds: Tensor | None = None  # int32: where each sequence or run of filler tokens starts, and then N
+    owners: Tensor | None = None  # (rows, length): each token's sequence; None where each row is one whole sequence
+    is_real: Tensor | None = None  # for each of `wanted`, False if it is a filler token
     _masks: dict[tuple[int | None, bool], list[Tensor | None]] = field(default_factory=dict)  # layers share them
 
     def pack(self, x: Tensor) -> Tensor:
@@ -53,19 +53,19 @@ class Layout:
     def only_wanted(self, x: Tensor) -> Tensor:
         return x if self.wanted is None else x.index_select(0, self.wanted)
 
-    def asking(self, x: Tensor, prune: bool) -> Tensor:
+    def query_tokens(self, x: Tensor, prune: bool) -> Tensor:
         """The tokens that need a query."""
         return self.only_wanted(x) if prune and self.queries is not None else x
 
     def unpack(self, x: Tensor) -> Tensor:
         """(N, D) -> (B, T, D), zero where there is padding."""
-        assert self.bounds is None, "spare tokens have no place in the batch"
+        assert self.bounds is None, "filler tokens have no place in the batch"
         if self.kept is not None:
             x = x.new_zeros(self.shape[0] * self.shape[1], x.shape[-1]).index_copy(0, self.kept, x)
         return x.unflatten(0, self.shape)
 
-    def readable(self, window: int | None, pruned: bool, device: torch.device) -> list[Tensor | None]:
-        """`visible`, less the keys of other texts, and those more than `window` columns from the query."""
+    def masks(self, window: int | None, pruned: bool, device: torch.device) -> list[Tensor | None]:
+        """`visible`, less the keys of other sequences and those more than `window` positions from the query."""
         if window is not None and window >= (self.shape[1] if self.bounds is None else self.keys.shapes[0][1]) - 1:
             window = None
         if window is None and self.owners is None:
@@ -84,17 +84,19 @@ class Layout:
         return masks
 
     def sent(self, device: torch.device) -> "Layout":
-        def each(value: Any) -> Any:
-            if isinstance(value, Grid):
-                return Grid(value.shapes, each(value.token_at), each(value.slot_of))
-            return send(value, device)
+        """A copy on the device."""
+        parts = (getattr(self, each.name) for each in fields(self) if each.name != "_masks")
+        return Layout(*(_send_part(part, device) for part in parts))
 
-        parts = self.kept, self.wanted, self.queries, self.bounds, self.owners, self.counts
-        return Layout(self.shape, each(self.keys), list(map(each, self.visible)), *map(each, parts))
+
+def _send_part(part: Any, device: torch.device) -> Any:
+    if isinstance(part, Grid):
+        return Grid(part.shapes, send(part.token_at, device), send(part.slot_of, device))
+    return [send(mask, device) for mask in part] if isinstance(part, list) else send(part, device)
 
 
 def send(value: Any, device: torch.device) -> Any:
-    """A tensor on the device, without the host waiting for the copy; anything else as it is."""
+    """Copy a tensor to the device without making the host wait. Any other value is returned as it is."""
     if not isinstance(value, Tensor):
         return value
     if device.type == "cuda" and value.device.type == "cpu":
@@ -103,7 +105,7 @@ def send(value: Any, device: torch.device) -> Any:
 
 
 def _pairs(queries: Tensor, keys: Tensor) -> Tensor:
-    """The differences, as (rows, 1, queries, keys)."""
+    """The differences, as (sequences, 1, queries, keys)."""
     return queries[:, None, :, None] - keys[:, None, None, :]
 
 
@@ -114,16 +116,16 @@ def narrowed(visible: Tensor | None, allowed: Tensor) -> Tensor:
 
 
 def dense_layout(
-    shape: tuple[int, int], mask: Tensor | None, wanted: Tensor | None = None, texts: Tensor | None = None
+    shape: tuple[int, int], mask: Tensor | None, wanted: Tensor | None = None, owners: Tensor | None = None
 ) -> Layout:
-    """Every position, padding too. `mask` is (B, T), (B, T, T), or (B, heads or 1, T, T) as stock takes it.
+    """Every position, padding too. `mask` is (B, T), (B, T, T), or (B, heads or 1, T, T) as in transformers.
 
-    `texts` numbers the text that each position belongs to, where a row has several.
+    `owners` numbers the sequence of each position, in a batch of concatenated sequences.
     """
     if mask is not None:
         additive = mask.ndim == 4 and mask.is_floating_point()
         mask = mask if additive else mask != 0
         mask = mask[:, None, None] if mask.ndim == 2 else mask[:, None] if mask.ndim == 3 else mask
-    if texts is not None:
-        mask = narrowed(mask, _pairs(texts, texts) == 0)
+    if owners is not None:
+        mask = narrowed(mask, _pairs(owners, owners) == 0)
     return Layout(shape, Grid([shape]), [mask], wanted=None if wanted is None else wanted.flatten().nonzero()[:, 0])

@@ -1,4 +1,4 @@
-"""Layouts from a batch's flags, on the host. `texts` numbers each position's text, rising in C order from 0."""
+"""Layouts from a batch's flags, on the host. `owners` numbers each position's sequence, in row-major order from 0."""
 
 import numpy as np
 import torch
@@ -10,8 +10,8 @@ _BUCKET_COST = 600_000  # the overhead of one more bucket on a CPU, as query x k
 
 
 def _buckets(lengths: np.ndarray, width: int, split: bool) -> list[np.ndarray]:
-    """The non-empty texts, cut into groups wherever the padding saved outweighs a bucket's overhead."""
-    rows = np.flatnonzero(lengths)
+    """The non-empty sequences, cut into groups wherever the padding saved outweighs a bucket's overhead."""
+    members = np.flatnonzero(lengths)
 
     def cut(order: np.ndarray) -> list[np.ndarray]:  # longest first
         area = lengths[order] ** 2
@@ -19,16 +19,16 @@ def _buckets(lengths: np.ndarray, width: int, split: bool) -> list[np.ndarray]:
         best = int(saved.argmax())
         return cut(order[:best]) + cut(order[best:]) if saved[best] * width > _BUCKET_COST else [np.sort(order)]
 
-    return cut(rows[np.argsort(-lengths[rows], kind="stable")]) if split else [rows]
+    return cut(members[np.argsort(-lengths[members], kind="stable")]) if split else [members]
 
 
 def _slots(counts: np.ndarray, first_slot: np.ndarray) -> np.ndarray:
-    """Each token's slot, for texts of `counts` tokens that lie end to end."""
+    """Each token's slot, for sequences of `counts` tokens that lie end to end."""
     return np.arange(counts.sum()) + np.repeat(first_slot - (np.cumsum(counts) - counts), counts)
 
 
 def _grid(counts: np.ndarray, buckets: list[np.ndarray]) -> tuple[Grid, np.ndarray]:
-    """A grid with a row for each text, and each token's slot."""
+    """A grid with a row for each sequence, and each token's slot."""
     shapes = [(len(rows), max(1, int(counts[rows].max()))) for rows in buckets]
     first_slot, slots = np.zeros_like(counts), 0
     for rows, (count, length) in zip(buckets, shapes, strict=True):
@@ -43,13 +43,13 @@ def _grid(counts: np.ndarray, buckets: list[np.ndarray]) -> tuple[Grid, np.ndarr
 
 
 def packed_layout(
-    real: np.ndarray, texts: np.ndarray, wanted: np.ndarray | None, only: bool, width: int, split: bool
+    real: np.ndarray, owners: np.ndarray, wanted: np.ndarray | None, only: bool, width: int, split: bool
 ) -> Layout:
-    """The real tokens and the wanted ones, from (B, T) flags. A wanted padded position reads, and is never read."""
+    """The real tokens and the wanted ones, from (B, T) flags. A wanted padded position is a query, never a key."""
     kept = real if wanted is None else real | wanted
     if not kept.any():
         kept = np.ones_like(real)
-    lengths = np.bincount(texts[kept])
+    lengths = np.bincount(owners[kept])
     buckets = _buckets(lengths, width, split)
     keys, slot_of = _grid(lengths, buckets)
     sizes = [rows * length for rows, length in keys.shapes]
@@ -65,32 +65,32 @@ def packed_layout(
     if wanted is not None and only:
         layout.wanted = torch.from_numpy(np.flatnonzero(wanted[kept]))
         if wanted.any():
-            layout.queries = _grid(np.bincount(texts[wanted], minlength=len(lengths)), buckets)[0]
+            layout.queries = _grid(np.bincount(owners[wanted], minlength=len(lengths)), buckets)[0]
     return layout
 
 
 def rounded(count: int, bits: int) -> int:
-    """Up to the next number with that many significant bits: 4 add at most an eighth."""
+    """Round up to a number with that many significant bits. With 4 bits, that adds at most an eighth."""
     unit = 1 << max(0, count.bit_length() - bits)
     return -(-count // unit) * unit
 
 
-def with_spares(wanted: np.ndarray, real: np.ndarray) -> np.ndarray:
-    """For a loss on a CPU, where oneDNN compiles each new shape: up to a sixteenth more, so that few counts occur."""
+def with_fillers(wanted: np.ndarray, real: np.ndarray) -> np.ndarray:
+    """Add up to a sixteenth more wanted tokens, so that few counts occur: on a CPU, oneDNN compiles each new shape."""
     count, more = int(wanted.sum()), wanted.copy()
-    columns, rows = np.nonzero((real & ~wanted).T)  # the rows take turns
-    spares = slice(rounded(count, 5) - count)
-    more[rows[spares], columns[spares]] = True
+    columns, rows = np.nonzero((real & ~wanted).T)  # the sequences take turns
+    fillers = slice(rounded(count, 5) - count)
+    more[rows[fillers], columns[fillers]] = True
     return more
 
 
-def rounded_layout(real: np.ndarray, texts: np.ndarray, wanted: np.ndarray) -> Layout | None:
-    """For a loss on an accelerator, where each new shape costs a plan or a compilation: only a few sizes occur.
+def rounded_layout(real: np.ndarray, owners: np.ndarray, wanted: np.ndarray) -> Layout | None:
+    """A layout that takes only a few sizes, because each new shape costs an accelerator a plan or a compilation.
 
-    The texts are fitted into one rectangle. None if a label stands on padding or a text has holes.
+    The sequences are fitted into one rectangle. None if a label stands on padding or a sequence has holes.
     """
     places = np.flatnonzero(real)
-    owner = texts.ravel()[places]
+    owner = owners.ravel()[places]
     if not len(places) or (wanted & ~real).any() or (np.diff(places)[np.diff(owner) == 0] > 1).any():
         return None
     lengths = np.unique(owner, return_counts=True)[1]
@@ -105,17 +105,18 @@ def rounded_layout(real: np.ndarray, texts: np.ndarray, wanted: np.ndarray) -> L
     kept[slot_of] = places
 
     starts = np.unique(np.concatenate([first_slot, first_slot + lengths, length * np.arange(rows + 1)]))
-    bounds = np.pad(starts, (0, rounded(len(starts) - 1, 1) + 1 - len(starts)), "edge")  # empty texts fill it up
+    bounds = np.pad(starts, (0, rounded(len(starts) - 1, 1) + 1 - len(starts)), "edge")  # empty sequences fill it up
     owners = np.searchsorted(starts, np.arange(len(kept)), "right").reshape(rows, length)
     asked = slot_of[wanted.ravel()[places]]
-    counts = np.arange(-(-max(1, len(asked)) // (unit := max(8, len(kept) // 32))) * unit) < len(asked)
+    unit = max(8, len(kept) // 32)
+    is_real = np.arange(-(-max(1, len(asked)) // unit) * unit) < len(asked)
     return Layout(
         (real.shape[0], real.shape[1]),
         Grid([(rows, length)]),
         [None],
         torch.from_numpy(kept),
-        torch.from_numpy(np.pad(asked, (0, len(counts) - len(asked)))),
+        torch.from_numpy(np.pad(asked, (0, len(is_real) - len(asked)))),
         bounds=torch.from_numpy(bounds.astype(np.int32)),
         owners=None if len(starts) == rows + 1 else torch.from_numpy(owners.astype(np.int32)),
-        counts=torch.from_numpy(counts),
+        is_real=torch.from_numpy(is_real),
     )

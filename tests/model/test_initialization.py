@@ -19,7 +19,7 @@ def favourite_offsets(weights):
 
 
 @pytest.mark.parametrize(("width", "heads", "layers"), [(128, 2, 2), (256, 4, 4), (96, 6, 1), (768, 12, 3)])
-def test_in_stocks_model_each_head_starts_on_its_neighbour_but_half_of_the_last_layers(width, heads, layers):
+def test_in_transformers_model_each_head_starts_on_its_neighbour_but_half_of_the_last_layers(width, heads, layers):
     shape = {"hidden_size": width, "num_attention_heads": heads, "num_hidden_layers": layers, "vocab_size": 120}
     torch.manual_seed(0)
     config = transformers.BertConfig(**shape, intermediate_size=4 * width, attn_implementation="eager")
@@ -54,18 +54,18 @@ def test_another_architecture_is_refused(cli, quick):
     assert "init cannot be set" in cli.error(*quick, "--model_name_or_path", "x", "--init", "normal")
 
 
-def test_the_command_starts_where_a_script_does_and_stock_opens_the_result(cli, quick):
+def test_the_command_starts_where_a_script_does_and_transformers_opens_the_result(cli, quick):
     for init, start in {"normal": lambda model: model, "neighbours": init_neighbours}.items():
         cli.text(*quick, "--init", init, "--learning_rate", 0, "--output_dir", init)
         transformers.set_seed(42)
         expected = dict(start(PCGBertForMaskedLM(PCGBertConfig.from_pretrained(init))).named_parameters())
         assert_close(load_file(f"{init}/model.safetensors"), expected, 0)
     cli.text(*quick)
-    ours, stock = (kind.from_pretrained("ckpt") for kind in (PCGBertForMaskedLM, transformers.BertForMaskedLM))
-    assert_close(ours(IDS % 50).logits, stock(IDS % 50).logits, 1e-5)
+    ours, upstream = (kind.from_pretrained("ckpt") for kind in (PCGBertForMaskedLM, transformers.BertForMaskedLM))
+    assert_close(ours(IDS % 50).logits, upstream(IDS % 50).logits, 1e-5)
 
 
-def test_in_rows_of_128_the_default_start_learns_from_context_and_a_run_that_does_not_says_so(cli):
+def test_on_128_tokens_the_default_init_learns_from_context_and_a_run_that_does_not_says_so(cli):
     """Each of 40 words has two that may follow it, so a neighbour is worth about 3 nats, and the counts nothing."""
     rng, words = random.Random(0), [0]
     while len(words) < 60_000:

@@ -1,0 +1,45 @@
+"""Where RoBERTa and DistilBERT differ from BERT's packed forward pass. These run only transformers' modules."""
+
+from dataclasses import replace
+from functools import partial
+
+from torch import Tensor
+from transformers import GradientCheckpointingLayer, PreTrainedModel
+
+from ..ops.attention import attend
+from ..ops.dropout import drop
+from ..ops.linear import project
+from ..packed.encoder import Encoded, LayerOutput, run_block, run_layers
+from ..packed.inputs import Inputs
+from ..packed.layout import Layout
+from .layers import embed, encode, project_qkv
+
+
+def encode_roberta(model: PreTrainedModel, inputs: Inputs, layout: Layout, *options: bool) -> Encoded:
+    """RoBERTa counts positions from after the pad id, and by the input ids rather than the attention mask."""
+    pad_id = model.embeddings.padding_idx
+    if inputs.position_ids is None and inputs.input_ids is None:
+        inputs = replace(inputs, position_ids=inputs.positions() + pad_id + 1)
+    elif inputs.position_ids is None:
+        real = inputs.input_ids != pad_id
+        inputs = replace(inputs, position_ids=real.cumsum(1) * real + pad_id)
+    return encode(model, inputs, layout, *options)
+
+
+def _distilbert_layer(
+    layer: GradientCheckpointingLayer, hidden: Tensor, layout: Layout, prune: bool, weights: bool
+) -> LayerOutput:
+    attention, ffn = layer.attention, layer.ffn
+    qkv = project_qkv([attention.q_lin, attention.k_lin, attention.v_lin], attention.n_heads, hidden, layout, prune)
+    context, probs = attend(qkv, layout, attention.dropout, prune, weights)
+    residual = layout.only_wanted(hidden) if prune else hidden
+    hidden = layer.sa_layer_norm(project(attention.out_lin, context) + residual)
+    output = project(ffn.lin2, ffn.activation(project(ffn.lin1, hidden)))
+    return layer.output_layer_norm(drop(ffn.dropout, output, hidden)), probs
+
+
+def encode_distilbert(
+    model: PreTrainedModel, inputs: Inputs, layout: Layout, states: bool, weights: bool, sparse: bool
+) -> Encoded:
+    layers = [partial(run_block, _distilbert_layer, layer) for layer in model.transformer.layer]
+    return run_layers(layers, embed(model.embeddings, inputs, layout, sparse), layout, states, weights)

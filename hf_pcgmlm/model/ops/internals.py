@@ -1,0 +1,49 @@
+"""The private APIs that have no public equivalent. tests/model/test_internals.py fails when one of them moves."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules import module as torch_module
+from transformers import GradientCheckpointingLayer
+
+HAS_ONEDNN_LINEAR = torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+
+
+def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    if not (weight.is_contiguous() or weight.T.is_contiguous()):
+        weight = weight.contiguous()  # other strides fall to a very slow reference kernel
+    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+
+
+def is_capturing() -> bool:
+    """Is torch recording a graph, or transforming a function? Then only ordinary operators may run."""
+    return torch.compiler.is_compiling() or torch.jit.is_tracing() or torch._C._are_functorch_transforms_active()
+
+
+def tensor_version(x: Tensor) -> int:
+    """A number that every in-place change of the tensor raises."""
+    return x._version
+
+
+def has_forward_hooks(module: nn.Module) -> bool:
+    return bool(module._forward_hooks)
+
+
+def has_hooks(module: nn.Module) -> bool:
+    """Does calling this module run anything besides the `forward` of its class?"""
+    own = module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
+    shared = torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks
+    shared = shared or torch_module._global_backward_hooks or torch_module._global_backward_pre_hooks
+    return bool(own or shared or "forward" in vars(module))
+
+
+def checkpoint_function(layer: GradientCheckpointingLayer) -> Callable | None:
+    """The function that `gradient_checkpointing_enable` gave a transformers layer, with the user's options in it."""
+    enabled = layer.gradient_checkpointing and layer.training
+    return layer._gradient_checkpointing_func if enabled else None
+
+
+def is_loaded(parameter: Tensor) -> bool:
+    """Has `from_pretrained` filled this parameter from a checkpoint?"""
+    return getattr(parameter, "_is_hf_initialized", False)
