@@ -34,7 +34,7 @@ def main() -> None:
     for name in [name for asked in options.names or NAMES[:2] for name in GROUPS.get(asked, [asked])]:
         print(f"\n## {name}\n", flush=True)
         with redirect_stdout(sys.stderr):
-            for number, cells in enumerate(importlib.import_module(f".subcommands.{name}", __package__).run(options)):
+            for number, cells in enumerate(importlib.import_module(f".{name}", __package__).run(options)):
                 rule = "\n" + "|---" * len(cells) + "|" if number == 0 else ""
                 print(f"| {' | '.join(cells)} |{rule}", file=out, flush=True)
 
