@@ -14,20 +14,20 @@ from transformers import TrainerCallback, TrainingArguments
 from hf_pcgmlm import PCGBertForMaskedLM, PCGElectraForPreTraining, PCGMLMCollator, PCGMLMTrainer
 from hf_pcgmlm.training.distributed import destroy_process_group
 
-# 27 rows: the last step of an epoch has three, so a second rank gets none.
-ROWS = [{"input_ids": row, "mask_key": i, "note": "unused"} for i, row in enumerate(make_rows(27))]
+# 27 examples: the last step of an epoch has three, so a second rank gets none.
+EXAMPLES = [{"input_ids": ids, "mask_key": i, "note": "unused"} for i, ids in enumerate(make_rows(27))]
 DROPOUT = {"hidden_dropout_prob": 0.1, "attention_probs_dropout_prob": 0.1}
 
 
 def make_trainer(output_dir, model=None, data="map", masking=None, tok=None, trainer=None, **arguments):
     defaults = {"optim": "sgd", "learning_rate": 0.05, "max_steps": 8, "logging_steps": 1, "save_strategy": "no"}
     args = TrainingArguments(str(output_dir), **{**defaults, "use_cpu": True, "disable_tqdm": True, **arguments})
-    rows = datasets.Dataset.from_list(ROWS)
+    dataset = datasets.Dataset.from_list(EXAMPLES)
     if data == "sparse":  # most batches have no label at all
-        rows = [{**row, "special_tokens_mask": [int(i % 9 > 0)] * len(row["input_ids"])} for i, row in enumerate(ROWS)]
-    rows = rows.to_iterable_dataset(3) if data == "stream" else rows
+        dataset = [{**e, "special_tokens_mask": [int(i % 9 > 0)] * len(e["input_ids"])} for i, e in enumerate(EXAMPLES)]
+    dataset = dataset.to_iterable_dataset(3) if data == "stream" else dataset
     collator = PCGMLMCollator(tok or make_tokenizer(), **{"mlm_probability": 0.3, **(masking or {})})
-    return PCGMLMTrainer(model or small_model(), args, collator, rows, rows, **trainer or {})
+    return PCGMLMTrainer(model or small_model(), args, collator, dataset, dataset, **trainer or {})
 
 
 def outcome(trainer, resume=None):

@@ -1,3 +1,4 @@
+import pytest
 from helpers import run_python
 
 # Without `destroy_process_group`'s pause, about one pair in four ends in SIGABRT.
@@ -23,5 +24,7 @@ for pair in range(10):
 """
 
 
+@pytest.mark.slow
+@pytest.mark.distributed
 def test_ranks_that_exit_right_after_a_collective_do_not_abort(tmp_path):
     assert run_python("-c", PAIRS, cwd=tmp_path).split() == ["0"] * 20

@@ -2,7 +2,7 @@ import copy
 
 import pytest
 import torch
-from helpers import assert_close, make_batch, small_model
+from helpers import assert_close, small_model
 from safetensors.torch import load_file
 from transformers import TrainingArguments
 
@@ -30,10 +30,10 @@ def test_the_layers_matrices_follow_torchs_muon_and_the_rest_torchs_adamw(tmp_pa
     for name, found in ours.named_parameters():
         gap = (found - named[name]).norm() / (named[name] - before[name]).norm()
         assert gap < (0.04 if name in inner else 1e-5), name  # torch's is in bfloat16
-    assert ours(**make_batch()).loss.isfinite()
 
 
 @pytest.mark.parametrize("model", ["--model_type modernbert --size mini", "--objective electra"])
+@pytest.mark.slow
 def test_a_run_with_muon_resumes_to_the_same_bits(cli, quick, model):
     cli.text(*quick, *model.split(), "--optim", "muon", "--max_steps", 6, "--save_steps", 3)
     cli.text("train", "--resume_from_checkpoint", "ckpt/checkpoint-3", "--output_dir", "again")

@@ -22,6 +22,7 @@ def names(folder):
 
 
 @pytest.mark.parametrize("options", [{"dataloader_num_workers": 2}, {"data": "stream"}], ids=["map", "stream"])
+@pytest.mark.slow
 def test_a_run_killed_in_mid_epoch_ends_with_identical_weights(tmp_path, options):
     with started(SCRIPT, json.dumps(options), tmp_path / "killed") as process:
         assert process.wait(300) == -signal.SIGKILL
@@ -40,6 +41,7 @@ def test_a_run_killed_in_mid_epoch_ends_with_identical_weights(tmp_path, options
     ],
     ids=["accumulation", "stream", "persistent", "electra"],
 )
+@pytest.mark.slow
 def test_every_checkpoint_resumes_exactly(tmp_path, options):
     options = {**options, "lr_scheduler_type": "constant"}  # so that a step too many would show
     whole = outcome(resumable(tmp_path, **options))
@@ -59,17 +61,17 @@ def test_resuming_a_finished_fine_tuning_run_leaves_the_weights_as_they_are(cli,
 
 
 def test_gamma_and_beta_are_restored_and_a_missing_tensor_is_refused(tmp_path):
-    def stock(folder):
+    def upstream(folder):
         return make_trainer(folder, twins(dtype=torch.float32)[1], save_strategy="steps", save_steps=4)
 
-    whole, weights = outcome(stock(tmp_path)), tmp_path / "checkpoint-4" / "model.safetensors"
+    whole, weights = outcome(upstream(tmp_path)), tmp_path / "checkpoint-4" / "model.safetensors"
     state = {name: tensor.clone() for name, tensor in legacy(load_file(weights)).items()}
     save_file(state, weights)
-    assert_close(outcome(stock(tmp_path / "again"), str(weights.parent))["weights"], whole["weights"], 0)
+    assert_close(outcome(upstream(tmp_path / "again"), str(weights.parent))["weights"], whole["weights"], 0)
     del state["bert.embeddings.LayerNorm.gamma"]
     save_file(state, weights)
     with pytest.raises(ValueError, match="bert.embeddings.LayerNorm.weight is missing"):
-        stock(tmp_path).train(str(weights.parent))
+        upstream(tmp_path).train(str(weights.parent))
 
 
 def test_a_resume_with_other_settings_names_the_difference(tmp_path):
@@ -135,6 +137,7 @@ def test_ctrl_c_saves_and_then_interrupts(tmp_path):
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.slow
 def test_a_signal_to_the_command_and_its_workers_saves_and_resumes_exactly(cli, corpus, tmp_path, number):
     flags = [
         "train",
@@ -161,7 +164,7 @@ def test_a_signal_to_the_command_and_its_workers_saves_and_resumes_exactly(cli, 
     assert_close(load_file("ckpt/model.safetensors"), load_file("whole/model.safetensors"), 0)
 
 
-def test_the_private_methods_that_we_lean_on_are_still_there():
+def test_the_private_methods_that_the_trainers_use_are_still_there():
     used = {
         "_get_output_dir": ["trial"],
         "_save_checkpoint": ["model", "trial"],

@@ -32,6 +32,8 @@ def weights(folder):
     ],
     ids=["ddp", "fsdp", "fsdp with sharded checkpoints"],
 )
+@pytest.mark.slow
+@pytest.mark.distributed
 def test_it_trains_saves_resumes_and_opens(cli, corpus, config, start, model, tolerance):
     flags = ["train", "--train_file", corpus, "--model_type", model, *FLAGS]
     run_python(*launcher(config), *start, *flags, *HALF)
@@ -45,6 +47,8 @@ def test_it_trains_saves_resumes_and_opens(cli, corpus, config, start, model, to
     assert_close(opened.state_dict(), expected.state_dict(), tolerance)
 
 
+@pytest.mark.slow
+@pytest.mark.distributed
 def test_two_launchers_with_folders_and_caches_of_their_own_act_as_two_nodes(cli, corpus):
     def on_both(*flags):
         start = [*launcher("nodes.yaml"), "--mixed_precision", "no", "--machine_rank"]
@@ -66,6 +70,8 @@ def test_two_launchers_with_folders_and_caches_of_their_own_act_as_two_nodes(cli
         assert_close(weights(f"{node}/again"), weights(f"{node}/ckpt"), 0)
 
 
+@pytest.mark.slow
+@pytest.mark.distributed
 def test_when_one_of_two_processes_is_killed_the_other_exits_and_the_resume_gives_the_same_bits(cli, corpus):
     """Without a launcher, which would end the other itself."""
     flags = ["train", "--train_file", corpus, "--max_seq_length", 16, "--max_steps", 40, "--save_steps", 4]

@@ -8,17 +8,17 @@ import pytest
 import torch
 import transformers
 from helpers import MASK, SPECIALS, VOCAB, assert_close, launcher, make_tokenizer, run_python, small_model, twins
-from runs import DROPOUT, ROWS, SCENARIOS, make_trainer, outcome, scenario
+from runs import DROPOUT, EXAMPLES, SCENARIOS, make_trainer, outcome, scenario
 from runs import __file__ as SCRIPT
 
 from hf_pcgmlm import PCGMLMCollator, speed_up
 
 
 def expected_masks(epoch, p=0.3):
-    generators = (oracle.Pcg(oracle.key(42, epoch, *row["input_ids"], row["mask_key"])) for row in ROWS)
+    generators = (oracle.Pcg(oracle.key(42, epoch, *row["input_ids"], row["mask_key"])) for row in EXAMPLES)
     return [
         oracle.mask_row(r["input_ids"], SPECIALS, g, MASK, VOCAB, mlm_probability=p)
-        for r, g in zip(ROWS, generators, strict=True)
+        for r, g in zip(EXAMPLES, generators, strict=True)
     ]
 
 
@@ -42,7 +42,7 @@ def assert_same_run(got, expected):
     ],
     ids=lambda options: "-".join(options),
 )
-def test_each_rows_mask_depends_on_the_epoch_alone(tmp_path, data, options):
+def test_each_examples_mask_depends_on_the_epoch_alone(tmp_path, data, options):
     masks = outcome(make_trainer(tmp_path, data=data, **options))["masks"]
     assert sorted(masks[:27]) == sorted(expected_masks(0)) != sorted(masks[27:]) == sorted(expected_masks(1))
 
@@ -50,15 +50,15 @@ def test_each_rows_mask_depends_on_the_epoch_alone(tmp_path, data, options):
 def test_each_epoch_has_an_order_of_its_own_which_stored_checkpoints_rely_on(tmp_path):
     expected = []
     for epoch in (0, 1):
-        rows, rng = expected_masks(epoch), oracle.Pcg(oracle.mix64((oracle.key(42, epoch) + 3 * oracle.G) % 2**64), 3)
+        masks, rng = expected_masks(epoch), oracle.Pcg(oracle.mix64((oracle.key(42, epoch) + 3 * oracle.G) % 2**64), 3)
         for i in range(26, 0, -1):
             j = rng.below(i + 1)
-            rows[i], rows[j] = rows[j], rows[i]
-        expected += rows
+            masks[i], masks[j] = masks[j], masks[i]
+        expected += masks
     assert outcome(make_trainer(tmp_path))["masks"] == expected
 
 
-def test_the_schedule_gives_each_step_its_rate_whatever_the_workers_prefetch(tmp_path):
+def test_the_schedule_gives_each_step_its_mask_rate_whatever_the_workers_prefetch(tmp_path):
     trainer = make_trainer(tmp_path, data="stream", masking={"final_mlm_probability": 0.9}, dataloader_num_workers=2)
     rates = [0.3 * (1 - step / 7) + 0.9 * (step / 7) for step in range(8)]
     expected = [m for step, p in enumerate(rates) for m in expected_masks(step // 4, p)[step % 4 * 8 :][:8]]
@@ -73,6 +73,8 @@ def two_ranks(tmp_path_factory):
 
 
 @pytest.mark.parametrize("name", SCENARIOS)
+@pytest.mark.slow
+@pytest.mark.distributed
 def test_one_batch_accumulation_and_two_processes_agree(tmp_path, two_ranks, name):
     whole = outcome(scenario(name, tmp_path))
     assert all(map(math.isfinite, whole["losses"])) and len(whole["losses"]) == 8
@@ -84,6 +86,8 @@ def test_one_batch_accumulation_and_two_processes_agree(tmp_path, two_ranks, nam
     )
 
 
+@pytest.mark.slow
+@pytest.mark.distributed
 def test_a_signal_to_one_rank_saves_on_all_and_the_resume_is_exact(two_ranks):
     for rank in two_ranks:
         assert rank["stopped"] == (143, 5)
@@ -91,10 +95,12 @@ def test_a_signal_to_one_rank_saves_on_all_and_the_resume_is_exact(two_ranks):
 
 
 @pytest.mark.parametrize("data", ["map", "sparse"])
-@pytest.mark.parametrize("prepare", [lambda model: model, speed_up], ids=["stock", "speed_up"])
-def test_a_stock_model_accumulates_like_ours_in_one_batch(tmp_path, prepare, data):
-    ours, stock = twins(dtype=torch.float32)
-    split = make_trainer(tmp_path, prepare(stock), data, per_device_train_batch_size=4, gradient_accumulation_steps=2)
+@pytest.mark.parametrize("prepare", [lambda model: model, speed_up], ids=["upstream", "speed_up"])
+def test_a_transformers_model_accumulates_like_pcg_bert_in_one_batch(tmp_path, prepare, data):
+    ours, upstream = twins(dtype=torch.float32)
+    split = make_trainer(
+        tmp_path, prepare(upstream), data, per_device_train_batch_size=4, gradient_accumulation_steps=2
+    )
     assert_same_run(outcome(split), outcome(make_trainer(tmp_path, ours, data)))
 
 
@@ -109,16 +115,16 @@ def test_label_smoothing_and_a_custom_loss_accumulate_rightly(tmp_path):
 
 
 @pytest.mark.parametrize("batch_size", [1, 8, 64])
-@pytest.mark.parametrize("which", [0, 1], ids=["ours", "stock"])
+@pytest.mark.parametrize("which", [0, 1], ids=["ours", "upstream"])
 def test_evaluation_is_the_mean_over_fixed_masks(tmp_path, batch_size, which):
     models, counts = twins(dtype=torch.float32), np.arange(VOCAB)
-    picks = []
+    labelled = []
     for shown, labels in expected_masks(2**64 - 1):
         scores = models[1](torch.tensor([shown])).logits[0].double().log_softmax(-1)
-        picks += [
+        labelled += [
             (-scores[t, y].item(), scores[t].argmax() == y, shown[t] == MASK, y) for t, y in enumerate(labels) if y >= 0
         ]
-    losses, hits, blank, answers = map(np.array, zip(*picks, strict=True))
+    losses, hits, masked, answers = map(np.array, zip(*labelled, strict=True))
     trainer = make_trainer(
         tmp_path, models[which], trainer={"token_counts": counts}, per_device_eval_batch_size=batch_size
     )
@@ -127,18 +133,18 @@ def test_evaluation_is_the_mean_over_fixed_masks(tmp_path, batch_size, which):
         "eval_tokens": len(losses),
         "eval_loss": losses.mean(),
         "eval_accuracy": hits.mean(),
-        "eval_blank_loss": losses[blank].mean(),
-        "eval_unigram_loss": -np.log((answers[blank] + 1) / (counts + 1).sum()).mean(),
+        "eval_blank_loss": losses[masked].mean(),
+        "eval_unigram_loss": -np.log((answers[masked] + 1) / (counts + 1).sum()).mean(),
     }
     assert {name: metrics[name] for name in expected} == pytest.approx(expected, abs=1e-6)
     assert metrics["eval_perplexity"] == pytest.approx(math.exp(losses.mean()))
     assert trainer.evaluate()["eval_loss"] == metrics["eval_loss"]
 
 
-def test_evaluation_runs_a_stock_decoder_on_labelled_rows_only(tmp_path):
-    stock, rows = twins(dtype=torch.float32)[1], []
-    stock.get_output_embeddings().register_forward_hook(lambda _, __, logits: rows.append(logits.numel() // VOCAB))
-    assert make_trainer(tmp_path, stock).evaluate()["eval_tokens"] == sum(rows)
+def test_evaluation_runs_a_transformers_decoder_on_labelled_positions_only(tmp_path):
+    upstream, sizes = twins(dtype=torch.float32)[1], []
+    upstream.get_output_embeddings().register_forward_hook(lambda _, __, logits: sizes.append(logits.numel() // VOCAB))
+    assert make_trainer(tmp_path, upstream).evaluate()["eval_tokens"] == sum(sizes)
 
 
 def test_compute_metrics_and_predict_get_ids_on_the_same_masks(tmp_path):
@@ -147,7 +153,7 @@ def test_compute_metrics_and_predict_get_ids_on_the_same_masks(tmp_path):
 
     trainer = make_trainer(tmp_path, trainer={"compute_metrics": accuracy}, learning_rate=1.0)
     metrics = outcome(trainer)["metrics"]
-    assert metrics["eval_own"] == metrics["eval_accuracy"] == trainer.predict(ROWS).metrics["test_own"] > 0
+    assert metrics["eval_own"] == metrics["eval_accuracy"] == trainer.predict(EXAMPLES).metrics["test_own"] > 0
 
 
 def test_evaluating_on_the_way_does_not_change_the_run(tmp_path):
@@ -160,20 +166,22 @@ def test_evaluating_on_the_way_does_not_change_the_run(tmp_path):
 def test_measure_gives_the_figures_of_evaluate_and_leaves_the_run_alone(tmp_path):
     plain, measuring = (make_trainer(tmp_path, twins(dtype=torch.float32, **DROPOUT)[1], bf16=True) for _ in range(2))
     state = torch.get_rng_state()
-    measuring.measure(ROWS)
+    measuring.measure(EXAMPLES)
     assert measuring.state.log_history == [] and "forward" not in vars(measuring.model)
     assert torch.equal(torch.get_rng_state(), state)
     found = outcome(measuring)
     torch.set_rng_state(state)
     assert_close(found["weights"], outcome(plain)["weights"], 0)
-    assert {f"eval_{name}": value for name, value in measuring.measure(ROWS).items()}.items() < found["metrics"].items()
+    assert {f"eval_{name}": value for name, value in measuring.measure(EXAMPLES).items()}.items() < found[
+        "metrics"
+    ].items()
 
 
 def test_whole_words_need_no_column_under_a_plain_trainer(tmp_path, tok):
-    rows = [{"input_ids": [2, 5, 95, 96, 3], "word_ids": [None, 0, 0, 0, None]}] * 16
+    examples = [{"input_ids": [2, 5, 95, 96, 3], "word_ids": [None, 0, 0, 0, None]}] * 16
     args = transformers.TrainingArguments(tmp_path, use_cpu=True)
     trainer = transformers.Trainer(
-        small_model(), args, PCGMLMCollator(tok, whole_word_mask=True, mlm_probability=0.5), rows
+        small_model(), args, PCGMLMCollator(tok, whole_word_mask=True, mlm_probability=0.5), examples
     )
     assert {int(n) for batch in trainer.get_train_dataloader() for n in (batch["labels"] != -100).sum(1)} == {0, 3}
 

@@ -109,11 +109,5 @@ def difference(scores: Iterable[tuple[float, ...]], unit: str) -> Comparison:
     gap, count = (loss - baseline_loss) / total, len(table)
     squares = np.square(table[:, 0] - table[:, 1] - gap * table[:, 2]).sum()
     margin = 1.96 * math.sqrt(squares * count / (count - 1)) / total if count > 1 else math.inf
-    return Comparison(
-        unit=unit,
-        model=loss / total,
-        baseline=baseline_loss / total,
-        difference=gap,
-        low=gap - margin,
-        high=gap + margin,
-    )
+    low, high = gap - margin, gap + margin
+    return Comparison(unit=unit, model=loss / total, baseline=baseline_loss / total, difference=gap, low=low, high=high)
