@@ -9,7 +9,7 @@ from ..errors import UsageError
 FORMATS = ("text", "csv", "tsv", "json", "jsonl", "parquet", "conll", "fasta", "wikiextractor", "paragraphs")
 
 
-def option(default: Any, help: str) -> Any:
+def option(default: object, help: str) -> Any:
     """A setting that is also a command-line flag."""
     return field(default=default, metadata={"help": help})
 
@@ -32,7 +32,7 @@ class ReadOptions:
             raise UsageError(f"quoting must be 'csv' or 'none', got {self.quoting!r}")
         if self.delimiter in ("tab", "\\t"):
             object.__setattr__(self, "delimiter", "\t")
-        if self.delimiter is not None and len(self.delimiter) != 1:
+        if self.delimiter is not None and (len(self.delimiter) != 1 or self.delimiter in '"\r\n'):
             raise UsageError(f"delimiter must be one character or 'tab', got {self.delimiter!r}")
         if self.header_line is not None and self.header_line < 0:
             raise UsageError(f"header_line must be 0 or more, got {self.header_line}")

@@ -4,9 +4,8 @@ import json
 import math
 import unicodedata
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from ..errors import UsageError
 from .reading.columns import column_names, find_column, text_column, values_of
@@ -25,6 +24,10 @@ class Example:
     pair: str | None
     label: str | list[str]
 
+    @property
+    def labels(self) -> list[str]:
+        return [self.label] if isinstance(self.label, str) else self.label
+
 
 def _label_column(sample: Sequence[Record], wanted: str | None, part: Part) -> str:
     if wanted:
@@ -36,29 +39,32 @@ def _label_column(sample: Sequence[Record], wanted: str | None, part: Part) -> s
     raise UsageError(f"cannot tell which column of {part} holds the labels; choose one of {names} with --label_column")
 
 
-def _split_lines(records: Iterator[Record]) -> Iterator[Record]:
-    """A plain text file has a label, a blank and the text on each line."""
-    for record in records:
-        words = record.values["text"].split(maxsplit=1)
-        yield Record(record.number, dict(zip(("label", "text"), words, strict=False)))
+def _split_line(record: Record) -> Record:
+    """A plain text file has a label, whitespace and the text on each line."""
+    return Record(record.number, dict(zip(("label", "text"), record.values["text"].split(maxsplit=1), strict=False)))
 
 
-def _name(value: Any, part: Part, record: Record) -> str:
-    return unicodedata.normalize(
-        "NFC", as_text(int(value) if isinstance(value, float) and value.is_integer() else value, part, record)
-    )
+def _name(value: object, part: Part, record: Record) -> str:
+    value = int(value) if isinstance(value, float) and value.is_integer() else value
+    return unicodedata.normalize("NFC", as_text(value, part, record))
 
 
-def _label(value: Any, part: Part, record: Record) -> str | list[str]:
+def _label(value: object, part: Part, record: Record) -> str | list[str]:
     if isinstance(value, str) and value.startswith("[") and value.endswith("]"):  # a list in a table's cell
         try:
             value = json.loads(value if '"' in value else value.replace("'", '"'))
-        except ValueError:
+        except (ValueError, RecursionError):
             return value
     return [_name(item, part, record) for item in value] if isinstance(value, list) else _name(value, part, record)
 
 
-def field_of(record: Record, column: str) -> Any:
+def text_or_words(value: object, part: Part, record: Record) -> str | list[str]:
+    if isinstance(value, list):
+        return [as_text(word, part, record) for word in value]
+    return "" if is_null(value) else as_text(value, part, record)
+
+
+def field_of(record: Record, column: str) -> object:
     found = values_of(record, column)
     return found[0] if len(found) == 1 else found
 
@@ -69,49 +75,43 @@ def _holds_ids(sample: Sequence[Record], column: str) -> bool:
 
 
 def read_examples(
-    parts: Sequence[Part], text: str | None, pair: str | None, label: str | None, tally: ReadCounts
+    parts: Sequence[Part], text: str | None, pair: str | None, label: str | None, counts: ReadCounts
 ) -> list[Example]:
     """`text`, `pair` and `label` name columns; None finds the text and the label."""
     examples = []
     for part in parts:
-        sample, records = sampled(part, tally)
+        sample, records = sampled(part, counts)
         if not sample:
             continue
         if getattr(part, "format", None) == "text":
-            sample, records = list(_split_lines(iter(sample))), _split_lines(records)
+            sample, records = list(map(_split_line, sample)), map(_split_line, records)
         label_at = _label_column(sample, label, part)
         pair_at = pair and find_column(sample, pair, part, "--text_pair_column")
-        others = [Record(n, {k: v for k, v in values.items() if k not in (label_at, pair_at)}) for n, values in sample]
+        others = [record.without(label_at, pair_at) for record in sample]
         words = next((name for name in column_names(others) if plain_name(name) in ("tokens", "words")), None)
         listed = any(isinstance(record.values.get(label_at), list) for record in sample)
         text_at = words if words and listed and not text else text_column(others, text, part)
         if not text and not listed and _holds_ids(sample, text_at):
-            raise UsageError(
-                f"no column of {part} seems to hold text; choose one of {column_names(sample)} with --text_column"
-            )
-        tally.roles |= {
-            role: name for role, name in (("text", text_at), ("pair", pair_at), ("label", label_at)) if name
-        }
+            raise UsageError(f"{part} seems to hold no text; choose one of {column_names(sample)} with --text_column")
+        roles = {"text": text_at, "pair": pair_at, "label": label_at}
+        counts.roles |= {role: name for role, name in roles.items() if name}
         no_label = ("", "-") if getattr(part, "format", None) in ("csv", "tsv") else ("",)
         for record in records:
-            body, tag = field_of(record, text_at), field_of(record, label_at)
-            if not is_null(body):
-                body = (
-                    [as_text(w, part, record) for w in body] if isinstance(body, list) else as_text(body, part, record)
-                )
-            if is_null(body) or not body:
-                tally.skipped["empty"] += 1
-            elif is_null(tag) or (tag := _label(tag, part, record)) in no_label:
-                tally.skipped["without a label"] += 1
+            value = field_of(record, label_at)
+            body = text_or_words(field_of(record, text_at), part, record)
+            if not body:
+                counts.skipped["empty"] += 1
+            elif is_null(value) or (tag := _label(value, part, record)) in no_label:
+                counts.skipped["without a label"] += 1
             else:
                 second = as_text(field_of(record, pair_at) or "", part, record) if pair_at else None
                 examples.append(Example(part.where(record), body, second, tag))
-                tally.documents += 1
-    check_not_empty(parts, tally)
+                counts.documents += 1
+    check_not_empty(parts, counts)
     return examples
 
 
-def as_number(label: Any) -> float | None:
+def as_number(label: object) -> float | None:
     """A decimal comma is read as a point, unless three digits follow it and it might group thousands."""
     if not isinstance(label, str):
         return None
@@ -123,18 +123,10 @@ def as_number(label: Any) -> float | None:
     return value if math.isfinite(value) else None
 
 
-def label_names(examples: Sequence[Example]) -> list[str]:
-    names = {name for e in examples for name in ([e.label] if isinstance(e.label, str) else e.label)}
-    return sorted(names, key=lambda name: (as_number(name) is None, as_number(name) or 0, name))
-
-
 def label_warnings(names: Sequence[str]) -> list[str]:
     """Labels are taken as typed, so `pos` and `Pos.` are two classes; that is seldom meant."""
     spellings = defaultdict(list)
     for name in names:
         spellings[unicodedata.normalize("NFKC", name).casefold().rstrip(".")].append(name)
-    return [
-        f"the labels {group} are spelt nearly alike, and count as different"
-        for group in spellings.values()
-        if group[1:]
-    ]
+    alike = [group for group in spellings.values() if len(group) > 1]
+    return [f"the labels {group} are spelt nearly alike, and count as different" for group in alike]

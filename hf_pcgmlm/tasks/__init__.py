@@ -1,24 +1,28 @@
-"""What a model is fine-tuned to do. Each task is the `TASK` of the module of its name."""
+"""The fine-tuning tasks, one in each module."""
 
-import importlib
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
 
-from ..config.options import TASKS
+from transformers import PreTrainedConfig
 
-if TYPE_CHECKING:
-    from ..data.labelled import Example
-    from .base import Task
+from ..data.labelled import Example
+from .base import Task
+from .multi_label_classification import MultiLabelClassification
+from .regression import Regression
+from .single_label_classification import SingleLabelClassification
+from .token_classification import TokenClassification
 
-
-def task_named(name: str) -> "Task":
-    return importlib.import_module(f".{name}", __name__).TASK  # late, so that `--help` needs no torch
-
-
-def find_task(examples: Sequence["Example"]) -> "Task":
-    return next(task for name in reversed(TASKS) if (task := task_named(name)).claims(examples))
+_TASKS = (TokenClassification(), MultiLabelClassification(), Regression(), SingleLabelClassification())
 
 
-def saved_task(config: Any) -> "Task | None":
-    """None for a model that is not a classifier."""
-    return next((task for name in reversed(TASKS) if (task := task_named(name)).wrote(config)), None)
+def task_named(name: str) -> Task:
+    return next(task for task in _TASKS if task.name == name)
+
+
+def find_task(examples: Sequence[Example]) -> Task:
+    """The first task that matches the examples. The most general task comes last."""
+    return next(task for task in _TASKS if task.matches_examples(examples))
+
+
+def saved_task(config: PreTrainedConfig) -> Task | None:
+    """The task that a model was trained for, or None if the model is not a classifier."""
+    return next((task for task in _TASKS if task.matches_config(config)), None)

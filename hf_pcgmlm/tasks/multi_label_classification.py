@@ -2,51 +2,44 @@
 
 import re
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
+from torch import Tensor
 
 from ..data.labelled import Example
-from .base import ExampleEncoder, Task
+from .base import ExampleEncoder, Sequences, SequenceTask
+from .results import Prediction, Scores, f1_scores, scores_by_label
 
 
-class MultiLabel(Task):
+class MultiLabelClassification(SequenceTask):
     name = "multi_label_classification"
-    fewest_labels = 1
+    min_labels = 1
 
-    def claims(self, examples: Sequence[Example]) -> bool:
+    def matches_examples(self, examples: Sequence[Example]) -> bool:
         return any(isinstance(example.label, list) for example in examples)
 
-    def _suits(self, label: str | list[str]) -> bool:
-        return True
-
-    def settle(self, examples: Sequence[Example]) -> None:
-        super().settle(examples)
+    def prepare_examples(self, examples: Sequence[Example]) -> None:
+        super().prepare_examples(examples)
         for example in examples:
             if isinstance(example.label, str):
                 example.label = [name.strip() for name in re.split("[,;|]", example.label) if name.strip()]
         if all(set(e.label) <= {"0", "1"} and len(e.label) == len(examples[0].label) > 1 for e in examples):
-            for example in examples:  # one flag for each class
+            for example in examples:  # the labels are multi-hot vectors
                 example.label = [str(place) for place, flag in enumerate(example.label) if flag == "1"]
 
-    def _target(self, example: Example, maker: ExampleEncoder) -> Any:
-        given = maker.label_ids(example)
-        return [float(i in given) for i in range(len(maker.ids))]
+    def _target(self, example: Example, encoder: ExampleEncoder) -> list[float]:
+        given = encoder.label_ids(example)
+        return [float(i in given) for i in range(len(encoder.names))]
 
-    def decide(self, logits: Any) -> Any:
+    def decode(self, logits: Tensor) -> Tensor:
         return (logits > 0).long()
 
-    def measure(self, predictions: np.ndarray, labels: np.ndarray) -> dict[str, float]:
-        f1 = 2 * (predictions * labels).sum() / max(1, predictions.sum() + labels.sum())
+    def score(self, predictions: np.ndarray, labels: np.ndarray, dataset: Sequences, names: list[str]) -> Scores:
         exact = float((predictions == labels).all(1).mean())
-        return {"exact_match": exact, "accuracy": exact, "micro_f1": float(f1)}
+        f1 = f1_scores((predictions * labels).sum(), predictions.sum(), labels.sum())["f1"]
+        by_label = scores_by_label(predictions > 0, labels > 0, names)
+        return {"exact_match": exact, "accuracy": exact, "micro_f1": f1}, by_label
 
-    def _flags(self, values: np.ndarray, count: int) -> np.ndarray:
-        return values > 0
-
-    def _answer(self, logits: Any, names: list[str]) -> dict[str, Any]:
+    def _prediction(self, logits: Tensor | None, names: list[str]) -> Prediction:
         scores = {} if logits is None else dict(zip(names, logits.sigmoid().tolist(), strict=True))
         return {"labels": [{"label": name, "score": score} for name, score in scores.items() if score > 0.5]}
-
-
-TASK = MultiLabel()

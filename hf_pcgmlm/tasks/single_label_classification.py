@@ -1,5 +1,31 @@
 """One label for each text."""
 
-from .base import Task
+from collections.abc import Sequence
 
-TASK = Task()
+import numpy as np
+from torch import Tensor
+
+from ..data.labelled import Example
+from .base import ExampleEncoder, Sequences, SequenceTask
+from .results import Prediction, Scores, class_scores
+
+
+class SingleLabelClassification(SequenceTask):
+    name = "single_label_classification"
+
+    def matches_examples(self, examples: Sequence[Example]) -> bool:
+        return True
+
+    def _accepts(self, label: str | list[str]) -> bool:
+        return isinstance(label, str)
+
+    def _target(self, example: Example, encoder: ExampleEncoder) -> int:
+        return encoder.label_ids(example)[0]
+
+    def score(self, predictions: np.ndarray, labels: np.ndarray, dataset: Sequences, names: list[str]) -> Scores:
+        return class_scores(predictions, labels, names)
+
+    def _prediction(self, logits: Tensor | None, names: list[str]) -> Prediction:
+        if logits is None:
+            return {"label": None, "score": None}
+        return {"label": names[int(logits.argmax())], "score": float(logits.softmax(-1).max())}

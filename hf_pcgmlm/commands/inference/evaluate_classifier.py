@@ -1,10 +1,12 @@
-"""A saved classifier on labelled rows: what `pcgmlm eval` runs for one, and `finetune` for its test file."""
+"""A saved classifier's scores on labelled files: what `pcgmlm eval` runs for a classifier."""
 
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator
+from typing import TypedDict, cast
 
-import numpy as np
 import torch
+from torch.nn.utils.rnn import pad_sequence
+from transformers import PreTrainedModel
+from transformers import PreTrainedTokenizerBase as Tokenizer
 
 from ...config.options import CLASSIFY_OPTIONS, build, check_known
 from ...data.labelled import read_examples
@@ -14,13 +16,23 @@ from ...errors import UsageError
 from ...masking.recipe import IGNORE
 from ...model.io.loading import check_tokenizer_fits, load_config, load_model, load_tokenizer, max_sequence_length
 from ...tasks import saved_task
-from ...tasks.base import ExampleEncoder, Task, stored_labels
+from ...tasks.base import ExampleEncoder, Sequences, Task, stored_labels
+from ...tasks.results import Scores, ScoresByLabel
 from ...utils.paths import Paths, Source
 from ..build.pretrained import accelerator_or_cpu, check_length, length_warnings
 from .fill import eval_mode
 
 
-def load_classifier(source: Source) -> tuple[Any, Any, Task]:
+class ClassifierReport(TypedDict):
+    by_label: ScoresByLabel
+    documents: int
+    rows: int  # the number of sequences
+    row_length: int  # the maximum sequence length
+    skipped: dict[str, int]
+    warnings: list[str]
+
+
+def load_classifier(source: Source) -> tuple[PreTrainedModel, Tokenizer, Task]:
     config = load_config(source)
     if (task := saved_task(config)) is None:
         raise UsageError(f"{source} is not a classifier; make one of it with `pcgmlm finetune`")
@@ -29,46 +41,35 @@ def load_classifier(source: Source) -> tuple[Any, Any, Task]:
     return model.to(accelerator_or_cpu()), tokenizer, task
 
 
-def logits_of(model: Any, tokenizer: Any, rows: Sequence[dict[str, Any]], size: int) -> Iterator[torch.Tensor]:
-    """For each row: (labels,), or (tokens, labels) without its padding."""
+def sequence_logits(model: PreTrainedModel, tokenizer: Tokenizer, data: Sequences, size: int) -> Iterator[torch.Tensor]:
+    """The logits of each sequence, from batches of `size`: (labels,), or (tokens, labels) without the padding."""
     with eval_mode(model):
-        for start in range(0, len(rows), size):
-            some = [
-                {k: v for k, v in row.items() if k in tokenizer.model_input_names} for row in rows[start : start + size]
-            ]
+        for at in range(0, len(data), size):
+            some = [{k: v for k, v in s.items() if k in tokenizer.model_input_names} for s in data[at : at + size]]
             batch = tokenizer.pad(some, return_tensors="pt", return_attention_mask=True, verbose=False)
             real, logits = batch["attention_mask"] != 0, model(**batch.to(model.device)).logits.float().cpu()
-            yield from (row[kept] if row.ndim > 1 else row for row, kept in zip(logits, real, strict=True))
+            yield from (each[kept] if each.ndim > 1 else each for each, kept in zip(logits, real, strict=True))
 
 
-def scores(model: Any, tokenizer: Any, task: Task, rows: Sequence[dict[str, Any]], size: int) -> tuple[Any, Any]:
-    """The task's metrics, and its table by label."""
-    decided = [task.decide(logits[None])[0] for logits in logits_of(model, tokenizer, rows, size)]
-    told = [torch.tensor(row["labels"]) for row in rows]
-    padded = (
-        torch.nn.utils.rnn.pad_sequence(x, True, IGNORE) if x[0].ndim else torch.stack(x) for x in (decided, told)
-    )
-    predictions, labels = map(np.asarray, padded)
-    return task.report(predictions, labels, rows, stored_labels(model.config))
+def scores(model: PreTrainedModel, tokenizer: Tokenizer, task: Task, data: Sequences, size: int) -> Scores:
+    decoded = [task.decode(logits) for logits in sequence_logits(model, tokenizer, data, size)]
+    sides = decoded, [torch.tensor(sequence["labels"]) for sequence in data]
+    predictions, labels = (pad_sequence(x, True, IGNORE) if x[0].ndim else torch.stack(x) for x in sides)
+    return task.score(predictions.numpy(), labels.numpy(), data, stored_labels(model.config))
 
 
-def evaluate_classifier(model: Source, files: Paths, **options: Any) -> dict[str, Any]:
-    """Run `pcgmlm eval` on a classifier; each flag is a keyword."""
+def evaluate_classifier(model: Source, files: Paths, **options: object) -> ClassifierReport:
+    """Run `pcgmlm eval` on a classifier; each flag is a keyword. Each metric is added under `eval_` and its name."""
     check_known(options, *CLASSIFY_OPTIONS)
     settings, read = (build(options, kind) for kind in CLASSIFY_OPTIONS)
-    (network, tokenizer, task), tally = load_classifier(model), ReadCounts()
+    network, tokenizer, task = load_classifier(model)
     check_length(network.config, length := settings.max_seq_length or max_sequence_length(network.config))
-    columns = read.text_column, settings.text_pair_column, settings.label_column
-    task.settle(examples := read_examples(file_parts(files, read, labelled=True), *columns, tally))
-    ids = {name: i for i, name in enumerate(stored_labels(network.config))}
-    rows = task.rows(examples, ExampleEncoder(ids, tokenizer, length, settings.truncate, tally))
-    metrics, by_label = scores(network, tokenizer, task, rows, settings.batch_size)
-    return {
-        **{f"eval_{name}": value for name, value in metrics.items()},
-        "by_label": by_label,
-        "documents": tally.documents,
-        "rows": len(rows),
-        "row_length": length,
-        "skipped": dict(+tally.skipped),
-        "warnings": length_warnings(network, max(len(row["input_ids"]) for row in rows)),
-    }
+    columns, counts = (read.text_column, settings.text_pair_column, settings.label_column), ReadCounts()
+    task.prepare_examples(examples := read_examples(file_parts(files, read, labelled=True), *columns, counts))
+    encoder = ExampleEncoder(stored_labels(network.config), tokenizer, length, settings.truncate, counts.skipped)
+    sequences = task.encode(examples, encoder)
+    metrics, by_label = scores(network, tokenizer, task, sequences, settings.batch_size)
+    warnings = length_warnings(network, max(len(sequence["input_ids"]) for sequence in sequences))
+    sizes = {"documents": counts.documents, "rows": len(sequences), "row_length": length}
+    report = {**{f"eval_{name}": value for name, value in metrics.items()}, "by_label": by_label, **sizes}
+    return cast(ClassifierReport, {**report, "skipped": dict(+counts.skipped), "warnings": warnings})

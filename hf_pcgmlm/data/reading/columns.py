@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Sequence
 from itertools import repeat
-from typing import Any
 
 import regex
 
@@ -19,14 +18,14 @@ def column_names(sample: Sequence[Record]) -> list[str]:
     return list(dict.fromkeys(name for record in sample for name in record.values))
 
 
-def cell(values: dict[str, Any], name: str) -> Any:
+def cell(values: dict[str, object], name: str) -> object:
     """A record's value, even where this record spells the column's name a little differently."""
     if name in values:
         return values[name]
     return next((value for key, value in values.items() if plain_name(key) == plain_name(name)), None)
 
 
-def nested(value: Any, path: Sequence[str]) -> list[Any]:
+def nested(value: object, path: Sequence[str]) -> list[object]:
     """All that stands at the end of a path of names. It goes on through each item of a list."""
     if isinstance(value, list) and (path or not all(type(item) is int for item in value)):
         return [found for item in value for found in nested(item, path)]
@@ -35,13 +34,13 @@ def nested(value: Any, path: Sequence[str]) -> list[Any]:
     return nested(cell(value, path[0]), path[1:]) if isinstance(value, dict) else [None]
 
 
-def values_of(record: Record, column: str) -> list[Any]:
+def values_of(record: Record, column: str) -> list[object]:
     """A cell, or for a dotted name that no column has, the nested fields."""
     value = cell(record.values, column)
     return nested(record.values, column.split(".")) if value is None and "." in column else [value]
 
 
-def _nested_sizes(value: Any, name: str, sizes: Counter[str]) -> None:
+def _nested_sizes(value: object, name: str, sizes: Counter[str]) -> None:
     if isinstance(value, dict | list):
         for key, inner in value.items() if isinstance(value, dict) else zip(repeat(None), value[:20]):
             _nested_sizes(inner, name if key is None else f"{name}.{key}".lstrip("."), sizes)
@@ -59,9 +58,8 @@ def nested_texts(sample: Sequence[Record]) -> Counter[str]:
 
 def find_column(sample: Sequence[Record], wanted: str, source: object, flag: str) -> str:
     names = column_names(sample)
-    for name in sorted(names, key=lambda name: name != wanted):
-        if plain_name(name) == plain_name(wanted):
-            return name
+    if alike := [name for name in names if plain_name(name) == plain_name(wanted)]:
+        return wanted if wanted in alike else alike[0]
     for dotted in (wanted, wanted.partition(".")[2]) if "." in wanted else ():  # the reader unwraps {"data": [...]}
         if any(value is not None for record in sample for value in values_of(record, dotted)):
             return dotted
@@ -73,13 +71,9 @@ def text_column(sample: Sequence[Record], wanted: str | None, source: object) ->
     if wanted:
         return find_column(sample, wanted, source, "--text_column")
     names = column_names(sample)
-    for usual in ("text", "inputids"):
-        for name in names:
-            if plain_name(name) == usual:
-                return name
-    texts = {
-        name: [v[:500] for r in sample if isinstance(v := r.values.get(name), str) and v.strip()] for name in names
-    }
+    if usual := [name for plain in ("text", "inputids") for name in names if plain_name(name) == plain]:
+        return usual[0]
+    texts = {n: [v[:500] for r in sample if isinstance(v := r.values.get(n), str) and v.strip()] for n in names}
     worded = [name for name in names if any(any(map(str.isalpha, value)) for value in texts[name])]
     prose = [name for name in worded if 2 * sum(bool(_PROSE.search(v)) for v in texts[name]) >= len(texts[name])]
     others = [name for name in worded if name not in prose]

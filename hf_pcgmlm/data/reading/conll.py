@@ -1,4 +1,4 @@
-"""CoNLL: a word a line, and a blank line after each sentence. Only tabs and plain spaces part the columns."""
+"""CoNLL: one word on each line, and an empty line after each sentence. Tabs or plain spaces separate the columns."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -9,7 +9,7 @@ from ...errors import UsageError
 from .lines import read_lines
 from .records import Record
 
-_BLANKS = " \t\n"
+_SPACES = " \t\n"
 _UNIVERSAL = ["id", "form", "lemma", "upos", "xpos", "feats", "head", "deprel", "deps", "misc"]
 _DECLARED = re.compile(r"#\s*global\.columns\s*=(.*)", re.DOTALL)
 _NOT_A_WORD = re.compile(r"\d+[-.]\d+")  # a multiword token's range, or an empty node
@@ -17,14 +17,14 @@ Sentence = list[tuple[int, list[str]]]
 
 
 def _cells(line: str) -> list[str]:
-    line = line.strip(_BLANKS)
+    line = line.strip(_SPACES)
     return [cell.strip(" ") for cell in line.split("\t")] if "\t" in line else re.split(" +", line)
 
 
 def _sentences(lines: Iterable[tuple[int, str]]) -> Iterator[Sentence]:
     """With their comments, which cannot be told from a word `#` before the columns are known."""
-    for blank, group in groupby(lines, lambda line: not line[1].strip(_BLANKS)):
-        if not blank:
+    for empty, group in groupby(lines, lambda line: not line[1].strip(_SPACES)):
+        if not empty:
             yield [(number, cells) for number, line in group if (cells := _cells(line))[0] != "-DOCSTART-"]
 
 
@@ -39,18 +39,17 @@ def _are_numbered(sentences: list[list[list[str]]]) -> bool:
 
 
 def looks_like_conll(head: list[tuple[int, str]]) -> bool:
-    """For a file whose ending does not say so: blocks of lines of one width, with no blank within a cell."""
+    """For a file whose ending does not say so: blocks of lines of one width, with no space within a cell."""
     sentences = _plain_rows(_sentences(head))
     rows = [row for rows in sentences for row in rows]
     widths, one_word = {len(row) for row in rows}, sum(" " not in "".join(row) for row in rows)
     if len(sentences) < 2 or len(rows) < 2 * len(sentences) or len(widths) != 1 or widths == {1}:
         return False
-    return one_word > 0.95 * len(rows) and len({row[-1] for row in rows}) <= max(
-        len({row[0] for row in rows}), len(rows) / 3
-    )
+    words, tags = {row[0] for row in rows}, {row[-1] for row in rows}
+    return one_word > 0.95 * len(rows) and len(tags) <= max(len(words), len(rows) / 3)
 
 
-def _places(names: list[str] | None, width: int, numbered: bool, path: Path) -> dict[str, int]:
+def _column_indices(names: list[str] | None, width: int, numbered: bool, path: Path) -> dict[str, int]:
     if names is None:
         if numbered and width < 3:
             raise UsageError(f"{path}: the first column numbers the words, and one column is left for words and tags")
@@ -75,7 +74,7 @@ def read_conll(path: Path, encoding: str | None) -> Iterator[Record]:
     universal = width == 10 and sample[0][0][0][:1].isdigit()
     names = declared[1].lower().split() if declared else _UNIVERSAL if universal else None
     width, numbered = (len(names), names[0] == "id") if names else (width, numbered)
-    places = _places(names, width, numbered, path)
+    places = _column_indices(names, width, numbered, path)
     for sentence in chain(head, sentences):
         rows: Sentence = []
         for number, cells in sentence:

@@ -10,30 +10,28 @@ from .lines import read_lines, too_long
 from .records import MAX_DOCUMENT_CHARS, Record
 
 DOC_TAG = re.compile(r'<doc id="[^"]*".*>\s*')
+_Section = tuple[int, str, Iterator[str]]  # a header's line number and text, and the lines up to the next header
 
 
-def _joined(lines: Iterable[str], between: str, where: str) -> str:
+def _joined(lines: Iterable[str], where: str) -> str:
     kept, size = [], 0
     for line in lines:
         kept.append(line)
         if (size := size + len(line)) > MAX_DOCUMENT_CHARS:
             raise too_long(where)
-    return between.join(kept)
+    return "".join(kept)
 
 
 def read_paragraphs(path: Path, encoding: str | None) -> Iterator[Record]:
-    """A blank line ends a document."""
-    for blank, lines in groupby(read_lines(path, encoding), lambda line: not line[1].strip()):
-        if not blank:
+    """An empty line ends a document."""
+    for empty, lines in groupby(read_lines(path, encoding), lambda line: not line[1].strip()):
+        if not empty:
             number, first = next(lines)
-            rest = _joined((line for _, line in lines), "", f"{path}, line {number}")
+            rest = _joined((line for _, line in lines), f"{path}, line {number}")
             yield Record(number, {"text": first + rest})
 
 
-def _headed(
-    path: Path, encoding: str | None, starts: re.Pattern[str], what: str
-) -> Iterator[tuple[int, str, Iterator[str]]]:
-    """Each header's line number and text, and the lines up to the next header."""
+def _sections(path: Path, encoding: str | None, starts: re.Pattern[str], what: str) -> Iterator[_Section]:
     header = 0, ""
 
     def owner(line: tuple[int, str]) -> tuple[int, str]:
@@ -48,17 +46,15 @@ def _headed(
 
 
 def read_fasta(path: Path, encoding: str | None) -> Iterator[Record]:
-    for number, header, lines in _headed(path, encoding, re.compile(">"), "FASTA header"):
+    for number, header, lines in _sections(path, encoding, re.compile(">"), "FASTA header"):
         letters = ("".join(line.split()) for line in lines if not line.startswith(";"))
-        yield Record(number, {"text": _joined(letters, "", f"{path}, line {number}"), "header": header[1:].strip()})
+        yield Record(number, {"text": _joined(letters, f"{path}, line {number}"), "header": header[1:].strip()})
 
 
 def read_wikiextractor(path: Path, encoding: str | None) -> Iterator[Record]:
     """An article's first line is its title, which stays."""
-    for number, _, lines in _headed(path, encoding, DOC_TAG, "<doc> line"):
-        text = _joined(lines, "", f"{path}, line {number}").rstrip()
+    for number, _, lines in _sections(path, encoding, DOC_TAG, "<doc> line"):
+        text = _joined(lines, f"{path}, line {number}").rstrip()
         if not text.endswith("</doc>"):
-            raise UsageError(
-                f"{path}, line {number}: this <doc> does not end in </doc>, so the file is cut off or damaged"
-            )
+            raise UsageError(f"{path}, line {number}: this <doc> has no </doc>, so the file is cut off or damaged")
         yield Record(number, {"text": text.removesuffix("</doc>")})

@@ -6,7 +6,6 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import chain
-from typing import Any
 
 from ...errors import UsageError
 from ...utils.display import describe
@@ -30,20 +29,20 @@ class ReadCounts:
     roles: dict[str, str] = field(default_factory=dict)  # of labelled data: the columns of the text, pair and label
 
 
-def sampled(part: Part, tally: ReadCounts) -> tuple[list[Record], Iterator[Record]]:
+def sampled(part: Part, counts: ReadCounts) -> tuple[list[Record], Iterator[Record]]:
     """The first records that hold anything, to choose columns by, and then all of the records."""
-    records, sample = part.records(tally.skipped), []
+    records, sample = part.records(counts.skipped), []
     for record in records:
         if any(value is not None and (not isinstance(value, str) or value.strip()) for value in record.values.values()):
             sample.append(record)
         else:
-            tally.skipped["null" if None in record.values.values() else "empty"] += 1
+            counts.skipped["null" if None in record.values.values() else "empty"] += 1
         if len(sample) == _SAMPLE_RECORDS:
             break
     return sample, chain(sample, records)
 
 
-def as_text(value: Any, part: Part, record: Record) -> str:
+def as_text(value: object, part: Part, record: Record) -> str:
     if isinstance(value, bytes):
         value = value.decode("utf-8", "surrogateescape")
     if not isinstance(value, str | int | float):
@@ -56,11 +55,11 @@ def as_text(value: Any, part: Part, record: Record) -> str:
     return (text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text).strip()
 
 
-def is_null(value: Any) -> bool:
+def is_null(value: object) -> bool:
     return value is None or (isinstance(value, float) and math.isnan(value))
 
 
-def _ids(value: Any, part: Part, record: Record) -> list[int]:
+def _ids(value: object, part: Part, record: Record) -> list[int]:
     if isinstance(value, str):  # a table's cell: "[101, 2023]" or "101 2023"
         words = value.strip("[] \n").replace(",", " ").split()
         value = [int(word) if word.isdecimal() else word for word in words]
@@ -73,34 +72,34 @@ def _ids(value: Any, part: Part, record: Record) -> list[int]:
 
 
 def located_documents(
-    parts: Sequence[Part], wanted: str | None, tally: ReadCounts
+    parts: Sequence[Part], wanted: str | None, counts: ReadCounts
 ) -> Iterator[tuple[Part, Record, Document]]:
     for part in parts:
-        sample, records = sampled(part, tally)
+        sample, records = sampled(part, counts)
         if not sample:
             continue
         column = text_column(sample, wanted, part)
-        tally.columns.add(column)
+        counts.columns.add(column)
         holds_ids = column.lower() == "input_ids"
         for record, value in ((each, found) for each in records for found in values_of(each, column) or [None]):
             if is_null(value):
-                tally.skipped["null" if record.values else "empty"] += 1
+                counts.skipped["null" if record.values else "empty"] += 1
             elif document := (_ids if holds_ids or isinstance(value, list) else as_text)(value, part, record):
-                tally.documents += 1
+                counts.documents += 1
                 yield part, record, document
             else:
-                tally.skipped["empty"] += 1
+                counts.skipped["empty"] += 1
 
 
-def read_documents(parts: Sequence[Part], wanted: str | None, tally: ReadCounts) -> Iterator[Document]:
-    """Each document, as text without blanks at its ends, or as token ids. An error if there is none."""
-    yield from (document for _, _, document in located_documents(parts, wanted, tally))
-    check_not_empty(parts, tally)
+def read_documents(parts: Sequence[Part], wanted: str | None, counts: ReadCounts) -> Iterator[Document]:
+    """Each document, as text without whitespace at its ends, or as token ids. An error if there is none."""
+    yield from (document for _, _, document in located_documents(parts, wanted, counts))
+    check_not_empty(parts, counts)
 
 
-def check_not_empty(parts: Sequence[Part], tally: ReadCounts) -> None:
-    if not tally.documents:
-        skipped = f" (skipped: {describe(tally.skipped)})" if +tally.skipped else ""
+def check_not_empty(parts: Sequence[Part], counts: ReadCounts) -> None:
+    if not counts.documents:
+        skipped = f" (skipped: {describe(counts.skipped)})" if +counts.skipped else ""
         raise UsageError(f"{names_of(parts)} is empty: it holds no text{skipped}")
 
 

@@ -6,11 +6,14 @@ from pathlib import Path
 
 from ...config.reading import ReadOptions
 from .columns import TEXT_NAMES
-from .conll import looks_like_conll
-from .corpora import DOC_TAG
+from .conll import looks_like_conll, read_conll
+from .corpora import DOC_TAG, read_fasta, read_paragraphs, read_wikiextractor
+from .json_files import read_json, read_jsonl
 from .lines import inner_name, read_pieces
 from .records import plain_name
 
+READERS = {"json": read_json, "jsonl": read_jsonl, "conll": read_conll}
+READERS |= {"fasta": read_fasta, "wikiextractor": read_wikiextractor, "paragraphs": read_paragraphs}
 _ENDINGS = {
     **dict.fromkeys((".txt", ".text", ".md", ".rst", ".raw", ".tokens"), "text"),
     **dict.fromkeys((".jsonl", ".ndjson"), "jsonl"),

@@ -6,18 +6,15 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from ...errors import UsageError
+from ...errors import UsageError, as_usage_error
 from .lines import read_lines, read_pieces, too_long
 from .records import MAX_DOCUMENT_CHARS, Record
 
 MAX_NESTING = 200
+_TOO_DEEP = f"JSON nested deeper than {MAX_NESTING} levels, the limit"
 _DECODER = json.JSONDecoder(strict=False)
-_BLANK = re.compile(r"\s*")
+_WHITESPACE = re.compile(r"\s*")
 _STRINGS = re.compile(r'"[^"\\]*+(?:\\.[^"\\]*+)*+"')
-
-
-def _too_deep(path: Path, number: int) -> ValueError:
-    return ValueError(f"{path}, line {number}: JSON nested deeper than {MAX_NESTING} levels, the limit")
 
 
 def _check_nesting(text: str, path: Path, number: int) -> None:
@@ -26,23 +23,19 @@ def _check_nesting(text: str, path: Path, number: int) -> None:
         for bracket in re.finditer(r"[\[\]{}]", _STRINGS.sub("", text)):
             depth += 1 if bracket[0] in "[{" else -1
             if depth > MAX_NESTING:
-                raise _too_deep(path, number)
+                raise UsageError(f"{path}, line {number}: {_TOO_DEEP}")
 
 
-def _record(number: int, value: Any) -> Record:
-    if isinstance(value, dict):
-        return Record(number, value)
-    return Record(number, {"input_ids" if isinstance(value, list) else "text": value})
+def _record(number: int, value: object) -> Record:
+    column = "input_ids" if isinstance(value, list) else "text"
+    return Record(number, value if isinstance(value, dict) else {column: value})
 
 
 def read_jsonl(path: Path, encoding: str | None) -> Iterator[Record]:
     for number, line in read_lines(path, encoding):
-        if not line.strip():
-            yield Record(number, {})
-            continue
         _check_nesting(line, path, number)
         try:
-            value = _DECODER.decode(line)
+            value = _DECODER.decode(line) if line.strip() else {}
         except ValueError as error:
             raise UsageError(f"{path}, line {number}: not valid JSON ({getattr(error, 'msg', error)})") from error
         yield _record(number, value)
@@ -69,13 +62,13 @@ class _Scanner:
         self.at = to
 
     def peek(self) -> str:
-        """The next character that is not blank, or "" at the end."""
+        """The next character that is not whitespace, or "" at the end."""
         while True:
-            self.advance(_BLANK.match(self.text, self.at).end())  # type: ignore[union-attr]
+            self.advance(_WHITESPACE.match(self.text, self.at).end())  # type: ignore[union-attr]
             if self.at < len(self.text) or not self._grow():
                 return self.text[self.at : self.at + 1]
 
-    def value(self) -> Any:
+    def value(self) -> object:
         while True:
             try:
                 value, end = _DECODER.raw_decode(self.text, self.at)
@@ -86,7 +79,7 @@ class _Scanner:
                 self.advance(end)
                 return value
             except RecursionError:
-                raise _too_deep(self.path, self.line) from None
+                raise UsageError(f"{self.path}, line {self.line}: {_TOO_DEEP}") from None
             except json.JSONDecodeError as error:
                 line = self.line + self.text.count("\n", self.at, error.pos)
                 unfinished = error.msg.startswith("Unterminated") or error.pos > len(self.text) - 16
@@ -97,12 +90,13 @@ class _Scanner:
                     raise UsageError(f"{self.path}, line {line}: not valid JSON ({error.msg}){begun}") from error
 
 
-def _unwrap(whole: dict[str, Any]) -> list[Any]:
+def _unwrap(whole: dict[str, Any], path: Path) -> list[Any]:
     """The rows of a file that is one object: `{"data": [...]}`, a list or a mapping for each column, or one row."""
     values = list(whole.values())
     tables = [v for v in values if isinstance(v, list) and v and all(isinstance(row, dict) for row in v)]
     if isinstance(whole.get("columns"), list) and isinstance(whole.get("data"), list) and not tables:
-        return [dict(zip(whole["columns"], row, strict=True)) for row in whole["data"]]
+        with as_usage_error(f"{path}: its 'data' do not match its 'columns'", ValueError, TypeError):
+            return [dict(zip(whole["columns"], row, strict=True)) for row in whole["data"]]
     if len(tables) == 1 and not isinstance(whole.get("text"), str):
         return tables[0]
     one_row_of_ids = isinstance(ids := whole.get("input_ids"), list) and ids and isinstance(ids[0], int)
@@ -129,6 +123,6 @@ def read_json(path: Path, encoding: str | None) -> Iterator[Record]:
             scanner.advance(scanner.at + 1)
         else:
             line, value = scanner.line, scanner.value()
-            alone = first and isinstance(value, dict) and not scanner.peek()
-            yield from (_record(line, row) for row in (_unwrap(value) if alone else [value]))
+            rows = _unwrap(value, path) if first and isinstance(value, dict) and not scanner.peek() else [value]
+            yield from (_record(line, row) for row in rows)
         first = False

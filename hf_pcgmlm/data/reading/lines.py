@@ -21,6 +21,7 @@ _MARKED = ("utf-8-sig", "utf-16", "utf-32")  # a byte-order mark outranks `--enc
 _UNDECODED = re.compile("[\udc80-\udcff]")
 _CONTROL = re.compile("[\x00-\x08\x0e-\x19]")
 _PIECE = 1 << 20
+_BINARY = "is a binary file, or needs an --encoding such as utf-16-le"
 
 
 def _zip_member(archive: zipfile.ZipFile, path: Path) -> zipfile.ZipInfo:
@@ -28,9 +29,7 @@ def _zip_member(archive: zipfile.ZipFile, path: Path) -> zipfile.ZipInfo:
     if any(m.filename in ("[Content_Types].xml", "mimetype") for m in members):
         raise UsageError(f"{path} is an office document; save it as CSV or text")
     if len(members) != 1 or members[0].flag_bits & 1:
-        raise UsageError(
-            f"{path} is an archive of {len(members)} files, or is encrypted; unpack it and give the folder"
-        )
+        raise UsageError(f"{path} is an archive of {len(members)} files, or is encrypted; unpack it first")
     return members[0]
 
 
@@ -57,7 +56,7 @@ def _unpacked(path: Path) -> Iterator[Any]:
             else:
                 file = xopen(file, "rb", threads=0, format="zst" if ending in (".zst", ".zstd") else None)
             yield stack.enter_context(file)
-        except (ValueError, MemoryError):
+        except (UsageError, UnicodeError, MemoryError):
             raise
         except Exception as error:  # each decompressor has errors of its own
             raise UsageError(f"{path} is cut off or damaged: {error}") from error
@@ -71,18 +70,14 @@ def read_pieces(path: Path, encoding: str | None, limit: int = _PIECE) -> Iterat
     encoding = found if found in _MARKED else encoding or found
     sample = head.decode(encoding, "replace")
     if len(_CONTROL.findall(sample)) > max(1, len(sample) / 50):
-        raise UsageError(
-            f"{path} is a binary file, or needs --encoding utf-16-le; give text, CSV, TSV, JSON, JSONL or Parquet"
-        )
+        raise UsageError(f"{path} {_BINARY}; give text, CSV, TSV, JSON, JSONL or Parquet")
     number = 1
     with _unpacked(path) as file:
         text = io.TextIOWrapper(file, encoding, "surrogateescape")
         try:
             while piece := text.readline(limit):
                 if "\0" in piece:
-                    raise UsageError(
-                        f"{path}, line {number}: a zero byte. It is a binary file, or needs --encoding utf-16-le"
-                    )
+                    raise UsageError(f"{path}, line {number}: a zero byte. It {_BINARY}")
                 if not piece.isascii():
                     if bad := _UNDECODED.search(piece):
                         raise UsageError(
@@ -93,13 +88,11 @@ def read_pieces(path: Path, encoding: str | None, limit: int = _PIECE) -> Iterat
                 yield number, piece
                 number += piece.endswith("\n")
         except UnicodeError as error:
-            raise UsageError(
-                f"{path}, line {number} or soon after: not valid {encoding}. It is a binary file, or needs --encoding"
-            ) from error
+            raise UsageError(f"{path}, line {number} or soon after: not valid {encoding}. It {_BINARY}") from error
 
 
-def too_long(where: str) -> ValueError:
-    return ValueError(f"{where}: a document of over {MAX_DOCUMENT_CHARS:,} characters, the limit; split it")
+def too_long(where: str) -> UsageError:
+    return UsageError(f"{where}: a document of over {MAX_DOCUMENT_CHARS:,} characters, the limit; split it")
 
 
 def read_lines(path: Path, encoding: str | None) -> Iterator[tuple[int, str]]:

@@ -11,6 +11,9 @@ class Record(NamedTuple):
     number: int  # its line, or its row where the format has no lines
     values: dict[str, Any]
 
+    def without(self, *columns: str | None) -> "Record":
+        return Record(self.number, {name: value for name, value in self.values.items() if name not in columns})
+
 
 def plain_name(name: object) -> str:
     """A column's name without regard to case, spaces or underscores."""

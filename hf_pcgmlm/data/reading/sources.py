@@ -3,35 +3,27 @@
 import hashlib
 import os
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
+from zipfile import BadZipFile
 
 import datasets
 import pyarrow as pa
 import pyarrow.parquet as pq
+from datasets import ClassLabel
 
 from ...config.reading import ReadOptions
-from ...errors import UsageError
+from ...errors import UsageError, as_usage_error
 from ...utils.paths import Paths, as_list, matches
-from .conll import read_conll
-from .corpora import read_fasta, read_paragraphs, read_wikiextractor
-from .formats import format_of
-from .json_files import read_json, read_jsonl
+from .formats import READERS, format_of
 from .lines import read_lines
 from .records import Record
 from .tables import read_table
 
-_READERS = {
-    "json": read_json,
-    "jsonl": read_jsonl,
-    "conll": read_conll,
-    "fasta": read_fasta,
-    "wikiextractor": read_wikiextractor,
-    "paragraphs": read_paragraphs,
-}
 _BATCH = 256
+_SYSTEM_FILES = ("_SUCCESS", "__MACOSX", "Thumbs.db", "desktop.ini")
 
 
 class Part(Protocol):
@@ -50,12 +42,10 @@ def _file_digest(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def _named(rows: Iterable[dict[str, Any]], features: Any) -> Iterator[Record]:
+def _numbered_records(rows: Iterable[dict[str, Any]], features: Mapping[str, object]) -> Iterator[Record]:
     """A `ClassLabel`'s number becomes its name, and -1 becomes None."""
     kinds = {name: getattr(kind, "feature", kind) for name, kind in features.items()}
-    classes = {
-        name: dict(enumerate(kind.names)) for name, kind in kinds.items() if isinstance(kind, datasets.ClassLabel)
-    }
+    classes = {name: dict(enumerate(kind.names)) for name, kind in kinds.items() if isinstance(kind, ClassLabel)}
     for number, row in enumerate(rows, 1):
         for name, names in classes.items():
             row[name] = list(map(names.get, row[name])) if isinstance(row[name], list) else names.get(row[name])
@@ -89,23 +79,22 @@ class FilePart:
             return read_table(self.path, self.options, "," if self.format == "csv" else "\t", skipped)
         if self.format == "parquet":
             return self._parquet()
-        return _READERS[self.format](self.path, self.options.encoding)
+        return READERS[self.format](self.path, self.options.encoding)
 
     def _parquet(self) -> Iterator[Record]:
-        try:
-            with pq.ParquetFile(self.path, buffer_size=1 << 20, pre_buffer=False) as file:
-                rows = (row for batch in file.iter_batches(_BATCH) for row in batch.to_pylist())
-                by_datasets = b"huggingface" in (file.schema_arrow.metadata or {})
-                yield from _named(rows, datasets.Features.from_arrow_schema(file.schema_arrow) if by_datasets else {})
-        except (pa.ArrowException, OSError) as error:
-            raise UsageError(f"{self.path} is not a whole Parquet file: {error}") from error
+        refusal = as_usage_error(f"{self.path} is not a whole Parquet file", pa.ArrowException, OSError, ValueError)
+        with refusal, pq.ParquetFile(self.path, buffer_size=1 << 20, pre_buffer=False) as file:
+            rows = (row for batch in file.iter_batches(_BATCH) for row in batch.to_pylist())
+            by_datasets = b"huggingface" in (file.schema_arrow.metadata or {})
+            features = datasets.Features.from_arrow_schema(file.schema_arrow) if by_datasets else {}
+            yield from _numbered_records(rows, features)
 
 
 @dataclass
 class DatasetPart:
     name: str
-    dataset: Any
-    folder: Path | None = None  # where `save_to_disk` put it
+    dataset: datasets.Dataset | datasets.IterableDataset
+    saved: bool = False  # whether `name` is the folder that `save_to_disk` wrote
 
     def __str__(self) -> str:
         return self.name
@@ -114,76 +103,68 @@ class DatasetPart:
         return f"{self}, row {record.number}"
 
     def digest(self) -> str:
-        if self.folder:
-            return ",".join(_file_digest(path) for path in sorted(self.folder.glob("*.arrow")))
+        if self.saved:
+            return ",".join(_file_digest(path) for path in sorted(Path(self.name).glob("*.arrow")))
         return self.dataset._fingerprint
 
     def records(self, skipped: Counter[str]) -> Iterator[Record]:
-        return _named(self.dataset.with_format(None), self.dataset.features or {})
+        with as_usage_error(f"{self} could not be read", pa.ArrowException, OSError, ValueError):
+            yield from _numbered_records(self.dataset.with_format(None), self.dataset.features or {})
 
 
-def _split_of(name: str, splits: Any, validation: bool) -> str | None:
-    if validation:
-        return next((split for split in ("validation", "valid", "dev") if split in splits), None)
-    if "train" not in splits and len(splits) != 1:
-        raise UsageError(f"{name} has no split called train, only {list(splits)}")
-    return "train" if "train" in splits else next(iter(splits))
+def _splits(name: str, found: Mapping[str, datasets.Dataset], saved: bool) -> tuple[list[Part], list[Part]]:
+    """The training split of a dataset, and its validation split if it has one."""
+    if "train" not in found and len(found) != 1:
+        raise UsageError(f"{name} has no split called train, only {list(found)}")
+    train = "train" if "train" in found else next(iter(found))
+    validation = [split for split in ("validation", "valid", "dev") if split in found and split != train]
+    parts: list[Part] = [DatasetPart(f"{name}/{split}", found[split], saved) for split in (train, *validation)]
+    return parts[:1], parts[1:2]
 
 
-def _saved(folder: Path, validation: bool = False) -> list[Part]:
-    try:
-        found = datasets.load_from_disk(str(folder))
-    except (pa.ArrowException, KeyError, ValueError) as error:
-        raise UsageError(f"{folder} is not a whole saved dataset: {error}") from error
-    if isinstance(found, datasets.Dataset):
-        return [] if validation else [DatasetPart(str(folder), found, folder)]
-    split = _split_of(str(folder), found, validation)
-    return [DatasetPart(str(folder / split), found[split], folder / split)] if split else []
+def _saved_splits(folder: Path) -> tuple[list[Part], list[Part]]:
+    with as_usage_error(f"{folder} is not a whole saved dataset", pa.ArrowException, KeyError, ValueError, OSError):
+        found = datasets.load_from_disk(name := str(folder))
+    return _splits(name, found, True) if isinstance(found, dict) else ([DatasetPart(name, found, True)], [])
 
 
 def _is_saved(path: Path) -> bool:
     return (path / "dataset_dict.json").is_file() or ((path / "state.json").is_file() and any(path.glob("*.arrow")))
 
 
-def _folder(folder: Path, *how: Any) -> Iterator[Part]:
-    if _is_saved(folder):
-        yield from _saved(folder)
-        return
-    for path in sorted(folder.iterdir()):
-        if not path.name.startswith(".") and path.name not in ("_SUCCESS", "__MACOSX", "Thumbs.db", "desktop.ini"):
-            yield from _folder(path, *how) if path.is_dir() else [FilePart(path, *how)]
+def _parts_at(path: Path, options: ReadOptions, labelled: bool) -> list[Part]:
+    if not path.is_dir():
+        return [FilePart(path, options, labelled)]
+    if _is_saved(path):
+        return _saved_splits(path)[0]
+    visible = [p for p in sorted(path.iterdir()) if not p.name.startswith(".") and p.name not in _SYSTEM_FILES]
+    return [part for inner in visible for part in _parts_at(inner, options, labelled)]
 
 
 def file_parts(paths: Paths, options: ReadOptions, validation: bool = False, labelled: bool = False) -> list[Part]:
     """Every file that the paths name, in sorted order within a folder or a glob, and each once."""
     parts: dict[str, Part] = {}
     for name in as_list(paths):
-        places, how = map(Path, matches(name)), (options, labelled)
-        found = [p for m in places for p in (_folder(m, *how) if m.is_dir() else [FilePart(m, *how)])]
+        with as_usage_error(f"{name} cannot be read", OSError, BadZipFile):
+            found = [part for path in matches(name) for part in _parts_at(Path(path), options, labelled)]
         if not found:
             raise UsageError(f"{name} holds no file")
         parts |= {os.path.realpath(str(part)): part for part in found}
     for_tables = [name for name in ("delimiter", "header_line", "quoting") if getattr(options, name) is not None]
     if for_tables and not validation and not any(getattr(p, "format", None) in ("csv", "tsv") for p in parts.values()):
-        raise UsageError(
-            f"--{for_tables[0]} is for tables, and no file's ending says that it is one; add --file_format csv"
-        )
+        raise UsageError(f"--{for_tables[0]} is for tables, and no file's ending names one; add --file_format csv")
     return list(parts.values())
 
 
 def saved_validation_parts(paths: Paths) -> list[Part]:
     """The validation splits of those paths that are saved datasets."""
-    return [part for name in as_list(paths) if _is_saved(Path(name)) for part in _saved(Path(name), validation=True)]
+    return [part for name in as_list(paths) if _is_saved(Path(name)) for part in _saved_splits(Path(name))[1]]
 
 
-def hub_parts(name: str, config: str | None, streaming: bool, **hub: Any) -> tuple[list[Part], list[Part]]:
+def hub_parts(name: str, config: str | None, streaming: bool, **hub: object) -> tuple[list[Part], list[Part]]:
     """The training and validation splits of what `datasets.load_dataset` finds."""
     if _is_saved(Path(name)):
-        return _saved(Path(name)), _saved(Path(name), validation=True)
-    try:
+        return _saved_splits(Path(name))
+    with as_usage_error(f"the dataset {name} could not be loaded", Exception):  # each builder has errors of its own
         found = datasets.load_dataset(name, config, streaming=streaming, **hub)
-    except Exception as error:  # each builder and file system has errors of its own
-        raise UsageError(f"the dataset {name} could not be loaded: {' '.join(str(error).split())}") from error
-    train, held = _split_of(name, found, False), _split_of(name, found, True)
-    validation: list[Part] = [DatasetPart(f"{name}/{held}", found[held])] if held and held != train else []
-    return [DatasetPart(f"{name}/{train}", found[train])], validation
+    return _splits(name, found, False)

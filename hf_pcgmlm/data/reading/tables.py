@@ -4,9 +4,9 @@ import csv
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from ...config.reading import ReadOptions
 from ...errors import UsageError
@@ -21,13 +21,8 @@ Row = tuple[int, list[str]]
 
 def _rows(lines: Iterable[tuple[int, str]], delimiter: str, quoted: bool, path: Path) -> Iterator[Row]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_DOCUMENT_CHARS))
-    reader = csv.reader(
-        (line for _, line in lines),
-        delimiter=delimiter,
-        quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
-        skipinitialspace=delimiter != " ",
-        strict=True,
-    )
+    dialect: dict[str, Any] = {"delimiter": delimiter, "skipinitialspace": delimiter != " ", "strict": True}
+    reader = csv.reader((line for _, line in lines), quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE, **dialect)
     number = 1
     try:
         for cells in reader:
@@ -51,21 +46,16 @@ def _looks_like_names(cells: list[str]) -> bool:
     return all(len(name.split()) <= 3 and name[-1] not in ".!?" and any(map(str.isalpha, name)) for name in names)
 
 
-@dataclass
-class _Guess:
+class _Guess(NamedTuple):
     delimiter: str
     header: Row
     named: bool  # the header has a column by a name that we look for
     fit: float  # the share of the rows that are as wide as the header
 
-    def rank(self) -> tuple[bool, bool, float, int]:
-        width = len(self.header[1])
-        return self.named, width > 1 and self.fit > 0.5, self.fit, width
-
 
 def _guess(sample: list[tuple[int, str]], delimiter: str, options: ReadOptions, path: Path) -> _Guess | None:
     rows: list[Row] = []
-    with suppress(ValueError):  # the sample may end inside a cell; the real pass reports real faults
+    with suppress(UsageError):  # the sample may end inside a cell; the real pass reports real faults
         for row in _rows(sample, delimiter, options.quoting != "none", path):
             if _filled(row[1]) and not sample[row[0] - 1][1].lower().startswith(("sep=", '"sep=')):
                 rows.append(row)
@@ -79,9 +69,8 @@ def _guess(sample: list[tuple[int, str]], delimiter: str, options: ReadOptions, 
     fullest = max(_filled(cells) for _, cells in rows if len(cells) == width)
     # A title is narrower than the table, or has one cell filled. The header is the first row that is no title.
     first = next((r for r in head if len(r[1]) >= width and _filled(r[1]) >= min(2, fullest)), head[0])
-    names = [
-        r for r in head if wanted & set(map(plain_name, r[1])) and (options.text_column or _looks_like_names(r[1]))
-    ]
+    names = [r for r in head if wanted & set(map(plain_name, r[1]))]
+    names = [r for r in names if options.text_column or _looks_like_names(r[1])]
     if width == 1:
         names = [r for r in names if r is first or options.text_column or plain_name(r[1][0]) == "text"]
     elif _looks_like_names(first[1]):
@@ -105,7 +94,7 @@ def read_table(path: Path, options: ReadOptions, usual: str, skipped: Counter[st
         if any(_filled(cells) for _, cells in _rows(sample, usual, options.quoting != "none", path)):
             raise UsageError(f"{path} has no header at line {options.header_line}; check --header_line")
         return
-    best = max(guesses, key=_Guess.rank)
+    best = max(guesses, key=lambda g: (g.named, len(g.header[1]) > 1 and g.fit > 0.5, g.fit, len(g.header[1])))
     header_line, header = best.header
     if options.header_line == 0:
         header_line, header = 0, []
