@@ -7,8 +7,9 @@ import transformers
 from helpers import labelled_texts, small_model
 from huggingface_hub import ModelCard
 
-from hf_pcgmlm import PCGBertForSequenceClassification
+from hf_pcgmlm import PCGBertForSequenceClassification, PCGBertForTokenClassification
 from hf_pcgmlm.tasks import task_named
+from hf_pcgmlm.training.classifier import ClassifierTrainer
 
 LEARN = ["--learning_rate", 0.005, "--max_steps", 80]
 
@@ -50,7 +51,7 @@ def test_regression_and_several_labels_are_told_from_the_data(cli, base, labels,
 
 
 @pytest.mark.parametrize("form", ["conllu", "conll", "jsonl"])
-def test_a_tagger_learns_and_long_sentences_go_on_in_another_row(cli, base, form):
+def test_a_tagger_learns_and_long_sentences_continue_in_another_sequence(cli, base, form):
     blocks = []
     for _, text in labelled_texts():
         words = [word + "x95" * (word == "w10") for word in text.split()]
@@ -92,7 +93,9 @@ def test_a_trained_head_is_kept_only_where_it_fits_the_labels(cli, tok, stored, 
 
 def test_a_long_text_is_cut_only_when_asked(cli, base):
     Path("a.csv").write_text(FILES["a.csv"] + "w9 " * 70 + ";pos\nw8;\n")
-    assert "a.csv, line 302: 72 tokens, where a row holds 64" in cli.error("finetune", base, "--train_file", "a.csv")
+    assert "a.csv, line 302: 72 tokens, where the maximum sequence length is 64" in cli.error(
+        "finetune", base, "--train_file", "a.csv"
+    )
     result = cli.json("finetune", base, "--train_file", "a.csv", "--truncate", "--max_steps", 1)
     assert result["skipped"] == {"ends of long texts": 1, "without a label": 1}
 
@@ -119,5 +122,20 @@ def test_labels_spelt_nearly_alike_get_a_warning(cli, base):
 
 
 def test_the_metrics_equal_a_count_by_hand():
-    found = task_named("token_classification").measure(np.array([0, 0, 1, 1, 1]), np.array([0, 1, 1, 1, -100]))
+    found = task_named("token_classification").score(
+        np.array([[0, 0, 1, 1, 1]]), np.array([[0, 1, 1, 1, -100]]), [{}], ["x", "y"]
+    )[0]
     assert found == pytest.approx({"accuracy": 3 / 4, "macro_f1": (2 / 3 + 4 / 5) / 2})
+
+
+def test_the_trainer_scores_any_dataset_and_keeps_the_validation_sets_table(tok, tmp_path):
+    model = small_model(PCGBertForTokenClassification, id2label={0: "B-x", 1: "I-x"})
+    model.classifier.bias.data[1] = 99  # every word is I-x, so each sentence is one entity
+    sequence = {"input_ids": [2, 5, 6, 3], "labels": [-100, 0, 1, -100]}
+    args = transformers.TrainingArguments(tmp_path, dataloader_num_workers=1, dataloader_persistent_workers=True)
+    task = task_named("token_classification")
+    trainer = ClassifierTrainer(task, tok, "", model=model, args=args, eval_dataset=[sequence])
+    assert trainer.evaluate()["eval_entity_f1"] == 1
+    test = [sequence, sequence, {"input_ids": [2, 7, 3], "labels": [-100, 0, -100], "continued": True}]
+    assert trainer.evaluate(test, metric_key_prefix="test")["test_entity_f1"] == 2 * 1 / (2 + 3)
+    assert trainer.by_label == {"x": {"precision": 1, "recall": 1, "f1": 1, "support": 1}}

@@ -32,7 +32,7 @@ def predicted(cli, *arguments):
 @pytest.mark.parametrize(
     ("width", "for_texts", "for_words"), [(128, 1e-3, 2e-3), (384, 1.6e-4, 3.2e-4), (768, 5e-5, 5e-5)]
 )
-def test_the_default_rate_follows_the_width_and_the_task_and_is_printed(cli, tok, width, for_texts, for_words):
+def test_the_default_learning_rate_follows_the_width_and_the_task_and_is_printed(cli, tok, width, for_texts, for_words):
     small_model(hidden_size=width, num_hidden_layers=1).save_pretrained("start")
     tok.save_pretrained("start")
     Path("a.csv").write_text("text,label\nw5,a\nw6,b\n")
@@ -43,7 +43,7 @@ def test_the_default_rate_follows_the_width_and_the_task_and_is_printed(cli, tok
         ("a.conll", ["--learning_rate=0.5"], 0.5),
     ):
         cli.text("finetune", "start", "--train_file", file, "--max_steps", 1, "--overwrite_output_dir", *flags)
-        assert f" at {rate:g}\n" in cli.err
+        assert f" {rate:g}\n" in cli.err
         assert torch.load("finetuned/checkpoint-1/scheduler.pt")["base_lrs"][0] == rate
 
 
@@ -63,20 +63,20 @@ def test_every_encoder_fine_tunes_evaluates_and_predicts_with_the_same_commands(
     assert "not a classifier" in cli.error("predict", encoder, "new.txt")
 
 
-def test_a_tagger_reports_entities_first_and_finds_them_all_in_a_text_longer_than_its_rows(cli, corpus):
+def test_a_tagger_reports_entities_first_and_finds_them_all_in_a_text_longer_than_its_sequences(cli, corpus):
     tags = {"w7": "B-x", "w8": "I-x", "w9": "B-y"}
     lines = corpus.read_text().splitlines()
     Path("a.conll").write_text("\n".join("".join(f"{w} {tags.get(w, 'O')}\n" for w in line.split()) for line in lines))
     cli.text("train", "--train_file", corpus, "--max_steps", 1, "--max_seq_length", 16)
     out = cli.text("finetune", "ckpt", "--train_file", "a.conll", "--max_steps", 60)
     assert out.split()[:3] == ["entity", "precision", "1.0000"] and "has learnt only 16 positions" in cli.err
-    assert "at 0.002" in cli.err and cli.json("eval", "finetuned", "a.conll")["eval_entity_f1"] == 1
+    assert cli.json("eval", "finetuned", "a.conll")["eval_entity_f1"] == 1
     Path("long.txt").write_text("  " + "w5 w7  w8 w6 w9 " * 200 + "\n\n")
-    long, blank = predicted(cli, "finetuned", "long.txt")
+    long, empty = predicted(cli, "finetuned", "long.txt")
     places = [
         (label, start + 16 * i, end + 16 * i) for i in range(200) for label, start, end in (("x", 5, 11), ("y", 15, 17))
     ]
-    assert [(e["label"], e["start"], e["end"]) for e in long["entities"]] == places and blank == {"entities": []}
+    assert [(e["label"], e["start"], e["end"]) for e in long["entities"]] == places and empty == {"entities": []}
 
 
 @pytest.mark.hub
@@ -93,17 +93,17 @@ def test_a_public_taggers_entities_are_the_pipelines(cli):
 
 
 @pytest.mark.parametrize("name", ["QuestionAnswering", "MultipleChoice"])
-def test_the_remaining_heads_equal_stocks_and_open_our_checkpoints(model_dir, name):
-    (ours, stock), batch = twins(f"BertFor{name}"), make_batch()
+def test_the_remaining_heads_equal_transformers_and_open_our_checkpoints(model_dir, name):
+    (ours, upstream), batch = twins(f"BertFor{name}"), make_batch()
     del batch["labels"]
     if name == "MultipleChoice":
         batch = {**{key: value.view(2, 2, -1) for key, value in batch.items()}, "labels": torch.tensor([1, 0])}
     else:
         batch |= {"start_positions": torch.tensor([1, 0, 2, 99]), "end_positions": torch.tensor([3, 0, 2, 99])}
-    found, expected = ours(**batch), stock(**batch)
+    found, expected = ours(**batch), upstream(**batch)
     assert_close(found.to_tuple(), expected.to_tuple())
     (found.loss + expected.loss).backward()
-    assert_same_gradients(ours, stock)
+    assert_same_gradients(ours, upstream)
     assert type(getattr(transformers, f"AutoModelFor{name}").from_pretrained(model_dir)) is type(ours)
 
 

@@ -11,6 +11,7 @@ from hf_pcgmlm.config.reading import ReadOptions
 from hf_pcgmlm.data.labelled import read_examples
 from hf_pcgmlm.data.reading.documents import ReadCounts, read_documents
 from hf_pcgmlm.data.reading.sources import file_parts
+from hf_pcgmlm.errors import UsageError
 
 A, B = "MKTAYIAKQRQISFVKSHFSRQ", "GAVLIPFMWSTCYNQDEKRH"
 SQUAD = {"version": "1", "data": [{"title": "A long title of some words", "paragraphs": []}] * 2}
@@ -58,7 +59,7 @@ def test_a_corpus_gives_its_documents_and_none_of_its_markup(tmp_path, name, con
     ],
 )
 def test_a_corpus_that_is_unclear_or_damaged_is_refused(tmp_path, name, content, cause):
-    with pytest.raises(ValueError, match=cause):
+    with pytest.raises(UsageError, match=cause):
         documents(tmp_path, name, content)
 
 
@@ -66,9 +67,9 @@ def examples(path, content=None, label=None, **options):
     if content is not None:
         path.write_text(content, encoding="utf-8")
     found = read_examples(
-        file_parts(path, ReadOptions(**options), labelled=True), None, None, label, tally := ReadCounts()
+        file_parts(path, ReadOptions(**options), labelled=True), None, None, label, counts := ReadCounts()
     )
-    return [(example.text, example.label) for example in found], dict(+tally.skipped)
+    return [(example.text, example.label) for example in found], dict(+counts.skipped)
 
 
 SENTENCES = [(["EU", "#", "rejects", "10\u00a0000"], ["B", "O", "O", "O"]), (["#", "1", "calls"], ["O", "O", "B"])]
@@ -111,7 +112,7 @@ def test_nor_is_a_table_of_single_words_with_an_empty_row(tmp_path):
 
 @pytest.mark.parametrize("content", ["My title\n\n" + conll("{1}\t{2}"), conll('"{1}"\t"{2}"')])
 def test_conll_under_a_title_or_in_quotes_is_refused_rather_than_misread(tmp_path, content):
-    with pytest.raises(ValueError, match="--"):
+    with pytest.raises(UsageError, match="--"):
         examples(tmp_path / "a.tsv", content)
 
 
@@ -125,7 +126,7 @@ def test_class_labels_keep_their_names_and_a_row_without_one_is_counted(tmp_path
 
 def test_quotes_that_open_in_one_cell_and_close_in_the_next_lose_no_row(tmp_path):
     content = 'text\tmore\tlabel\none\ttwo\ta\n"three\tfour"\tb\n'
-    with pytest.raises(ValueError, match="line 3.*--quoting none"):
+    with pytest.raises(UsageError, match="line 3.*--quoting none"):
         examples(tmp_path / "a.tsv", content)
     assert examples(tmp_path / "a.tsv", quoting="none")[0] == [("one", "a"), ('"three', "b")]
 

@@ -21,6 +21,7 @@ from hf_pcgmlm.config.reading import ReadOptions
 from hf_pcgmlm.data.reading.documents import ReadCounts, read_documents
 from hf_pcgmlm.data.reading.records import MAX_DOCUMENT_CHARS
 from hf_pcgmlm.data.reading.sources import file_parts
+from hf_pcgmlm.errors import UsageError
 
 LINES = ["The café opens at nine, sharp.", 'She said "no"; he left.', "NA", "null", "None", "007", "“Last” one here"]
 TEXTS = [*LINES, "two\nlines in a cell"]
@@ -28,9 +29,9 @@ FRAME = pd.DataFrame({"id": range(len(TEXTS)), "text": TEXTS})
 
 
 def read(path, **options):
-    tally = ReadCounts()
-    documents = list(read_documents(file_parts(path, ReadOptions(**options)), options.get("text_column"), tally))
-    return documents, dict(+tally.skipped)
+    counts = ReadCounts()
+    documents = list(read_documents(file_parts(path, ReadOptions(**options)), options.get("text_column"), counts))
+    return documents, dict(+counts.skipped)
 
 
 def saved(folder, name, content):
@@ -91,7 +92,7 @@ def test_every_way_of_saving_gives_the_same_documents(tmp_path, name, ending, en
 def test_windows_1252_is_refused_with_the_line_and_read_with_the_flag(tmp_path, name):
     path = saved(tmp_path, name, CLEAN[name].encode("cp1252"))
     line = CLEAN[name].split("é")[0].count("\n") + 1
-    with pytest.raises(ValueError, match=f"{name}, line {line}: .*0xE9.*--encoding"):
+    with pytest.raises(UsageError, match=f"{name}, line {line}: .*0xE9.*--encoding"):
         read(path)
     assert read(path, encoding="cp1252")[0][:7] == LINES
 
@@ -214,12 +215,13 @@ REFUSALS = [
 @pytest.mark.parametrize(("name", "content", "message", "settled_by"), REFUSALS, ids=[case[2] for case in REFUSALS])
 def test_a_refusal_names_the_place_and_the_flag_that_settles_it(tmp_path, name, content, message, settled_by):
     path = saved(tmp_path, name, content)
-    with pytest.raises(ValueError, match=message):
+    with pytest.raises(UsageError, match=message):
         read(path)
     if settled_by:
         assert len(read(path, **settled_by)[0]) == content.count("\n") - ("header_line" not in settled_by)
 
 
+@pytest.mark.slow
 def test_absurd_input_is_refused_under_a_4_gb_cap(tmp_path, model_dir):
     for name, start in {"line.txt.gz": b"", "cell.csv.gz": b'text\n"', "value.json.gz": b'["'}.items():
         saved(tmp_path, name, gzip.compress(start) + gzip.compress(b"a" * MAX_DOCUMENT_CHARS) * 80)  # 5 GB unpacked

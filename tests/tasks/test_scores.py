@@ -14,19 +14,19 @@ from hf_pcgmlm.tasks import task_named
 TAGS = ["O", *(f"{mark}-{kind}" for mark in "BIES" for kind in ("x", "y-z"))]
 
 
-def assert_scored_as_seqeval_does(found, true, names, row=10**6):
-    """A sentence of more than `row` words goes on in another row."""
+def assert_scored_as_seqeval_does(found, true, names, length=10**6):
+    """A sentence of more than `length` words continues in another sequence."""
     pieces = [
-        (at, f[at : at + row], t[at : at + row])
+        (at, f[at : at + length], t[at : at + length])
         for f, t in zip(found, true, strict=True)
-        for at in range(0, len(t), row)
+        for at in range(0, len(t), length)
     ]
     width = max(len(t) for _, _, t in pieces)
     sides = (
         np.array([[*map(names.index, p[side]), *[-100] * (width - len(p[side]))] for p in pieces]) for side in (1, 2)
     )
-    metrics, table = task_named("token_classification").report(
-        *sides, [{"goes_on": 1} if p[0] else {} for p in pieces], names
+    metrics, table = task_named("token_classification").score(
+        *sides, [{"continued": 1} if p[0] else {} for p in pieces], names
     )
     with warnings.catch_warnings(action="ignore"):
         expected = classification_report(true, found, output_dict=True, zero_division=0)
@@ -40,9 +40,9 @@ def assert_scored_as_seqeval_does(found, true, names, row=10**6):
 @given(
     st.lists(st.lists(st.tuples(*[st.sampled_from(TAGS)] * 2), min_size=1, max_size=9), max_size=5), st.integers(2, 9)
 )
-def test_ill_formed_tags_are_scored_as_seqeval_does(sentences, row):
+def test_ill_formed_tags_are_scored_as_seqeval_does(sentences, length):
     found, true = ([["B-x"], *([pair[side] for pair in sentence] for sentence in sentences)] for side in (0, 1))
-    assert_scored_as_seqeval_does(found, true, TAGS, row)
+    assert_scored_as_seqeval_does(found, true, TAGS, length)
 
 
 def test_ncbi_disease_is_scored_as_seqeval_does():
@@ -55,10 +55,10 @@ def test_ncbi_disease_is_scored_as_seqeval_does():
 
 def test_spearman_and_the_figures_of_each_label_are_scipys_and_scikit_learns():
     found, true = np.random.default_rng(0).integers(0, 3, (2, 200, 3))
-    spearman = task_named("regression").measure(found[:, 0], true[:, 0])["spearman"]
+    spearman = task_named("regression").score(found[:, 0], true[:, 0], [], [])[0]["spearman"]
     assert spearman == pytest.approx(spearmanr(found[:, 0], true[:, 0]).statistic)
     for task, sides in {"single": (found[:, 0], true[:, 0]), "multi": (found // 2, true // 2)}.items():
-        metrics, table = task_named(f"{task}_label_classification").report(*sides, [], ["a", "b", "c"])
+        metrics, table = task_named(f"{task}_label_classification").score(*sides, [], ["a", "b", "c"])
         expected = np.array(precision_recall_fscore_support(*sides[::-1])).T
         assert np.array([list(row.values()) for row in table.values()]) == pytest.approx(expected)
     assert metrics["exact_match"] == metrics["accuracy"]
