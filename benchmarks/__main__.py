@@ -10,7 +10,18 @@ import torch
 import transformers
 
 NAMES = ("collator", "step", "families", "memory", "drift", "inference", "convergence", "preparation", "startup")
-NAMES += ("start", "vectors", "quality", "budgets", "race", "ladder", "adaptation", "finetuning", "rates", "objectives")
+NAMES += (
+    "start",
+    "vectors",
+    "quality",
+    "budgets",
+    "race",
+    "presets",
+    "adaptation",
+    "finetuning",
+    "rates",
+    "objectives",
+)
 GROUPS = {"quality": ("budgets", "race")}
 
 
@@ -20,9 +31,9 @@ def main() -> None:
     parser.add_argument("--data", type=Path, default=Path("../shared/data"), help="the folder with the corpora")
     parser.add_argument("--sizes", nargs="+", default=["tiny", "mini", "base"], choices=["tiny", "mini", "base"])
     parser.add_argument("--no_alternatives", action="store_true", help="in `step`, time only ours and stock")
-    parser.add_argument("--minutes", nargs="+", type=float, default=[1, 3, 10, 30], help="in `budgets` and `ladder`")
+    parser.add_argument("--minutes", nargs="+", type=float, default=[1, 3, 10, 30], help="in `budgets` and `presets`")
     parser.add_argument("--limit", type=float, default=30, help="in `race`, the minutes after which a run is stopped")
-    parser.add_argument("--rungs", type=int, default=3, help="in `ladder`, how many to try")
+    parser.add_argument("--presets", type=int, default=3, help="in `presets`, how many to try")
     options = parser.parse_args()
     if unknown := set(options.names) - set(NAMES):
         parser.error(f"unknown benchmark {min(unknown)}")

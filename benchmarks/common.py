@@ -20,8 +20,14 @@ import psutil
 import torch
 import transformers
 
-from hf_pcgmlm import PCGBertConfig, PCGBertForMaskedLM, finetune
-from hf_pcgmlm.config.budget_presets import BudgetPreset
+from hf_pcgmlm import PCGBertConfig, PCGBertForMaskedLM, PCGMLMTrainer, finetune
+from hf_pcgmlm.commands.build.arguments import checked_arguments
+from hf_pcgmlm.commands.build.config import resolve_pretraining
+from hf_pcgmlm.commands.build.dataset import PretrainingData, find_parts
+from hf_pcgmlm.commands.build.trainer import PretrainingSetup
+from hf_pcgmlm.config.options import PRETRAIN_OPTIONS
+from hf_pcgmlm.config.presets import BudgetPreset
+from hf_pcgmlm.config.resolve import Sources
 
 Table = Iterator[list[str]]
 BERT = "google-bert/bert-base-uncased"
@@ -39,9 +45,17 @@ def wikipedia(data: Path) -> dict[str, Any]:
     return {"train_file": data / "wikipedia-train.jsonl.gz", "validation_file": data / "wikipedia-test.jsonl.gz"}
 
 
-def rung_flags(rung: BudgetPreset) -> dict[str, Any]:
-    shape = {"size": rung.size, "num_layers": rung.num_layers, "vocab_size": rung.vocab_size}
-    return {**shape, "per_device_train_batch_size": rung.rows, "learning_rate": rung.learning_rate}
+def pretraining_setup(**options: Any) -> tuple[PretrainingSetup, Callable[[], PCGMLMTrainer]]:
+    """What `pretrain(**options)` would train on, and a function that builds its trainer."""
+    config = resolve_pretraining(Sources.read("train", options, PRETRAIN_OPTIONS))
+    args = checked_arguments(config)
+    setup = PretrainingSetup(config, PretrainingData(config, args, find_parts(config, args)), args.world_size)
+    return setup, lambda: setup.trainer(setup.schedule(config).trainer_values(has_validation_set=True))
+
+
+def preset_flags(preset: BudgetPreset) -> dict[str, Any]:
+    shape = {"size": preset.size, "num_layers": preset.num_layers, "vocab_size": preset.vocab_size}
+    return {**shape, "per_device_train_batch_size": preset.batch_size, "learning_rate": preset.learning_rate}
 
 
 def budgeted_run(data: Path, minutes: float, folder: str, **more: Any) -> tuple[dict[str, Any], float]:

@@ -9,10 +9,8 @@ from typing import Any
 from transformers import AutoTokenizer, TrainerCallback
 
 from hf_pcgmlm import PCGBertConfig, PCGBertModel, finetune
-from hf_pcgmlm.commands.build.pretrain_plan import plan_pretraining
-from hf_pcgmlm.commands.build.trainer import Pretraining
 
-from .common import Table
+from .common import Table, pretraining_setup
 
 SECONDS, DECAY_SHARE = 120, 0.3
 SEEDS, RATES = (1, 2, 3), (2e-3, 4e-3)
@@ -35,7 +33,8 @@ class Clock(TrainerCallback):
 
 
 def pretrain_by_the_clock(settings: dict[str, Any]) -> list[str]:
-    trainer = Pretraining(plan_pretraining({**settings, "max_steps": 10**6, "lr_scheduler_type": "constant"})).trainer()
+    _, build_trainer = pretraining_setup(**settings | {"max_steps": 10**6, "lr_scheduler_type": "constant"})
+    trainer = build_trainer()
     trainer.add_callback(clock := Clock())
     trainer.train()
     trainer.save_model()

@@ -19,12 +19,11 @@ from matplotlib.figure import Figure
 from transformers import DataCollatorForLanguageModeling, Trainer, TrainerCallback, TrainingArguments
 
 from hf_pcgmlm import PCGMLMCollator
-from hf_pcgmlm.commands.build.pretrain_plan import plan_pretraining
-from hf_pcgmlm.commands.build.trainer import Pretraining
+from hf_pcgmlm.commands.build.trainer import PretrainingSetup
 from hf_pcgmlm.model.bert.checkpoint import upstream_config
 from hf_pcgmlm.objectives.mlm import OBJECTIVE
 
-from .common import QUIET, Table, budgeted_run, wikipedia
+from .common import QUIET, Table, budgeted_run, pretraining_setup, wikipedia
 
 RATES, TRIAL_SHARE = {"pcg-bert": (1e-3, 2e-3, 4e-3), "modernbert": (2e-3, 4e-3, 8e-3)}, 1 / 15
 SCHEDULE = {"max_steps": 10**8, "lr_scheduler_type": "constant_with_warmup", "warmup_steps": 100}
@@ -68,22 +67,24 @@ class Curve(TrainerCallback):
             control.should_training_stop = now >= self.limit or self.arrived
 
 
-def stock_run(job: Pretraining, rate: float, bf16: bool, curve: Curve, folder: str) -> Curve:
+def stock_run(job: PretrainingSetup, rate: float, bf16: bool, curve: Curve, folder: str) -> Curve:
     torch.manual_seed(0)
-    config = upstream_config(job.config) if job.config.model_type == "pcg-bert" else job.config
+    config = upstream_config(job.model_config) if job.model_config.model_type == "pcg-bert" else job.model_config
     config.sparse_prediction = True  # ModernBERT's own shortcut
     settings = {"learning_rate": rate, "adam_beta2": 0.98, "weight_decay": 0.01, "per_device_train_batch_size": 32}
     args = TrainingArguments(
         folder, **SCHEDULE, **settings, bf16=bf16, save_strategy="no", use_cpu=True, disable_tqdm=True
     )
-    model, rows = transformers.AutoModelForMaskedLM.from_config(config), job.rows.select_columns("input_ids")
-    Trainer(model, args, DataCollatorForLanguageModeling(job.tokenizer), rows, callbacks=[curve]).train()
+    model, rows = transformers.AutoModelForMaskedLM.from_config(config), job.data.train.select_columns("input_ids")
+    Trainer(model, args, DataCollatorForLanguageModeling(job.data.tokenizer), rows, callbacks=[curve]).train()
     return curve
 
 
-def best_stock_run(job: Pretraining, curve: Callable[[float], Curve], limit: float, folder: str) -> tuple[Curve, str]:
+def best_stock_run(
+    job: PretrainingSetup, curve: Callable[[float], Curve], limit: float, folder: str
+) -> tuple[Curve, str]:
     """`curve` takes a limit. Returns the run, and its settings in words."""
-    rates = RATES[job.config.model_type]
+    rates = RATES[job.model_config.model_type]
     paces = {bf16: stock_run(job, rates[0], bf16, curve(5), folder) for bf16 in (False, True)}
     bf16 = max(paces, key=lambda bf16: paces[bf16].steps / paces[bf16].seconds[-1])
     trials = {rate: stock_run(job, rate, bf16, curve(TRIAL_SHARE * limit), folder) for rate in rates}
@@ -111,10 +112,10 @@ def run(options: Namespace) -> Table:
         result, seconds = budgeted_run(options.data, 1, folder)
         same = {**wikipedia(options.data), **QUIET, **SCHEDULE, "tokenizer_name": result["output_dir"]}
         jobs = {
-            kind: Pretraining(plan_pretraining({**same, "model_type": kind, "output_dir": f"{folder}/{kind}"}))
+            kind: pretraining_setup(**same | {"model_type": kind, "output_dir": f"{folder}/{kind}"})
             for kind in ("bert", "modernbert")
         }
-        tok, held = jobs["bert"].tokenizer, jobs["bert"].held_rows["input_ids"][::4]
+        tok, held = jobs["bert"][0].data.tokenizer, jobs["bert"][0].data.split("validation")["input_ids"][::4]
         collator = PCGMLMCollator(tok, seed=0)
         batches = [dict(collator(held[at : at + 32])) for at in range(0, len(held), 32)]
 
@@ -123,9 +124,9 @@ def run(options: Namespace) -> Table:
 
         target = judge(transformers.AutoModelForMaskedLM.from_pretrained(result["output_dir"]))
         curve, settings = partial(Curve, judge, target), {}
-        for name, job in zip(("stock BERT", "stock ModernBERT"), jobs.values(), strict=True):
+        for name, (job, _) in zip(("stock BERT", "stock ModernBERT"), jobs.values(), strict=True):
             curves[name], settings[name] = best_stock_run(job, curve, limit, folder)
-        trainer = jobs["bert"].trainer()
+        trainer = jobs["bert"][1]()
         curves["our BERT"], settings["our BERT"] = curve(limit), f"{trainer.args.learning_rate:g}, float32"
         trainer.add_callback(curves["our BERT"])
         trainer.train()

@@ -1,6 +1,7 @@
-"""`pcgmlm COMMAND`. Results go to stdout, all else to stderr; a user's mistake is one message and exit status 2."""
+"""`pcgmlm COMMAND`. Results go to stdout, all else to stderr; a `UsageError` is one line and exit status 2."""
 
 import argparse
+import errno
 import importlib
 import io
 import os
@@ -9,9 +10,11 @@ from collections.abc import Sequence
 from contextlib import redirect_stdout
 
 from .. import __version__
+from ..errors import UsageError
 from ..utils.display import json_text, printable
 from .output import next_command
 from .parser import Parser
+from .paths import check_paths
 
 COMMANDS = {
     "train": "pretrain on text; without arguments, a small model on built-in English",
@@ -24,6 +27,9 @@ COMMANDS = {
     "predict": "a classifier's label or entities for each record of a file",
     "export": "write a directory that opens without this package",
 }
+
+# Any write can meet these, and they are never a bug of ours.
+_SYSTEM_REFUSALS = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOSPC, errno.EDQUOT, errno.ENAMETOOLONG)
 
 
 def _parser(name: str) -> Parser:
@@ -39,8 +45,10 @@ def _run(argv: list[str]) -> None:
     top.add_argument("--version", action="version", version=__version__)
     top.add_argument("command", choices=COMMANDS, metavar="COMMAND", help="see `pcgmlm COMMAND --help`")
     name = top.parse_args(argv[:1] or ["--help"]).command
-    _parser(name).find_slips(argv[1:])
-    options = _parser(name).options(argv[1:])
+    parser = _parser(name)
+    options = parser.parse(argv[1:])
+    check_paths(options)
+    options = parser.convert_trainer_flags(options)
     command, as_json = importlib.import_module(f".subcommands.{name}", __package__), options.pop("json")
     from transformers.utils import logging
 
@@ -66,8 +74,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
-    except (ValueError, OSError, ImportError) as error:  # ImportError: a flag that needs a package
-        if os.environ.get("PCGMLM_DEBUG"):
+    except (UsageError, OSError) as error:
+        if os.environ.get("PCGMLM_DEBUG") or not (isinstance(error, UsageError) or error.errno in _SYSTEM_REFUSALS):
             raise
         print(f"pcgmlm: error: {printable(' '.join(str(error).splitlines()))}", file=sys.stderr)
         return 2

@@ -1,9 +1,10 @@
-"""A stock directory from one of ours: what `pcgmlm export` runs."""
+"""`pcgmlm export`: a model folder that opens with transformers alone."""
 
 import copy
 import shutil
 from pathlib import Path
-from typing import Any
+
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from ..errors import UsageError
 from ..model.bert.checkpoint import EXPORTED_AS, upstream_config, write_weights
@@ -15,8 +16,8 @@ from ..utils.paths import Source
 from .build.pretrained import TRAINED_LENGTH
 
 
-def _as_stock_bert(model: Source, config: Any) -> tuple[Any, Any]:
-    """The network and its stock config."""
+def _as_upstream_bert(model: Source, config: PreTrainedConfig) -> tuple[PreTrainedModel, PreTrainedConfig]:
+    """The model, and its config in transformers' own class."""
     architecture = (config.architectures or ["BertModel"])[0]
     kind = next((kind for ending, kind in EXPORTED_AS.items() if architecture.endswith(ending)), None)
     if kind is None:
@@ -24,40 +25,40 @@ def _as_stock_bert(model: Source, config: Any) -> tuple[Any, Any]:
     network = load_model(model, kind, config, new_head=kind is EXPORTED_AS["BertModel"], dtype="auto")
     if network.fresh_tensors:
         network.pooler = None  # never trained, so it is not passed off as part of the model
-    stock = upstream_config(network.config)
-    stock.architectures = [kind.__name__.removeprefix("PCG")]
-    return network, stock
+    upstream = upstream_config(network.config)
+    upstream.architectures = [kind.__name__.removeprefix("PCG")]
+    return network, upstream
 
 
-def make_stock(folder: Path) -> None:
-    """Rewrite a model that is being saved, where it lies. It keeps the length of its rows."""
+def convert_in_place(folder: Path) -> None:
+    """Rewrite a saved model in place in transformers' own class. It keeps its training sequence length."""
     if (folder / LOADER_FILE).exists():
         config = load_config(folder)
-        network, stock = _as_stock_bert(folder, copy.deepcopy(config))
-        stock.update({name: value for name, value in vars(config).items() if name == TRAINED_LENGTH})
+        network, upstream = _as_upstream_bert(folder, copy.deepcopy(config))
+        upstream.update({name: value for name, value in vars(config).items() if name == TRAINED_LENGTH})
         network = copy.deepcopy(network)  # its tensors may be mapped from the files that go
         for path in (*folder.glob("model*.safetensors*"), folder / LOADER_FILE):
             path.unlink()
-        write_weights(network, stock, folder)
+        write_weights(network, upstream, folder)
 
 
 def export(model: Source, directory: Source, *, overwrite: bool = False) -> str:
-    """Write a masked LM, an encoder or a classifier so that it needs nothing of ours. Returns its stock class."""
+    """Write a masked LM, an encoder or a classifier so that it needs nothing of ours. Returns its class name."""
     target = Path(directory)
     if target.exists() and (not target.is_dir() or (any(target.iterdir()) and not overwrite)):
         raise UsageError(f"{target} exists and is not an empty folder; choose another, or pass --overwrite")
     config = load_config(model)
     if isinstance(config, PCGBertConfig):
-        network, stock = _as_stock_bert(model, config)
-    else:  # it is stock already
-        network, stock = load_model(model, saved_class(config), config, dtype="auto"), None
+        network, upstream = _as_upstream_bert(model, config)
+    else:  # it is in transformers' own class already
+        network, upstream = load_model(model, saved_class(config), config, dtype="auto"), None
     tokenizer = load_tokenizer(model) if has_tokenizer(model) else None
     with model_directory(target) as staged:
-        write_weights(network, stock, staged) if stock else network.save_pretrained(staged)
+        write_weights(network, upstream, staged) if upstream else network.save_pretrained(staged)
         if tokenizer is not None:
             tokenizer.save_pretrained(staged)
         if (card := Path(model, "README.md")).is_file():
-            (staged / card.name).write_bytes(exported_card(card.read_bytes(), (stock or config).architectures[0]))
+            (staged / card.name).write_bytes(exported_card(card.read_bytes(), (upstream or config).architectures[0]))
         if (curve := Path(model, CURVE)).is_file():
             shutil.copyfile(curve, staged / CURVE)
-    return (stock or network.config).architectures[0]
+    return (upstream or network.config).architectures[0]

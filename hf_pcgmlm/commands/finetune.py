@@ -1,87 +1,82 @@
-"""From a labelled file to a saved classifier: what `pcgmlm finetune` runs."""
+"""`pcgmlm finetune`: from a labelled file to a saved classifier."""
 
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-from transformers import TrainingArguments, set_seed
+from transformers import PreTrainedConfig, PreTrainedTokenizerBase, TrainingArguments, set_seed
 
-from ..config.options import FINETUNE_OPTIONS, build, check_known
-from ..config.presets import fine_tuning_rate
-from ..config.resume import recall
-from ..errors import UsageError
+from ..config.defaults import COMMON, FINETUNING, evaluation_defaults
+from ..config.options import FINETUNE_OPTIONS, Values
+from ..config.presets import finetuning_learning_rate
+from ..config.resolve import FinetuneConfig, Sources
 from ..model.io.loading import check_tokenizer_fits, load_config, load_tokenizer, max_sequence_length
 from ..reports.cards import Card, data_sources
 from ..reports.summary import fact_lines, labelled_facts, plan_lines
 from ..training.classifier import ClassifierTrainer
 from ..utils.paths import Source
-from .build.guards import claimed_folder, within_memory
+from .build.arguments import Schedule, checked_arguments, log, training_arguments
 from .build.labelled import LabelledData, build_classifier
-from .build.plan import Plan, checked_arguments, resolve, training_arguments
 from .build.pretrained import check_length, length_warnings
-from .build.runs import about, needs_us, outline, repeating_command, run_training, save_run, say, training_section
-from .build.schedule import schedule
+from .build.trainer import build_trainer
 from .inference.evaluate_classifier import scores
-
-_DEFAULTS = {
-    "per_device_train_batch_size": 32,
-    "per_device_eval_batch_size": 64,
-    "warmup_steps": 0.06,
-    "logging_steps": 0.05,
-}
+from .run.describe import card_metadata, command_line, plan_of, training_facts
+from .run.output_dir import lock_output_dir
+from .run.result import RunResult
+from .run.train import explain_out_of_memory, run_training, save_run
 
 
-def _plan(given: dict[str, Any], config: Any, learning_rate_factor: float = 1.0) -> Plan:
-    check_known(given, *FINETUNE_OPTIONS, TrainingArguments)
-    past = recall("finetune", given, "finetuned")
-    rate = {} if past.first_format else {"learning_rate": fine_tuning_rate(config.hidden_size, learning_rate_factor)}
-    options = resolve(past, {**_DEFAULTS, **rate, "max_seq_length": max_sequence_length(config)}, False)
-    settings, run, _ = (build(options, kind) for kind in FINETUNE_OPTIONS)
-    if run.train_file is None:
-        raise UsageError("finetune needs labelled data; give it with --train_file")
-    check_length(config, settings.max_seq_length)
-    return Plan(past, options, checked_arguments(past, options))
-
-
-def finetune(model: Source, **options: Any) -> dict[str, Any]:
-    """Run `pcgmlm finetune`; each flag is a keyword. Returns the data's summary and the held-out metrics."""
+def finetune(model: Source, **options: object) -> RunResult:
+    """Run `pcgmlm finetune`; each flag is a keyword. Returns the data's summary and the validation metrics."""
     return run_finetuning(model, load_config(model), options)
 
 
-def run_finetuning(source: Source, config: Any, given: dict[str, Any]) -> dict[str, Any]:
-    """The class of `config` decides whose classifier trains, ours or stock's."""
-    plan, tokenizer = _plan(given, config), load_tokenizer(source)
-    check_tokenizer_fits(tokenizer, config)
-    with claimed_folder(plan), within_memory(plan):
-        settings, run, read = (build(plan.options, kind) for kind in FINETUNE_OPTIONS)
-        data = LabelledData(
-            settings, run, read, config, tokenizer, bool(plan.past.checkpoint)
-        )  # which tells the task, and so the rate
-        return _run(_plan(given, config, data.task.learning_rate_factor), data, source, config, tokenizer)
+def run_finetuning(source: Source, model_config: PreTrainedConfig, options: Values) -> RunResult:
+    """The class of `model_config` decides whose classifier is trained: this package's or transformers'."""
+    sources = Sources.read("finetune", options, FINETUNE_OPTIONS)
+    defaults = {**COMMON, **evaluation_defaults(sources.chosen, during_training=False), **FINETUNING}
+    defaults["max_seq_length"] = max_sequence_length(model_config)
+    config = FinetuneConfig.resolve(replace(sources, defaults=defaults))
+    check_length(model_config, config.max_seq_length)
+    args, tokenizer = checked_arguments(config), load_tokenizer(source)
+    check_tokenizer_fits(tokenizer, model_config)
+    with lock_output_dir(config, args), explain_out_of_memory(config, args):
+        data = LabelledData(config.task, config.run, config.read, model_config, tokenizer, bool(config.checkpoint))
+        learning_rate = finetuning_learning_rate(model_config.hidden_size, data.task.learning_rate_factor)
+        return _run(config.with_defaults(learning_rate=learning_rate), args, data, source, model_config, tokenizer)
 
 
-def _run(plan: Plan, data: LabelledData, source: Source, config: Any, tokenizer: Any) -> dict[str, Any]:
-    summary, timetable = data.summary, schedule(plan, len(data.train), bool(data.held))
-    args, facts = training_arguments(plan.past, timetable.arguments), labelled_facts(summary)
+def _run(
+    config: FinetuneConfig,
+    args: TrainingArguments,
+    data: LabelledData,
+    source: Source,
+    model_config: PreTrainedConfig,
+    tokenizer: PreTrainedTokenizerBase,
+) -> RunResult:
+    result, facts, trains = RunResult(data.summary), labelled_facts(data.summary), config.trainer.do_train
+    schedule = Schedule(config, args.world_size, len(data.train))
+    args = training_arguments(schedule.trainer_values(has_validation_set=bool(data.held)))
     set_seed(args.seed)
-    model = build_classifier(source, config, data.task, data.names)
-    summary["warnings"] += length_warnings(model, max(len(row["input_ids"]) for row in data.train + data.held))
-    row_tokens = float(np.mean([len(row["input_ids"]) for row in data.train]))
-    summary["plan"] = figures = outline(plan, timetable, model.num_parameters(), len(data.train), row_tokens)
-    say(plan, [*fact_lines(facts, summary["warnings"]), *(plan_lines(figures) if plan.trains else ())])
+    model = build_classifier(source, model_config, data.task, data.names)
+    result["warnings"] += length_warnings(model, max(len(example["input_ids"]) for example in data.train + data.held))
+    mean_length = float(np.mean([len(example["input_ids"]) for example in data.train]))
+    result["plan"] = plan = plan_of(schedule, args, model.num_parameters(), len(data.train), mean_length)
+    if config.run.dry_run:
+        return RunResult(result, options=schedule.config.explain())
+    log(args, [*fact_lines(facts, result["warnings"]), *(plan_lines(plan) if trains else ())])
 
-    rows = {"train_dataset": data.train, "eval_dataset": data.held or None}
-    trainer = ClassifierTrainer(
-        data.task, tokenizer, summary["fingerprint"], model=model, args=args, optimizers=plan.optimizers(model), **rows
-    )
-    train_metrics = run_training(plan, timetable, trainer) if plan.trains else {}
-    metrics = trainer.evaluate() if data.held and plan.evaluates else {}
+    datasets = {"train_dataset": data.train, "eval_dataset": data.held or None}
+    task = {"task": data.task, "tokenizer": tokenizer, "fingerprint": result["fingerprint"]}
+    trainer = build_trainer(ClassifierTrainer, model, args, config.values, **task, **datasets)
+    train_metrics = run_training(schedule.config, trainer) if trains else {}
+    metrics = trainer.evaluate() if data.held and config.trainer.do_eval else {}
     metrics = dict(sorted(metrics.items(), key=lambda item: "_entity_" not in item[0]))
+    result["by_label"] = trainer.by_label
     if data.test:
         found = scores(trainer.model, tokenizer, data.task, data.test, args.eval_batch_size)[0]
         metrics |= {f"test_{name}": value for name, value in found.items()}
-    summary["by_label"] = trainer.by_label
-    if plan.trains:
+    if trains:
         card = Card(
             Path(args.output_dir).resolve().name,
             data.task.pipeline,
@@ -90,13 +85,12 @@ def _run(plan: Plan, data: LabelledData, source: Source, config: Any, tokenizer:
             None,
             data_sources(data.parts, data.held_parts, bool(data.held))
             | facts
-            | {"row length": plan.options["max_seq_length"]},
-            {"Training": training_section(figures, trainer)},
+            | {"sequence length": config.max_seq_length},
+            {"Training": training_facts(plan, trainer)},
             metrics,
-            repeating_command(plan, str(source)),
-            by_label=trainer.by_label,
-            about=about(plan, tokenizer),
+            command_line(config, args.world_size, str(source), for_card=True),
+            by_label=result["by_label"],
+            about=dict(card_metadata(config, tokenizer)),
         )
-        save_run(plan, trainer, card, train_metrics)
-        summary |= {"output_dir": args.output_dir, "pipeline": data.task.pipeline, "needs_us": needs_us(plan)}
-    return {**summary, **train_metrics, **metrics}
+        result.update(save_run(config, trainer, card, train_metrics, metrics))
+    return RunResult(result | train_metrics | metrics)

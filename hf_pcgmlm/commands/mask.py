@@ -5,7 +5,9 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from ..config.options import PREVIEW_OPTIONS, build, check_known
+from transformers import PreTrainedTokenizerBase
+
+from ..config.options import PREVIEW_OPTIONS, MaskingOptions, PreviewOptions, build, check_known
 from ..config.reading import ReadOptions
 from ..data.collators.preview import preview
 from ..data.corpus.packing import Packer, numbered_examples, passages
@@ -23,15 +25,23 @@ def _documents(texts: Sequence[Source], read: ReadOptions, tally: ReadCounts) ->
         yield from [text] if isinstance(text, str) else read_documents(file_parts(text, read), read.text_column, tally)
 
 
-def preview_masks(tokenizer: Any, texts: Source | Sequence[Source], **options: Any) -> dict[str, Any]:
+def preview_masks(
+    tokenizer: PreTrainedTokenizerBase | Source, texts: Source | Sequence[Source], **options: object
+) -> dict[str, Any]:
     """Run `pcgmlm mask`; each flag is a keyword. A string is a text, and a `Path` a file of them.
 
     `tokenizer` is one, or its directory or name. Returns the first `rows` token by token, and the `shares` of all.
     """
     check_known(options, *PREVIEW_OPTIONS)
-    settings, masking, read = (build(options, kind) for kind in PREVIEW_OPTIONS)
+    settings, masking, read = (
+        build(options, PreviewOptions),
+        build(options, MaskingOptions),
+        build(options, ReadOptions),
+    )
     if masking.final_mlm_probability is not None or masking.eval_mlm_probability is not None:
-        raise UsageError("mask shows one rate; give mlm_probability, not final_mlm_probability or eval_mlm_probability")
+        raise UsageError(
+            "mask shows one mask rate; give mlm_probability, not final_mlm_probability or eval_mlm_probability"
+        )
     if isinstance(tokenizer, str | os.PathLike):
         tokenizer = load_tokenizer(tokenizer)
     collator = objective_named(settings.objective).collator(tokenizer, vars(masking), seed=settings.seed)

@@ -1,30 +1,48 @@
 """Training or inspecting a tokenizer on some text: what `pcgmlm tokenizer` runs."""
 
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import NotRequired, TypedDict
 
-from ..config.options import TOKENIZER_OPTIONS, build, check_known
+from ..config.options import TOKENIZER_OPTIONS, TokenizerOptions, TokenizerOutput, build, check_known
 from ..config.presets import SIZES
+from ..config.reading import ReadOptions
 from ..data.corpus.packing import TextEncoder, passages
 from ..data.corpus.prepare import tokenizer_for
-from ..data.reading.documents import ReadCounts, read_documents
+from ..data.reading.documents import Document, ReadCounts, read_documents
 from ..data.reading.sources import file_parts
 from ..data.tokenizing.coverage import Sampler, loss_warnings, measure
 from ..errors import UsageError
 from ..model.io.loading import load_tokenizer
 from ..utils.paths import Paths
-from .build.model import tokenizer_spec
+from .build.dataset import tokenizer_spec
 
 
-def inspect_tokenizer(files: Paths, **options: Any) -> dict[str, Any]:
+class TokenizerReport(TypedDict):
+    documents: int
+    skipped: dict[str, int]
+    vocab_size: int
+    tokens_a_word: float
+    characters_a_token: float
+    lost_share: float
+    sample: dict[str, str | list[str]]
+    warnings: list[str]
+    output_dir: NotRequired[str]
+
+
+def inspect_tokenizer(files: Paths, **options: object) -> TokenizerReport:
     """Run `pcgmlm tokenizer`; each flag is a keyword. Without `tokenizer_name`, one is trained on the files."""
     check_known(options, *TOKENIZER_OPTIONS)
-    settings, output, read = (build(options, kind) for kind in TOKENIZER_OPTIONS)
+    settings, output, read = (
+        build(options, TokenizerOptions),
+        build(options, TokenizerOutput),
+        build(options, ReadOptions),
+    )
     if output.output_dir and any(Path(output.output_dir).glob("*")):
         raise UsageError(f"{output.output_dir} is not empty; choose another --output_dir")
     parts, tally = file_parts(files, read), ReadCounts()
 
-    def text(counted: ReadCounts | None = None) -> Any:
+    def text(counted: ReadCounts | None = None) -> Iterator[Document]:
         return passages(read_documents(parts, read.text_column, counted or ReadCounts()))
 
     sampler = Sampler(sum(map(len, text(tally))))
@@ -33,12 +51,10 @@ def inspect_tokenizer(files: Paths, **options: Any) -> dict[str, Any]:
     else:
         tokenizer = tokenizer_for(text(), sampler.total, tokenizer_spec(settings, SIZES["tiny"].vocab_size))
     if not sum(1 for _ in sampler.watch(text())) or not (texts := sampler.texts):
-        raise UsageError("the rows are token ids, and this needs text")
+        raise UsageError("the data holds token ids, and this needs text")
     encoder, found = TextEncoder(tokenizer), measure(tokenizer, texts)
     tokens, shown = sum(map(len, encoder.encode(list(texts)))), texts[0][:120]
-    if output.output_dir:
-        tokenizer.save_pretrained(output.output_dir)
-    return {
+    report: TokenizerReport = {
         "documents": tally.documents,
         "skipped": dict(+tally.skipped),
         "vocab_size": len(tokenizer),
@@ -47,5 +63,8 @@ def inspect_tokenizer(files: Paths, **options: Any) -> dict[str, Any]:
         "lost_share": found["lost_share"],
         "sample": {"text": shown, "tokens": tokenizer.convert_ids_to_tokens(encoder.encode([shown])[0])},
         "warnings": loss_warnings(found, not settings.tokenizer_name),
-        **({"output_dir": output.output_dir} if output.output_dir else {}),
     }
+    if output.output_dir:
+        tokenizer.save_pretrained(output.output_dir)
+        report["output_dir"] = output.output_dir
+    return report

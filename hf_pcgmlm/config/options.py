@@ -6,13 +6,16 @@
 import difflib
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, fields, replace
-from typing import Any
+from typing import Any, TypeVar
 
 from ..errors import UsageError
 from .presets import SIZES, Size
 from .reading import ReadOptions, option
+
+Values = Mapping[str, Any]  # options by name; their types are those of the fields below
+Group = TypeVar("Group")
 
 OBJECTIVES = ("mlm", "electra", "t5")  # the first is the default
 TASKS = ("single_label_classification", "regression", "multi_label_classification", "token_classification")
@@ -22,14 +25,14 @@ _OF_A_NEW_TOKENIZER = ("tokenizer_type", "vocab_size", "do_lower_case", "strip_a
 INITS = ("vectors", "neighbours", "normal")
 
 
-def check_choice(name: str, value: Any, choices: Any) -> None:
+def check_choice(name: str, value: str | None, choices: Collection[str]) -> None:
     if value is not None and value not in choices:
         raise UsageError(f"{name} must be one of {', '.join(choices)}, got {value!r}")
 
 
-def check_at_least(settings: Any, **lowest: int) -> None:
+def check_at_least(options: object, **lowest: int) -> None:
     for name, limit in lowest.items():
-        if (value := getattr(settings, name)) is not None and value < limit:
+        if (value := getattr(options, name)) is not None and value < limit:
             raise UsageError(f"{name} must be at least {limit}, got {value}")
 
 
@@ -42,9 +45,11 @@ def seconds_in(budget: str) -> float:
 
 @dataclass(frozen=True)
 class SequenceOptions:
-    max_seq_length: int | None = option(None, "Tokens in a row, framing included. By default 128, or the model's.")
-    line_by_line: bool = option(False, "Start a new row with each document, instead of packing rows full.")
-    packing: str = option("stream", "stream joins the documents; documents frames each, and lets it read only itself.")
+    max_seq_length: int | None = option(None, "Tokens per sequence, special tokens included. By default 128.")
+    line_by_line: bool = option(False, "Start a new sequence with each document, instead of joining documents.")
+    packing: str = option(
+        "stream", "stream joins the documents. documents gives each its special tokens, and no attention to the others."
+    )
 
     @property
     def fit_documents(self) -> bool:
@@ -53,20 +58,27 @@ class SequenceOptions:
     def __post_init__(self) -> None:
         check_choice("packing", self.packing, ("stream", "documents"))
         if self.fit_documents and self.line_by_line:
-            raise UsageError("packing documents fills each row with several; drop it, or line_by_line")
+            raise UsageError("packing documents puts several documents in a sequence; drop it, or line_by_line")
         check_at_least(self, max_seq_length=2)
 
 
 @dataclass(frozen=True)
 class RunOptions:
     train_file: list[str] | None = option(None, "Files, folders, globs or save_to_disk directories.")
-    validation_file: list[str] | None = option(None, "Held-out data. By default some of the training data is held out.")
-    validation_split_percentage: float = option(5.0, "How much to hold out where there is no validation data.")
+    validation_file: list[str] | None = option(
+        None, "The validation set. By default it is split off the training data."
+    )
+    validation_split_percentage: float = option(5.0, "The size of that split, where there is no validation_file.")
     overwrite_output_dir: bool = option(False, "Replace the model and the checkpoints in output_dir.")
-    save_as: str = option("pcg", "stock saves a BERT so that it opens without this package; pcg, in our class.")
+    save_as: str = option(
+        "pcg", "stock saves a BERT in transformers' class, to open without this package; pcg in ours."
+    )
     license: str | None = option(None, "For the card, by its name on the Hub, such as apache-2.0.")
     language: list[str] | None = option(None, "For the card: ISO 639 codes, such as en.")
-    decay_share: float | None = option(None, "Hold the learning rate, and let it fall over this last share of the run.")
+    decay_share: float | None = option(
+        None, "Keep the learning rate constant, and decay it over this last share of the run."
+    )
+    dry_run: bool = option(False, "Prepare the data, print the plan and where each option comes from, and stop.")
 
     def __post_init__(self) -> None:
         check_choice("save_as", self.save_as, ("pcg", "stock"))
@@ -79,21 +91,20 @@ class RunOptions:
 @dataclass(frozen=True)
 class DataOptions:
     budget: str | None = option(
-        None, "Such as 90s, 10m or 8h: choose all that is not given, for the best model in that time."
+        None, "A time such as 90s, 10m or 8h. Chooses every option that is not given, for the best model in that time."
     )
     train_weights: list[float] | None = option(
-        None, "The share of the rows for each train_file. An epoch is the first's."
+        None, "Each train_file's share of the sequences. An epoch is one pass over the first."
     )
     dataset_name: str | None = option(None, "A dataset on the Hub, instead of train_file.")
     dataset_config_name: str | None = option(None, "That dataset's configuration.")
     streaming: bool = option(False, "Read the text while training, for a corpus too large to prepare. Needs max_steps.")
     pad_to_max_length: bool = option(False, "Pad every batch to max_seq_length.")
-    max_train_samples: int | None = option(None, "Train on the first rows only.")
-    max_eval_samples: int | None = option(None, "Evaluate on the first rows only.")
-    cache_dir: str | None = option(None, "Where downloads and prepared rows go. By default, Hugging Face's caches.")
-    overwrite_cache: bool = option(False, "Prepare the rows again even if they are cached.")
+    max_train_samples: int | None = option(None, "Train on this many sequences only.")
+    max_eval_samples: int | None = option(None, "Evaluate on this many sequences only.")
+    cache_dir: str | None = option(None, "Where downloads and tokenized text go. By default, Hugging Face's caches.")
+    overwrite_cache: bool = option(False, "Tokenize the text again even if it is cached.")
     preprocessing_num_workers: int | None = option(None, "Threads that tokenize. By default, one a core.")
-    dry_run: bool = option(False, "Prepare the data, print the plan and stop.")
 
     def __post_init__(self) -> None:
         check_at_least(self, max_train_samples=1, max_eval_samples=1, preprocessing_num_workers=1)
@@ -112,25 +123,35 @@ class DataOptions:
 @dataclass(frozen=True)
 class TokenizerOptions:
     tokenizer_name: str | None = option(None, "By default the model's own, or one trained on the text.")
-    tokenizer_type: str | None = option(
-        None, f"Of the one to train: {', '.join(TOKENIZER_TYPES)}. By default the first."
+    tokenizer_type: str | None = option(None, f"The kind to train: {', '.join(TOKENIZER_TYPES)}. By default the first.")
+    vocab_size: int | None = option(None, "The vocabulary size of a new tokenizer. By default it follows size.")
+    do_lower_case: bool | None = option(
+        None, "Whether a new tokenizer lowercases. By default wordpiece and unigram do."
     )
-    vocab_size: int | None = option(None, "Of the tokenizer to train. By default it follows size.")
-    do_lower_case: bool | None = option(None, "Whether it drops case. By default wordpiece and unigram do.")
-    strip_accents: bool | None = option(None, "Whether it drops accents and vowel marks. By default it does not.")
-    kmer_size: int | None = option(None, "The letters in a token of kmer. By default it follows vocab_size.")
+    strip_accents: bool | None = option(
+        None, "Whether a new tokenizer drops accents and vowel marks. By default it does not."
+    )
+    kmer_size: int | None = option(None, "Letters per token, for kmer. By default it follows vocab_size.")
 
     def __post_init__(self) -> None:
         check_choice("tokenizer_type", self.tokenizer_type, TOKENIZER_TYPES)
         check_at_least(self, vocab_size=SMALLEST_VOCABULARY, kmer_size=1)
         if self.kmer_size and self.tokenizer_type != "kmer":
             raise UsageError("kmer_size needs tokenizer_type kmer")
-        self._check_settled("tokenizer_name", *_OF_A_NEW_TOKENIZER)
+        self._refuse_with("tokenizer_name", *_OF_A_NEW_TOKENIZER)
 
-    def _check_settled(self, ruling: str, *ruled_out: str) -> None:
-        for name in ruled_out:
-            if getattr(self, ruling) and getattr(self, name) is not None:
-                raise UsageError(f"{name} cannot be set along with {ruling}, which settles it")
+    @property
+    def tokenizer_kind(self) -> str:
+        return self.tokenizer_type or TOKENIZER_TYPES[0]
+
+    @property
+    def lower_case(self) -> bool:
+        return self.tokenizer_kind in ("wordpiece", "unigram") if self.do_lower_case is None else self.do_lower_case
+
+    def _refuse_with(self, deciding: str, *excluded: str) -> None:
+        for name in excluded:
+            if getattr(self, deciding) and getattr(self, name) is not None:
+                raise UsageError(f"{name} cannot be set along with {deciding}, which settles it")
 
 
 @dataclass(frozen=True)
@@ -141,20 +162,26 @@ class TokenizerOutput:
 @dataclass(frozen=True)
 class ModelOptions(TokenizerOptions):
     objective: str = option(OBJECTIVES[0], f"One of {', '.join(OBJECTIVES)}.")
-    model_name_or_path: str | None = option(None, "Go on from these weights. By default a model starts from scratch.")
-    size: str | None = option(None, f"Of a new model: {', '.join(SIZES)}. By default tiny.")
-    num_layers: int | None = option(None, "Of a new model. By default it follows size.")
-    dropout: float | None = option(None, "Of a new model. By default it follows size.")
-    model_type: str | None = option(None, "Of a new model, such as modernbert. By default our BERT.")
-    init: str | None = option(None, f"Of a new model: {', '.join(INITS)}. By default the first that it can take.")
+    model_name_or_path: str | None = option(
+        None, "Continue from this pretrained model. By default a new one is trained."
+    )
+    size: str | None = option(None, f"A new model's size: {', '.join(SIZES)}. By default tiny.")
+    num_layers: int | None = option(None, "A new model's depth. By default it follows size.")
+    dropout: float | None = option(None, "A new model's dropout. By default it follows size.")
+    model_type: str | None = option(None, "A new model's architecture, such as modernbert. By default bert.")
+    init: str | None = option(
+        None, f"A new model's initialization: {', '.join(INITS)}. By default the first that fits."
+    )
     config_name: str | None = option(None, "A config to build a new model from, instead of size and model_type.")
     config_overrides: str | None = option(None, "Changes to the config, such as hidden_size=192,num_attention_heads=3.")
-    add_tokens: str | None = option(None, "New words for given weights: how many to learn, or a file with one a line.")
+    add_tokens: str | None = option(
+        None, "Words to add to a pretrained vocabulary: a number, or a file with one per line."
+    )
     use_fast_tokenizer: bool = option(True, "Passed to AutoTokenizer as use_fast.")
     model_revision: str = option("main", "A branch, tag or commit on the Hub.")
     token: str | None = option(None, "For private Hub repositories.")
     trust_remote_code: bool = option(False, "Must stay false: no code from a model directory is run.")
-    dtype: str = option("float32", "Of the weights: float32, bfloat16, float16 or auto.")
+    dtype: str = option("float32", "The type of the weights: float32, bfloat16, float16 or auto.")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -172,8 +199,8 @@ class ModelOptions(TokenizerOptions):
         if self.add_tokens is not None and not (str(self.add_tokens).isdecimal() or os.path.isfile(self.add_tokens)):
             raise UsageError(f"add_tokens takes a number or a file, and {self.add_tokens} is neither")
         of_a_preset = "size", "num_layers", "dropout", "model_type"
-        self._check_settled("model_name_or_path", *of_a_preset, "init", "config_name", *_OF_A_NEW_TOKENIZER)
-        self._check_settled("config_name", *of_a_preset)
+        self._refuse_with("model_name_or_path", *of_a_preset, "init", "config_name", *_OF_A_NEW_TOKENIZER)
+        self._refuse_with("config_name", *of_a_preset)
 
     @property
     def preset(self) -> Size:
@@ -198,18 +225,18 @@ class ModelOptions(TokenizerOptions):
 class MaskingOptions:
     """None leaves the collator's default."""
 
-    mlm_probability: float | None = option(None, "The share of tokens to pick. By default 0.15.")
-    final_mlm_probability: float | None = option(None, "Move the rate linearly to this one over training.")
-    eval_mlm_probability: float | None = option(None, "The rate in evaluation. By default mlm_probability.")
-    mask_replace_prob: float | None = option(None, "The share of picks that show the mask. By default 0.8.")
+    mlm_probability: float | None = option(None, "The mask rate: the share of tokens to predict. By default 0.15.")
+    final_mlm_probability: float | None = option(None, "Move the mask rate linearly to this one during training.")
+    eval_mlm_probability: float | None = option(None, "The mask rate in evaluation. By default mlm_probability.")
+    mask_replace_prob: float | None = option(None, "The share of selected tokens replaced by [MASK]. By default 0.8.")
     random_replace_prob: float | None = option(
-        None, "The share that show a random token. By default 0.1, or what is left."
+        None, "The share replaced by a random token. By default 0.1, or what is left."
     )
-    random_from: str | None = option(None, "'all' tokens may be shown at random, or 'regular' ones only.")
-    whole_word_mask: bool | None = option(None, "Pick whole words.")
-    span_mask: bool | None = option(None, "Pick SpanBERT's spans of 1 to 10 words.")
-    exact_count: bool | None = option(None, "Pick a fixed number of tokens a row, as the original BERT did.")
-    max_predictions: int | None = option(None, "Pick at most this many tokens a row.")
+    random_from: str | None = option(None, "Draw random replacements from 'all' tokens, or 'regular' ones only.")
+    whole_word_mask: bool | None = option(None, "Mask whole words.")
+    span_mask: bool | None = option(None, "Mask spans of 1 to 10 words, as SpanBERT does.")
+    exact_count: bool | None = option(None, "Mask a fixed number of tokens per sequence, as the original BERT did.")
+    max_predictions: int | None = option(None, "Mask at most this many tokens per sequence.")
     static: bool | None = option(None, "Use the same masks in every epoch.")
     noise_density: float | None = option(None, "For t5: the share of tokens to remove. By default 0.15.")
     mean_noise_span_length: float | None = option(None, "For t5: the mean length of a span. By default 3.")
@@ -219,8 +246,8 @@ class MaskingOptions:
 class LabelledOptions:
     label_column: str | None = option(None, "The column that holds the labels. Found where it has a usual name.")
     text_pair_column: str | None = option(None, "A second text, for tasks on pairs.")
-    max_seq_length: int | None = option(None, "Tokens in a row. By default as many as the model takes.")
-    truncate: bool = option(False, "Cut texts that are too long for a row, and count them, instead of stopping.")
+    max_seq_length: int | None = option(None, "Tokens per sequence. By default as many as the model takes.")
+    truncate: bool = option(False, "Cut texts that are too long, and count them, instead of stopping.")
 
     def __post_init__(self) -> None:
         check_at_least(self, max_seq_length=4)
@@ -238,7 +265,7 @@ class FinetuneOptions(LabelledOptions):
 
 @dataclass(frozen=True)
 class ClassifyOptions(LabelledOptions):
-    batch_size: int = option(32, "Rows at a time; the result does not depend on it.")
+    batch_size: int = option(32, "Sequences per batch; the result does not depend on it.")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -247,9 +274,9 @@ class ClassifyOptions(LabelledOptions):
 
 @dataclass(frozen=True)
 class EvalOptions:
-    seed: int = option(42, "Of the masks.")
-    batch_size: int = option(16, "Rows at a time; the result does not depend on it.")
-    baseline: str | None = option(None, "Another masked LM to score on the same blanks.")
+    seed: int = option(42, "The seed of the masks.")
+    batch_size: int = option(16, "Sequences per batch; the result does not depend on it.")
+    baseline: str | None = option(None, "Another masked LM to score on the same masked positions.")
 
     def __post_init__(self) -> None:
         check_at_least(self, batch_size=1)
@@ -257,11 +284,11 @@ class EvalOptions:
 
 @dataclass(frozen=True)
 class PreviewOptions:
-    seed: int = option(42, "Of the masks.")
+    seed: int = option(42, "The seed of the masks.")
     epoch: int = option(0, "The epoch whose masks to show.")
     objective: str = option(OBJECTIVES[0], "t5 shows span corruption.")
-    max_seq_length: int = option(128, "A longer document goes on in another row.")
-    rows: int = option(10, "How many rows to list. The shares are measured on all.")
+    max_seq_length: int = option(128, "A longer document continues in another sequence.")
+    rows: int = option(10, "How many sequences to list. The shares are measured on all.")
     html: str | None = option(None, "Also write a self-contained page to this file.")
 
     def __post_init__(self) -> None:
@@ -277,28 +304,25 @@ TOKENIZER_OPTIONS = (TokenizerOptions, TokenizerOutput, ReadOptions)
 PREVIEW_OPTIONS = (PreviewOptions, MaskingOptions, ReadOptions)
 
 
-def field_names(*kinds: Any) -> list[str]:
-    return [field.name for kind in kinds for field in fields(kind) if field.init]
+def field_names(*groups: type) -> list[str]:
+    return [field.name for group in groups for field in fields(group) if field.init]
 
 
 def suggestion(name: str, known: Iterable[str], form: str = "{!r}") -> str:
-    """For a slip of the fingers, or a name cut short. Sharing a word with a known name is not enough."""
+    """A hint for a misspelt or shortened name. Sharing a word with a known name is not enough."""
     name, names = name.lstrip("-").replace("-", "_"), list(known)
     longer = [other for other in names if other.startswith(name) and len(name) >= 5]
     close = difflib.get_close_matches(name, names, 1, 0.8) or (longer if len(longer) == 1 else [])
     return f"; did you mean {form.format(close[0])}?" if close else ""
 
 
-def check_known(options: Iterable[str], *kinds: Any) -> None:
-    known = field_names(*kinds)
+def check_known(options: Iterable[str], *groups: type, also: Iterable[str] = ()) -> None:
+    known = [*field_names(*groups), *also]
     for name in options:
         if name not in known:
             raise UsageError(f"unknown option {name!r}{suggestion(name, known)}")
 
 
-def pick(options: Mapping[str, Any], kind: Any) -> dict[str, Any]:
-    return {name: options[name] for name in field_names(kind) if name in options}
-
-
-def build(options: Mapping[str, Any], kind: Any) -> Any:
-    return kind(**pick(options, kind))
+def build(values: Values, group: type[Group]) -> Group:
+    """One group of options, from those of the values that are its fields."""
+    return group(**{name: values[name] for name in field_names(group) if name in values})

@@ -1,4 +1,4 @@
-"""The presets of `--size`."""
+"""The model sizes of `--size`, and the presets of `--budget`. docs/budget.md says which of them were measured."""
 
 from dataclasses import dataclass
 
@@ -9,14 +9,14 @@ class Size:
     width: int
     vocab_size: int
     dropout: float
-    learning_rates: dict[str, float]  # from normal weights, and from neighbours by model type where that takes more
+    learning_rates: dict[str, float]  # for `--init normal`, and by model type where another init allows a higher one
 
     def learning_rate(self, model_type: str, init: str) -> float:
         return self.learning_rates.get(init if init == "normal" else model_type, self.learning_rates["normal"])
 
     @property
-    def deviation(self) -> float:
-        """Of fresh weights: BERT's 0.02 suits its width of 768, and stalls a narrow model."""
+    def initializer_range(self) -> float:
+        """BERT's 0.02 suits its width of 768, and stalls a narrower model."""
         return round(0.02 * max(1.0, 768 / self.width) ** 0.6, 3)
 
 
@@ -29,6 +29,43 @@ SIZES = {
 }
 
 
-def fine_tuning_rate(width: int, task_factor: float) -> float:
-    """A narrow model wants a far higher one. From a width of 768 on, it is Trainer's for every task."""
+@dataclass(frozen=True)
+class BudgetPreset:
+    min_tokens: float  # it beats the preset before it when there is time and text to train on this many
+    size: str
+    num_layers: int
+    vocab_size: int
+    batch_size: int  # sequences of SEQUENCE_LENGTH tokens in one step, over all processes
+    learning_rate: float
+
+
+BUDGET_PRESETS = (
+    BudgetPreset(0, "tiny", 2, 4000, 16, 6e-3),
+    BudgetPreset(4e6, "tiny", 4, 8000, 32, 6e-3),
+    BudgetPreset(30e6, "mini", 4, 8000, 64, 3e-3),
+    BudgetPreset(150e6, "mini", 8, 16000, 128, 2e-3),
+    BudgetPreset(600e6, "small", 8, 16000, 256, 1.5e-3),
+    BudgetPreset(3e9, "base", 16, 32000, 1024, 1e-3),
+)
+BUDGET_RECIPE = {
+    "model_type": "modernbert",
+    "optim": "muon",
+    "mlm_probability": 0.3,
+    "warmup_steps": 0.03,
+    "decay_share": 0.6,
+    "weight_decay": 0.1,
+}
+SEQUENCE_LENGTH = 128
+MAX_EPOCHS, MAX_ADAPTATION_EPOCHS = 40, 10
+MAX_EPOCHS_WITHOUT_DROPOUT, SMALL_CORPUS_DROPOUT = 8, 0.1  # with more epochs and no dropout, a model memorizes
+
+
+def adaptation_preset(width: int, tokens: float) -> tuple[int, float]:
+    """The batch size and the learning rate for training a pretrained model on this many more tokens."""
+    batch_size = next((size for size in (256, 128, 64, 32, 16) if tokens >= 1000 * size * SEQUENCE_LENGTH), 8)
+    return batch_size, float(f"{0.04 / width:.1g}")
+
+
+def finetuning_learning_rate(width: int, task_factor: float) -> float:
+    """A narrow model needs a far higher learning rate. From a width of 768 on, it is Trainer's default."""
     return 5e-5 if width >= 768 else task_factor * float(f"{5e-5 * (768 / max(width, 64)) ** 1.67:.1e}")

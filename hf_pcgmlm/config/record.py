@@ -1,14 +1,14 @@
-"""A run's checkpoints on disk, and the record in each of what a resume must go on with."""
+"""A run's checkpoints on disk, and the record in each of what a resume needs."""
 
 import json
 import logging
 import re
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
 
 from ..errors import UsageError
 from ..utils.stored_json import check_format, read_json
+from .options import Values
 
 RECORD, STATE = "pcgmlm_run.json", "trainer_state.json"
 RECORD_FORMAT = 2
@@ -20,8 +20,8 @@ class Record:
     """docs/reproducibility.md describes each field."""
 
     pcgmlm_format: int = RECORD_FORMAT
-    settings: dict[str, Any] = field(default_factory=dict)  # what the trainer checks: masks, rows and seeds
-    plan: dict[str, Any] | None = None  # of a command's run; a script's and format 1 have none
+    settings: Values = field(default_factory=dict)  # what the trainer checks: the masking, the data and the seeds
+    plan: Values | None = None  # of a command's run; a script's and format 1 have none
     losses: dict[str, float] = field(default_factory=dict)  # the sums behind the reported training loss
     spent: dict[str, float] = field(default_factory=dict)  # tokens and seconds, for the card
 
@@ -60,18 +60,18 @@ def find_checkpoint(output_dir: str | Path, wanted: str | Path | bool) -> Path:
     return Path(str(wanted))
 
 
-def refuse_changes(checkpoint: Path | str, stored: dict[str, Any], settings: dict[str, Any]) -> None:
+def refuse_changes(checkpoint: Path | str, stored: Values, settings: Values) -> None:
     changes = [
         f"{name} was {stored[name]!r} and is now {value!r}"
-        for name, value in json.loads(json.dumps(settings)).items()
+        for name, value in json.loads(json.dumps(dict(settings))).items()
         if stored.get(name, value) != value
     ]
     if changes:
         raise UsageError(f"cannot resume {checkpoint} with other settings: {'; '.join(changes)}")
 
 
-def check_same_run(checkpoint: Path, settings: dict[str, Any]) -> None:
-    """Refuse a resume that would not go on with the same masks, rows and optimizer."""
+def check_same_run(checkpoint: Path, settings: Values) -> None:
+    """Refuse a resume that would not continue with the same masks, data and optimizer."""
     read_json(checkpoint / STATE)
     if not any(checkpoint.glob("optimizer*")) and not any(checkpoint.glob("global_step*")):
         raise UsageError(f"{checkpoint} has no optimizer.pt, so it cannot be resumed; start a new run from its weights")

@@ -1,10 +1,8 @@
 """The README.md of a run: what was trained, on what, how well, and how to do it again."""
 
-import json
 import math
 import platform
 import re
-import shlex
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -35,23 +33,6 @@ _AUTO_CLASSES = {
     "text-classification": "AutoModelForSequenceClassification",
     "token-classification": "AutoModelForTokenClassification",
 }
-
-
-def command_line(words: Sequence[str], options: dict[str, Any], processes: int) -> str:
-    """The command that repeats a run with these options."""
-    parts = list(map(without_root, words))
-    for name, value in options.items():
-        if value is not None:
-            values = value if isinstance(value, list | tuple) else [value]
-            parts += [
-                f"--{name}",
-                *(
-                    json.dumps(v) if isinstance(v, bool | dict) else without_root(getattr(v, "value", v))
-                    for v in values
-                ),
-            ]
-    start = "pcgmlm" if processes == 1 else f"accelerate launch --num_processes {processes} -m hf_pcgmlm"
-    return f"{start} {printable(shlex.join(parts))}"
 
 
 def data_sources(parts: Sequence[Part], validation_parts: Sequence[Part], has_validation: bool) -> dict[str, str]:

@@ -3,7 +3,6 @@
 import html
 import math
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 from ..utils.display import printable
@@ -51,7 +50,7 @@ def loss_curve(history: Sequence[Mapping[str, Any]], by_file: Mapping[str, Any])
     for name, ends in files.items():
         (x0, y0), (x1, y1) = (at(*point) for point in ends)
         parts.append(f'<path d="M{x0} {y0}L{x1} {y1}" stroke="#555" stroke-dasharray="5 4"/>')
-        parts.append(f'<text x="{x1}" y="{y1 - 8}" text-anchor="end">{html.escape(printable(Path(name).name))}</text>')
+        parts.append(f'<text x="{x1}" y="{y1 - 8}" text-anchor="end">{html.escape(printable(name))}</text>')
     viewport = (
         f'xmlns="http://www.w3.org/2000/svg" width="{_WIDTH}" height="{_HEIGHT}" viewBox="0 0 {_WIDTH} {_HEIGHT}"'
     )

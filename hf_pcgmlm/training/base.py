@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from transformers import Trainer, TrainerCallback, TrainingArguments
 from transformers.trainer_utils import EvalLoopOutput, TrainOutput
 
+from ..config.defaults import LOWER_IS_BETTER
 from ..errors import UsageError
 from ..model.ops.linear import limit_onednn_caches
 from ..objectives.base import Batch, real_tokens
@@ -17,7 +18,6 @@ from .callbacks.interrupts import SaveOnSignal
 from .callbacks.loss_tracker import LossTracker
 from .loader import FILLER
 
-LOWER_IS_BETTER = ("loss", "perplexity", "mse")  # by the ending of a metric's name; for the rest, higher is better
 HALF_WEIGHTS = "float16 weights cannot be trained: Adam's sums underflow in them. Keep them float32, and pass --fp16"
 
 

@@ -2,7 +2,7 @@
 
 import glob
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from ..errors import MissingFileError
@@ -32,9 +32,17 @@ def check_source(source: Source) -> None:
         raise MissingFileError(f"{source} is not a directory")
 
 
-def without_root(name: object) -> str:
-    """For what is published: an absolute path from the working directory, or by its last part if it lies elsewhere."""
+def from_here(name: object) -> str:
+    """An absolute path within the working directory as a relative one. Any other name is returned as it is."""
     path = Path(str(name))
+    return str(path.relative_to(Path.cwd())) if path.is_relative_to(Path.cwd()) else str(name)
+
+
+def without_root(name: object, others: Iterable[object] = ()) -> str:
+    """A name to publish. Of an absolute path, only as many last parts are kept as tell it from the `others`."""
+    path = Path(from_here(name))
     if not path.is_absolute():
-        return str(name)
-    return str(path.relative_to(Path.cwd())) if path.is_relative_to(Path.cwd()) else path.name
+        return from_here(name)
+    rivals = [Path(str(other)).parts for other in others if str(other) != str(name)]
+    kept = next((n for n in range(1, len(path.parts)) if all(parts[-n:] != path.parts[-n:] for parts in rivals)), 1)
+    return str(Path(*path.parts[-kept:]))

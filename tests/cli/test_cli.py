@@ -7,7 +7,7 @@ import transformers
 from helpers import run_python, started
 
 from hf_pcgmlm.cli.main import COMMANDS, _parser, main
-from hf_pcgmlm.cli.trainer_flags import trainer_flags
+from hf_pcgmlm.config import trainer_options
 
 
 @pytest.mark.parametrize(
@@ -42,15 +42,37 @@ def test_any_other_program_gets_the_auto_classes_from_the_import(model_dir, tmp_
     assert run_python("-m", "pcgmlm", "hf_pcgmlm", cwd=tmp_path).strip() == "PCGBertForMaskedLM"
 
 
-def test_the_quick_check_passes_every_flag_that_transformers_takes():
-    assert list(trainer_flags()) == [field.name for field in dataclasses.fields(transformers.TrainingArguments)]
+def test_every_flag_of_training_arguments_is_parsed_as_transformers_parses_it():
+    fields = [field.name for field in dataclasses.fields(transformers.TrainingArguments)]
+    assert trainer_options.trainer_option_names() == fields
+    theirs, ours = transformers.HfArgumentParser(transformers.TrainingArguments, add_help=False), _parser("train")
     words = []
-    for action in transformers.HfArgumentParser(transformers.TrainingArguments, add_help=False)._actions:
-        for flag in action.option_strings:
-            words += [flag, *{0: [], "+": ["a", "b"]}.get(action.nargs, ["a"])]
-    _parser("train").find_slips(words)
+    fields.remove("parallelism_config")  # it has no form on a command line
+    for action in (action for action in theirs._actions if action.dest in fields):
+        value = [str(next(iter(action.choices or ["1"])))]
+        words += [action.option_strings[-1], *{0: [], "+": value * 2}.get(action.nargs, value)]
+    found = ours.convert_trainer_flags(ours.parse(words))
+    assert {name: found[name] for name in fields} == {name: getattr(theirs.parse_args(words), name) for name in fields}
     with pytest.raises(ValueError, match="--no_seed"):
-        _parser("train").find_slips([*words, "--no_seed"])
+        ours.convert_trainer_flags(ours.parse(["--no_seed"]))
+
+
+def test_a_flag_of_another_version_of_transformers_is_accepted(monkeypatch):
+    monkeypatch.setattr(trainer_options, "LISTED_VERSION", "4.0")
+    monkeypatch.setattr(trainer_options, "_LISTED", "seed")
+    parser = _parser("train")
+    assert parser.convert_trainer_flags(parser.parse(["--adam_beta1", "0.5"]))["adam_beta1"] == 0.5
+
+
+def test_only_a_users_mistake_loses_its_traceback(cli, quick, monkeypatch):
+    assert "adamant" in cli.error(*quick, "--optim", "adamant")
+    assert "eval_steps" in cli.error(*quick, "--load_best_model_at_end", "--eval_steps", 2, "--save_steps", 3)
+    assert "wandb" in cli.error(*quick, "--report_to", "wandb")
+    assert "bitsandbytes" in cli.error(*quick, "--optim", "adamw_8bit")
+    assert "lr_scheduler_kwargs" in cli.error(*quick, "--lr_scheduler_type", "cosine_with_min_lr")
+    monkeypatch.setattr("hf_pcgmlm.commands.pretrain.plan_of", lambda *_: int("a bug"))
+    with pytest.raises(ValueError, match="a bug"):
+        main(list(map(str, quick)))
 
 
 @pytest.mark.parametrize("command", ["train", "finetune"])
@@ -64,7 +86,7 @@ def test_the_short_help_fits_a_screen_and_its_examples_parse(capsys, monkeypatch
     short, whole = pages
     examples = [line.split()[2:] for line in short.splitlines() if line.startswith("  pcgmlm")]
     assert len(short.splitlines()) <= 35 and len(examples) == 3
-    assert all(_parser(command).options(example) for example in examples)
+    assert all(_parser(command).parse(example) for example in examples)
     assert "--adam_epsilon" in whole and "--adam_epsilon" not in short
     assert all(line.split()[0] in whole for line in short.splitlines() if line.startswith("  --"))
 
@@ -82,7 +104,7 @@ def test_a_redirected_run_logs_its_plan_and_plain_lines_and_ends_with_a_command_
     out = cli.text(*quick)
     assert "\r" not in cli.err and "%|" not in cli.err and "grad_norm" not in cli.err
     before, after = cli.err.split("step 1 of 3: loss")
-    assert all(word in before for word in ("cpu", "float32", "parameters", "32 rows a step", "3, over about"))
-    assert "tokens a second" in out.splitlines()[-2]
+    assert all(word in before for word in ("cpu", "float32", "parameters", "batch size       32", "3, over about"))
+    assert "tokens per second" in out.splitlines()[-2]
     assert cli.err.splitlines()[-1] == "Next, try: pcgmlm fill ckpt 'This is a [MASK] of text.'"
     assert "mask 1" in cli.text("fill", "ckpt", "This is a [MASK] of text.")

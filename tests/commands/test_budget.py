@@ -5,6 +5,7 @@ import math
 import shlex
 from pathlib import Path
 
+import datasets
 import pytest
 import torch
 import transformers
@@ -12,23 +13,21 @@ from helpers import assert_close, launcher, run_python
 from safetensors.torch import load_file
 
 from hf_pcgmlm import PCGModernBertForMaskedLM
-from hf_pcgmlm.commands.budget import preset as choosing
-from hf_pcgmlm.commands.budget import schedule as budget
+from hf_pcgmlm.commands.budget import choose_model, fit
 from hf_pcgmlm.commands.budget.timing import Throughput
-from hf_pcgmlm.commands.build.pretrain_plan import plan_pretraining
-from hf_pcgmlm.config import budget_presets as ladder
+from hf_pcgmlm.config.presets import BUDGET_PRESETS
 
 
 @pytest.fixture
 def machine(monkeypatch):
-    """Time stands still, a step takes `step` seconds, and a model of any size reads `speed` tokens a second."""
+    """Time stands still, a step takes `step` seconds, and a model of any size reads `speed` tokens per second."""
 
     def set_to(step, speed=1.0, characters=None):
         monkeypatch.setattr("time.monotonic", lambda: 0.0)
-        monkeypatch.setattr(budget, "pace", lambda *_: Throughput(step, 1e-9))
-        monkeypatch.setattr(choosing, "rough_speed", lambda _: speed)
+        monkeypatch.setattr(fit, "measure_throughput", lambda *_: Throughput(step, 1e-9))
+        monkeypatch.setattr(choose_model, "estimate_tokens_per_second", lambda *_: speed)
         if characters:
-            monkeypatch.setattr(choosing, "_characters", lambda _: characters)
+            monkeypatch.setattr(choose_model, "count_characters", lambda *_: characters)
 
     return set_to
 
@@ -42,7 +41,7 @@ def weights(folder):
     return load_file(f"{folder}/model.safetensors")
 
 
-def test_the_cards_flags_repeat_a_really_timed_run_and_stock_opens_it(cli, corpus):
+def test_the_cards_flags_repeat_a_really_timed_run_and_transformers_opens_it(cli, corpus):
     result = cli.json(
         "train", "--train_file", corpus, "--budget", "10m", "--max_train_samples", 4, "--max_seq_length", 32
     )
@@ -60,8 +59,8 @@ def test_the_steps_fill_the_time_and_a_resume_does_not_time_again(cli, corpus, m
     command = ["train", "--train_file", corpus, "--budget", "1m4s", "--save_steps", 6]
     assert cli.json(*command, "--dry_run")["plan"]["steps"] == 12 and not Path("ckpt").exists()
     cli.text(*command)
-    monkeypatch.setattr(budget, "pace", None)
-    monkeypatch.setattr(choosing, "rough_speed", None)
+    monkeypatch.setattr(fit, "measure_throughput", None)
+    monkeypatch.setattr(choose_model, "estimate_tokens_per_second", None)
     resume = ["--resume_from_checkpoint", "ckpt/checkpoint-6"]
     for folder, flags in {"same": command, "bare": ["train"]}.items():
         cli.text(*flags, *resume, "--output_dir", folder)
@@ -69,34 +68,63 @@ def test_the_steps_fill_the_time_and_a_resume_does_not_time_again(cli, corpus, m
     assert "budget was '1m4s'" in cli.error("train", *resume, "--budget", "2m", "--output_dir", "other")
 
 
-def test_more_time_buys_a_higher_rung_while_there_is_text_for_it(cli, corpus, machine):
-    for rung in ladder.LADDER[1:4]:
+def test_more_time_buys_a_larger_preset_while_there_is_text_for_it(cli, corpus, machine):
+    for preset in BUDGET_PRESETS[1:4]:
         for share, characters, reached in ((1.1, math.inf, True), (0.9, math.inf, False), (1.1, 1e5, False)):
             machine(
                 step=1.0,
-                speed=share * rung.from_tokens / (1800 if characters == math.inf else 3600),
+                speed=share * preset.min_tokens / (1800 if characters == math.inf else 3600),
                 characters=characters,
             )
             flags = flags_of(cli.json("train", "--train_file", corpus, "--budget", "1h", "--dry_run")["command"])
-            assert ((flags["size"], int(flags["num_layers"])) == (rung.size, rung.num_layers)) == reached
+            assert ((flags["size"], int(flags["num_layers"])) == (preset.size, preset.num_layers)) == reached
 
 
-def test_a_batch_that_does_not_fit_is_taken_in_turns(cli, corpus, monkeypatch):
+def test_a_batch_that_does_not_fit_is_accumulated(cli, corpus, monkeypatch):
     predict = PCGModernBertForMaskedLM._predict
 
-    def within_five_rows(model, inputs, *rest):
+    def within_five_sequences(model, inputs, *rest):
         if model.training and inputs.shape[0] > 5:
             raise torch.OutOfMemoryError
         return predict(model, inputs, *rest)
 
-    monkeypatch.setattr(PCGModernBertForMaskedLM, "_predict", within_five_rows)
+    monkeypatch.setattr(PCGModernBertForMaskedLM, "_predict", within_five_sequences)
     flags = flags_of(cli.json("train", "--train_file", corpus, "--budget", "1m", "--max_steps", 1)["command"])
     assert (flags["per_device_train_batch_size"], flags["gradient_accumulation_steps"]) == ("4", "4")
 
 
-@pytest.mark.filterwarnings("error:.*tokens are special")
-def test_timing_does_not_warn_of_its_own_stand_in_tokenizer():
-    assert choosing.rough_speed(plan_pretraining({"model_type": "modernbert", "dry_run": True})) > 0
+@pytest.mark.filterwarnings(r"error:.*tokenizer's \d tokens are special")
+def test_a_dry_run_builds_few_training_arguments_and_does_not_warn_of_its_placeholder_tokenizer(
+    cli, corpus, monkeypatch
+):
+    built, post_init = [], transformers.TrainingArguments.__post_init__
+    monkeypatch.setattr(transformers.TrainingArguments, "__post_init__", lambda args: built.append(post_init(args)))
+    assert cli.json("train", "--train_file", corpus, "--budget", "1m", "--dry_run")["plan"]["steps"]
+    assert len(built) <= 3
+
+
+@pytest.mark.parametrize("source", ["--train_file saved", "--dataset_name files", "--dataset_name files --streaming"])
+def test_a_dataset_gets_the_plan_that_its_text_gets_as_a_file(cli, corpus, machine, source):
+    machine(step=0.01, speed=1e6)
+    documents = corpus.read_text().splitlines()[:20]
+    Path("files").mkdir()
+    Path("files/train.txt").write_text("\n".join(documents))
+    datasets.Dataset.from_dict({"text": documents}).save_to_disk("saved")
+    found, expected = (
+        cli.json("train", *flags.split(), "--budget", "1h", "--dry_run") for flags in (source, "--train_file files")
+    )
+    assert found["vocab_size"] == expected["vocab_size"]
+    assert all(found["plan"][name] == expected["plan"][name] for name in ("parameters", "steps", "rows_a_step"))
+
+
+def test_the_printed_command_runs_as_it_is_and_the_card_has_no_local_path(cli, corpus, machine, monkeypatch):
+    machine(step=5.0)
+    Path("elsewhere").mkdir()
+    monkeypatch.chdir("elsewhere")
+    printed = cli.text("train", "--train_file", corpus, "--budget", "1m", "--dry_run").partition(" pcgmlm ")[2]
+    cli.text(*shlex.split(printed))
+    card = Path("ckpt/README.md").read_text()
+    assert "--train_file corpus.txt" in card and str(corpus.parent) not in card
 
 
 def test_the_vocabulary_suits_the_text_and_not_the_size_of_its_file(cli, corpus, machine):
@@ -144,7 +172,7 @@ def test_a_flag_that_is_given_wins(cli, corpus, machine):
     assert not list(Path("ckpt").glob("*.py")) and "import hf_pcgmlm" not in Path("ckpt/README.md").read_text()
 
 
-def test_from_given_weights_it_chooses_only_steps_batch_and_rate(cli, corpus, model_dir):
+def test_from_given_weights_it_chooses_only_steps_batch_and_learning_rate(cli, corpus, model_dir):
     result = cli.json("train", "--train_file", corpus, "--model_name_or_path", model_dir, "--budget", "10m")
     chosen = flags_of(result["command"]).keys() - {"train_file", "model_name_or_path", "eval_steps", "save_as"}
     assert chosen == {"max_steps", "per_device_train_batch_size", "learning_rate", "eval_mlm_probability"}

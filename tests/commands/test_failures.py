@@ -116,7 +116,9 @@ def test_a_lack_of_memory_is_one_message_with_the_flags_to_lower(cli, quick, mon
 
     monkeypatch.setattr(pcg.PCGBertForMaskedLM, "_predict", forward)
     message = cli.error(*quick)
-    assert all(part in message for part in ("32 rows", "16 tokens", "--per_device_train_batch_size", "--size"))
+    assert all(
+        part in message for part in ("batch size of 32", "length of 16", "--per_device_train_batch_size", "--size")
+    )
 
 
 def test_a_full_disk_names_the_path_and_the_cause_and_leaves_nothing_half_made(tmp_path, corpus):

@@ -112,9 +112,17 @@ def test_every_released_flag_is_still_accepted(release, name, expected):
     def parse(*words):
         parser = Parser()
         importlib.import_module(f"hf_pcgmlm.cli.subcommands.{command}").configure(parser)
-        return {name: value for name, value in parser.options(words).items() if name != "started"}
+        return {
+            name: value
+            for name, value in parser.convert_trainer_flags(parser.parse(words)).items()
+            if name != "started"
+        }
 
     positionals = ["x"] * (2 if command not in ("train", "finetune") else command == "finetune")
     bare = parse(*positionals)
     for flag, value in flags.items():
-        assert parse(*positionals, flag, *value) != bare
+        if flag.startswith("--help"):
+            with pytest.raises(SystemExit, match="0"):
+                parse(flag)
+        else:
+            assert parse(*positionals, flag, *value) != bare

@@ -11,7 +11,7 @@ import transformers
 from helpers import ROOT, assert_close, launcher, run_python, started
 from safetensors.torch import load_file
 
-from hf_pcgmlm.commands.build import plan
+from hf_pcgmlm.commands.build import arguments
 
 FLAGS = ["--max_seq_length", 16, "--max_steps", 4, "--save_steps", 2, "--adam_epsilon", 0.01, "--eval_steps", 4]
 HALF = ["--per_device_train_batch_size", 16]
@@ -98,5 +98,5 @@ def test_when_one_of_two_processes_is_killed_the_other_exits_and_the_resume_give
 
 def test_without_a_launcher_train_takes_one_of_several_gpus(cli, quick, monkeypatch):
     monkeypatch.setattr(transformers.TrainingArguments, "n_gpu", property(lambda _: 4))
-    monkeypatch.setattr(plan, "idle_gpus", lambda: 3)
+    monkeypatch.setattr(arguments, "idle_gpus", lambda: 3)
     assert cli.json(*quick)["plan"]["rows_a_step"] == 32

@@ -1,10 +1,11 @@
 from collections.abc import Iterator
-from typing import Any
 
-from ...config.options import CLASSIFY_OPTIONS, EVAL_OPTIONS
+from ...config.options import CLASSIFY_OPTIONS, EVAL_OPTIONS, Values
 from ...utils.display import describe
 from ..output import metric_lines
-from ..parser import Parser
+from ..parser import Options, Parser
+
+_UNITS = {"nats a blank": "nats per token", "bits a character": "bits per character"}
 
 
 def configure(parser: Parser) -> None:
@@ -13,7 +14,7 @@ def configure(parser: Parser) -> None:
     parser.add_options(*EVAL_OPTIONS, *CLASSIFY_OPTIONS)
 
 
-def run(options: dict[str, Any]) -> dict[str, Any]:
+def run(options: Options) -> Values:
     from ...commands.inference.evaluate_classifier import evaluate_classifier
     from ...commands.inference.evaluate_mlm import evaluate_mlm
     from ...model.io.loading import load_config
@@ -22,12 +23,12 @@ def run(options: dict[str, Any]) -> dict[str, Any]:
     return (evaluate_classifier if saved_task(load_config(options["model"])) else evaluate_mlm)(**options)
 
 
-def lines(result: dict[str, Any]) -> Iterator[str]:
+def lines(result: Values) -> Iterator[str]:
     yield from metric_lines(result)
-    rows = f"{result['rows']:,} rows of {result['row_length']:,} tokens"
+    rows = f"{result['rows']:,} sequences of up to {result['row_length']:,} tokens"
     yield f"From {result['documents']:,} documents in {rows}; skipped {describe(result['skipped'])}"
     if found := result.get("comparison"):
         ours, theirs, unit = found["model"], found["baseline"], found["unit"]
-        yield f"On the same blanks: {ours:.3f} {unit}, against the baseline's {theirs:.3f}"
+        yield f"On the same masked positions: {ours:.3f} {_UNITS[unit]}, against the baseline's {theirs:.3f}"
         yield "The difference is {difference:+.3f}; with 95% confidence, {low:+.3f} to {high:+.3f}".format(**found)
     yield from (f"warning: {warning}" for warning in result["warnings"])

@@ -1,7 +1,6 @@
-from typing import Any
-
+from ...config.options import Values
 from ...utils.display import printable
-from ..parser import Parser
+from ..parser import Options, Parser
 
 
 def configure(parser: Parser) -> None:
@@ -10,11 +9,11 @@ def configure(parser: Parser) -> None:
     parser.add_argument("--overwrite", action="store_true", help="Replace a model that is there.")
 
 
-def run(options: dict[str, Any]) -> dict[str, Any]:
+def run(options: Options) -> Values:
     from ...commands.export import export
 
     return {"architecture": export(**options), "directory": options["directory"]}
 
 
-def lines(result: dict[str, Any]) -> list[str]:
-    return [f"Wrote a stock {result['architecture']} to {printable(result['directory'])}"]
+def lines(result: Values) -> list[str]:
+    return [f"Wrote a {result['architecture']} that needs only transformers to {printable(result['directory'])}"]

@@ -1,8 +1,8 @@
 from collections.abc import Iterator
-from typing import Any
 
+from ...config.options import Values
 from ...utils.display import printable
-from ..parser import Parser
+from ..parser import Options, Parser
 
 
 def configure(parser: Parser) -> None:
@@ -11,7 +11,7 @@ def configure(parser: Parser) -> None:
     parser.add_argument("--top_k", "--top-k", type=int, default=5, help="Candidates for each mask. By default 5.")
 
 
-def run(options: dict[str, Any]) -> dict[str, Any]:
+def run(options: Options) -> Values:
     from ...commands.build.pretrained import load_pretrained
     from ...commands.inference.fill import fill_mask
 
@@ -19,7 +19,7 @@ def run(options: dict[str, Any]) -> dict[str, Any]:
     return {"text": options["text"], "masks": fill_mask(model, tokenizer, options["text"], options["top_k"])}
 
 
-def lines(result: dict[str, Any]) -> Iterator[str]:
+def lines(result: Values) -> Iterator[str]:
     for place, candidates in enumerate(result["masks"], 1):
         yield f"mask {place}"
         yield from (f"  {c['probability']:6.1%}  {printable(c['token'])}" for c in candidates)

@@ -1,12 +1,12 @@
-from typing import Any
-
-from ...config.options import FINETUNE_OPTIONS
-from ..output import closing_lines, metric_lines
-from ..parser import Parser
+from ...config.options import FINETUNE_OPTIONS, Values
+from ...reports.summary import fact_lines, labelled_facts, plan_lines
+from ...utils.display import printable
+from ..output import closing_lines, metric_lines, option_lines
+from ..parser import Options, Parser
 
 _FLAGS = {
     "train_file": "Labelled CSV, JSON, Parquet or CoNLL files.",
-    "validation_file": "Held-out examples. By default 5% of the training examples are held out.",
+    "validation_file": "The validation set. By default, 5% of the training examples.",
     "test_file": None,
     "text_column": "The column that holds the text. Found where only one fits.",
     "text_pair_column": None,
@@ -15,10 +15,10 @@ _FLAGS = {
     "truncate": None,
     "output_dir": "Where the model, its tokenizer and its card go. By default finetuned.",
     "num_train_epochs": "By default 3.",
-    "per_device_train_batch_size": "Rows a step. By default 32.",
+    "per_device_train_batch_size": "Examples per step. By default 32.",
     "learning_rate": "By default it follows the model's width: 1e-3 at 128 (2e-3 for a tagger), 5e-5 at 768.",
     "seed": "By default 42.",
-    "resume_from_checkpoint": "true goes on with the run in output_dir, and needs no other flag.",
+    "resume_from_checkpoint": "true continues the run in output_dir, and needs no other flag.",
 }
 _EXAMPLES = (
     "ckpt --train_file reviews.csv",
@@ -29,17 +29,20 @@ _EXAMPLES = (
 
 def configure(parser: Parser) -> None:
     parser.add_argument("model", help="A directory, or a name on the Hub.")
-    parser.add_settings_file()
+    parser.add_options_file()
     parser.add_options(*FINETUNE_OPTIONS)
     parser.add_trainer_flags()
     parser.shorten_help(_FLAGS, _EXAMPLES)
 
 
-def run(options: dict[str, Any]) -> dict[str, Any]:
+def run(options: Options) -> Values:
     from ...commands.finetune import finetune
 
     return finetune(**options)
 
 
-def lines(result: dict[str, Any]) -> list[str]:
+def lines(result: Values) -> list[str]:
+    if "options" in result:  # a dry run
+        facts = [*fact_lines(labelled_facts(result), result["warnings"]), *plan_lines(result["plan"])]
+        return [*option_lines(result), *map(printable, facts)]
     return [*metric_lines(result), *closing_lines(result)]

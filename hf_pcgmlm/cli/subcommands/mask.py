@@ -1,13 +1,12 @@
 import os
 import sys
 from collections.abc import Iterator
-from typing import Any
 
-from ...config.options import PREVIEW_OPTIONS, check_choice
+from ...config.options import PREVIEW_OPTIONS, Values, check_choice
 from ...reports.mask_page import SHARE_NAMES, percent
 from ...utils.display import describe, printable
-from ..output import texts_and_files
-from ..parser import Parser
+from ..parser import Options, Parser
+from ..paths import texts_and_files
 
 _COLOURS = {"mask": "1;34", "random": "1;31", "itself": "1;32", "special": "2"}
 
@@ -21,7 +20,7 @@ def configure(parser: Parser) -> None:
     parser.add_options(*PREVIEW_OPTIONS)
 
 
-def run(options: dict[str, Any]) -> dict[str, Any]:
+def run(options: Options) -> Values:
     texts, color = texts_and_files(options.pop("text")), options.pop("color")
     check_choice("color", color, ("auto", "always", "never"))
     from ...commands.mask import preview_masks
@@ -30,7 +29,7 @@ def run(options: dict[str, Any]) -> dict[str, Any]:
     return {**preview_masks(texts=texts, **options), "color": color == "always" or (color == "auto" and on_terminal)}
 
 
-def lines(result: dict[str, Any]) -> Iterator[str]:
+def lines(result: Values) -> Iterator[str]:
     def paint(text: str, fate: str) -> str:
         return f"\033[{_COLOURS[fate]}m{text}\033[0m" if result["color"] and fate in _COLOURS else text
 
@@ -38,8 +37,8 @@ def lines(result: dict[str, Any]) -> Iterator[str]:
         cells = (c["token"] if c["fate"] in ("plain", "special") else f"{{{c['shown']} > {c['token']}}}" for c in row)
         yield " ".join(paint(printable(text), cell["fate"]) for text, cell in zip(cells, row, strict=True))
         yield ""
-    listed = f"{len(result['rows']):,} of {result['row_count']:,} rows listed"
-    yield f"A picked token is written {{shown > label}}. {listed}; skipped {describe(result['skipped'])}."
+    listed = f"{len(result['rows']):,} of {result['row_count']:,} sequences listed"
+    yield f"A selected token is written {{shown > label}}. {listed}; skipped {describe(result['skipped'])}."
     yield f"{'':<22}{'measured':>9}{'expected':>10}"
     for what, share in result["shares"].items():
         figures = (

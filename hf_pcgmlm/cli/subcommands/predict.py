@@ -1,8 +1,7 @@
 import json
-from typing import Any
 
-from ...config.options import CLASSIFY_OPTIONS
-from ..parser import Parser
+from ...config.options import CLASSIFY_OPTIONS, Values
+from ..parser import Options, Parser
 
 
 def configure(parser: Parser) -> None:
@@ -11,11 +10,11 @@ def configure(parser: Parser) -> None:
     parser.add_options(*CLASSIFY_OPTIONS)
 
 
-def run(options: dict[str, Any]) -> dict[str, Any]:
+def run(options: Options) -> Values:
     from ...commands.inference.predict import predict
 
     return {"predictions": predict(**options)}
 
 
-def lines(result: dict[str, Any]) -> list[str]:
+def lines(result: Values) -> list[str]:
     return list(map(json.dumps, result["predictions"]))

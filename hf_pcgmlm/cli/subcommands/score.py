@@ -1,10 +1,10 @@
 import sys
-from typing import Any
 
+from ...config.options import Values
 from ...config.reading import ReadOptions
 from ...utils.display import describe, printable
-from ..output import texts_and_files
-from ..parser import Parser
+from ..parser import Options, Parser
+from ..paths import texts_and_files
 
 
 def configure(parser: Parser) -> None:
@@ -16,7 +16,7 @@ def configure(parser: Parser) -> None:
     parser.add_options(ReadOptions)
 
 
-def run(options: dict[str, Any]) -> dict[str, Any]:
+def run(options: Options) -> Values:
     from ...commands.inference.score import score_pairs, score_texts
 
     if options.pop("pairs"):
@@ -28,7 +28,7 @@ def run(options: dict[str, Any]) -> dict[str, Any]:
     return {"scores": scores}
 
 
-def lines(result: dict[str, Any]) -> list[str]:
+def lines(result: Values) -> list[str]:
     if "pairs" in result:
         rows = [*result["groups"].items(), (f"all; skipped {describe(result['skipped'])}", result)]
         return [f"{row['accuracy']:6.1%} of {row['pairs']:>6,}  {printable(name)}" for name, row in rows]

@@ -1,10 +1,9 @@
 from collections.abc import Iterator
-from typing import Any
 
-from ...config.options import TOKENIZER_OPTIONS
+from ...config.options import TOKENIZER_OPTIONS, Values
 from ...reports.summary import fact_lines
 from ...utils.display import describe, printable
-from ..parser import Parser
+from ..parser import Options, Parser
 
 
 def configure(parser: Parser) -> None:
@@ -12,17 +11,17 @@ def configure(parser: Parser) -> None:
     parser.add_options(*TOKENIZER_OPTIONS)
 
 
-def run(options: dict[str, Any]) -> dict[str, Any]:
+def run(options: Options) -> Values:
     from ...commands.tokenizer import inspect_tokenizer
 
     return inspect_tokenizer(**options)
 
 
-def lines(result: dict[str, Any]) -> Iterator[str]:
+def lines(result: Values) -> Iterator[str]:
     facts = {
         "documents": f"{result['documents']:,}; skipped {describe(result['skipped'])}",
         "vocabulary": result["vocab_size"],
-        "tokens a word": f"{result['tokens_a_word']:.2f}, of {result['characters_a_token']:.2f} characters each",
+        "tokens per word": f"{result['tokens_a_word']:.2f}, of {result['characters_a_token']:.2f} characters each",
         "characters lost": f"{result['lost_share']:.2%}",
         "sample": result["sample"]["text"],
         "its tokens": " ".join(result["sample"]["tokens"]),

@@ -1,21 +1,23 @@
-"""How fast this machine trains. Every rank calls these, and gets the first rank's answer."""
+"""How fast this machine trains. Every process calls these functions, and gets the first one's answer."""
 
 import gc
 import tempfile
 import time
 import warnings
 from dataclasses import dataclass
-from typing import Any
 
 import torch
-from transformers import PrinterCallback, TrainerCallback
+from transformers import PrinterCallback, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
+from ...config.resolve import PretrainConfig
+from ...objectives import objective_named
 from ...training.distributed import broadcast, max_over_ranks
-from ..build.model import make_model
-from ..build.pretrain_plan import PretrainPlan
-from ..build.trainer import Pretraining
+from ..build.dataset import named_tokenizer, placeholder_tokenizer
+from ..build.model import build_model, model_config_for
+from ..build.trainer import PretrainingSetup
+from ..run.train import is_out_of_memory
 
-_CPU_PROBE_ROWS, _WARM_UP, _FEWEST_STEPS, _EVAL_ROWS = 16, 2, 3, 64
+_CPU_PROBE_BATCH, _WARMUP_STEPS, _MIN_TIMED_STEPS, _TIMED_EVAL_EXAMPLES = 16, 2, 3, 64
 
 
 def _now(device: torch.device) -> float:
@@ -24,67 +26,76 @@ def _now(device: torch.device) -> float:
     return time.monotonic()
 
 
-def _probe(plan: PretrainPlan) -> float:
-    args, tokenizer = plan.checked, plan.tokenizer_or_stand_in()
-    config = plan.config(tokenizer)
-    config.vocab_size = plan.model.vocab_size or config.vocab_size
-    model = make_model(plan.model, plan.objective, config, tokenizer, plan.hub, None).to(args.device).train()
+def _probe(config: PretrainConfig, args: TrainingArguments) -> float:
+    objective, options, device = objective_named(config.model.objective), config.trainer, args.device
+    tokenizer = named_tokenizer(config) or placeholder_tokenizer(objective.sentinels)
+    model_config = model_config_for(config, tokenizer)
+    model_config.vocab_size = config.model.vocab_size or model_config.vocab_size
+    model = build_model(config, model_config, tokenizer, None).to(device).train()
     optimizer = torch.optim.AdamW(model.parameters(), 0.0, fused=True)  # its state takes memory too
-    rows = min(args.train_batch_size, _CPU_PROBE_ROWS) if args.device.type == "cpu" else args.train_batch_size
-    word = next(i for i in range(len(tokenizer)) if i not in tokenizer.all_special_ids)
-    with warnings.catch_warnings(action="ignore"):  # they would be about the stand-in
-        collator = plan.objective.collator(tokenizer, {**vars(plan.masking), "final_mlm_probability": None}, seed=0)
-    batch, marks = collator([[word] * plan.length] * rows).to(args.device), []
-    for _ in range(_WARM_UP + 2):
-        with torch.autocast(args.device.type, torch.float16 if args.fp16 else torch.bfloat16, args.bf16 or args.fp16):
+    batch_size = options.per_device_train_batch_size
+    if device.type == "cpu":
+        batch_size = min(batch_size, _CPU_PROBE_BATCH)
+    token = next(i for i in range(len(tokenizer)) if i not in tokenizer.all_special_ids)
+    with warnings.catch_warnings(action="ignore"):  # they would be about the placeholder
+        collator = objective.collator(tokenizer, {**vars(config.masking), "final_mlm_probability": None}, seed=0)
+    batch, times = collator([[token] * config.max_seq_length] * batch_size).to(device), []
+    for _ in range(_WARMUP_STEPS + 2):
+        with torch.autocast(
+            device.type, torch.float16 if options.fp16 else torch.bfloat16, options.bf16 or options.fp16
+        ):
             loss = model(**batch).loss
         loss.backward()
         optimizer.step()
-        marks.append(_now(args.device))
-    return 2 * rows * plan.length * args.world_size / (marks[-1] - marks[-3])
+        times.append(_now(device))
+    return 2 * batch_size * config.max_seq_length * args.world_size / (times[-1] - times[-3])
 
 
-def rough_speed(plan: PretrainPlan) -> float:
-    """Tokens a second over all ranks, from a few steps on made-up rows; 0 if a batch does not fit. It needs no text."""
+def estimate_tokens_per_second(config: PretrainConfig, args: TrainingArguments) -> float:
+    """Over all processes, from a few steps on made-up sequences. It is 0 if a batch does not fit in memory."""
     try:
-        speed = _probe(plan)
-    except torch.OutOfMemoryError:
+        speed = _probe(config, args)
+    except RuntimeError as error:
+        if not is_out_of_memory(error):
+            raise
         speed = 0.0
     return 0.0 if max_over_ranks(not speed) else broadcast(speed)
 
 
 @dataclass(frozen=True)
 class Throughput:
-    step: float  # seconds
-    held_row: float  # seconds to evaluate one
+    seconds_per_step: float
+    seconds_per_eval_example: float
 
 
 class _Stopwatch(TrainerCallback):
     def __init__(self, seconds: float) -> None:
-        self.seconds, self.marks = seconds, list[float]()
+        self.seconds, self.times = seconds, list[float]()
 
-    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self.marks.append(_now(args.device))
-        timed = self.marks[_WARM_UP:]
-        control.should_training_stop |= broadcast(len(timed) > _FEWEST_STEPS and timed[-1] - timed[0] >= self.seconds)
-
-
-def pace(job: Pretraining, seconds: float) -> Throughput:
-    """Of the job's own trainer, over about that many seconds. What it learns meanwhile is thrown away."""
-    silent = {"logging_strategy": "no", "eval_strategy": "no", "save_strategy": "no", "report_to": "none"}
-    silent |= dict.fromkeys(("push_to_hub", "eval_on_start", "load_best_model_at_end"), False)  # type: ignore[arg-type]
-    with tempfile.TemporaryDirectory() as folder:
-        trainer, watch = (
-            job.trainer(**silent, max_steps=10**9, disable_tqdm=True, output_dir=folder),
-            _Stopwatch(seconds),
+    def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
+        self.times.append(_now(args.device))
+        timed = self.times[_WARMUP_STEPS:]
+        control.should_training_stop |= broadcast(
+            len(timed) > _MIN_TIMED_STEPS and timed[-1] - timed[0] >= self.seconds
         )
+
+
+def measure_throughput(config: PretrainConfig, setup: PretrainingSetup, seconds: float) -> Throughput:
+    """Run the real trainer on the real data for about this long, and throw away what it learns."""
+    values = {
+        **setup.schedule(config).trainer_values(setup.data.summary["validation_rows"] > 0),
+        **dict.fromkeys(("logging_strategy", "eval_strategy", "save_strategy"), "no"),
+        **dict.fromkeys(("push_to_hub", "eval_on_start", "load_best_model_at_end"), False),
+        **{"report_to": "none", "disable_tqdm": True, "max_steps": 10**9},
+    }
+    with tempfile.TemporaryDirectory() as folder:
+        trainer, stopwatch = setup.trainer({**values, "output_dir": folder}), _Stopwatch(seconds)
         trainer.remove_callback(PrinterCallback)
-        trainer.add_callback(watch)
+        trainer.add_callback(stopwatch)
         trainer.train()
-        timed, held_row = watch.marks[_WARM_UP:], 0.0
-        if job.held_rows is not None:
-            some = job.held_rows.select(range(min(len(job.held_rows), _EVAL_ROWS * trainer.args.world_size)))
-            held_row = trainer.evaluate(some)["eval_runtime"] / len(some) + 1e-9
+        timed, per_example = stopwatch.times[_WARMUP_STEPS:], 0.0
+        if sample := setup.data.split("validation", _TIMED_EVAL_EXAMPLES * trainer.args.world_size):
+            per_example = trainer.evaluate(sample)["eval_runtime"] / len(sample) + 1e-9
     del trainer
-    gc.collect()  # of the model, before the real one is built
-    return broadcast(Throughput((timed[-1] - timed[0]) / (len(timed) - 1), held_row))
+    gc.collect()  # frees the model before the real one is built
+    return broadcast(Throughput((timed[-1] - timed[0]) / (len(timed) - 1), per_example))

@@ -1,85 +1,141 @@
-"""A plan's text, prepared once for all ranks: its sources, its tokenizer and its rows."""
+"""The tokenizer, the datasets and the collator of a pretraining run. The text is prepared once for all processes."""
 
 import math
-import os
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from functools import cache
 
 import numpy as np
+from datasets import Dataset
 from torch import Tensor
+from torch.utils.data import IterableDataset
+from transformers import PreTrainedConfig, PreTrainedTokenizerBase, TrainingArguments
 
+from ...config.options import TokenizerOptions
+from ...config.resolve import PretrainConfig
+from ...data.collators.base import SeededCollator
 from ...data.corpus.builtin import BuiltinPart
 from ...data.corpus.mixing import MixedDataset, MixedStream
-from ...data.corpus.prepare import Corpus, cache_folder, grouped, prepare
+from ...data.corpus.prepare import Corpus, CorpusSpec, cache_folder, grouped, prepare
 from ...data.corpus.streaming import StreamedDataset
 from ...data.reading.sources import Part, file_parts, hub_parts, saved_validation_parts
 from ...data.tokenizing.coverage import STOP_ABOVE
+from ...data.tokenizing.kinds import TokenizerSpec
+from ...data.tokenizing.wordpiece import train_wordpiece
 from ...errors import UsageError
 from ...model.init.vectors import MOST_TOKENS, word_vectors
+from ...model.io.loading import load_tokenizer
+from ...objectives import objective_named
 from ...training.arguments import data_seed, sampling_strategy
 from ...training.distributed import broadcast, cpu_group
-from ...utils.paths import as_list
+from ...utils.paths import Paths, as_list
 from .new_tokens import add_words
-from .pretrain_plan import PretrainPlan
 
 
-def _first_rank_first(plan: PretrainPlan, work: Callable[[], Any]) -> Any:
-    """The others wait for its result, however long that takes."""
+def tokenizer_spec(options: TokenizerOptions, default_vocab_size: int) -> TokenizerSpec:
+    size = options.vocab_size or default_vocab_size
+    return TokenizerSpec(
+        size, options.tokenizer_kind, options.lower_case, bool(options.strip_accents), options.kmer_size
+    )
+
+
+def named_tokenizer(config: PretrainConfig) -> PreTrainedTokenizerBase | None:
+    """None where the run trains a tokenizer."""
+    source = config.model.tokenizer_source
+    return load_tokenizer(source, {**config.hub, "use_fast": config.model.use_fast_tokenizer}) if source else None
+
+
+@cache
+def placeholder_tokenizer(sentinels: int) -> PreTrainedTokenizerBase:
+    """It has the special tokens of a tokenizer that is yet to be trained, which is enough to check and time a model."""
+    return train_wordpiece(["a"], 1000, True, sentinels)
+
+
+def build_collator(config: PretrainConfig, tokenizer: PreTrainedTokenizerBase) -> SeededCollator:
+    multiple = config.max_seq_length if config.data.pad_to_max_length else None
+    objective = objective_named(config.model.objective)
+    return objective.collator(
+        tokenizer, vars(config.masking), config.sequence.fit_documents, pad_to_multiple_of=multiple
+    )
+
+
+def corpus_spec(config: PretrainConfig) -> CorpusSpec:
+    sentinels = objective_named(config.model.objective).sentinels
+    spec = replace(tokenizer_spec(config.model, 0), sentinels=sentinels, word_rule=config.values.get("word_rule"))
+    return CorpusSpec(
+        config.read,
+        config.max_seq_length,
+        config.sequence.line_by_line,
+        config.run.validation_split_percentage / 100,
+        config.data.streaming,
+        None if config.model.tokenizer_source else spec,
+        config.sequence.fit_documents,
+    )
+
+
+def _on_first_process(args: TrainingArguments, work: Callable[[], str]) -> str:
+    """The other processes wait for the result, however long that takes."""
     cpu_group()
-    return broadcast(work() if plan.speaks else None)
+    return broadcast(work() if args.process_index == 0 else "")
 
 
-def find_parts(plan: PretrainPlan) -> tuple[list[Part], list[Part]]:
-    """Those to train on, and those that are held out."""
-    run, data = plan.run, plan.data
+def find_parts(config: PretrainConfig, args: TrainingArguments) -> tuple[list[Part], list[Part]]:
+    """The files or dataset splits to train on, and those to validate on."""
+    run, data = config.run, config.data
     if (name := data.dataset_name) is not None:
 
         def load() -> tuple[list[Part], list[Part]]:
-            hub = {"cache_dir": data.cache_dir, "token": plan.model.token}
+            hub = {"cache_dir": data.cache_dir, "token": config.model.token}
             return hub_parts(name, data.dataset_config_name, data.streaming, **hub)
 
-        if plan.checked.world_size > 1:  # a download happens once
-            _first_rank_first(plan, lambda: bool(load()))
+        if args.world_size > 1:  # so that it is downloaded once
+            _on_first_process(args, lambda: str(len(load())))
         train, validation = load()
     elif run.train_file is not None:
-        train, validation = file_parts(run.train_file, plan.read), saved_validation_parts(run.train_file)
+        train, validation = file_parts(run.train_file, config.read), saved_validation_parts(run.train_file)
     else:
         train, validation = [BuiltinPart()], []
     if run.validation_file is not None:
-        validation = file_parts(run.validation_file, plan.read, validation=True)
+        validation = file_parts(run.validation_file, config.read, validation=True)
     return train, validation
 
 
-def _sizes(paths: Any, plan: PretrainPlan, parts: list[Part]) -> tuple[int, ...]:
-    """How many of the parts each path stands for. Empty if some file is named twice."""
-    sizes = tuple(len(file_parts(name, plan.read, validation=True)) for name in as_list(paths or ()))
-    return sizes if sum(sizes) == len(parts) else ()
+def _parts_per_path(paths: Paths | None, config: PretrainConfig, parts: list[Part]) -> tuple[int, ...]:
+    """Empty if some file is named twice."""
+    counts = tuple(len(file_parts(name, config.read, validation=True)) for name in as_list(paths or ()))
+    return counts if sum(counts) == len(parts) else ()
 
 
-class Text:
-    def __init__(self, plan: PretrainPlan) -> None:
-        """The first rank prepares. The others open its work, or repeat it once a node where no disk is shared."""
-        data, tokenizer = plan.data, plan.named_tokenizer()
-        if data.preprocessing_num_workers:
-            os.environ["RAYON_NUM_THREADS"] = str(data.preprocessing_num_workers)
-        self.parts, self.held_parts = find_parts(plan)
-        sources = _sizes(plan.run.train_file, plan, self.parts) if data.train_weights else ()
-        if data.train_weights and not sources:
+class PretrainingData:
+    def __init__(self, config: PretrainConfig, args: TrainingArguments, parts: tuple[list[Part], list[Part]]) -> None:
+        """The first process prepares the text. The others open its work, or repeat it on a node with its own disk."""
+        self.options, tokenizer = config.data, named_tokenizer(config)
+        self.train_parts, self.validation_parts = parts
+        self.train_names = as_list(config.run.train_file or ())
+        mixed = _parts_per_path(self.train_names, config, self.train_parts) if config.data.train_weights else ()
+        if config.data.train_weights and not mixed:
             raise UsageError("with train_weights, no file may be in two of the train_file arguments")
-        held = _sizes(plan.run.validation_file, plan, self.held_parts)
-        self.reading = replace(plan.preparation, sources=sources, held_sources=held if len(held) > 1 else ())
-        if plan.model.add_tokens:  # from the first source, where others are only replayed
-            tokenizer = add_words(tokenizer, str(plan.model.add_tokens), grouped(self.parts, sources)[0], self.reading)
-        work = self.parts, self.held_parts, tokenizer, self.reading, data.cache_dir
-        key = _first_rank_first(plan, lambda: prepare(*work, data.overwrite_cache).folder.name)
-        folder = cache_folder(data.cache_dir, key)
-        self.corpus = Corpus(folder) if folder.exists() else prepare(*work)
+        scored = _parts_per_path(config.run.validation_file, config, self.validation_parts)
+        self.spec = replace(corpus_spec(config), sources=mixed, held_sources=scored if len(scored) > 1 else ())
+        if config.model.add_tokens:  # from the first source, since the others are only replayed
+            tokenizer = add_words(
+                tokenizer, str(config.model.add_tokens), grouped(self.train_parts, mixed)[0], self.spec
+            )
+
+        def prepared(overwrite: bool) -> Corpus:
+            workers = config.data.preprocessing_num_workers
+            return prepare(*parts, tokenizer, self.spec, config.data.cache_dir, overwrite, workers=workers)
+
+        key = _on_first_process(args, lambda: prepared(config.data.overwrite_cache).folder.name)
+        folder = cache_folder(config.data.cache_dir, key)
+        self.corpus = Corpus(folder) if folder.exists() else prepared(overwrite=False)
         self.tokenizer = self.corpus.trained_tokenizer() if tokenizer is None else tokenizer
-        self.summary, self.streams = self.corpus.summary, list[StreamedDataset]()
+        self.summary = self.corpus.summary
+        if not config.checkpoint:
+            self._check_little_is_lost(bool(config.model.strip_accents))
+        self.streams: list[StreamedDataset] = []
+        self.train = self._train_dataset(args)
         self._vectors: Tensor | None = None
-        if not plan.past.checkpoint:
-            self._check_little_is_lost(bool(plan.model.strip_accents))
 
     def _check_little_is_lost(self, strips_accents: bool) -> None:
         if self.summary["lost_share"] - strips_accents * self.summary["marks_share"] > STOP_ABOVE:
@@ -87,51 +143,62 @@ class Text:
         if not self.summary["learnable_tokens"]:
             raise UsageError("every token is unknown or special, so there is nothing to learn; check --tokenizer_name")
 
-    def first_rows(self, name: str, most: int | None) -> Any:
-        rows = self.corpus.rows(name)
-        return rows if rows is None or not most else rows.select(range(min(most, len(rows))))
+    def split(self, name: str, limit: int | None = None) -> Dataset | None:
+        """`train`, `validation`, or one source of either, such as `train-1`. None where it is empty."""
+        dataset = self.corpus.rows(name)
+        return dataset if dataset is None or not limit else dataset.select(range(min(limit, len(dataset))))
 
-    def _sample(self, plan: PretrainPlan) -> np.ndarray:
-        """Stretches of the prepared training text, spread evenly over each source."""
-        weights, stretches = plan.data.train_weights or [1.0], []
-        for number, weight in enumerate(weights):
-            rows = self.first_rows(f"train-{number}" if self.reading.sources else "train", plan.data.max_train_samples)
-            chunks = rows.data.column("input_ids").chunks
-            share = min(1.0, MOST_TOKENS * weight / sum(weights) / (len(rows) * self.row_tokens))
-            picks = np.linspace(0, len(chunks), math.ceil(share * len(chunks)), endpoint=False, dtype=int)
-            stretches += [chunks[at].flatten().to_numpy() for at in picks]
-        return np.concatenate(stretches)
-
-    def vectors(self, plan: PretrainPlan, config: Any) -> Tensor:
-        """Of the words. They are counted once, though a budget builds its model twice."""
-        if self._vectors is None:
-            self._vectors = word_vectors(self._sample(plan), config.vocab_size, config.hidden_size)
-        return self._vectors
-
-    def training_rows(self, plan: PretrainPlan) -> Any:
-        weights, seed = plan.data.train_weights or [], data_seed(plan.checked)
+    def _train_dataset(self, args: TrainingArguments) -> Dataset | MixedDataset | IterableDataset:
+        weights = self.options.train_weights or []
         shares = [weight / sum(weights) for weight in weights]
-        if plan.data.streaming:
-            order = None if sampling_strategy(plan.checked) == "sequential" else seed
-            sources = grouped(self.parts, self.reading.sources)
-            self.streams = [
-                StreamedDataset(p, self.tokenizer, self.reading, self.corpus.held_out, order) for p in sources
-            ]
+        if self.options.streaming:
+            seed = None if sampling_strategy(args) == "sequential" else data_seed(args)
+            workers = self.options.preprocessing_num_workers
+            for parts in grouped(self.train_parts, self.spec.sources):
+                self.streams.append(
+                    StreamedDataset(parts, self.tokenizer, self.spec, self.corpus.held_out, seed, workers=workers)
+                )
             return MixedStream(self.streams, shares) if shares else self.streams[0]
         if shares:
-            return MixedDataset([self.corpus.rows(f"train-{number}") for number in range(len(shares))], shares, seed)
-        return self.first_rows("train", plan.data.max_train_samples)
+            return MixedDataset(
+                [self.split(f"train-{number}") for number in range(len(shares))], shares, data_seed(args)
+            )
+        return self.split("train", self.options.max_train_samples)
 
-    def mixture(self, plan: PretrainPlan, tokens: float) -> list[dict[str, Any]]:
-        """What a run of that many tokens reads of each source. A stream's epochs are known only if it is short."""
-        summary, weights, sources = self.summary, plan.data.train_weights or [], []
-        for number, (name, weight) in enumerate(zip(as_list(plan.run.train_file or ()), weights, strict=True)):
-            epochs = tokens / self.row_tokens * weight / sum(weights) / summary["rows"][f"train-{number}"]
+    @property
+    def examples(self) -> int | None:
+        """The training sequences in an epoch; None for a stream."""
+        return None if isinstance(self.train, IterableDataset) else len(self.train)
+
+    @property
+    def mean_length(self) -> float:
+        """Tokens per training sequence, special tokens included."""
+        return (self.summary["train_tokens"] + self.summary["train_framing"]) / self.summary["train_rows"]
+
+    def _token_sample(self) -> np.ndarray:
+        """Stretches of the training text, spread evenly over each source."""
+        weights, stretches = self.options.train_weights or [1.0], []
+        for number, weight in enumerate(weights):
+            dataset: Dataset = self.split(
+                f"train-{number}" if self.spec.sources else "train", self.options.max_train_samples
+            )
+            chunks = dataset.data.column("input_ids").chunks
+            share = min(1.0, MOST_TOKENS * weight / sum(weights) / (len(dataset) * self.mean_length))
+            kept = np.linspace(0, len(chunks), math.ceil(share * len(chunks)), endpoint=False, dtype=int)
+            stretches += [chunks[index].flatten().to_numpy() for index in kept]
+        return np.concatenate(stretches)
+
+    def word_vectors(self, model_config: PreTrainedConfig) -> Tensor:
+        """For `--init vectors`. They are counted once, though a budget builds its model twice."""
+        if self._vectors is None:
+            self._vectors = word_vectors(self._token_sample(), model_config.vocab_size, model_config.hidden_size)
+        return self._vectors
+
+    def mixture(self, tokens: float) -> list[dict[str, object]]:
+        """How much of each source a run of this many tokens reads. A stream's epochs are known only if it is short."""
+        summary, weights, sources = self.summary, self.options.train_weights or [], []
+        for number, (name, weight) in enumerate(zip(self.train_names, weights, strict=True)):
+            epochs = tokens / self.mean_length * weight / sum(weights) / summary["rows"][f"train-{number}"]
             known = None if summary["head_of_stream_only"] else epochs
             sources.append({"name": name, "tokens": round(epochs * summary["source_tokens"][number]), "epochs": known})
         return sources
-
-    @property
-    def row_tokens(self) -> float:
-        """The mean, framing included."""
-        return (self.summary["train_tokens"] + self.summary["train_framing"]) / self.summary["train_rows"]

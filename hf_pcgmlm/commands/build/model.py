@@ -5,20 +5,21 @@ import json
 import logging
 import math
 from pathlib import Path
-from typing import Any
 
+import numpy as np
 import torch
 from huggingface_hub.errors import StrictDataclassError
-from transformers import CONFIG_MAPPING
+from transformers import CONFIG_MAPPING, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
-from ...config.options import ModelOptions, TokenizerOptions
+from ...config.options import ModelOptions, Values
 from ...config.record import refuse_changes
-from ...data.tokenizing.kinds import TokenizerSpec
-from ...errors import UsageError
+from ...config.resolve import PretrainConfig
+from ...errors import UsageError, as_usage_error
 from ...model.architectures import architecture_named, fastest_class, init_neighbours
 from ...model.io.loading import check_tokenizer_fits, load_config, load_model, max_positions
 from ...model.io.resize import extend_embeddings, extend_positions
 from ...model.speed_up import can_speed_up, speed_up
+from ...objectives import objective_named
 from ...objectives.base import Objective
 from .new_tokens import new_words
 from .pretrained import TRAINED_LENGTH, check_length, check_objective
@@ -26,15 +27,7 @@ from .pretrained import TRAINED_LENGTH, check_length, check_objective
 logger = logging.getLogger(__name__)
 
 
-def tokenizer_spec(settings: TokenizerOptions, vocab_size: int) -> TokenizerSpec:
-    kind = settings.tokenizer_type or "wordpiece"
-    lower_case = kind in ("wordpiece", "unigram") if settings.do_lower_case is None else settings.do_lower_case
-    return TokenizerSpec(
-        settings.vocab_size or vocab_size, kind, lower_case, bool(settings.strip_accents), settings.kmer_size
-    )
-
-
-def _overrides(text: str | None, config_class: Any, objective: Objective) -> dict[str, Any]:
+def _overrides(text: str | None, config_class: type[PreTrainedConfig], objective: Objective) -> Values:
     changes, defaults = {}, config_class()
     for item in filter(None, (text or "").split(",")):
         name, equals, value = (part.strip() for part in item.partition("="))
@@ -50,21 +43,23 @@ def _overrides(text: str | None, config_class: Any, objective: Objective) -> dic
     return changes
 
 
-def _fresh_values(settings: ModelOptions, tokenizer: Any, length: int) -> tuple[Any, dict[str, Any]]:
+def _preset_values(
+    options: ModelOptions, tokenizer: PreTrainedTokenizerBase, length: int
+) -> tuple[type[PreTrainedConfig], Values]:
     """A config class and the size preset, under every name that the supported model types use."""
-    if settings.model_type not in CONFIG_MAPPING:
-        raise UsageError(f"unknown model_type {settings.model_type!r}; try bert, roberta, distilbert or modernbert")
-    ours = architecture_named(settings.model_type)
-    config_class = ours.config_class if ours else CONFIG_MAPPING[settings.model_type]
+    if options.model_type not in CONFIG_MAPPING:
+        raise UsageError(f"unknown model_type {options.model_type!r}; try bert, roberta, distilbert or modernbert")
+    ours = architecture_named(options.model_type)
+    config_class = ours.config_class if ours else CONFIG_MAPPING[options.model_type]
     skipped = 0 if ours else (tokenizer.pad_token_id or 0) + 1  # RoBERTa's first positions
-    size, defaults = settings.preset, config_class()
+    size, defaults = options.preset, config_class()
     aliases = [
         ("num_hidden_layers num_decoder_layers", size.layers),
         ("hidden_size embedding_size", size.width),
         ("num_attention_heads", size.width // 64),
         ("intermediate_size hidden_dim d_ff", 4 * size.width),
         ("hidden_dropout_prob attention_probs_dropout_prob dropout dropout_rate", size.dropout),
-        ("initializer_range", size.deviation),
+        ("initializer_range", size.initializer_range),
         ("max_position_embeddings", max(512, length) + skipped),
     ]
     values = {
@@ -76,7 +71,7 @@ def _fresh_values(settings: ModelOptions, tokenizer: Any, length: int) -> tuple[
     return config_class, {**values, **shape, "vocab_size": len(tokenizer)}
 
 
-def _resumed_config(checkpoint: Path, config: Any, overrides: dict[str, Any]) -> Any:
+def _resumed_config(checkpoint: Path, config: PreTrainedConfig, overrides: Values) -> PreTrainedConfig:
     """A resume builds the checkpoint's own model, which today's presets might not give."""
     stored = load_config(checkpoint)
     stored.name_or_path = config.name_or_path
@@ -86,35 +81,29 @@ def _resumed_config(checkpoint: Path, config: Any, overrides: dict[str, Any]) ->
     return stored
 
 
-def make_config(
-    settings: ModelOptions,
-    objective: Objective,
-    tokenizer: Any,
+def build_model_config(
+    options: ModelOptions,
+    tokenizer: PreTrainedTokenizerBase,
     length: int,
-    hub: dict[str, Any],
-    checkpoint: Path | None,
-) -> Any:
-    if source := settings.config_source:
+    hub: dict[str, str | None],
+    checkpoint: Path | None = None,
+) -> PreTrainedConfig:
+    objective = objective_named(options.objective)
+    if source := options.config_source:
         stored = load_config(source, hub)
         config_class, values = type(stored), stored.to_dict()
-        if not settings.tokenizer_source:  # the tokenizer was trained for this run
+        if not options.tokenizer_source:  # the tokenizer was trained for this run
             values |= {"vocab_size": len(tokenizer), "pad_token_id": tokenizer.pad_token_id}
     else:
-        config_class, values = _fresh_values(settings, tokenizer, length)
-        values |= objective.config_values(tokenizer)
-    if (
-        settings.model_name_or_path
-        and settings.adds_words
-        and new_words(settings.model_name_or_path, tokenizer, hub)[1]
-    ):
+        config_class, values = _preset_values(options, tokenizer, length)
+        values = {**values, **objective.config_values(tokenizer)}
+    if options.model_name_or_path and options.adds_words and new_words(options.model_name_or_path, tokenizer, hub)[1]:
         values["vocab_size"] = max(values["vocab_size"], len(tokenizer))
-    overrides = _overrides(settings.config_overrides, config_class, objective)
-    try:
+    overrides = _overrides(options.config_overrides, config_class, objective)
+    with as_usage_error("config_overrides", ValueError, TypeError, StrictDataclassError):
         config = config_class(**{**values, **overrides})
-    except (TypeError, StrictDataclassError) as error:
-        raise UsageError(f"config_overrides: {' '.join(str(error).split())}") from error
-    if settings.tokenizer_source:
-        check_tokenizer_fits(tokenizer, config, own=settings.tokenizer_source == source)
+    if options.tokenizer_source:
+        check_tokenizer_fits(tokenizer, config, own=options.tokenizer_source == source)
     if checkpoint and (checkpoint / "config.json").is_file():
         config = _resumed_config(checkpoint, config, overrides)
     setattr(config, TRAINED_LENGTH, length)
@@ -123,29 +112,47 @@ def make_config(
     return config
 
 
-def make_model(
-    settings: ModelOptions, objective: Objective, config: Any, tokenizer: Any, hub: dict[str, Any], counts: Any
-) -> Any:
-    if source := settings.model_name_or_path:
-        dtype = "auto" if settings.dtype == "auto" else getattr(torch, settings.dtype)
-        stored, smaller = load_config(source, hub), copy.deepcopy(config)
-        first, pieces = new_words(source, tokenizer, hub) if settings.adds_words else (0, [])
-        smaller.vocab_size = stored.vocab_size if pieces else config.vocab_size
-        if longer := (max_positions(config) or 0) > (max_positions(stored) or math.inf):
-            smaller.max_position_embeddings = stored.max_position_embeddings
-        model = load_model(
-            source, objective.model_class, smaller, new_head=objective.takes_new_head, dtype=dtype, hub=hub
-        )
-        if pieces:
-            extend_embeddings(model, first, pieces)
-        if longer:
-            extend_positions(model, config.max_position_embeddings)
-        if model.fresh_tensors:
-            logger.warning("%s has no head for this objective, so a fresh one is trained.", source)
+def model_config_for(config: PretrainConfig, tokenizer: PreTrainedTokenizerBase) -> PreTrainedConfig:
+    return build_model_config(config.model, tokenizer, config.max_seq_length, config.hub, config.checkpoint)
+
+
+def _load_and_resize(
+    source: str, config: PretrainConfig, model_config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase
+) -> PreTrainedModel:
+    """A pretrained model, with the vocabulary and the positions that `model_config` asks for."""
+    options, objective = config.model, objective_named(config.model.objective)
+    dtype = "auto" if options.dtype == "auto" else getattr(torch, options.dtype)
+    stored, as_stored = load_config(source, config.hub), copy.deepcopy(model_config)
+    first_new_id, pieces = new_words(source, tokenizer, config.hub) if options.adds_words else (0, [])
+    if pieces:
+        as_stored.vocab_size = stored.vocab_size
+    if longer := (max_positions(model_config) or 0) > (max_positions(stored) or math.inf):
+        as_stored.max_position_embeddings = stored.max_position_embeddings
+    model = load_model(
+        source, objective.model_class, as_stored, new_head=objective.takes_new_head, dtype=dtype, hub=config.hub
+    )
+    if pieces:
+        extend_embeddings(model, first_new_id, pieces)
+    if longer:
+        extend_positions(model, model_config.max_position_embeddings)
+    if model.fresh_tensors:
+        logger.warning("%s has no head for this objective, so a fresh one is trained.", source)
+    return model
+
+
+def build_model(
+    config: PretrainConfig,
+    model_config: PreTrainedConfig,
+    tokenizer: PreTrainedTokenizerBase,
+    token_counts: np.ndarray | None,
+) -> PreTrainedModel:
+    options = config.model
+    if options.model_name_or_path:
+        model = _load_and_resize(options.model_name_or_path, config, model_config, tokenizer)
     else:
-        model_class = fastest_class(objective.model_class, config)
-        model = getattr(model_class, "from_config", model_class)(config)
-        if settings.init != "normal":
-            init_neighbours(model, counts)
-        model = model.to(torch.float32 if settings.dtype == "auto" else getattr(torch, settings.dtype))
+        model_class = fastest_class(objective_named(options.objective).model_class, model_config)
+        model = getattr(model_class, "from_config", model_class)(model_config)
+        if options.init != "normal":
+            init_neighbours(model, token_counts)
+        model = model.to(torch.float32 if options.dtype == "auto" else getattr(torch, options.dtype))
     return speed_up(model) if can_speed_up(model) else model

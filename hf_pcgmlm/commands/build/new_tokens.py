@@ -1,8 +1,9 @@
-"""Given weights that get more words or longer rows before they train on."""
+"""`--add_tokens`: more words for the vocabulary of a pretrained model."""
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+
+from transformers import PreTrainedTokenizerBase
 
 from ...data.corpus.prepare import SAMPLE_CHARS, CorpusSpec
 from ...data.reading.lines import read_lines
@@ -13,18 +14,22 @@ from ...errors import UsageError
 from ...model.io.loading import has_tokenizer, load_tokenizer
 
 
-def add_words(tokenizer: Any, wanted: str, parts: Sequence[Part], reading: CorpusSpec) -> Any:
+def add_words(
+    tokenizer: PreTrainedTokenizerBase, wanted: str, parts: Sequence[Part], reading: CorpusSpec
+) -> PreTrainedTokenizerBase:
     """`wanted` is how many to learn from the text, or a file with one on each line."""
     if not wanted.isdecimal():
         listed = (line.strip() for _, line in read_lines(Path(wanted), None))
         return with_words(tokenizer, list(dict.fromkeys(filter(None, listed))))
     sampler = Sampler(sum(map(len, reading.surveyed(parts))), SAMPLE_CHARS)
     if not all(isinstance(text, str) for text in sampler.watch(reading.surveyed(parts))):
-        raise UsageError("the rows are token ids, so add_tokens has no words to learn")
+        raise UsageError("the data holds token ids, so add_tokens has no words to learn")
     return with_words(tokenizer, saving_most(tokenizer, sampler.texts, int(wanted)))
 
 
-def new_words(source: str, tokenizer: Any, hub: dict[str, Any]) -> tuple[int, list[list[int]]]:
+def new_words(
+    source: str, tokenizer: PreTrainedTokenizerBase, hub: dict[str, str | None]
+) -> tuple[int, list[list[int]]]:
     """Where `tokenizer` extends the model's own: its first new id, and the old pieces of each new token."""
     own = load_tokenizer(source, hub) if has_tokenizer(source) else tokenizer
     if len(tokenizer) <= len(own) or not own.get_vocab().items() <= tokenizer.get_vocab().items():

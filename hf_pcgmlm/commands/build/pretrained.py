@@ -1,8 +1,7 @@
 """Loading a saved model for inference, and checking that a model suits a sequence length and an objective."""
 
-from typing import Any
-
 import torch
+from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from ...config.options import SequenceOptions
 from ...errors import UsageError
@@ -13,10 +12,10 @@ from ...objectives import saved_objective
 from ...objectives.base import Objective
 from ...utils.paths import Source
 
-TRAINED_LENGTH = "pcgmlm_row_length"  # the config field that remembers how long the training rows were
+TRAINED_LENGTH = "pcgmlm_row_length"  # the config field that remembers the sequence length of training
 
 
-def check_objective(config: Any, objective: Objective) -> None:
+def check_objective(config: PreTrainedConfig, objective: Objective) -> None:
     if not objective.fits(config):
         own = saved_objective(config)
         hint = f"; pass --objective {own.name}" if own.fits(config) else ""
@@ -25,22 +24,24 @@ def check_objective(config: Any, objective: Objective) -> None:
         )
 
 
-def check_length(config: Any, length: int) -> None:
+def check_length(config: PreTrainedConfig, length: int) -> None:
     if (limit := max_positions(config)) and length > limit:
         raise UsageError(f"max_seq_length is {length}, but the model has only {limit} positions")
 
 
-def check_packing(config: Any, rows: SequenceOptions) -> None:
-    if rows.fit_documents and not architecture_of(config):
-        raise UsageError(f"packing documents needs our BERT or ModernBERT: stock's {config.model_type} may mix them up")
+def check_packing(config: PreTrainedConfig, options: SequenceOptions) -> None:
+    if options.fit_documents and not architecture_of(config):
+        raise UsageError(
+            f"packing documents needs our BERT or ModernBERT: in {config.model_type} they could attend to each other"
+        )
 
 
-def length_warnings(model: Any, longest: int) -> list[str]:
+def length_warnings(model: PreTrainedModel, longest: int) -> list[str]:
     trained = getattr(model.config, TRAINED_LENGTH, None)
     if learned_positions(model) is None or not trained or longest <= trained:
         return []
     return [
-        f"rows have up to {longest:,} tokens, and the model has learnt only {trained:,} positions; it does worse beyond"
+        f"sequences have up to {longest:,} tokens, and the model is worse beyond the {trained:,} positions it learnt"
     ]
 
 
@@ -48,11 +49,11 @@ def accelerator_or_cpu() -> torch.device:
     return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
 
 
-def load_pretrained(source: Source, to_fill_blanks: bool = True) -> tuple[Any, Any]:
+def load_pretrained(source: Source, to_fill_masks: bool = True) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
     """A model in eval mode, on the accelerator if there is one, and its tokenizer."""
     config = load_config(source)
     objective = saved_objective(config)
-    if to_fill_blanks and not objective.fills_masks:
+    if to_fill_masks and not objective.fills_masks:
         raise UsageError(f"{source} was trained with the objective {objective.name}; this needs a masked LM")
     check_objective(config, objective)
     model, tokenizer = load_model(source, objective.model_class, config), load_tokenizer(source)

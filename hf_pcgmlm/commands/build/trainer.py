@@ -1,111 +1,83 @@
-"""A plan and its prepared text, as a trainer, an outline and a card."""
+"""From a configuration and its prepared text to a model and a trainer."""
 
-import math
-from pathlib import Path
-from typing import Any
+from typing import TypeVar
 
-from transformers import set_seed
+import torch
+from torch import nn
+from transformers import TrainingArguments, get_scheduler, set_seed
+from transformers.integrations import get_reporting_integration_callbacks
 
-from ...data.collators.base import masking_settings
+from ...config.options import Values
+from ...config.resolve import PretrainConfig
+from ...config.trainer_options import MUON
+from ...errors import as_usage_error
 from ...model.init.vectors import init_from_vectors
 from ...model.io.loading import check_size, check_tokenizer_fits, max_positions
-from ...reports.cards import Card, data_sources
-from ...reports.summary import corpus_facts
+from ...objectives import objective_named
+from ...training.checkpoints import CheckpointingTrainer
+from ...training.optimizers import muon_for
 from ...training.trainer import PCGMLMTrainer
-from ...utils.paths import as_list
-from ..inference.evaluate_mlm import fixed_batches, measured
-from .dataset import Text
-from .model import make_model
-from .plan import training_arguments
-from .pretrain_plan import PretrainPlan
-from .runs import about, outline, repeating_command, training_section
-from .schedule import schedule
+from .arguments import Schedule, training_arguments
+from .dataset import PretrainingData, build_collator
+from .model import build_model, model_config_for
+
+SomeTrainer = TypeVar("SomeTrainer", bound=CheckpointingTrainer)
 
 
-class Pretraining:
-    def __init__(self, plan: PretrainPlan, text: Text | None = None) -> None:
-        """Another plan's `text` will do, where both give the same rows."""
-        self.plan, self.text = plan, text or Text(plan)
-        self.tokenizer = self.text.tokenizer
-        self.config, self.collator = plan.config(self.tokenizer), plan.collator(self.tokenizer)
-        trained, limit = not plan.model.tokenizer_source, max_positions(self.config)
-        if trained or (limit and plan.model.config_overrides):
-            self.tokenizer.model_max_length = limit or max(512, plan.length)
-        if trained and not plan.past.checkpoint:  # there, the record names what has changed
-            check_tokenizer_fits(self.tokenizer, self.config)
+def _check_scheduler(args: TrainingArguments) -> None:
+    optimizer, keywords = torch.optim.SGD([torch.zeros(())], args.learning_rate or 1.0), args.lr_scheduler_kwargs
+    with as_usage_error("lr_scheduler_type and lr_scheduler_kwargs", ValueError, TypeError):
+        get_scheduler(args.lr_scheduler_type, optimizer, 1, 10**9, keywords)
 
-        self.rows = self.text.training_rows(plan)
-        self.held_rows = self.text.first_rows("validation", plan.data.max_eval_samples)
-        count = None if plan.data.streaming else len(self.rows)
-        useful = 0 if plan.model.model_name_or_path else plan.objective.useful_steps
-        self.schedule = schedule(plan, count, self.held_rows is not None, useful)
-        parameters = check_size(self.config, plan.objective.model_class, "the config")
-        self.outline = outline(plan, self.schedule, parameters, count, self.text.row_tokens)
-        if plan.data.train_weights:
-            self.outline["sources"] = self.text.mixture(plan, self.outline["tokens_to_read"] or 0)
 
-    def by_file(self, model: Any) -> dict[str, dict[str, float]]:
-        """Each validation file by itself, where there are several; or the held-out text of given weights."""
-        plan, args, names = self.plan, self.plan.checked, {}
-        if self.text.reading.held_sources:
-            names = {name: f"validation-{at}" for at, name in enumerate(as_list(plan.run.validation_file or ()))}
-        elif plan.model.model_name_or_path and self.held_rows is not None:
-            names = {"held out": "validation"}
-        found = {}
-        for name, stored in names.items() if plan.trains and plan.evaluates else ():
-            rows = self.text.first_rows(stored, plan.data.max_eval_samples) or ()
-            batches = fixed_batches(self.collator, rows, args.seed, args.eval_batch_size, model.device)
-            found[name] = measured(model, plan.objective, batches, self.tokenizer.mask_token_id)
-        return found
+def build_trainer(
+    trainer_class: type[SomeTrainer], model: nn.Module, args: TrainingArguments, values: Values, **keywords: object
+) -> SomeTrainer:
+    """Trainer makes every optimizer but Muon by itself, from `args.optim` and `args.learning_rate`."""
+    _check_scheduler(args)
+    optimizer = muon_for(model, args) if values["optim"] == MUON else None
+    with as_usage_error("report_to", RuntimeError, ValueError):
+        for callback in get_reporting_integration_callbacks(args.report_to):
+            callback()  # raises if its package is missing
+    with as_usage_error("Trainer", ValueError, ImportError, OSError):  # it checks arguments and integrations
+        return trainer_class(model=model, args=args, optimizers=(optimizer, None), **keywords)
 
-    def trainer(self, **changes: Any) -> PCGMLMTrainer:
-        plan, args = self.plan, training_arguments(self.plan.past, {**self.schedule.arguments, **changes})
+
+class PretrainingSetup:
+    """Everything of a pretraining run but its weights, which a dry run does not need."""
+
+    def __init__(self, config: PretrainConfig, data: PretrainingData, processes: int) -> None:
+        self.data, self.objective = data, objective_named(config.model.objective)
+        self.model_config = model_config_for(config, data.tokenizer)
+        self.collator = build_collator(config, data.tokenizer)
+        new_tokenizer, limit = not config.model.tokenizer_source, max_positions(self.model_config)
+        if new_tokenizer or (limit and config.model.config_overrides):
+            data.tokenizer.model_max_length = limit or max(512, config.max_seq_length)
+        if new_tokenizer and not config.checkpoint:  # on a resume, the record names what has changed
+            check_tokenizer_fits(data.tokenizer, self.model_config)
+        self.parameters = check_size(self.model_config, self.objective.model_class, "the config")
+        self.config, self._processes = config, processes
+
+    def schedule(self, config: PretrainConfig) -> Schedule:
+        useful_steps = 0 if config.model.model_name_or_path else self.objective.useful_steps
+        return Schedule(config, self._processes, self.data.examples, useful_steps)
+
+    def trainer(self, values: Values) -> PCGMLMTrainer:
+        """A trainer with a newly built model. `values` come from a schedule."""
+        config, data, args = self.config, self.data, training_arguments(values)
         set_seed(args.seed)
-        model = make_model(
-            plan.model, plan.objective, self.config, self.tokenizer, plan.hub, self.text.corpus.token_counts
-        )
-        if plan.model.init == "vectors" and not plan.past.checkpoint:
-            init_from_vectors(model, self.text.vectors(plan, self.config))
-        return PCGMLMTrainer(
-            model=model,
-            optimizers=plan.optimizers(model),
-            args=args,
+        model = build_model(config, self.model_config, data.tokenizer, data.corpus.token_counts)
+        if config.model.init == "vectors" and not config.checkpoint:
+            init_from_vectors(model, data.word_vectors(self.model_config))
+        return build_trainer(
+            PCGMLMTrainer,
+            model,
+            args,
+            values,
             data_collator=self.collator,
-            train_dataset=self.rows,
-            eval_dataset=self.held_rows,
-            processing_class=self.tokenizer,
-            token_counts=self.text.corpus.token_counts,
-            data_fingerprint=self.text.summary["fingerprint"],
-        )
-
-    def evaluate(self, trainer: PCGMLMTrainer) -> dict[str, Any]:
-        metrics, summary = trainer.evaluate(), self.text.summary
-        if "eval_blank_loss" in metrics and summary["validation_characters"]:
-            a_character = summary["validation_tokens"] / summary["validation_characters"]
-            metrics["eval_bits_per_character"] = metrics["eval_blank_loss"] * a_character / math.log(2)
-        return metrics
-
-    def card(self, trainer: PCGMLMTrainer, metrics: dict[str, Any], warnings: list[str], by_file: Any) -> Card:
-        plan = self.plan
-        recipe = masking_settings(self.collator, plan.checked.seed)
-        recipe = {name: str(value) for name, value in recipe.items() if value is not None and value is not False}
-        recipe = {name: value for name, value in recipe.items() if name not in ("mlm", "special_ids", "mask_token_id")}
-        start = {"start": plan.model.init} if plan.model.init else {}
-        return Card(
-            Path(plan.checked.output_dir).resolve().name,
-            plan.objective.pipeline,
-            trainer.model,
-            plan.model.model_name_or_path,
-            plan.data.dataset_name,
-            data_sources(self.text.parts, self.text.held_parts, self.held_rows is not None)
-            | corpus_facts(self.text.summary, plan.length),
-            {
-                "Masking": {"objective": plan.objective.name, **recipe},
-                "Training": training_section(self.outline | start, trainer),
-            },
-            metrics,
-            repeating_command(plan),
-            warnings,
-            by_file,
-            about=about(plan, self.tokenizer),
+            train_dataset=data.train,
+            eval_dataset=data.split("validation", values.get("max_eval_samples")),
+            processing_class=data.tokenizer,
+            token_counts=data.corpus.token_counts,
+            data_fingerprint=data.summary["fingerprint"],
         )

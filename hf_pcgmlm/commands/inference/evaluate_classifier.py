@@ -8,7 +8,8 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedModel
 from transformers import PreTrainedTokenizerBase as Tokenizer
 
-from ...config.options import CLASSIFY_OPTIONS, build, check_known
+from ...config.reading import ReadOptions
+from ...config.options import ClassifyOptions, CLASSIFY_OPTIONS, build, check_known
 from ...data.labelled import read_examples
 from ...data.reading.documents import ReadCounts
 from ...data.reading.sources import file_parts
@@ -61,7 +62,7 @@ def scores(model: PreTrainedModel, tokenizer: Tokenizer, task: Task, data: Seque
 def evaluate_classifier(model: Source, files: Paths, **options: object) -> ClassifierReport:
     """Run `pcgmlm eval` on a classifier; each flag is a keyword. Each metric is added under `eval_` and its name."""
     check_known(options, *CLASSIFY_OPTIONS)
-    settings, read = (build(options, kind) for kind in CLASSIFY_OPTIONS)
+    settings, read = build(options, ClassifyOptions), build(options, ReadOptions)
     network, tokenizer, task = load_classifier(model)
     check_length(network.config, length := settings.max_seq_length or max_sequence_length(network.config))
     columns, counts = (read.text_column, settings.text_pair_column, settings.label_column), ReadCounts()

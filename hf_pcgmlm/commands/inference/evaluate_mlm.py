@@ -3,7 +3,8 @@
 from collections.abc import Iterable
 from typing import Any, Required, TypedDict, cast
 
-from ...config.options import EVAL_OPTIONS, build, check_known
+from ...config.options import EVAL_OPTIONS, EvalOptions, MaskingOptions, SequenceOptions, build, check_known
+from ...config.reading import ReadOptions
 from ...data.corpus.packing import Packer, numbered_examples
 from ...data.corpus.prepare import CorpusSpec, tokenizer_warnings, unknown_share
 from ...data.reading.documents import ReadCounts
@@ -42,7 +43,10 @@ class MLMEvaluation(TypedDict, total=False):
 def evaluate_mlm(model: Source, files: Paths, **options: Any) -> MLMEvaluation:
     """Run `pcgmlm eval` on a pretrained model; each flag is a keyword."""
     check_known(options, *EVAL_OPTIONS)
-    settings, sequences, read, masking = (build(options, kind) for kind in EVAL_OPTIONS)
+    settings = build(options, EvalOptions)
+    sequences = build(options, SequenceOptions)
+    read = build(options, ReadOptions)
+    masking = build(options, MaskingOptions)
     if masking.final_mlm_probability is not None:
         raise UsageError("evaluation uses one mask rate; give mlm_probability, not final_mlm_probability")
     parts, counts = file_parts(files, read), ReadCounts()
@@ -84,11 +88,3 @@ def evaluate_mlm(model: Source, files: Paths, **options: Any) -> MLMEvaluation:
         scores = on_same_words(loaded, documents, length, mask_rate, settings.seed, settings.batch_size)
         result["comparison"] = difference(scores, "bits a character")
     return cast(MLMEvaluation, result)
-
-
-def fixed_batches(collator: Any, examples: Any, seed: int, size: int, device: object) -> Iterable[Batch]:
-    return make_loader(BatchSampler(iter(examples), size, seed), Collate(collator, None))
-
-
-def measured(model: Any, objective: Any, batches: Iterable[Batch], mask_id: int | None) -> dict[str, float]:
-    return evaluate_batches(model, objective, batches, mask_id).report()

@@ -6,7 +6,8 @@ from collections.abc import Iterator, Sequence
 
 from torch import Tensor
 
-from ...config.options import CLASSIFY_OPTIONS, build, check_known
+from ...config.reading import ReadOptions
+from ...config.options import ClassifyOptions, CLASSIFY_OPTIONS, build, check_known
 from ...data.labelled import Example, field_of, text_or_words
 from ...data.reading.columns import find_column, text_column
 from ...data.reading.documents import ReadCounts, sampled
@@ -43,7 +44,7 @@ def _examples(parts: Sequence[Part], text: str | None, pair: str | None) -> Iter
 def predict(model: Source, files: Paths, **options: object) -> list[Prediction]:
     """Run `pcgmlm predict`; each flag is a keyword. Returns one answer for each record, in order, empty ones too."""
     check_known(options, *CLASSIFY_OPTIONS)
-    settings, read = (build(options, kind) for kind in CLASSIFY_OPTIONS)
+    settings, read = build(options, ClassifyOptions), build(options, ReadOptions)
     if settings.label_column:
         raise UsageError("predict reads no labels; to score against them, run `pcgmlm eval`")
     network, tokenizer, task = load_classifier(model)

@@ -10,9 +10,11 @@ from runs import Signal
 from safetensors.torch import load_file
 
 import hf_pcgmlm as pcg
-from hf_pcgmlm.commands.build import plan, pretrain_plan
-from hf_pcgmlm.commands.build.schedule import schedule
-from hf_pcgmlm.config import presets as sizes
+from hf_pcgmlm.commands.build.arguments import Schedule
+from hf_pcgmlm.commands.build.config import resolve_pretraining
+from hf_pcgmlm.config import defaults, presets
+from hf_pcgmlm.config.options import PRETRAIN_OPTIONS
+from hf_pcgmlm.config.resolve import Sources
 from hf_pcgmlm.data.corpus import prepare as preparation
 from hf_pcgmlm.training.checkpoints import CheckpointingTrainer
 
@@ -54,17 +56,39 @@ def test_a_bad_flag_is_refused_before_the_text_is_read(cli, quick, monkeypatch, 
     assert cause in cli.error(*quick, *flags.split())
 
 
-def test_a_plan_cannot_be_changed_and_its_schedule_is_a_function_of_the_rows(cli, corpus):
-    made = pretrain_plan.plan_pretraining({"train_file": corpus, "gradient_accumulation_steps": 2})
+def test_a_configuration_cannot_be_changed_and_its_schedule_follows_the_dataset_size(cli, corpus):
+    given = {"train_file": corpus, "gradient_accumulation_steps": 2}
+    config = resolve_pretraining(Sources.read("train", given, PRETRAIN_OPTIONS))
     with pytest.raises(dataclasses.FrozenInstanceError):
-        made.model = None
+        config.model = None
     with pytest.raises(TypeError):
-        made.options["seed"] = 1
-    before = dict(made.options), made.checked.to_dict()
-    found = [schedule(made, rows, True, 2000) for rows in (65, 6400, 64_000, 65)]
-    assert [timetable.steps for timetable in found] == [40 * 2, 20 * 100, 3 * 1000, 40 * 2] and found[0] == found[3]
-    assert found[1].arguments["lr_scheduler_kwargs"] == {"num_decay_steps": 600}
-    assert (dict(made.options), made.checked.to_dict()) == before
+        config.values["seed"] = 1
+    found = [Schedule(config, 1, examples, 2000) for examples in (65, 6400, 64_000)]
+    assert [schedule.steps for schedule in found] == [40 * 2, 20 * 100, 3 * 1000]
+    assert found[1].trainer_values(True)["lr_scheduler_kwargs"] == {"num_decay_steps": 600}
+
+
+def test_a_dry_run_shows_where_each_value_comes_from(cli, corpus, monkeypatch):
+    command = ["train", "--train_file", corpus, "--budget", "1m", "--max_steps", 4, "--max_seq_length", 16]
+    options = cli.json(*command, "--dry_run")["options"]
+    origins = {name: options[name]["origin"] for name in ("adam_beta1", "optim", "max_steps")}
+    assert origins == {"adam_beta1": "default", "optim": "budget", "max_steps": "user"}
+    stop_early(cli, monkeypatch, *command)
+    lines = cli.text("train", *RESUME, "--logging_steps", 3, "--dry_run").splitlines()
+    assert {'record   --optim "muon"', "record   --adam_beta1 0.9", "user     --logging_steps 3.0"} <= set(lines)
+
+
+def test_validation_files_with_one_base_name_are_both_reported(cli, quick, tmp_path, monkeypatch):
+    files = [tmp_path / folder / "dev.txt" for folder in ("news", "web")]
+    for number, file in enumerate(files):
+        file.parent.mkdir()
+        file.write_text(f"w{7 + number} w9 w10 w11 " * 30)
+    (tmp_path / "elsewhere").mkdir()
+    monkeypatch.chdir("elsewhere")
+    assert list(cli.json(*quick, "--validation_file", *files)["by_file"]) == list(map(str, files))
+    card, plot = Path("ckpt/README.md").read_text(), Path("ckpt/loss.svg").read_text()
+    assert all(f"| {name} | loss" in card and name in plot for name in ("news/dev.txt", "web/dev.txt"))
+    assert "--validation_file news/dev.txt web/dev.txt" in card and str(tmp_path) not in card
 
 
 def test_the_dry_run_the_run_the_card_and_the_record_tell_one_plan(cli, corpus, monkeypatch):
@@ -95,15 +119,15 @@ def test_a_resume_needs_no_flags_and_heeds_neither_new_defaults_nor_the_folder(c
     command = ["train", "--train_file", corpus.name, "--max_train_samples", 2, *flags.split()]
     cli.text(*command, "--output_dir", "whole")
     stop_early(cli, monkeypatch, *command)
-    for name, size in sizes.SIZES.items():
+    for name, size in presets.SIZES.items():
         rates = dict.fromkeys(size.learning_rates, 0.5)
         monkeypatch.setitem(
-            sizes.SIZES, name, dataclasses.replace(size, vocab_size=20, dropout=0.5, learning_rates=rates)
+            presets.SIZES, name, dataclasses.replace(size, vocab_size=20, dropout=0.5, learning_rates=rates)
         )
-    monkeypatch.setattr(pretrain_plan, "ROW_LENGTH", 8)
-    monkeypatch.setattr(pretrain_plan, "_FROM_SCRATCH", {"decay_share": 1})
-    monkeypatch.setattr(plan, "_DEFAULTS", {"max_grad_norm": 1e-3, "optim": "sgd"})
-    monkeypatch.setattr("hf_pcgmlm.commands.build.schedule._MOST_EPOCHS", 5)
+    monkeypatch.setattr(defaults, "SEQUENCE_LENGTH", 8)
+    monkeypatch.setattr(defaults, "FROM_SCRATCH", {"decay_share": 1})
+    monkeypatch.setattr(defaults, "COMMON", {"max_grad_norm": 1e-3, "optim": "sgd"})
+    monkeypatch.setattr("hf_pcgmlm.commands.build.arguments.MAX_EPOCHS", 5)
     monkeypatch.chdir("whole")
     cli.text("train", "--output_dir", "../ckpt", *RESUME)
     assert_close(load_file("../ckpt/model.safetensors"), load_file("model.safetensors"), 0)

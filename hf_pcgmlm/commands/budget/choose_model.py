@@ -1,0 +1,168 @@
+"""What `--budget` chooses before the text is prepared: the model, the tokenizer, the batch size and the optimizer."""
+
+import math
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import islice
+
+import torch
+from transformers import TrainingArguments
+
+from ...config import presets
+from ...config.options import Values
+from ...config.resolve import PretrainConfig
+from ...config.trainer_options import DEFAULT_OPTIMIZER
+from ...data.corpus.prepare import SAMPLE_CHARS
+from ...data.reading.lines import COMPRESSED_ENDINGS
+from ...data.reading.sources import Part
+from ...data.tokenizing.kinds import suitable_kind
+from ...model.architectures import architecture_named
+from ...model.io.loading import load_config
+from ...objectives import objective_named
+from ...training.arguments import sampling_strategy
+from ..build.arguments import is_sharded
+from ..build.config import resolve_pretraining
+from ..build.dataset import corpus_spec
+from .timing import estimate_tokens_per_second
+
+_PREPARED_CHARACTERS_PER_SECOND = 2e6  # on two cores
+_CHARACTERS_PER_TOKEN, _CHARACTERS_PER_VOCAB_ENTRY = 4, 200  # an entry needs that much text to be learnt
+_MAX_CPU_BATCH = 32  # a CPU is no faster on more, and does not say when its memory is full
+_BATCH, _ACCUMULATION = "per_device_train_batch_size", "gradient_accumulation_steps"
+
+
+def _estimated_characters(part: Part) -> float:
+    if path := getattr(part, "path", None):
+        return os.path.getsize(path) * (3 if path.suffix.lower() in (*COMPRESSED_ENDINGS, ".parquet") else 1)
+    table = getattr(getattr(part, "dataset", None), "data", None)
+    return math.inf if table is None else table.nbytes  # a stream does not tell its size
+
+
+def count_characters(config: PretrainConfig, parts: Sequence[Part]) -> float:
+    """Exact for a small corpus. For a large one it is an estimate from the stored size, or infinite for a stream."""
+    estimate, count = sum(map(_estimated_characters, parts)), 0
+    if SAMPLE_CHARS <= estimate < math.inf:
+        return estimate
+    for passage in corpus_spec(config).passages(parts):
+        count += len(passage)
+        if count >= SAMPLE_CHARS and estimate == math.inf:
+            return math.inf
+    return count
+
+
+def _batch_options(config: PretrainConfig, args: TrainingArguments, batch_size: int) -> Values:
+    """As many tokens per step, over all processes, as `batch_size` sequences of the presets' length have."""
+    if {_BATCH, _ACCUMULATION} & config.sources.user.keys():
+        return {}
+    scale = presets.SEQUENCE_LENGTH / config.max_seq_length
+    per_process = max(1, round(batch_size * scale / args.world_size))
+    accumulation = math.ceil(per_process / max(1, _MAX_CPU_BATCH * scale)) if args.device.type == "cpu" else 1
+    return {_BATCH: per_process // accumulation, **({_ACCUMULATION: accumulation} if accumulation > 1 else {})}
+
+
+def _fit_in_memory(config: PretrainConfig, args: TrainingArguments) -> tuple[PretrainConfig, float]:
+    """Trade batch size for gradient accumulation until a batch fits. Also returns the tokens per second."""
+    while not (speed := estimate_tokens_per_second(config, args)) and config.sources.budget.get(_BATCH, 1) > 1:
+        halved = config.trainer.per_device_train_batch_size // 2
+        config = config.with_budget(**{_BATCH: halved, _ACCUMULATION: 2 * config.trainer.gradient_accumulation_steps})
+    return config, speed
+
+
+def _cpu_prefers_bfloat16(config: PretrainConfig, args: TrainingArguments) -> bool:
+    """Where bfloat16 is native, and for our encoders only: on a CPU, transformers' attention is slower in it."""
+    given = config.sources.user
+    if args.device.type != "cpu" or args.fp16 or "dtype" in given or config.model.config_name:
+        return False
+    ours = architecture_named(given.get("model_type", presets.BUDGET_RECIPE["model_type"])) is not None
+    native = any(map(torch.cpu.get_capabilities().get, ("avx512_bf16", "amx_bf16")))
+    return ours and native and objective_named(config.model.objective).fills_masks
+
+
+def _device_options(args: TrainingArguments) -> Values:
+    if args.device.type != "cuda":
+        return {}
+    options = {"bf16": True} if torch.cuda.is_bf16_supported(including_emulation=False) and not args.fp16 else {}
+    workers = min(2, (os.cpu_count() or 1) // torch.cuda.device_count() - 1)
+    return {**options, "dataloader_num_workers": workers} if workers > 0 else options
+
+
+def _preset_options(
+    config: PretrainConfig,
+    args: TrainingArguments,
+    preset: presets.BudgetPreset,
+    characters: float,
+    sample: list[str] | None,
+) -> Values:
+    """The options of a preset, without those that the user's own options rule out."""
+    given = config.sources.user
+    vocab_size = int(min(preset.vocab_size, max(1000, round(characters / _CHARACTERS_PER_VOCAB_ENTRY, -3))))
+    options = {**presets.BUDGET_RECIPE, "size": preset.size, "num_layers": preset.num_layers, "dropout": 0.0}
+    options |= {**_batch_options(config, args, preset.batch_size), "vocab_size": vocab_size}
+    if sample is not None:
+        options["tokenizer_type"] = suitable_kind(sample, given.get("vocab_size", vocab_size))
+    options["learning_rate"] = preset.learning_rate
+    if _cpu_prefers_bfloat16(config, args):
+        options["bf16"] = True
+    if is_sharded(args) or args.optim_args:
+        options["optim"] = DEFAULT_OPTIMIZER
+    ruled_out = {
+        "size num_layers dropout model_type learning_rate": config.model.config_name,
+        "num_layers": "size" in given,
+        "vocab_size": config.model.tokenizer_name,
+        "decay_share": {"lr_scheduler_type", "lr_scheduler_kwargs"} & given.keys(),
+        "model_type learning_rate mlm_probability": not objective_named(config.model.objective).fills_masks,
+        "learning_rate": given.get("model_type", options["model_type"]) != options["model_type"] or "optim" in given,
+    }
+    dropped = {name for names, reason in ruled_out.items() if reason for name in names.split()}
+    return {name: value for name, value in options.items() if name not in dropped}
+
+
+def _choose_preset(
+    config: PretrainConfig, args: TrainingArguments, parts: Sequence[Part], seconds: float, characters: float
+) -> tuple[PretrainConfig, float]:
+    """The largest preset that there is enough time and text for, and the tokens that it would train on."""
+    given, sample = config.sources.user, None
+    candidates = [preset for preset in presets.BUDGET_PRESETS if preset.size == given.get("size", preset.size)]
+    if "size" in given or config.model.config_name:
+        candidates = candidates[:1] or [presets.BUDGET_PRESETS[-1]]
+    if not (config.model.tokenizer_name or "tokenizer_type" in given):
+        sample = [text[:2000] for text in islice(corpus_spec(config).passages(parts), 100) if isinstance(text, str)]
+
+    def timed(preset: presets.BudgetPreset) -> tuple[PretrainConfig, float]:
+        choices = {**config.sources.budget, **_preset_options(config, args, preset, characters, sample)}
+        candidate, speed = _fit_in_memory(resolve_pretraining(replace(config.sources, budget=choices)), args)
+        return candidate, seconds * speed
+
+    available = presets.MAX_EPOCHS_WITHOUT_DROPOUT * characters / _CHARACTERS_PER_TOKEN
+    best = timed(candidates[0])
+    for preset in candidates[1:]:
+        # A larger model is no faster, so it is timed only if the smaller one reaches its threshold.
+        if min(best[1], available) < preset.min_tokens or (larger := timed(preset))[1] < preset.min_tokens:
+            break
+        best = larger
+    return best
+
+
+def choose_model(
+    config: PretrainConfig, args: TrainingArguments, parts: Sequence[Part], seconds: float
+) -> tuple[PretrainConfig, float]:
+    """Returns the configuration with these choices, and a first estimate of the tokens that there is time for."""
+    characters = count_characters(config, parts)
+    choices = {"save_as": "stock", **_device_options(args)}
+    if objective_named(config.model.objective).takes("eval_mlm_probability"):
+        choices["eval_mlm_probability"] = 0.15
+    too_large = max(4 * SAMPLE_CHARS, seconds / 4 * _PREPARED_CHARACTERS_PER_SECOND) < characters < math.inf
+    can_stream = not config.data.max_train_samples and sampling_strategy(args) != "group_by_length"
+    if too_large and can_stream and "num_train_epochs" not in config.sources.user:
+        choices["streaming"] = True
+    config = config.with_budget(**choices)
+    seconds -= min(seconds / 2, (SAMPLE_CHARS if too_large else characters) / _PREPARED_CHARACTERS_PER_SECOND)
+    if not config.model.model_name_or_path:
+        return _choose_preset(config, args, parts, seconds, characters)
+    tokens = seconds * estimate_tokens_per_second(config, args)
+    available = presets.MAX_ADAPTATION_EPOCHS * characters / _CHARACTERS_PER_TOKEN
+    width = load_config(config.model.model_name_or_path, config.hub).hidden_size
+    batch_size, learning_rate = presets.adaptation_preset(width, min(tokens, available))
+    config = config.with_budget(**_batch_options(config, args, batch_size), learning_rate=learning_rate)
+    return _fit_in_memory(config, args)[0], tokens

@@ -1,0 +1,94 @@
+"""`--budget`: a time limit becomes explicit options. The run then follows those, and never the clock."""
+
+import math
+import time
+
+from transformers import TrainingArguments
+
+from ...config import presets
+from ...config.options import Values, seconds_in
+from ...config.resolve import PretrainConfig
+from ...errors import UsageError
+from ...training.distributed import broadcast
+from ...utils.display import duration
+from ..build.config import check_pretraining
+from ..build.dataset import PretrainingData, find_parts
+from ..build.trainer import PretrainingSetup
+from .choose_model import choose_model
+from .timing import Throughput, measure_throughput
+
+_TIMING_SHARE, _EVALUATION_SHARE = 0.03, 0.03  # of the budget
+_MIN_STEPS, _MIN_EVAL_EXAMPLES, _MAX_EVALUATIONS = 10, 2048, 8
+_CLOSING_SECONDS = 3.0  # to build the model, save it, fill some masks and exit
+
+
+def _examples_per_epoch(data: PretrainingData) -> float:
+    return data.examples or (math.inf if data.summary["head_of_stream_only"] else data.summary["train_rows"])
+
+
+def _plan_evaluation(
+    config: PretrainConfig, args: TrainingArguments, data: PretrainingData, speed: Throughput, budget: float
+) -> tuple[Values, float]:
+    """The options that keep evaluation to a small share of the budget, and the seconds that it will then take."""
+    examples = min(data.summary["validation_rows"], config.data.max_eval_samples or math.inf)
+    if not examples or not config.trainer.do_eval:
+        return {}, 0.0
+    options: dict[str, object] = {}
+    affordable = max(_MIN_EVAL_EXAMPLES, int(_EVALUATION_SHARE * budget / speed.seconds_per_eval_example))
+    if examples > affordable and not config.data.max_eval_samples:
+        examples = options["max_eval_samples"] = affordable
+    seconds = examples * speed.seconds_per_eval_example
+    during_training: float = min(_MAX_EVALUATIONS, int(_EVALUATION_SHARE * budget / seconds))
+    if {"eval_strategy", "eval_steps", "load_best_model_at_end"} & config.sources.user.keys():
+        per_epoch = _examples_per_epoch(data) / config.global_batch_size(args.world_size) + 1
+        interval = {"steps": args.eval_steps, "epoch": per_epoch, "no": math.inf}[args.eval_strategy.value]
+        during_training = 1 / interval if interval < 1 else budget / (interval * speed.seconds_per_step + seconds)
+    elif during_training < 2:
+        options["eval_strategy"], during_training = "no", 0
+    else:
+        options["eval_steps"] = math.ceil(1000 / during_training) / 1000
+    before_and_after = 2 if data.spec.held_sources else bool(config.model.model_name_or_path)
+    return options, (1 + during_training + before_and_after) * seconds
+
+
+def fit_to_budget(
+    config: PretrainConfig, args: TrainingArguments, started: float
+) -> tuple[PretrainConfig, PretrainingSetup, list[str]]:
+    """The run that ends when the budget does, counted from `started`, and what the user should be told about it."""
+    budget, notes = seconds_in(str(config.data.budget)), []
+
+    def seconds_left() -> float:
+        return broadcast(started + budget - time.monotonic())
+
+    check_pretraining(config, args)
+    parts = find_parts(config, args)
+    config, tokens = choose_model(config, args, parts[0], seconds_left())
+    data = PretrainingData(config, args, parts)
+    examples = _examples_per_epoch(data)
+    memorizes = tokens > presets.MAX_EPOCHS_WITHOUT_DROPOUT * examples * data.mean_length
+    if memorizes and config.sources.origin("dropout") == "budget":
+        config = config.with_budget(dropout=presets.SMALL_CORPUS_DROPOUT)
+        notes.append(f"the text is small for this time, so the model gets a dropout of {presets.SMALL_CORPUS_DROPOUT}")
+    setup = PretrainingSetup(config, data, args.world_size)
+    if {"max_steps", "num_train_epochs"} & config.sources.user.keys():
+        return config, setup, notes
+
+    speed = measure_throughput(config, setup, min(60.0, max(2.5, _TIMING_SHARE * budget)))
+    evaluation, evaluation_seconds = _plan_evaluation(config, args, data, speed, budget)
+    steps = int((seconds_left() - _CLOSING_SECONDS - evaluation_seconds) / speed.seconds_per_step)
+    epochs = presets.MAX_ADAPTATION_EPOCHS if config.model.model_name_or_path else presets.MAX_EPOCHS
+    if examples < math.inf and steps > (
+        limit := epochs * math.ceil(examples / config.global_batch_size(args.world_size))
+    ):
+        steps = limit
+        notes.append(
+            f"the text is too small for {duration(budget)}: the run stops after {epochs} epochs, "
+            f"in about {duration(steps * speed.seconds_per_step)}. More text would give a better model"
+        )
+    elif steps < _MIN_STEPS:
+        raise UsageError(
+            f"a budget of {duration(budget)} leaves no time to train: "
+            f"starting took {duration(budget - seconds_left())}, and a step takes {speed.seconds_per_step:.2g} s. "
+            "Give more time; the prepared text is kept"
+        )
+    return config.with_budget(**evaluation, max_steps=steps), setup, notes

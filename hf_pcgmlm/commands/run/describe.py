@@ -1,0 +1,83 @@
+"""A run in a few figures, and the command that repeats it: for the terminal, `--dry_run` and the model card."""
+
+import json
+import math
+import shlex
+from collections.abc import Mapping
+from typing import NotRequired, TypedDict
+
+from transformers import PreTrainedTokenizerBase, TrainingArguments
+
+from ...config.resolve import RunConfig
+from ...config.resume import PER_CALL, SECRETS
+from ...reports.summary import source_facts
+from ...training.checkpoints import CheckpointingTrainer
+from ...utils.display import duration, printable
+from ...utils.paths import from_here, without_root
+from ..build.arguments import Schedule
+
+
+class Plan(TypedDict):
+    device: str
+    precision: str
+    parameters: int
+    rows_a_step: int  # the global batch size
+    steps: int | None
+    tokens_to_read: int | None
+    optimizer: str
+    learning_rate: float
+    seed: str
+    sources: NotRequired[list[dict[str, object]]]
+
+
+def plan_of(
+    schedule: Schedule, args: TrainingArguments, parameters: int, examples: int | None, mean_length: float
+) -> Plan:
+    config, trainer = schedule.config, schedule.config.trainer
+    weights, mixed = config.values.get("dtype", "float32"), "bfloat16" if trainer.bf16 else "float16" * trainer.fp16
+    steps, batch_size = schedule.steps if schedule.steps > 0 else None, config.global_batch_size(args.world_size)
+    mean_batch = examples / math.ceil(examples / batch_size) if examples else batch_size  # the last one may be short
+    return {
+        "device": f"{args.world_size} x {args.device.type}",
+        "precision": f"{mixed} on {weights} weights" if mixed else weights,
+        "parameters": parameters,
+        "rows_a_step": batch_size,
+        "steps": steps,
+        "tokens_to_read": steps and round(steps * mean_batch * mean_length),
+        "optimizer": str(getattr(trainer.optim, "value", trainer.optim)),
+        "learning_rate": trainer.learning_rate,
+        "seed": str(trainer.seed),
+    }
+
+
+def training_facts(plan: Plan, trainer: CheckpointingTrainer) -> dict[str, object]:
+    """The plan as it came out, for the card: a run may stop early, or find a smaller batch size."""
+    sources = plan.get("sources", [])
+    names = [source["name"] for source in sources]
+    return {
+        **{name: value for name, value in plan.items() if name in ("device", "precision", "parameters", "optimizer")},
+        "batch size": trainer.rows_per_step(),
+        "steps": trainer.state.global_step,
+        "learning rate": plan["learning_rate"],
+        "seed": plan["seed"],
+        "tokens seen": int(trainer.spent["tokens"]),
+        "training time": duration(trainer.spent["seconds"]),
+        **source_facts({**source, "name": without_root(source["name"], names)} for source in sources),
+    }
+
+
+def card_metadata(config: RunConfig, tokenizer: PreTrainedTokenizerBase) -> Mapping[str, object]:
+    cased = tokenizer.tokenize("The A") != tokenizer.tokenize("the a")
+    return {"license": config.run.license, "language": config.run.language, "cased": cased}
+
+
+def command_line(config: RunConfig, processes: int, *positional: str, for_card: bool = False) -> str:
+    """The command that repeats a run. On a card, it names no folder outside the working directory."""
+    words: list[object] = [config.sources.command, *positional]
+    for name, value in config.sources.flags.items():
+        if value is not None and name not in (*SECRETS, *PER_CALL, "budget"):  # a budget has become the other flags
+            words += [f"--{name}", *(value if isinstance(value, list | tuple) else [value])]
+    texts = [json.dumps(word) if isinstance(word, bool | dict) else str(getattr(word, "value", word)) for word in words]
+    texts = [without_root(text, texts) if for_card else from_here(text) for text in texts]
+    program = "pcgmlm" if processes == 1 else f"accelerate launch --num_processes {processes} -m hf_pcgmlm"
+    return f"{program} {printable(shlex.join(texts))}"

@@ -1,0 +1,93 @@
+"""Training by a configuration, and the final save."""
+
+import dataclasses
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+from huggingface_hub import upload_folder
+from transformers import TrainingArguments
+
+from ...config.record import list_checkpoints
+from ...config.resolve import RunConfig
+from ...errors import UsageError, as_usage_error
+from ...model.bert.config import LOADER_FILE
+from ...model.io.loading import weight_shapes
+from ...reports.cards import Card
+from ...training.callbacks.progress import shorten_logs
+from ...training.checkpoints import CheckpointingTrainer
+from ...utils.atomic import discard, model_directory
+from ...utils.display import json_text
+from ..export import convert_in_place
+from .output_dir import resumes_in_place
+
+_OUT_OF_MEMORY = ("allocate memory", "not enough memory", "out of memory", "bad_alloc", "No executable batch size")
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(text in str(error) for text in _OUT_OF_MEMORY)
+
+
+@contextmanager
+def explain_out_of_memory(config: RunConfig, args: TrainingArguments) -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
+        trainer, model = config.trainer, "--size" if config.values.get("size") else "the model"
+        raise UsageError(
+            f"the {args.device.type} ran out of memory at a batch size of {trainer.per_device_train_batch_size:,} "
+            f"({trainer.per_device_eval_batch_size:,} in evaluation) and a length of {config.max_seq_length:,}. Lower "
+            "--per_device_train_batch_size and raise --gradient_accumulation_steps to match; or lower "
+            f"--per_device_eval_batch_size, --max_seq_length or {model}; or pass --gradient_checkpointing"
+        ) from error
+
+
+def run_training(config: RunConfig, trainer: CheckpointingTrainer) -> dict[str, float]:
+    trainer.accelerator.wait_for_everyone()
+    if trainer.args.should_save and not resumes_in_place(config):
+        for old in list_checkpoints(config.trainer.output_dir):  # a later resume must not find the replaced run
+            discard(old)
+    trainer.plan_record = config.record()
+    shorten_logs(trainer)
+    with as_usage_error("an option needs a package that is not installed", ImportError):
+        metrics = trainer.train(str(config.checkpoint) if config.checkpoint else None).metrics
+    return {**metrics, "train_tokens_per_second": round(trainer.tokens_read / max(metrics["train_runtime"], 1e-9), 1)}
+
+
+def save_run(
+    config: RunConfig,
+    trainer: CheckpointingTrainer,
+    card: Card,
+    train_results: Mapping[str, object],
+    eval_results: Mapping[str, object],
+) -> dict[str, object]:
+    """Write the model, its tokenizer, its results and its card, all at once. Every process calls this.
+
+    Returns the entries of the command's result that describe the saved model.
+    """
+    args, output = trainer.args, Path(trainer.args.output_dir)
+    if args.should_save:
+        with model_directory(output) as staged:
+            trainer.save_whole(str(staged))
+            weight_shapes(staged)  # raises if a sharding engine has kept the weights to itself
+            (staged / "training_args.bin").unlink(missing_ok=True)  # a pickle; the card has the command
+            if config.run.save_as == "stock":
+                convert_in_place(staged)
+            (staged / "eval_results.json").write_text(json_text(eval_results))
+            (staged / "train_results.json").write_text(json_text(train_results))
+            (staged / "trainer_state.json").write_text(json_text(dataclasses.asdict(trainer.state)))
+            card.write(staged, trainer.state.log_history)
+        (output / "training_args.bin").unlink(missing_ok=True)  # a push during training leaves one
+        if config.run.save_as == "stock":
+            (output / LOADER_FILE).unlink(missing_ok=True)  # left by a push, or by the model that was replaced
+        if args.push_to_hub:
+            where = {"repo_id": trainer.hub_model_id, "revision": args.hub_revision, "token": args.hub_token}
+            with as_usage_error(f"the model is saved in {output}, but the push failed", OSError):
+                upload_folder(folder_path=args.output_dir, ignore_patterns=["checkpoint-*", ".*", "_*.lock"], **where)
+    else:
+        trainer.save_whole(None)  # all processes gather sharded weights together
+    trainer.accelerator.wait_for_everyone()
+    return {"output_dir": args.output_dir, "pipeline": card.task, "needs_us": (output / LOADER_FILE).exists()}
