@@ -5,7 +5,7 @@ DEVICE ?= cuda
 BIN = $(VENV)/bin
 PIP = $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test lint gpu bench
+.PHONY: demo test test-quick lint gpu bench
 
 # Trains into ckpt, or into ckpt-2, ckpt-3, ... where that is taken.
 demo: $(VENV)/.core
@@ -13,6 +13,9 @@ demo: $(VENV)/.core
 
 test: $(VENV)/.dev
 	$(BIN)/pytest --numprocesses 2 --dist worksteal $(ARGS)
+
+test-quick: $(VENV)/.dev
+	$(BIN)/pytest --numprocesses 2 --dist worksteal -m "not (slow or distributed or hub)" $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

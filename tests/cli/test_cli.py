@@ -47,7 +47,8 @@ def test_every_flag_of_training_arguments_is_parsed_as_transformers_parses_it():
     assert trainer_options.trainer_option_names() == fields
     theirs, ours = transformers.HfArgumentParser(transformers.TrainingArguments, add_help=False), _parser("train")
     words = []
-    fields.remove("parallelism_config")  # it has no form on a command line
+    untyped = (action.dest for action in theirs._actions if action.type not in (str, int, float, None) and not action.const)
+    fields = sorted(set(fields) - set(untyped))  # such as a dict, which transformers cannot read from a flag
     for action in (action for action in theirs._actions if action.dest in fields):
         value = [str(next(iter(action.choices or ["1"])))]
         words += [action.option_strings[-1], *{0: [], "+": value * 2}.get(action.nargs, value)]
@@ -66,7 +67,7 @@ def test_a_flag_of_another_version_of_transformers_is_accepted(monkeypatch):
 
 def test_only_a_users_mistake_loses_its_traceback(cli, quick, monkeypatch):
     assert "adamant" in cli.error(*quick, "--optim", "adamant")
-    assert "eval_steps" in cli.error(*quick, "--load_best_model_at_end", "--eval_steps", 2, "--save_steps", 3)
+    assert "round multiple" in cli.error(*quick, "--load_best_model_at_end", "--eval_steps", 2, "--save_steps", 3)
     assert "wandb" in cli.error(*quick, "--report_to", "wandb")
     assert "bitsandbytes" in cli.error(*quick, "--optim", "adamw_8bit")
     assert "lr_scheduler_kwargs" in cli.error(*quick, "--lr_scheduler_type", "cosine_with_min_lr")
