@@ -58,20 +58,20 @@ class BaseTrainer(Trainer):
         self.spent = self._total_spent()
         return output._replace(training_loss=output.metrics["train_loss"])
 
-    def training_step(self, model: nn.Module, inputs: Batch, num_items_in_batch: Tensor | None = None) -> Tensor:
+    def training_step(self, model: nn.Module, inputs: Batch, *args: Tensor | None, **kwargs: Tensor | None) -> Tensor:
         if "input_ids" in inputs and FILLER not in inputs:
             self._tokens += real_tokens(inputs).sum()
-        loss = super().training_step(model, inputs, num_items_in_batch)
+        loss = super().training_step(model, inputs, *args, **kwargs)
         self._finite_check.note(loss, self.state.global_step)
         self._losses.add(loss)
         return loss
 
-    def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
+    def log(self, logs: dict[str, float], *args: float | None, **kwargs: float | None) -> None:
         if "loss" in logs and "learning_rate" in logs:
             logs["loss"] = self._losses.mean_since_last_log(self.state.global_step)
         elif "train_loss" in logs and "train_runtime" in logs:
             logs["train_loss"] = self._losses.mean_of_run(self.state.global_step)
-        super().log(logs, start_time)
+        super().log(logs, *args, **kwargs)
 
     def _total_spent(self) -> dict[str, float]:
         """The tokens and seconds of the whole run, including those before a resume. Every rank must call this."""

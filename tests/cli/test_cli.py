@@ -47,7 +47,9 @@ def test_every_flag_of_training_arguments_is_parsed_as_transformers_parses_it():
     assert trainer_options.trainer_option_names() == fields
     theirs, ours = transformers.HfArgumentParser(transformers.TrainingArguments, add_help=False), _parser("train")
     words = []
-    untyped = (action.dest for action in theirs._actions if action.type not in (str, int, float, None) and not action.const)
+    untyped = (
+        action.dest for action in theirs._actions if action.type not in (str, int, float, None) and not action.const
+    )
     fields = sorted(set(fields) - set(untyped))  # such as a dict, which transformers cannot read from a flag
     for action in (action for action in theirs._actions if action.dest in fields):
         value = [str(next(iter(action.choices or ["1"])))]
