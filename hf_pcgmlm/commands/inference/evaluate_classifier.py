@@ -8,8 +8,8 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedModel
 from transformers import PreTrainedTokenizerBase as Tokenizer
 
+from ...config.options import CLASSIFY_OPTIONS, ClassifyOptions, build, check_known
 from ...config.reading import ReadOptions
-from ...config.options import ClassifyOptions, CLASSIFY_OPTIONS, build, check_known
 from ...data.labelled import read_examples
 from ...data.reading.documents import ReadCounts
 from ...data.reading.sources import file_parts

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 
 from torch import Tensor
 
+from ...config.options import CLASSIFY_OPTIONS, ClassifyOptions, build, check_known
 from ...config.reading import ReadOptions
-from ...config.options import ClassifyOptions, CLASSIFY_OPTIONS, build, check_known
 from ...data.labelled import Example, field_of, text_or_words
 from ...data.reading.columns import find_column, text_column
 from ...data.reading.documents import ReadCounts, sampled
