@@ -17,6 +17,7 @@ from ...errors import FileError, MissingFileError, UsageError
 from ...utils.paths import Source, check_source
 from ...utils.stored_json import check_format, read_json
 from ..architectures import architecture_named, fastest_class
+from .onnx_runtime import is_onnx_folder
 
 MAX_PARAMETERS = 20_000_000_000
 MAX_LAYERS = 1024
@@ -93,6 +94,8 @@ def weight_shapes(folder: Path) -> dict[str, list[int]]:
         if not index.exists():
             if pickles := sorted(folder.glob("pytorch_model*.bin")):
                 return {name: shape for path in pickles for name, shape in _pickled_shapes(path).items()}
+            if is_onnx_folder(folder):
+                raise UsageError(f"{folder} holds only an ONNX model; this needs the model that it was exported from")
             raise MissingFileError(f"{folder / files[0]} is missing")
         files = sorted(set(read_json(index).get("weight_map", {}).values()))
     shapes: dict[str, list[int]] = {}
