@@ -154,7 +154,16 @@ def hash_ints(*values: int) -> int:
 
 
 class PCG32:
-    """A generator whose output is the same in every language. docs/masking.md defines each call."""
+    """A random generator whose output is the same in every language. docs/masking.md defines each call.
+
+    Args:
+        seed: any integer, taken modulo 2^64.
+        seq: selects one of 2^63 independent streams.
+
+    Example:
+        >>> hex(PCG32(42).next_u32())
+        '0xa15c02b7'
+    """
 
     def __init__(self, seed: int, seq: int = DEFAULT_SEQ) -> None:
         self.seed = int(to_word(seed))
@@ -176,6 +185,7 @@ class PCG32:
         return clone
 
     def next_u32(self) -> int:
+        """An integer in [0, 2^32), from one step."""
         return _step(self._words)
 
     def uniform(self) -> float:

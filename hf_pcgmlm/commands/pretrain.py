@@ -10,8 +10,9 @@ from transformers import TrainingArguments
 from ..config.options import PRETRAIN_OPTIONS, Values
 from ..config.resolve import PretrainConfig, Sources
 from ..data.collators.base import masking_settings
+from ..model.io.untrained import UntrainedParts
 from ..reports.cards import Card, data_sources
-from ..reports.summary import corpus_facts, corpus_lines, learning_warnings, plan_lines
+from ..reports.summary import corpus_facts, corpus_lines, learning_warnings, masking_facts, plan_lines
 from ..training.arguments import idle_gpus
 from ..training.trainer import PCGMLMTrainer
 from ..utils.paths import as_list, without_root
@@ -79,11 +80,6 @@ def _card(
     config: PretrainConfig, setup: PretrainingSetup, trainer: PCGMLMTrainer, result: RunResult, metrics: Metrics
 ) -> Card:
     data, masking = setup.data, masking_settings(setup.collator, config.trainer.seed)
-    shown = {
-        name: str(value)
-        for name, value in masking.items()
-        if value is not None and value is not False and name not in ("mlm", "special_ids", "mask_token_id")
-    }
     init = {"initialization": config.model.init} if config.model.init else {}
     sources = data_sources(data.train_parts, data.validation_parts, trainer.eval_dataset is not None)
     return Card(
@@ -94,7 +90,7 @@ def _card(
         config.data.dataset_name,
         sources | corpus_facts(data.summary, config.max_seq_length),
         {
-            "Masking": {"objective": setup.objective.name, **shown},
+            "Masking": {"objective": setup.objective.name, **masking_facts(masking)},
             "Training": training_facts(result["plan"], trainer) | init,
         },
         metrics,
@@ -112,6 +108,8 @@ def _run(config: PretrainConfig, args: TrainingArguments, setup: PretrainingSetu
     if config.data.train_weights:
         plan["sources"] = data.mixture(plan["tokens_to_read"] or 0)
     result = RunResult(data.summary, warnings=data.summary["warnings"] + notes, plan=plan)
+    if data.added_words:
+        result["added_words"] = data.added_words
     if config.data.budget:
         result["command"] = command_line(config, args.world_size)
     if config.run.dry_run:
@@ -127,6 +125,8 @@ def _run(config: PretrainConfig, args: TrainingArguments, setup: PretrainingSetu
             for name, split in splits.items()
         }
 
+    source = config.model.model_name_or_path
+    untrained = UntrainedParts.read(source, trainer.model, config.hub) if source and trains else None
     before = score_splits()
     train_metrics = run_training(schedule.config, trainer) if trains else {}
     metrics = _evaluate(trainer, data) if trainer.eval_dataset is not None and config.trainer.do_eval else {}
@@ -139,7 +139,7 @@ def _run(config: PretrainConfig, args: TrainingArguments, setup: PretrainingSetu
         result.update(learning_warnings=learning_warnings(metrics, config.values), by_file=by_file)
         eval_results = {**metrics, "by_file": by_file} if by_file else metrics
         card = _card(config, setup, trainer, result, metrics)
-        result.update(save_run(config, trainer, card, train_metrics, eval_results))
+        result.update(save_run(config, trainer, card, train_metrics, eval_results, untrained))
     if config.data.streaming:
         counts = [stream.tally for stream in data.streams]
         skipped = sum((each.skipped for each in counts), Counter())

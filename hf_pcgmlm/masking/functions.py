@@ -27,9 +27,23 @@ def _check_shapes(**arrays: np.ndarray) -> None:
 def mlm_mask(
     ids: ArrayLike, special_mask: ArrayLike, mask_id: int, vocab: int, p: float, rng: Generator
 ) -> tuple[np.ndarray, np.ndarray]:
-    """BERT's 80/10/10 masking with a fixed order of draws. Returns `(inputs, labels)`, int64, in the shape of `ids`.
+    """Apply BERT's 80/10/10 masking to token ids, with a fixed order of random draws.
 
-    `rng` is any object with `uniform()` and `below(n)`; a `PCG32` takes the compiled path.
+    Args:
+        ids: integer token ids of any shape. They are not changed.
+        special_mask: nonzero where a position must not be masked, in the shape of `ids`.
+        mask_id: the id of the mask token.
+        vocab: the size of the vocabulary, from which random replacements are drawn.
+        p: the mask rate.
+        rng: any object with `uniform()` and `below(n)`. A `PCG32` takes the compiled path.
+
+    Returns:
+        `(inputs, labels)`, int64, in the shape of `ids`. The label is -100 where nothing is to be predicted.
+
+    Example:
+        >>> inputs, labels = mlm_mask([2, 5, 6, 3], [1, 0, 0, 1], mask_id=4, vocab=40, p=1.0, rng=PCG32(0))
+        >>> labels.tolist()
+        [-100, 5, 6, -100]
     """
     ids, special = as_integers("ids", ids), np.asarray(special_mask)
     _check_shapes(ids=ids, special_mask=special)
@@ -49,7 +63,22 @@ def apply_mlm_mask(
     random_tokens: ArrayLike,
     mask_token_id: int = 103,
 ) -> dict[str, np.ndarray]:
-    """The 80/10/10 step on decisions that the caller has drawn, each a (B, S) array."""
+    """Apply the 80/10/10 rule to random decisions that the caller has already drawn.
+
+    Args:
+        token_ids: (B, S) token ids. The next three arrays have the same shape.
+        mask_positions: true where a token is selected for masking.
+        replace_probs: uniform draws. Below 0.8 gives the mask token, below 0.9 the random token, else the original.
+        random_tokens: the replacement for each position.
+        mask_token_id: the id of the mask token.
+
+    Returns:
+        The int64 arrays `masked_ids` and `labels`.
+
+    Example:
+        >>> apply_mlm_mask([[5, 6, 7]], [[1, 1, 0]], [[0.1, 0.85, 0.1]], [[20, 21, 22]])["masked_ids"].tolist()
+        [[103, 21, 7]]
+    """
     ids, random = as_integers("token_ids", token_ids), as_integers("random_tokens", random_tokens)
     selected, draws = np.asarray(mask_positions).astype(bool), np.asarray(replace_probs)
     _check_shapes(token_ids=ids, mask_positions=selected, replace_probs=draws, random_tokens=random)
@@ -59,6 +88,17 @@ def apply_mlm_mask(
 
 
 def whole_word_spans(pieces: Sequence[str]) -> list[tuple[int, int]]:
-    """Half-open spans of the words in WordPiece strings: a piece that starts with `##` continues a word."""
+    """Group WordPiece tokens into words.
+
+    Args:
+        pieces: the tokens as strings. One that starts with `##` continues the word before it.
+
+    Returns:
+        The half-open span `(start, end)` of each word.
+
+    Example:
+        >>> whole_word_spans(["un", "##believ", "##able", "news"])
+        [(0, 3), (3, 4)]
+    """
     starts = [i for i, piece in enumerate(pieces) if i == 0 or not piece.startswith("##")]
     return list(zip(starts, [*starts[1:], len(pieces)], strict=False))

@@ -22,10 +22,15 @@ from ..utils.display import code_block, markdown_text, number, printable
 from ..utils.paths import without_root
 from ..utils.stored_json import read_json
 from .curve import loss_curve
-from .summary import before_and_after
+from .summary import before_and_after, metric_name
 
 CURVE = "loss.svg"
 _TIMINGS = ("runtime", "per_second", "preparation_time", "epoch")
+_BASELINE_NOTE = (
+    "The loss and the accuracy cover all tokens selected for masking, some of which the model sees unchanged. "
+    "The loss on masked tokens covers only those that became the mask token. The further it lies below the unigram "
+    "baseline, the more the model has learned from context."
+)
 _AUTO_CLASSES = {
     "fill-mask": "AutoModelForMaskedLM",
     "feature-extraction": "AutoModel",
@@ -86,7 +91,14 @@ class Card:
     def _metadata(self) -> str:
         dataset, measured_on = _hub_name(self.dataset), printable(self.data["validation set"])
         results = [
-            EvalResult(self.task, dataset or "custom", measured_on, name.removeprefix("eval_"), value)
+            EvalResult(
+                self.task,
+                dataset or "custom",
+                measured_on,
+                name.removeprefix("eval_"),
+                value,
+                metric_name=metric_name(name),
+            )
             for name, value in results_only(self.metrics).items()
             if name.startswith("eval_") and isinstance(value, float) and math.isfinite(value)
         ]
@@ -116,7 +128,7 @@ class Card:
         versions = {"hf-pcgmlm": __version__} | {name: version(name) for name in libraries}
         versions["Python"] = platform.python_version()
         by_file = {without_root(name): losses for name, losses in before_and_after(self.by_file or {}).items()}
-        results = results_only(self.metrics)
+        results = {metric_name(key): value for key, value in results_only(self.metrics).items()}
         blocks = [
             f"---\n{self._metadata()}\n---",
             f"# {markdown_text(self.name)}",
@@ -127,8 +139,9 @@ class Card:
             code_block(usage, "python"),
             "## Evaluation results",
             _table(results) if results else "Nothing was evaluated.",
-            *([_table(by_file)] if by_file else []),
-            *([_table_by_label(self.by_label)] if self.by_label else []),
+            *([_BASELINE_NOTE] if "eval_unigram_loss" in self.metrics else []),
+            *([f"### Before and after training\n\n{_table(by_file)}"] if by_file else []),
+            *([f"### By label\n\n{_table_by_label(self.by_label)}"] if self.by_label else []),
             f"![Loss against training steps]({CURVE})",
             *(f"## {title}\n\n{_table(rows)}" for title, rows in {"Data": self.data, **self.sections}.items()),
             f"## Reproduce\n\n{code_block(self.command, 'sh')}",

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ..utils.display import printable
+from .summary import validation_name
 
 _WIDTH, _HEIGHT, _LEFT, _RIGHT, _TOP, _BOTTOM = 640, 320, 60, 610, 40, 270
 _SERIES = {"loss": ("training", "#0072b2"), "eval_loss": ("validation", "#d55e00")}
@@ -50,7 +51,8 @@ def loss_curve(history: Sequence[Mapping[str, Any]], by_file: Mapping[str, Any])
     for name, ends in files.items():
         (x0, y0), (x1, y1) = (at(*point) for point in ends)
         parts.append(f'<path d="M{x0} {y0}L{x1} {y1}" stroke="#555" stroke-dasharray="5 4"/>')
-        parts.append(f'<text x="{x1}" y="{y1 - 8}" text-anchor="end">{html.escape(printable(name))}</text>')
+        label = html.escape(printable(validation_name(name)))
+        parts.append(f'<text x="{x1}" y="{y1 - 8}" text-anchor="end">{label}</text>')
     viewport = (
         f'xmlns="http://www.w3.org/2000/svg" width="{_WIDTH}" height="{_HEIGHT}" viewBox="0 0 {_WIDTH} {_HEIGHT}"'
     )

@@ -1,11 +1,59 @@
 """A run's data, plan and outcome in a few lines, for the terminal and the card."""
 
+import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 from ..utils.display import describe, number
 
 _LEAST_GAIN = 0.5  # nats below the unigram baseline
+_METRIC_NAMES = {
+    "tokens": "tokens predicted",
+    "top5_accuracy": "top-5 accuracy",
+    "blank_loss": "loss on masked tokens (nats)",
+    "unigram_loss": "unigram baseline: loss of token frequencies alone (nats)",
+    "mlm_loss": "generator loss",
+    "pearson": "Pearson correlation",
+    "spearman": "Spearman correlation",
+    "matthews": "Matthews correlation",
+    "mse": "mean squared error",
+}
+_MASKING_NAMES = {
+    "mlm_probability": "mask rate",
+    "final_mlm_probability": "mask rate at the last step",
+    "eval_mlm_probability": "mask rate in evaluation",
+    "mask_replace_prob": "share replaced by the mask token",
+    "random_replace_prob": "share replaced at random",
+    "random_from": "tokens used for random replacement",
+    "whole_word_mask": "whole-word masking",
+    "span_mask": "span masking",
+    "static": "static masks",
+    "seed": "masking seed",
+    "vocab_size": "vocabulary size",
+}
+
+
+def metric_name(key: str) -> str:
+    """A metric's name for a reader. The key of a validation metric starts with `eval_`, and its name has no prefix."""
+    split, _, metric = key.partition("_")
+    name = _METRIC_NAMES.get(metric) or re.sub(
+        r"\b(f1|auc)\b", lambda match: match[0].upper(), metric.replace("_", " ")
+    )
+    return name if split == "eval" else f"{name} on the {split} set"
+
+
+def masking_facts(settings: Mapping[str, object]) -> dict[str, str]:
+    """The collator's settings that are in use, by their names in a report."""
+    return {
+        _MASKING_NAMES.get(name, name.replace("_", " ")): "yes" if value is True else str(value)
+        for name, value in settings.items()
+        if value is not None and value is not False and name not in ("mlm", "special_ids", "mask_token_id")
+    }
+
+
+def validation_name(key: str) -> str:
+    """The name of an entry of `by_file`, which is a file's name unless it stands for all validation data."""
+    return "the validation set" if key == "held out" else key
 
 
 def fact_lines(facts: Mapping[str, object], warnings: Iterable[str] = ()) -> list[str]:
@@ -28,14 +76,20 @@ def corpus_facts(summary: Mapping[str, Any], sequence_length: int | None = None)
 
 
 def corpus_lines(summary: Mapping[str, Any]) -> list[str]:
-    return fact_lines(corpus_facts(summary), summary["warnings"])
+    facts = corpus_facts(summary)
+    if words := summary.get("added_words"):
+        facts["new words"] = (
+            f"{words['added']:,} added, {words['known']:,} already known; skipped {describe(words['skipped'])}"
+        )
+    return fact_lines(facts, summary["warnings"])
 
 
 def labelled_facts(summary: Mapping[str, Any]) -> dict[str, object]:
     facts = {**summary, "labels": ", ".join(summary["labels"]), "skipped": describe(summary["skipped"])}
     facts["columns"] = ", ".join(f"{name!r} as the {role}" for role, name in summary["columns"].items())
     facts["unknown_share"] = f"{summary['unknown_share']:.2%}"
-    return {name.replace("_", " "): value for name, value in facts.items() if name != "warnings"}
+    facts.pop("warnings", None)
+    return {name.replace("_rows", "_sequences").replace("_", " "): value for name, value in facts.items()}
 
 
 def source_facts(sources: Iterable[Mapping[str, Any]]) -> dict[str, str]:
@@ -48,7 +102,7 @@ def source_facts(sources: Iterable[Mapping[str, Any]]) -> dict[str, str]:
 
 def before_and_after(by_file: Mapping[str, Any]) -> dict[str, str]:
     return {
-        name: f"loss {each['before']['loss']:.3f} before, {each['after']['loss']:.3f} after"
+        validation_name(name): f"loss {each['before']['loss']:.3f} before, {each['after']['loss']:.3f} after"
         for name, each in by_file.items()
     }
 

@@ -12,6 +12,7 @@ from transformers import AutoModelForSequenceClassification, DataCollatorWithPad
 from transformers import PreTrainedTokenizerBase as Tokenizer
 
 from ..data.labelled import Example, as_number
+from ..data.tokenizing.encoder import TextEncoder
 from ..errors import UsageError
 from .results import Prediction, Scores
 
@@ -35,6 +36,7 @@ class ExampleEncoder:
 
     def __post_init__(self) -> None:
         self._ids = {name: i for i, name in enumerate(self.names)}
+        self._encoder = TextEncoder(self.tokenizer)
 
     def label_ids(self, example: Example) -> list[int]:
         if unknown := [name for name in example.labels if name not in self._ids]:
@@ -42,15 +44,15 @@ class ExampleEncoder:
         return [self._ids[name] for name in example.labels]
 
     def tokenize(self, example: Example) -> dict[str, Any]:
-        texts = example.text, example.pair
-        sequence = self.tokenizer(*texts, split_special_tokens=True, verbose=False)
+        texts = str(example.text), example.pair
+        sequence = self._encoder.model_inputs(*texts)
         if (size := len(sequence["input_ids"])) <= self.max_length:
             return sequence
         if not self.truncate:
             limit = f"the maximum sequence length is {self.max_length}"
             raise UsageError(f"{example.where}: {size} tokens, where {limit}; pass --truncate to cut it")
         self.skipped["ends of long texts"] += 1
-        return self.tokenizer(*texts, split_special_tokens=True, truncation=True, max_length=self.max_length)
+        return self._encoder.model_inputs(*texts, truncate_to=self.max_length)
 
 
 class Task(ABC):

@@ -124,7 +124,8 @@ def model_directory(directory: str | os.PathLike[str]) -> Iterator[Path]:
         if "config.json" in old and len(changed) + len(stale) > 1 and _swap_in(staged, target, stale):
             return
         for name in sorted(changed, key="config.json".__eq__):  # a folder is a model once it has its config
-            os.replace(staged / name, target / name)
+            move = publish if (staged / name).is_dir() else os.replace
+            move(staged / name, target / name)
         for name in stale:
             (target / name).unlink()
         flush(target)

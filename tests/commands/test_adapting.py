@@ -1,4 +1,4 @@
-"""Going on from given weights: more words, longer rows, replayed text, and figures that compare."""
+"""Adapting a pretrained model: more words, longer sequences, replayed text, and figures that compare."""
 
 import json
 import math
@@ -16,7 +16,7 @@ from scipy import stats
 
 import hf_pcgmlm as pcg
 from hf_pcgmlm.commands.inference.baseline import difference
-from hf_pcgmlm.data.tokenizing.domain_words import with_words
+from hf_pcgmlm.data.tokenizing.domain_words import add_whole_words
 
 WORDS, BIAS = "bert.embeddings.word_embeddings.weight", "cls.predictions.bias"
 
@@ -34,7 +34,7 @@ def weights(folder):
 def test_new_words_start_from_the_mean_of_their_pieces_and_no_other_word_changes(cli, adapt, model_dir, tok, way):
     Path("a.txt").write_text("".join(f"w5x95x96 w6x97 w6x97 w6x97 w7x98 W5x95x96 w{8 + i}\n" for i in range(40)))
     Path("list.txt").write_text("w5x95x96\n\nw6x97\nw9\n")
-    with_words(tok, ["w5x95x96", "w6x97"]).save_pretrained("tokenizer")
+    add_whole_words(tok, ["w5x95x96", "w6x97"])[0].save_pretrained("tokenizer")
     flags = ["--tokenizer_name" if way == "tokenizer" else "--add_tokens", way]
     cli.text(*adapt, "--train_file", "a.txt", *flags, "--learning_rate", 0, "--save_steps", 1)
     new, others = transformers.AutoTokenizer.from_pretrained("ckpt"), "w7x98 w6x97x98, w5x95 w9"
@@ -52,13 +52,13 @@ def test_new_words_start_from_the_mean_of_their_pieces_and_no_other_word_changes
 @pytest.mark.hub
 def test_a_byte_level_tokenizer_takes_words_and_splits_the_others_as_before():
     old = hub_tokenizer("FacebookAI/roberta-base")
-    new, others = with_words(old, ["hypertrophic"]), "Nonhypertrophic cells, hypertrophically."
+    new, others = add_whole_words(old, ["hypertrophic"])[0], "Nonhypertrophic cells, hypertrophically."
     assert new("The hypertrophic heart")["input_ids"] == [0, 133, len(old), 1144, 2]
     assert new(others)["input_ids"] == old(others)["input_ids"]
 
 
 @pytest.mark.parametrize("kind", ["bert", "roberta"])
-def test_longer_rows_keep_what_the_model_did_on_short_ones(cli, adapt, corpus, tok, kind):
+def test_longer_sequences_keep_what_the_model_did_on_short_ones(cli, adapt, corpus, tok, kind):
     start = scramble(
         transformers.AutoModelForMaskedLM.from_config(transformers.AutoConfig.for_model(kind, **SMALL, pad_token_id=0))
     )
@@ -73,6 +73,7 @@ def test_longer_rows_keep_what_the_model_did_on_short_ones(cli, adapt, corpus, t
 
 
 @pytest.mark.parametrize("streaming", [False, True])
+@pytest.mark.slow
 def test_sources_are_mixed_by_weight_and_the_run_is_the_same_on_any_split_and_after_a_resume(
     cli, adapt, monkeypatch, streaming
 ):
@@ -116,14 +117,13 @@ def test_each_validation_file_is_reported_by_itself_before_and_after(cli, adapt,
     assert set(names) <= {text.text for text in ElementTree.parse("ckpt/loss.svg").findall("{*}text")}
 
 
-def test_a_baseline_is_scored_on_the_same_rows_and_masks(cli, adapt, corpus, model_dir):
+def test_a_baseline_is_scored_on_the_same_sequences_and_masks(cli, adapt, corpus, model_dir):
     cli.text(*adapt, "--train_file", corpus, "--learning_rate", 0.01)
     result = cli.json("eval", "ckpt", corpus, "--baseline", model_dir)
     found, alone = result["comparison"], cli.json("eval", model_dir, corpus, "--max_seq_length", 16)
     assert (found["model"], found["baseline"]) == pytest.approx((result["eval_blank_loss"], alone["eval_blank_loss"]))
-    assert found["low"] < found["difference"] < found["high"] and "rows of 16 tokens" in cli.text(
-        "eval", "ckpt", corpus
-    )
+    assert found["low"] < found["difference"] < found["high"]
+    assert "sequences of up to 16 tokens" in cli.text("eval", "ckpt", corpus)
 
 
 def test_the_interval_is_the_paired_one():
@@ -135,9 +135,9 @@ def test_the_interval_is_the_paired_one():
     assert (found["low"], found["high"]) == pytest.approx(tuple(expected.confidence_interval()), abs=1e-4)
 
 
-def test_with_other_tokenizers_the_same_words_are_hidden_and_bits_a_character_compared(cli, tok):
-    """Both models guess evenly, so a hidden token costs the log of the vocabulary's size."""
-    for name, tokenizer in {"two": tok, "one": with_words(tok, ["w5x95"])}.items():
+def test_with_other_tokenizers_the_same_words_are_masked_and_bits_per_character_compared(cli, tok):
+    """Both models guess evenly, so a masked token costs the log of the vocabulary's size."""
+    for name, tokenizer in {"two": tok, "one": add_whole_words(tok, ["w5x95"])[0]}.items():
         model = small_model(vocab_size=len(tokenizer))
         torch.nn.init.zeros_(model.cls.predictions.transform.LayerNorm.weight)
         model.save_pretrained(name)
@@ -148,7 +148,8 @@ def test_with_other_tokenizers_the_same_words_are_hidden_and_bits_a_character_co
     assert found["unit"] == "bits a character"
 
 
-def test_what_is_saved_as_stock_opens_without_this_package_and_export_copies_it(cli, adapt, corpus):
+@pytest.mark.slow
+def test_a_model_saved_for_transformers_opens_without_this_package_and_export_copies_it(cli, adapt, corpus):
     assert "--save_as stock" in cli.text(*adapt, "--train_file", corpus, "--output_dir", "ours")
     assert "--save_as stock" not in cli.text(*adapt, "--train_file", corpus, "--save_as", "stock")
     assert_close(weights("ckpt"), weights("ours"), 0)

@@ -43,7 +43,13 @@ def test_the_card_has_valid_metadata_and_its_command_repeats_the_run(cli, quick)
     card = ModelCard.load("ckpt/README.md")
     assert card.data.pipeline_tag == "fill-mask" and card.data.library_name == "transformers"
     assert {r.metric_type: r.metric_value for r in card.data.eval_results}["loss"] == result["eval_loss"]
-    for fact in (result["fingerprint"], "| span_mask | True |", "| seed | 5 |", transformers.__version__, "(loss.svg)"):
+    for fact in (
+        result["fingerprint"],
+        "| span masking | yes |",
+        "| seed | 5 |",
+        transformers.__version__,
+        "(loss.svg)",
+    ):
         assert fact in card.text
     assert len(ElementTree.parse("ckpt/loss.svg").findall("{*}polyline")) == 2
     assert not any(b"hf_secret" in path.read_bytes() for path in Path("ckpt").iterdir() if path.is_file())
@@ -120,7 +126,7 @@ def test_flags_override_a_file_of_options(cli, corpus, name):
     card = Path("ckpt/README.md").read_text()
     assert all(
         row in card
-        for row in ("| steps | 2 |", "| seed | 2 |", "| whole_word_mask | True |", "| learning rate | 0.001 |")
+        for row in ("| steps | 2 |", "| seed | 2 |", "| whole-word masking | yes |", "| learning rate | 0.001 |")
     )
     Path(name).write_text('{"max_stepz": 1}')
     assert "did you mean --max_steps" in cli.error("train", name)

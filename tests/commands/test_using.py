@@ -155,4 +155,4 @@ def test_a_card_keeps_the_public_base_through_a_chain_and_holds_no_absolute_path
         )
         assert str(tmp_path.parent) not in card.content
     assert "| tokens seen | 512 |" in card.text and " before, " in Path("one/README.md").read_text()
-    assert "stock `BertForSequenceClassification`" in card.text and "pcg-bert" not in card.text
+    assert "as a `BertForSequenceClassification`" in card.text and "pcg-bert" not in card.text

@@ -75,7 +75,7 @@ def test_a_new_modernbert_starts_from_them_and_nothing_else_changes(cli, corpus,
     ours, plain = (load_file(f"{folder}/model.safetensors") for folder in ("ckpt", "plain"))
     words = AutoTokenizer.from_pretrained("ckpt").convert_tokens_to_ids(["au", "av", "bu"])
     alike, unlike = torch.cosine_similarity(ours[TABLE][words[0]], ours[TABLE][words[1:]])
-    assert alike > unlike + 0.5 and "| start | vectors |" in Path("ckpt/README.md").read_text()
+    assert alike > unlike + 0.5 and "| initialization | vectors |" in Path("ckpt/README.md").read_text()
     assert {name for name in ours if not ours[name].equal(plain[name])} == {TABLE}
 
 

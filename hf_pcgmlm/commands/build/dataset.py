@@ -117,10 +117,10 @@ class PretrainingData:
             raise UsageError("with train_weights, no file may be in two of the train_file arguments")
         scored = _parts_per_path(config.run.validation_file, config, self.validation_parts)
         self.spec = replace(corpus_spec(config), sources=mixed, held_sources=scored if len(scored) > 1 else ())
-        if config.model.add_tokens:  # from the first source, since the others are only replayed
-            tokenizer = add_words(
-                tokenizer, str(config.model.add_tokens), grouped(self.train_parts, mixed)[0], self.spec
-            )
+        self.added_words = None
+        if wanted := config.model.add_tokens:  # from the first source, since the others are only replayed
+            first_source = grouped(self.train_parts, mixed)[0]
+            tokenizer, self.added_words = add_words(tokenizer, str(wanted), first_source, self.spec)
 
         def prepared(overwrite: bool) -> Corpus:
             workers = config.data.preprocessing_num_workers

@@ -97,13 +97,15 @@ def build_model_config(
     else:
         config_class, values = _preset_values(options, tokenizer, length)
         values = {**values, **objective.config_values(tokenizer)}
-    if options.model_name_or_path and options.adds_words and new_words(options.model_name_or_path, tokenizer, hub)[1]:
+    weights = options.model_name_or_path
+    extends = bool(weights and options.adds_words and new_words(weights, tokenizer, hub)[1])
+    if extends:
         values["vocab_size"] = max(values["vocab_size"], len(tokenizer))
     overrides = _overrides(options.config_overrides, config_class, objective)
     with as_usage_error("config_overrides", ValueError, TypeError, StrictDataclassError):
         config = config_class(**{**values, **overrides})
     if options.tokenizer_source:
-        check_tokenizer_fits(tokenizer, config, own=options.tokenizer_source == source)
+        check_tokenizer_fits(tokenizer, config, own=extends or options.tokenizer_source == source)
     if checkpoint and (checkpoint / "config.json").is_file():
         config = _resumed_config(checkpoint, config, overrides)
     setattr(config, TRAINED_LENGTH, length)
@@ -136,7 +138,7 @@ def _load_and_resize(
     if longer:
         extend_positions(model, model_config.max_position_embeddings)
     if model.fresh_tensors:
-        logger.warning("%s has no head for this objective, so a fresh one is trained.", source)
+        logger.warning("%s has no head for this objective, so the head is newly initialized.", source)
     return model
 
 

@@ -1,6 +1,6 @@
 """`--add_tokens`: more words for the vocabulary of a pretrained model."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from transformers import PreTrainedTokenizerBase
@@ -9,22 +9,31 @@ from ...data.corpus.prepare import SAMPLE_CHARS, CorpusSpec
 from ...data.reading.lines import read_lines
 from ...data.reading.sources import Part
 from ...data.tokenizing.coverage import Sampler
-from ...data.tokenizing.domain_words import pieces_of, saving_most, with_words
+from ...data.tokenizing.domain_words import AddedWords, add_whole_words, pieces_of, saving_most
 from ...errors import UsageError
 from ...model.io.loading import has_tokenizer, load_tokenizer
 
 
+def _listed_words(path: Path) -> Iterator[str]:
+    """A word or a phrase on each line. A frequency list's count, after a tab, is not part of the word."""
+    for number, line in read_lines(path, None):
+        word, _, count = map(str.strip, line.strip().partition("\t"))
+        if count and not count.isdecimal():
+            raise UsageError(f"{path}, line {number}: only a count may follow a tab; list one word per line")
+        if word:
+            yield word
+
+
 def add_words(
     tokenizer: PreTrainedTokenizerBase, wanted: str, parts: Sequence[Part], reading: CorpusSpec
-) -> PreTrainedTokenizerBase:
-    """`wanted` is how many to learn from the text, or a file with one on each line."""
+) -> tuple[PreTrainedTokenizerBase, AddedWords]:
+    """`wanted` is how many words to learn from the text, or a file that lists them."""
     if not wanted.isdecimal():
-        listed = (line.strip() for _, line in read_lines(Path(wanted), None))
-        return with_words(tokenizer, list(dict.fromkeys(filter(None, listed))))
+        return add_whole_words(tokenizer, list(_listed_words(Path(wanted))))
     sampler = Sampler(sum(map(len, reading.surveyed(parts))), SAMPLE_CHARS)
     if not all(isinstance(text, str) for text in sampler.watch(reading.surveyed(parts))):
         raise UsageError("the data holds token ids, so add_tokens has no words to learn")
-    return with_words(tokenizer, saving_most(tokenizer, sampler.texts, int(wanted)))
+    return add_whole_words(tokenizer, saving_most(tokenizer, sampler.texts, int(wanted)))
 
 
 def new_words(

@@ -14,6 +14,7 @@ from ...config.resolve import RunConfig
 from ...errors import UsageError, as_usage_error
 from ...model.bert.config import LOADER_FILE
 from ...model.io.loading import weight_shapes
+from ...model.io.untrained import EMBEDDER_MODULES, UntrainedParts
 from ...reports.cards import Card
 from ...training.callbacks.progress import shorten_logs
 from ...training.checkpoints import CheckpointingTrainer
@@ -63,6 +64,7 @@ def save_run(
     card: Card,
     train_results: Mapping[str, object],
     eval_results: Mapping[str, object],
+    untrained: UntrainedParts | None = None,
 ) -> dict[str, object]:
     """Write the model, its tokenizer, its results and its card, all at once. Every process calls this.
 
@@ -74,6 +76,8 @@ def save_run(
             trainer.save_whole(str(staged))
             weight_shapes(staged)  # raises if a sharding engine has kept the weights to itself
             (staged / "training_args.bin").unlink(missing_ok=True)  # a pickle; the card has the command
+            if untrained:
+                untrained.write(staged)
             if config.run.save_as == "stock":
                 convert_in_place(staged)
             (staged / "eval_results.json").write_text(json_text(eval_results))
@@ -81,6 +85,8 @@ def save_run(
             (staged / "trainer_state.json").write_text(json_text(dataclasses.asdict(trainer.state)))
             card.write(staged, trainer.state.log_history)
         (output / "training_args.bin").unlink(missing_ok=True)  # a push during training leaves one
+        if not (untrained and untrained.files):
+            (output / EMBEDDER_MODULES).unlink(missing_ok=True)  # left by the model that was replaced
         if config.run.save_as == "stock":
             (output / LOADER_FILE).unlink(missing_ok=True)  # left by a push, or by the model that was replaced
         if args.push_to_hub:

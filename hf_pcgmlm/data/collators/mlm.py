@@ -41,6 +41,12 @@ class PCGMLMCollator(SeededCollator, DataCollatorForLanguageModeling):
         eval_mlm_probability: the mask rate in `PCGMLMTrainer`'s evaluations, if it is not `mlm_probability`.
         padding_free: concatenate the batch into one sequence, with `position_ids` that keep the documents apart.
             An example that holds several documents lists their lengths as `seq_lengths`.
+
+    Example:
+        >>> tokenizer = AutoTokenizer.from_pretrained("google-bert/bert-base-uncased")
+        >>> collator = PCGMLMCollator(tokenizer, whole_word_mask=True, seed=0)
+        >>> collator([tokenizer("A short one."), tokenizer("And a somewhat longer one.")])["labels"].shape
+        torch.Size([2, 8])
     """
 
     recorded = ("mlm", *_RECIPE, "seed", "random_from", "static", *_EXTRA_RATES, "padding_free")
@@ -149,7 +155,23 @@ class PCGMLMCollator(SeededCollator, DataCollatorForLanguageModeling):
 def mlm_batch(
     tok: PreTrainedTokenizerBase, texts: Sequence[str], max_len: int, p: float, rng: Generator
 ) -> dict[str, np.ndarray]:
-    """Tokenize texts, cut them to `max_len` with the closing token kept, pad them and mask them."""
+    """Tokenize, pad and mask one batch of text.
+
+    Args:
+        tok: a transformers tokenizer with a pad token and a mask token.
+        texts: the documents.
+        max_len: longer sequences are truncated to this length, and keep their closing special token.
+        p: the mask rate.
+        rng: any object with `uniform()` and `below(n)`, such as a `PCG32`.
+
+    Returns:
+        The int64 arrays `input_ids`, `token_type_ids`, `attention_mask` and `labels`.
+
+    Example:
+        >>> tokenizer = AutoTokenizer.from_pretrained("google-bert/bert-base-uncased")
+        >>> mlm_batch(tokenizer, ["A short one.", "Hello"], max_len=16, p=0.15, rng=PCG32(0))["labels"].shape
+        (2, 6)
+    """
     for role in ("pad", "mask"):
         if getattr(tok, f"{role}_token_id") is None:
             raise UsageError(f"mlm_batch needs a tokenizer with a {role} token")

@@ -21,7 +21,18 @@ _SENTINEL = re.compile(r"<extra_id_(\d+)>")
 
 
 def special_ids(tok: PreTrainedTokenizerBase) -> list[int]:
-    """Every special id of a Hugging Face tokenizer, ascending: `[UNK]`, `[MASK]` and added special tokens too."""
+    """List the ids that are never selected for masking.
+
+    Args:
+        tok: a transformers tokenizer.
+
+    Returns:
+        Every special id in ascending order, including `[UNK]`, `[MASK]` and added special tokens.
+
+    Example:
+        >>> special_ids(AutoTokenizer.from_pretrained("google-bert/bert-base-uncased"))
+        [0, 100, 101, 102, 103]
+    """
     added = {i for i, token in tok.added_tokens_decoder.items() if token.special}
     return sorted(added.union(i for i in tok.all_special_ids if i is not None))
 

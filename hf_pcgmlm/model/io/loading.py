@@ -1,14 +1,14 @@
 """Opening a model directory strictly: a damaged file is named, nothing is filled at random, and no code is run."""
 
 import copy
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
 
 import torch
 import transformers
-from huggingface_hub.errors import StrictDataclassError
+from huggingface_hub import hf_hub_download
+from huggingface_hub.errors import EntryNotFoundError, StrictDataclassError
 from safetensors import SafetensorError, safe_open
 from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 from transformers.utils import cached_file
@@ -17,11 +17,18 @@ from ...errors import FileError, MissingFileError, UsageError
 from ...utils.paths import Source, check_source
 from ...utils.stored_json import check_format, read_json
 from ..architectures import architecture_named, fastest_class
-from .onnx_runtime import is_onnx_folder
 
 MAX_PARAMETERS = 20_000_000_000
 MAX_LAYERS = 1024
 _TOKENIZER_FILES = ("tokenizer.json", "vocab.txt", "vocab.json", "*.model")
+WEIGHTS_INDEX = "model.safetensors.index.json"
+# These count positions from after the id of the pad token, so their first position embeddings are never used.
+_POSITIONS_AFTER_PAD = (
+    *("roberta", "roberta-prelayernorm", "xlm-roberta", "xlm-roberta-xl", "xmod", "camembert"),
+    *("data2vec-text", "ibert", "longformer", "luke", "mpnet"),
+)
+
+Hub = dict[str, str | None]  # `cache_dir`, `revision` and `token`
 
 
 @contextmanager
@@ -36,6 +43,21 @@ def _hub_errors(source: Source) -> Iterator[None]:
     except (OSError, ValueError) as error:
         reason = str(error).strip().splitlines()[0]
         raise FileError(f"{source} is not a directory, and the Hub did not give it: {reason}") from error
+
+
+def local_folder(source: Source, hub: Hub | None = None) -> Path:
+    """A model's own folder, or the cache's folder with what has been downloaded of it."""
+    with _hub_errors(source):
+        return Path(cached_file(source, "config.json", **hub or {})).parent
+
+
+def local_file(source: Source, name: str, hub: Hub | None = None) -> Path | None:
+    """One of a model's files, downloaded if need be. None if the model has no such file."""
+    if Path(source).is_dir():
+        return Path(source, name) if Path(source, name).is_file() else None
+    with _hub_errors(source), suppress(EntryNotFoundError):
+        return Path(hf_hub_download(str(source), name, **hub or {}))
+    return None
 
 
 def check_size(config: PreTrainedConfig, model_class: type[PreTrainedModel], source: object) -> int:
@@ -54,14 +76,13 @@ def check_size(config: PreTrainedConfig, model_class: type[PreTrainedModel], sou
     return count
 
 
-def load_config(source: Source, hub: dict[str, Any] | None = None) -> PreTrainedConfig:
+def load_config(source: Source, hub: Hub | None = None) -> PreTrainedConfig:
     """Load a model's config. A transformers config becomes our own config class, if that supports its settings."""
     if Path(source).is_dir() and not Path(source, "config.json").is_file():
         raise MissingFileError(f"{source} has no config.json, so it is not a model directory")
     path = Path(source)
     if not (path.is_file() and path.suffix == ".json"):
-        with _hub_errors(source):
-            path = Path(cached_file(source, "config.json", **hub or {}))
+        path = local_folder(source, hub) / "config.json"
     settings = read_json(path)
     check_format(settings, path)
     for name in ("num_hidden_layers", "n_layers", "num_layers", "num_labels"):  # some configs make lists this long
@@ -77,9 +98,20 @@ def load_config(source: Source, hub: dict[str, Any] | None = None) -> PreTrained
         raise UsageError(f"{path}: {' '.join(str(error).split())}") from error
 
 
-def _pickled_shapes(path: Path) -> dict[str, list[int]]:
+def _weight_files(folder: Path) -> list[Path]:
+    """The files that `from_pretrained` would read."""
+    if (single := folder / "model.safetensors").exists():
+        return [single]
+    if (folder / WEIGHTS_INDEX).exists():
+        return [folder / name for name in sorted(set(read_json(folder / WEIGHTS_INDEX).get("weight_map", {}).values()))]
+    if pickles := sorted(folder.glob("pytorch_model*.bin")):
+        return pickles
+    raise MissingFileError(f"{single} is missing")
+
+
+def _unpickle(path: Path, device: str) -> dict[str, torch.Tensor]:
     try:
-        return {name: list(x.shape) for name, x in torch.load(path, "meta", weights_only=True).items()}
+        return {name: x.detach() for name, x in torch.load(path, device, weights_only=True).items()}
     except Exception as error:  # a pickle can fail in any way
         raise UsageError(
             f"{path} is damaged, or is a pickle of more than tensors, which is never opened here"
@@ -88,24 +120,29 @@ def _pickled_shapes(path: Path) -> dict[str, list[int]]:
 
 def weight_shapes(folder: Path) -> dict[str, list[int]]:
     """The tensors in a directory's weights, without their values."""
-    index = folder / "model.safetensors.index.json"
-    files = ["model.safetensors"]
-    if not (folder / files[0]).exists():
-        if not index.exists():
-            if pickles := sorted(folder.glob("pytorch_model*.bin")):
-                return {name: shape for path in pickles for name, shape in _pickled_shapes(path).items()}
-            if is_onnx_folder(folder):
-                raise UsageError(f"{folder} holds only an ONNX model; this needs the model that it was exported from")
-            raise MissingFileError(f"{folder / files[0]} is missing")
-        files = sorted(set(read_json(index).get("weight_map", {}).values()))
     shapes: dict[str, list[int]] = {}
-    for name in files:
+    for path in _weight_files(folder):
+        if path.suffix == ".bin":
+            shapes |= {name: list(tensor.shape) for name, tensor in _unpickle(path, "meta").items()}
+            continue
         try:
-            with safe_open(folder / name, "pt") as file:
+            with safe_open(path, "pt") as file:
                 shapes |= {key: file.get_slice(key).get_shape() for key in file.keys()}  # noqa: SIM118
         except (SafetensorError, OSError) as error:
-            raise UsageError(f"{folder / name} is missing, cut off or damaged: {error}") from error
+            raise UsageError(f"{path} is missing, cut off or damaged: {error}") from error
     return shapes
+
+
+def read_tensors(folder: Path, names: Sequence[str]) -> dict[str, torch.Tensor]:
+    """Copy some tensors out of a directory's weights, which `weight_shapes` has accepted."""
+    tensors: dict[str, torch.Tensor] = {}
+    for path in _weight_files(folder) if names else ():
+        if path.suffix == ".bin":
+            tensors |= {name: tensor for name, tensor in _unpickle(path, "cpu").items() if name in names}
+        else:
+            with safe_open(path, "pt") as file:
+                tensors |= {name: file.get_tensor(name) for name in file.keys() if name in names}  # noqa: SIM118
+    return {name: tensor.clone(memory_format=torch.contiguous_format) for name, tensor in tensors.items()}
 
 
 @contextmanager
@@ -123,6 +160,15 @@ def quiet_transformers() -> Iterator[None]:
             logs.enable_progress_bar()
 
 
+def _missed_deberta_head(config: PreTrainedConfig, missing: Iterable[str], unexpected: Iterable[str]) -> bool:
+    """DeBERTa's public checkpoints keep their masked-LM head under a name that needs `legacy=False` in the config."""
+    return (
+        getattr(config, "legacy", False)
+        and any(name.startswith("cls.predictions.") for name in missing)
+        and any(name.startswith("lm_predictions.lm_head.") for name in unexpected)
+    )
+
+
 def load_model(
     source: Source,
     model_class: type[PreTrainedModel],
@@ -130,7 +176,7 @@ def load_model(
     *,
     new_head: bool = False,
     dtype: torch.dtype | str = torch.float32,
-    hub: dict[str, Any] | None = None,
+    hub: Hub | None = None,
 ) -> PreTrainedModel:
     """`model_class.from_pretrained`, where every tensor must come from the checkpoint.
 
@@ -151,6 +197,9 @@ def load_model(
     options = {"weights_only": True, "ignore_mismatched_sizes": True, "output_loading_info": True}  # checked below
     with _hub_errors(source), quiet_transformers():
         model, report = model_class.from_pretrained(source, config=config, dtype=dtype, **options, **hub or {})
+    if _missed_deberta_head(config, report["missing_keys"], report["unexpected_keys"]):
+        config.legacy = False
+        return load_model(source, model_class, config, new_head=new_head, dtype=dtype, hub=hub)
     encoder = "" if model.base_model is model else f"{model.base_model_prefix}."
 
     def in_encoder(name: str) -> bool:
@@ -182,7 +231,7 @@ def has_tokenizer(source: Source) -> bool:
     return not Path(source).is_dir() or any(any(Path(source).glob(pattern)) for pattern in _TOKENIZER_FILES)
 
 
-def load_tokenizer(source: Source, hub: dict[str, Any] | None = None) -> PreTrainedTokenizerBase:
+def load_tokenizer(source: Source, hub: Mapping[str, object] | None = None) -> PreTrainedTokenizerBase:
     if not has_tokenizer(source):
         raise MissingFileError(f"{source} holds no tokenizer (no tokenizer.json or vocabulary file)")
     with _hub_errors(source):
@@ -215,6 +264,7 @@ def max_sequence_length(config: PreTrainedConfig) -> int:
 def max_positions(config: PreTrainedConfig) -> int | None:
     """The longest sequence that a model takes, where it has a limit."""
     positions = getattr(config, "max_position_embeddings", None)
-    if positions and config.model_type in ("roberta", "xlm-roberta", "camembert", "mpnet", "longformer"):
-        return positions - config.pad_token_id - 1  # they count positions from after the pad id
+    is_absolute_esm = config.model_type == "esm" and config.position_embedding_type == "absolute"
+    if positions and (config.model_type in _POSITIONS_AFTER_PAD or is_absolute_esm):
+        return positions - (config.pad_token_id or 0) - 1
     return positions

@@ -1,5 +1,6 @@
 """Extend a trained model's vocabulary or positions. Its hidden states for the old inputs stay the same."""
 
+import copy
 from collections.abc import Sequence
 
 import torch
@@ -7,14 +8,39 @@ from torch import nn
 from transformers import PreTrainedModel
 
 
+def _indexed_by_token(model: PreTrainedModel) -> list[str]:
+    """The names of the parameters whose size follows the vocabulary's.
+
+    `resize_token_embeddings` misses some (ESM's output bias), and takes a hidden layer for the decoder in DeBERTa.
+    """
+    config = copy.deepcopy(model.config)
+    config.vocab_size += 1
+    with torch.device("meta"):
+        larger = dict(type(model)(config).named_parameters(remove_duplicate=False))
+    return [name for name, p in model.named_parameters(remove_duplicate=False) if p.shape != larger[name].shape]
+
+
 @torch.no_grad()
 def extend_embeddings(model: PreTrainedModel, first: int, pieces: Sequence[Sequence[int]]) -> None:
-    """The ids from `first` on are new. Each starts from the mean of its old pieces, in every tensor that it indexes."""
-    model.resize_token_embeddings(max(first + len(pieces), model.config.vocab_size), mean_resizing=False)
-    decoder = model.get_output_embeddings()
-    tensors = [model.get_input_embeddings().weight, *(decoder.parameters() if decoder is not None else ())]
-    for tensor in {id(tensor): tensor for tensor in tensors}.values():
-        tensor[first : first + len(pieces)] = torch.stack([tensor[list(ids) or slice(first)].mean(0) for ids in pieces])
+    """Add tokens from the id `first` on. Each starts from the mean of its old pieces, in every tensor that it indexes.
+
+    A vocabulary that was rounded up has unused ids, and those are taken first.
+    """
+    end = first + len(pieces)
+    extended: dict[nn.Parameter, nn.Parameter] = {}  # so that tied parameters stay tied
+    for name in _indexed_by_token(model):
+        old = model.get_parameter(name)
+        if old not in extended:
+            means = torch.stack([old[list(ids) or slice(first)].mean(0) for ids in pieces])
+            extended[old] = nn.Parameter(torch.cat([old[:first], means, old[end:]]), old.requires_grad)
+        owner, _, attribute = name.rpartition(".")
+        module = model.get_submodule(owner)
+        setattr(module, attribute, extended[old])
+        for size in {"num_embeddings", "out_features"} & vars(module).keys():
+            setattr(module, size, len(extended[old]))
+    model.config.vocab_size = max(end, model.config.vocab_size)
+    if hasattr(model, "vocab_size"):
+        model.vocab_size = model.config.vocab_size
 
 
 def learned_positions(model: PreTrainedModel) -> nn.Embedding | None:
