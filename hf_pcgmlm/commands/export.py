@@ -1,20 +1,24 @@
-"""`pcgmlm export`: a model folder that opens with transformers alone."""
+"""`pcgmlm export`: a model folder that opens with transformers alone, or with ONNX Runtime."""
 
 import copy
 import shutil
+import tempfile
 from pathlib import Path
 
 from transformers import PreTrainedConfig, PreTrainedModel
 
+from ..config.options import EXPORT_FORMATS, check_choice
 from ..errors import UsageError
 from ..model.bert.checkpoint import EXPORTED_AS, upstream_config, write_weights
 from ..model.bert.config import LOADER_FILE, PCGBertConfig
-from ..model.io.loading import has_tokenizer, load_config, load_model, load_tokenizer, saved_class
+from ..model.io.loading import has_tokenizer, load_config, load_model, load_tokenizer, quiet_transformers, saved_class
+from ..model.io.onnx_runtime import require_onnx_extra
 from ..model.io.untrained import EMBEDDER_MODULES, UntrainedParts
 from ..reports.cards import CURVE, exported_card
 from ..utils.atomic import model_directory
 from ..utils.paths import Source
 from .build.pretrained import TRAINED_LENGTH
+from .export_onnx import OnnxExport, export_onnx
 
 
 def _as_upstream_bert(model: Source, config: PreTrainedConfig) -> tuple[PreTrainedModel, PreTrainedConfig]:
@@ -45,11 +49,42 @@ def convert_in_place(folder: Path) -> None:
         untrained.write(folder)
 
 
-def export(model: Source, directory: Source, *, overwrite: bool = False) -> str:
-    """Write a masked LM, an encoder or a classifier so that it needs nothing of ours. Returns its class name."""
+def export(
+    model: Source, directory: Source, *, overwrite: bool = False, format: str = "transformers", int8: bool = False
+) -> str | OnnxExport:
+    """Write a masked LM, an encoder or a classifier so that it needs nothing of this package.
+
+    Args:
+        model: a folder, or a name on the Hub.
+        directory: where to write it.
+        overwrite: replace a model that is there.
+        format: "transformers" for transformers' own classes, or "onnx" for `model.onnx`.
+        int8: quantize the ONNX model.
+
+    Returns:
+        The name of the model's class. For ONNX, a dict with that `architecture`, and with the size, the latency and
+        the difference from PyTorch under `runtimes`.
+
+    Example:
+        >>> export("finetuned", "deployed", format="onnx", int8=True)
+    """
     target = Path(directory)
+    check_choice("format", format, EXPORT_FORMATS)
+    if int8 and format != "onnx":
+        raise UsageError("int8 needs --format onnx")
     if target.exists() and (not target.is_dir() or (any(target.iterdir()) and not overwrite)):
         raise UsageError(f"{target} exists and is not an empty folder; choose another, or pass --overwrite")
+    if format != "onnx":
+        return _export_for_transformers(model, target)
+    if target.resolve() == Path(model).resolve():
+        raise UsageError(f"the ONNX model would replace the weights of {model}; give it its own folder")
+    require_onnx_extra("onnx", "onnxruntime", "onnxscript")
+    with tempfile.TemporaryDirectory() as upstream_folder, quiet_transformers():
+        _export_for_transformers(model, Path(upstream_folder))
+        return export_onnx(model, Path(upstream_folder), target, int8)
+
+
+def _export_for_transformers(model: Source, target: Path) -> str:
     config = load_config(model)
     if isinstance(config, PCGBertConfig):
         network, upstream = _as_upstream_bert(model, config)

@@ -22,6 +22,7 @@ TASKS = ("single_label_classification", "regression", "multi_label_classificatio
 SMALLEST_VOCABULARY = 16
 TOKENIZER_TYPES = ("wordpiece", "bpe", "unigram", "char", "kmer")
 _OF_A_NEW_TOKENIZER = ("tokenizer_type", "vocab_size", "do_lower_case", "strip_accents", "kmer_size")
+EXPORT_FORMATS = ("transformers", "onnx")
 INITS = ("vectors", "neighbours", "normal")
 
 

@@ -3,7 +3,7 @@
 import json
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 _CONTROLS = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
@@ -11,6 +11,14 @@ _CONTROLS = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u206
 def printable(text: object) -> str:
     """One line, with control characters spelt out so that they cannot steer a terminal."""
     return _CONTROLS.sub(lambda match: match[0].encode("unicode_escape").decode(), str(text))
+
+
+def aligned(table: Sequence[Sequence[str]]) -> Iterator[str]:
+    """A table for the terminal, with its first column to the left and the others to the right."""
+    cells = [list(map(printable, line)) for line in table]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for name, *values in cells:
+        yield "  ".join([name.ljust(widths[0]), *map(str.rjust, values, widths[1:])])
 
 
 def markdown_text(text: object) -> str:

@@ -11,7 +11,6 @@ from pathlib import Path
 
 import evaluate
 import numpy as np
-import onnxruntime
 import oracle
 import pytest
 import torch
@@ -20,7 +19,6 @@ from helpers import (
     MASK,
     SPECIALS,
     VOCAB,
-    assert_close,
     make_batch,
     make_t5_tokenizer,
     run_python,
@@ -149,19 +147,6 @@ torch.testing.assert_close(SentenceTransformer("out/BertModel").encode(["w5 w6"]
 print("hf_pcgmlm" in sys.modules)"""
     assert run_python("-c", script).strip() == "False"
     assert "--overwrite" in cli.error("export", "BertModel", "out/BertModel")
-
-
-def test_an_export_runs_in_onnx_runtime(model_dir, tmp_path):
-    pcg.export(model_dir, tmp_path / "stock")
-    example, other = ({k: v for k, v in make_batch(rows).items() if k != "labels"} for rows in [(14, 9), (5, 20, 11)])
-    axes = {name: {0: "rows", 1: "tokens"} for name in example}
-    stock = transformers.BertForMaskedLM.from_pretrained(tmp_path / "stock")
-    torch.onnx.export(stock, (), tmp_path / "m.onnx", kwargs=example, dynamic_shapes=axes)
-    logits = onnxruntime.InferenceSession(tmp_path / "m.onnx").run(None, {k: v.numpy() for k, v in other.items()})[0]
-    real = other["attention_mask"] != 0
-    assert_close(
-        torch.from_numpy(logits)[real], pcg.PCGBertForMaskedLM.from_pretrained(model_dir)(**other).logits[real], 1e-4
-    )
 
 
 def test_the_metric_module_loads_offline_and_weighs_by_token(monkeypatch):

@@ -1,5 +1,7 @@
-from ...config.options import Values
-from ...utils.display import printable
+from collections.abc import Iterator
+
+from ...config.options import EXPORT_FORMATS, Values
+from ...utils.display import aligned, printable
 from ..parser import Options, Parser
 
 
@@ -7,13 +9,27 @@ def configure(parser: Parser) -> None:
     parser.add_argument("model", help="A masked LM, an encoder or a classifier.")
     parser.add_argument("directory", help="Where to write it.")
     parser.add_argument("--overwrite", action="store_true", help="Replace a model that is there.")
+    parser.add_argument("--format", choices=EXPORT_FORMATS, default=EXPORT_FORMATS[0], help="By default %(default)s.")
+    parser.add_argument("--int8", action="store_true", help="Quantize the ONNX model.")
 
 
 def run(options: Options) -> Values:
     from ...commands.export import export
 
-    return {"architecture": export(**options), "directory": options["directory"]}
+    result = export(**options)
+    return {"architecture": result, "directory": options["directory"]} if isinstance(result, str) else result
 
 
-def lines(result: Values) -> list[str]:
-    return [f"Wrote a {result['architecture']} that needs only transformers to {printable(result['directory'])}"]
+def lines(result: Values) -> Iterator[str]:
+    directory = printable(result["directory"])
+    if "runtimes" not in result:
+        yield f"Wrote a {result['architecture']} that needs only transformers to {directory}"
+        return
+    table = [["runtime", "largest difference", "size", f"latency for {result['timed_length']} tokens"]]
+    for each in result["runtimes"]:
+        difference = "" if each["name"] == "pytorch" else f"{each['max_difference']:.1e}"
+        table.append([each["name"], difference, f"{each['size_bytes'] / 1e6:,.2f} MB", f"{each['latency_ms']:,.2f} ms"])
+    yield from aligned(table)
+    lengths = result["checked_lengths"]
+    yield f"Checked {result['output']} against PyTorch on {lengths[0]} to {lengths[-1]} tokens, padded and not"
+    yield f"Wrote a {result['architecture']} as {table[-1][0]} to {directory}"

@@ -7,6 +7,7 @@ from ...config.options import SequenceOptions
 from ...errors import UsageError
 from ...model.architectures import architecture_of
 from ...model.io.loading import check_tokenizer_fits, load_config, load_model, load_tokenizer, max_positions
+from ...model.io.onnx_runtime import is_onnx_folder, load_onnx_model
 from ...model.io.resize import learned_positions
 from ...objectives import saved_objective
 from ...objectives.base import Objective
@@ -49,6 +50,13 @@ def accelerator_or_cpu() -> torch.device:
     return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
 
 
+def load_for_inference(source: Source, model_class: type[PreTrainedModel], config: PreTrainedConfig) -> PreTrainedModel:
+    """A saved model on the accelerator, if there is one, or an ONNX export on the CPU."""
+    if is_onnx_folder(source):
+        return load_onnx_model(source, config)
+    return load_model(source, model_class, config).to(accelerator_or_cpu())
+
+
 def load_pretrained(source: Source, to_fill_masks: bool = True) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
     """A model in eval mode, on the accelerator if there is one, and its tokenizer."""
     config = load_config(source)
@@ -56,6 +64,6 @@ def load_pretrained(source: Source, to_fill_masks: bool = True) -> tuple[PreTrai
     if to_fill_masks and not objective.fills_masks:
         raise UsageError(f"{source} was trained with the objective {objective.name}; this needs a masked LM")
     check_objective(config, objective)
-    model, tokenizer = load_model(source, objective.model_class, config), load_tokenizer(source)
+    model, tokenizer = load_for_inference(source, objective.model_class, config), load_tokenizer(source)
     check_tokenizer_fits(tokenizer, config)
-    return model.to(accelerator_or_cpu()), tokenizer
+    return model, tokenizer

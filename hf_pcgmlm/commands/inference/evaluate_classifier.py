@@ -15,12 +15,12 @@ from ...data.reading.documents import ReadCounts
 from ...data.reading.sources import file_parts
 from ...errors import UsageError
 from ...masking.recipe import IGNORE
-from ...model.io.loading import check_tokenizer_fits, load_config, load_model, load_tokenizer, max_sequence_length
+from ...model.io.loading import check_tokenizer_fits, load_config, load_tokenizer, max_sequence_length
 from ...tasks import saved_task
 from ...tasks.base import ExampleEncoder, Sequences, Task, stored_labels
 from ...tasks.results import Scores, ScoresByLabel
 from ...utils.paths import Paths, Source
-from ..build.pretrained import accelerator_or_cpu, check_length, length_warnings
+from ..build.pretrained import check_length, length_warnings, load_for_inference
 from .fill import eval_mode
 
 
@@ -37,9 +37,9 @@ def load_classifier(source: Source) -> tuple[PreTrainedModel, Tokenizer, Task]:
     config = load_config(source)
     if (task := saved_task(config)) is None:
         raise UsageError(f"{source} is not a classifier; make one of it with `pcgmlm finetune`")
-    model, tokenizer = load_model(source, task.model_class, config), load_tokenizer(source)
+    model, tokenizer = load_for_inference(source, task.model_class, config), load_tokenizer(source)
     check_tokenizer_fits(tokenizer, config)
-    return model.to(accelerator_or_cpu()), tokenizer, task
+    return model, tokenizer, task
 
 
 def sequence_logits(model: PreTrainedModel, tokenizer: Tokenizer, data: Sequences, size: int) -> Iterator[torch.Tensor]:

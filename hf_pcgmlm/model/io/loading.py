@@ -17,6 +17,7 @@ from ...errors import FileError, MissingFileError, UsageError
 from ...utils.paths import Source, check_source
 from ...utils.stored_json import check_format, read_json
 from ..architectures import architecture_named, fastest_class
+from .onnx_runtime import is_onnx_folder
 
 MAX_PARAMETERS = 20_000_000_000
 MAX_LAYERS = 1024
@@ -106,6 +107,8 @@ def _weight_files(folder: Path) -> list[Path]:
         return [folder / name for name in sorted(set(read_json(folder / WEIGHTS_INDEX).get("weight_map", {}).values()))]
     if pickles := sorted(folder.glob("pytorch_model*.bin")):
         return pickles
+    if is_onnx_folder(folder):
+        raise UsageError(f"{folder} holds only an ONNX model; this needs the model that it was exported from")
     raise MissingFileError(f"{single} is missing")
 
 
