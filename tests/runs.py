@@ -13,6 +13,7 @@ from transformers import TrainerCallback, TrainingArguments
 
 from hf_pcgmlm import PCGBertForMaskedLM, PCGElectraForPreTraining, PCGMLMCollator, PCGMLMTrainer
 from hf_pcgmlm.training.distributed import destroy_process_group
+from hf_pcgmlm.training.loader import is_filler
 
 # 27 examples: the last step of an epoch has three, so a second rank gets none.
 EXAMPLES = [{"input_ids": ids, "mask_key": i, "note": "unused"} for i, ids in enumerate(make_rows(27))]
@@ -35,7 +36,7 @@ def outcome(trainer, resume=None):
     seen, step = [], trainer.training_step
 
     def recording(model, batch, *rest):
-        if "is_filler" not in batch:
+        if not is_filler(batch):
             seen.extend(zip(real_rows(batch), real_rows(batch, "labels"), strict=True))
         return step(model, batch, *rest)
 
@@ -57,6 +58,24 @@ def scenario(name, output_dir, **arguments):
 
 
 SCENARIOS = ["map", "stream", "sparse", "schedule", "electra"]
+
+
+def subclass_outcome(output_dir, **arguments):
+    """A run with the user's own loss, and a metric that needs logits."""
+
+    def compute_metrics(prediction):
+        return {
+            "sum": torch.tensor(prediction.predictions[prediction.label_ids != -100]).softmax(-1)[:, 5].sum().item()
+        }
+
+    def compute_loss(model, inputs, return_outputs=False, num_items_in_batch=None):
+        outputs = model(**inputs, skip_logits=False)
+        loss = outputs.loss * (inputs["labels"] != -100).sum() / num_items_in_batch * trainer.args.world_size
+        return (loss, outputs) if return_outputs else loss
+
+    trainer = make_trainer(output_dir, trainer={"compute_metrics": compute_metrics}, **arguments)
+    trainer.compute_loss = compute_loss
+    return outcome(trainer)
 
 
 def resumable(output_dir, data="map", kind=PCGBertForMaskedLM, **arguments):
@@ -88,6 +107,7 @@ def main(job, output_dir):
             for n in SCENARIOS
         }
         options = {"per_device_train_batch_size": 4}
+        results["subclass"] = subclass_outcome(output_dir, **options)
         results["whole"] = outcome(resumable(f"{output_dir}/whole", **options))
         stopped = resumable(f"{output_dir}/stopped", **options)
         stopped.add_callback(Signal(signal.SIGTERM, 4))

@@ -81,6 +81,25 @@ def why_not_packed(model: PreTrainedModel) -> str | None:
     return _changed_block(base, model.base_model_prefix, type(base).__module__)
 
 
+def why_inputs_not_packed(arguments: dict[str, Any], padding_free: bool) -> str | None:
+    """Why only the model's own encoder can answer a call with these arguments; None if the packed one can."""
+    given = {name for name, value in arguments.items() if value is not None and value is not False}
+    if extra := given - _PACKED_INPUTS:
+        return f"the call passes {min(extra)}"
+    mask = arguments.get("attention_mask")
+    if padding_free or (isinstance(mask, Tensor) and mask.ndim == 2):
+        return None
+    if mask is not None:
+        return "the attention mask is not a matrix"
+    return "the call passes position_ids without an attention mask" if "position_ids" in given else None
+
+
+def why_head_changed(model: PreTrainedModel) -> str | None:
+    """Name a block of the masked-LM head that is hooked, wrapped or replaced. `FastForward` would skip the change."""
+    blocks = ((name, child) for name, child in model.named_children() if child is not model.base_model)
+    return next(filter(None, (_changed_block(child, name, type(model).__module__) for name, child in blocks)), None)
+
+
 class FastForward:
     """The `forward` of one model instance. It is an object rather than a closure, so that copies and pickles work.
 
@@ -100,16 +119,11 @@ class FastForward:
     def _encode(self, arguments: dict[str, Any], request: Request, layout: Layout | None = None) -> Encoded | None:
         """Run the packed forward pass, or return None for a call that only the model's own encoder can answer."""
         model = self.model
-        given = {name: value for name, value in arguments.items() if value is not None and value is not False}
-        mask, reason = given.get("attention_mask"), why_not_packed(model)
-        if extra := given.keys() - _PACKED_INPUTS:
-            reason = f"the call passes {min(extra)}"
-        if self.padding_free and reason:
-            raise UsageError(f"padding_free needs the packed forward pass, but {reason}")
-        is_plain = "position_ids" not in given if mask is None else isinstance(mask, Tensor) and mask.ndim == 2
-        if reason or not (is_plain or self.padding_free):
+        if reason := why_not_packed(model) or why_inputs_not_packed(arguments, self.padding_free):
+            if self.padding_free:
+                raise UsageError(f"padding_free needs the packed forward pass, but {reason}")
             return None
-        inputs = Inputs.of(given)
+        inputs = Inputs.of(arguments)
         if layout is None or layout.shape != inputs.shape:  # PEFT may have put a prompt in front
             layout = lay_out(inputs, Limits.of(model.config), request)
         sparse = request.for_loss and is_tied(model)

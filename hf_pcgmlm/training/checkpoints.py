@@ -27,6 +27,16 @@ from .distributed import keep_tied_tensors_together
 
 _NAMES = {"initial_lr": "learning_rate", "weight_decay": "weight_decay", "betas": "adam_betas", "eps": "adam_epsilon"}
 
+# Subclasses often override these to change the data loaders. Trainer's own loaders are then used.
+_LOADER_HOOKS = (
+    "_get_dataloader",
+    "_remove_unused_columns",
+    "_set_signature_columns_if_needed",
+    "_get_collator_with_removed_columns",
+)
+TRAIN_LOADER_HOOKS = ("_get_train_sampler", *_LOADER_HOOKS)
+EVAL_LOADER_HOOKS = ("_get_eval_sampler", *_LOADER_HOOKS)
+
 
 def uses_flash_attention(model: PreTrainedModel) -> bool:
     return "flash" in str(getattr(model.config, "_attn_implementation", ""))
@@ -47,11 +57,18 @@ class CheckpointingTrainer(BaseTrainer):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         self._staging: Path | None = None
         super().__init__(*args, **kwargs)
-        if self.args.save_on_each_node:  # newer models write on the first rank alone, whatever Trainer asks
-            self.model.should_save_on_this_rank = bool
+        self._let_each_node_save(self.model)
         if self.is_fsdp_enabled and self.accelerator.is_fsdp2:
-            keep_tied_tensors_together(self.accelerator, self.model)
+            keep_tied_tensors_together(self.accelerator)
         self.add_callback(_OnResume)
+
+    def _let_each_node_save(self, model: PreTrainedModel) -> PreTrainedModel:
+        if self.args.save_on_each_node:  # newer models write on the first rank alone, whatever Trainer asks
+            model.should_save_on_this_rank = bool
+        return model
+
+    def call_model_init(self, trial: object = None) -> PreTrainedModel:
+        return self._let_each_node_save(super().call_model_init(trial))
 
     def train(self, resume_from_checkpoint: str | bool | None = None, *args: Any, **kwargs: Any) -> TrainOutput:
         if resume_from_checkpoint:
@@ -94,6 +111,13 @@ class CheckpointingTrainer(BaseTrainer):
 
     def _get_output_dir(self, trial: object) -> str:
         return str(self._staging) if self._staging else super()._get_output_dir(trial)
+
+    def _determine_best_metric(self, metrics: dict[str, float], trial: object) -> bool:
+        name = (self.args.metric_for_best_model or "").removeprefix("eval_")
+        if name and f"eval_{name}" not in metrics:
+            found = ", ".join(key.removeprefix("eval_") for key in metrics)
+            raise UsageError(f"metric_for_best_model is {name!r}, but this run measures only {found}")
+        return super()._determine_best_metric(metrics, trial)
 
     def _save_checkpoint(self, model: nn.Module, trial: object) -> None:
         """Let Trainer write into a hidden folder, and rename that once every rank is done."""

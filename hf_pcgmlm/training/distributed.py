@@ -1,6 +1,7 @@
 """Collectives on the CPU, which wait for no device and outlast a long data preparation, and a fix for FSDP."""
 
 import time
+from contextlib import ExitStack
 from datetime import timedelta
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
@@ -8,6 +9,8 @@ from weakref import WeakKeyDictionary
 import torch
 import torch.distributed as dist
 from accelerate import Accelerator
+
+from ..utils.attributes import replaced
 
 _TIMEOUT = timedelta(days=7)  # a rank that dies closes its sockets, which ends the wait at once
 _groups: WeakKeyDictionary[object, dist.ProcessGroup] = WeakKeyDictionary()
@@ -46,16 +49,14 @@ def destroy_process_group() -> None:
         time.sleep(0.2)  # gloo's threads need the GIL to free their last tensors, and abort if Python is exiting
 
 
-def keep_tied_tensors_together(accelerator: Accelerator, model: torch.nn.Module) -> None:
+def keep_tied_tensors_together(accelerator: Accelerator) -> None:
     """Hide the embeddings from accelerate, which would give them an FSDP unit that shares the root's decoder bias."""
     prepare = accelerator.prepare
 
     def prepare_with_embeddings_hidden(*args: Any, **kwargs: Any) -> object:
-        vars(model).update(dict.fromkeys(_EMBEDDING_GETTERS, lambda: None))
-        try:
+        with ExitStack() as stack:
+            for model in (each for each in args if isinstance(each, torch.nn.Module)):
+                stack.enter_context(replaced(model, **dict.fromkeys(_EMBEDDING_GETTERS, lambda: None)))
             return prepare(*args, **kwargs)
-        finally:
-            for name in _EMBEDDING_GETTERS:
-                del vars(model)[name]
 
     accelerator.prepare = prepare_with_embeddings_hidden

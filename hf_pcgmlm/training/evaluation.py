@@ -9,9 +9,10 @@ from torch import nn
 from tqdm.auto import tqdm
 from transformers import PreTrainedModel
 
+from ..model.ops.linear import limited_onednn_caches
 from ..objectives.base import Batch, Objective
 from ..objectives.sums import MetricSums
-from .loader import FILLER
+from .loader import is_filler
 
 
 @contextmanager
@@ -27,10 +28,11 @@ def eval_mode(model: nn.Module) -> Iterator[None]:
             module.training = training
 
 
-def score_batch(model: nn.Module, objective: Objective, batch: Batch, mask_id: int | None, sums: MetricSums) -> None:
+def score_batch(
+    model: nn.Module, objective: Objective, batch: Batch, device: torch.device, mask_id: int | None, sums: MetricSums
+) -> None:
     """Add a batch's scores to `sums`. A filler batch adds nothing, but runs, since sharded ranks wait for it."""
-    inputs = {name: value for name, value in batch.items() if name != FILLER}
-    objective.score(model, inputs, mask_id, type(sums)() if FILLER in batch else sums)
+    objective.score(model, send_to_device(batch, device), mask_id, type(sums)() if is_filler(batch) else sums)
 
 
 def evaluate_batches(
@@ -38,7 +40,7 @@ def evaluate_batches(
 ) -> MetricSums:
     """Score every batch. The model's modes and torch's random state are left as they were."""
     sums = objective.sums(model.config)
-    with eval_mode(model), torch.random.fork_rng(devices=[]):
+    with eval_mode(model), torch.random.fork_rng(devices=[]), limited_onednn_caches():
         for batch in tqdm(batches, desc="Evaluating", unit=" batches", delay=1, leave=False, disable=None):
-            score_batch(model, objective, send_to_device(batch, model.device), mask_id, sums)
+            score_batch(model, objective, batch, model.device, mask_id, sums)
     return sums

@@ -23,8 +23,6 @@ from ..model.ops.internals import tensor_version
 from ..model.packed.layout import send
 from ..objectives.base import Batch, HostWork
 
-FILLER = "is_filler"  # marks a batch that only keeps a rank in step with the others; its weight is zero
-
 
 class BatchSpec(NamedTuple):
     examples: list[Any]  # indices, or the examples themselves for an iterable dataset
@@ -56,6 +54,16 @@ class BatchSampler:
         size = len(self.dataset)  # type: ignore[arg-type]  # a TypeError tells Trainer that there is no length
         return size // self.global_batch_size if self.drop_last else -(-size // self.global_batch_size)
 
+    def steps_per_epoch(self) -> int:
+        return max(1, -(-len(self) // self.accumulation))
+
+    def step_of(self, batch_number: int) -> int:
+        """The optimizer step that a batch belongs to, given its number in the run."""
+        if not isinstance(self.dataset, Sized):
+            return batch_number // self.accumulation
+        epoch, batch = divmod(batch_number, len(self))
+        return epoch * self.steps_per_epoch() + batch // self.accumulation
+
     def _global_batches(self, epoch: int) -> Iterator[list[Any]]:
         if self.training and hasattr(self.dataset, "set_epoch"):
             self.dataset.set_epoch(epoch)
@@ -86,6 +94,12 @@ class BatchSampler:
 
 class PreparedBatch(dict[str, Any]):
     precomputed: Mapping[str, object] = {}  # further arguments for the model, which a worker made from this batch
+    filler = False
+
+
+def is_filler(batch: object) -> bool:
+    """Does this batch only keep a rank in step with the others? Its weight is then zero."""
+    return isinstance(batch, PreparedBatch) and batch.filler
 
 
 @dataclass
@@ -131,8 +145,7 @@ class _BatchMaker(Dataset):
             fetch_many = getattr(self.dataset, "__getitems__", None)
             examples = fetch_many(examples) if fetch_many else [self.dataset[i] for i in examples]
         batch = self.collate.at(spec.position)(examples)
-        if spec.filler:
-            batch[FILLER] = True
+        batch.filler = spec.filler
         return batch
 
 
@@ -149,10 +162,12 @@ class Prefetcher:
             return {name: x.sent(device) if hasattr(x, "sent") else send(x, device) for name, x in values.items()}
 
         precomputed = [on_device(getattr(batch, "precomputed", {})) for batch in batches]
-        sent = list(map(on_device, batches))
+        sent = [PreparedBatch(on_device(batch)) for batch in batches]
+        for copy, batch in zip(sent, batches, strict=True):
+            copy.filler = is_filler(batch)
         versions = ({name: (x, tensor_version(x)) for name, x in batch.items() if torch.is_tensor(x)} for batch in sent)
         self._known = list(zip(versions, precomputed, strict=True))
-        return sent
+        return list(sent)
 
     def arguments(self, inputs: Batch) -> dict[str, object]:
         for versions, precomputed in self._known:

@@ -14,7 +14,7 @@ from runs import __file__ as SCRIPT
 from safetensors.torch import load_file, save_file
 
 from hf_pcgmlm import PCGElectraForPreTraining
-from hf_pcgmlm.training.checkpoints import CheckpointingTrainer
+from hf_pcgmlm.training.checkpoints import EVAL_LOADER_HOOKS, TRAIN_LOADER_HOOKS, CheckpointingTrainer
 
 
 def names(folder):
@@ -170,9 +170,11 @@ def test_the_private_methods_that_the_trainers_use_are_still_there():
         "_save_checkpoint": ["model", "trial"],
         "_load_from_checkpoint": ["resume_from_checkpoint", "model"],
         "_load_best_model": [],
+        "_determine_best_metric": ["metrics", "trial"],
         "_load_optimizer_and_scheduler": ["checkpoint"],
         "_push_from_checkpoint": ["checkpoint_folder"],
     }
+    assert all(hasattr(transformers.Trainer, name) for name in (*TRAIN_LOADER_HOOKS, *EVAL_LOADER_HOOKS))
     assert {n: list(inspect.signature(getattr(transformers.Trainer, n)).parameters)[1:] for n in used} == used
     assert {n for n in vars(CheckpointingTrainer) if n[0] == "_" != n[1] and hasattr(transformers.Trainer, n)} < set(
         used

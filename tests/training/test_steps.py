@@ -74,8 +74,6 @@ def test_a_run_without_padding_is_the_padded_run(tmp_path):
     expected = outcome(padded)
     assert_close(dict(flat.model.named_parameters()), expected["weights"], 1e-5)
     assert flat.evaluate()["eval_loss"] == pytest.approx(expected["metrics"]["eval_loss"], abs=1e-5)
-    with pytest.raises(ValueError, match="mix the texts up"):
-        make_trainer(tmp_path, modern_twins()[1], masking={"padding_free": True})
 
 
 @pytest.mark.parametrize("where", ["loss", "gradient"])

@@ -8,7 +8,7 @@ import pytest
 import torch
 import transformers
 from helpers import MASK, SPECIALS, VOCAB, assert_close, launcher, make_tokenizer, run_python, small_model, twins
-from runs import DROPOUT, EXAMPLES, SCENARIOS, make_trainer, outcome, scenario
+from runs import DROPOUT, EXAMPLES, SCENARIOS, make_trainer, outcome, scenario, subclass_outcome
 from runs import __file__ as SCRIPT
 
 from hf_pcgmlm import PCGMLMCollator, speed_up
@@ -88,6 +88,16 @@ def test_one_batch_accumulation_and_two_processes_agree(tmp_path, two_ranks, nam
 
 @pytest.mark.slow
 @pytest.mark.distributed
+def test_the_users_loss_and_metric_agree_on_one_process_and_two(tmp_path, two_ranks):
+    whole = subclass_outcome(tmp_path)
+    for rank in two_ranks:
+        assert_close(rank["subclass"]["weights"], whole["weights"], 1e-5)
+        for name in ("eval_sum", "eval_mlm_loss", "eval_tokens"):
+            assert rank["subclass"]["metrics"][name] == pytest.approx(whole["metrics"][name], rel=1e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.distributed
 def test_a_signal_to_one_rank_saves_on_all_and_the_resume_is_exact(two_ranks):
     for rank in two_ranks:
         assert rank["stopped"] == (143, 5)
@@ -110,8 +120,9 @@ def test_label_smoothing_and_a_custom_loss_accumulate_rightly(tmp_path):
         return torch.nn.functional.cross_entropy(*flat, label_smoothing=0.1, reduction="sum") / num_items_in_batch
 
     split = {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 2}
-    custom = make_trainer(tmp_path, trainer={"compute_loss_func": smoothed})
-    assert_same_run(outcome(make_trainer(tmp_path, label_smoothing_factor=0.1, **split)), outcome(custom))
+    custom = outcome(make_trainer(tmp_path, trainer={"compute_loss_func": smoothed}))
+    custom["metrics"]["eval_loss"] = custom["metrics"]["eval_mlm_loss"]
+    assert_same_run(outcome(make_trainer(tmp_path, label_smoothing_factor=0.1, **split)), custom)
 
 
 @pytest.mark.parametrize("batch_size", [1, 8, 64])

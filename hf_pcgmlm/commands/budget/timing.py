@@ -12,6 +12,7 @@ from transformers import PrinterCallback, TrainerCallback, TrainerControl, Train
 from ...config.resolve import PretrainConfig
 from ...objectives import objective_named
 from ...training.distributed import broadcast, max_over_ranks
+from ...training.fast_path import FastPathLog
 from ..build.dataset import named_tokenizer, placeholder_tokenizer
 from ..build.model import build_model, model_config_for
 from ..build.trainer import PretrainingSetup
@@ -91,6 +92,7 @@ def measure_throughput(config: PretrainConfig, setup: PretrainingSetup, seconds:
     with tempfile.TemporaryDirectory() as folder:
         trainer, stopwatch = setup.trainer({**values, "output_dir": folder}), _Stopwatch(seconds)
         trainer.remove_callback(PrinterCallback)
+        trainer.remove_callback(FastPathLog)
         trainer.add_callback(stopwatch)
         trainer.train()
         timed, per_example = stopwatch.times[_WARMUP_STEPS:], 0.0

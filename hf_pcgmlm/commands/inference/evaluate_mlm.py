@@ -41,7 +41,19 @@ class MLMEvaluation(TypedDict, total=False):
 
 
 def evaluate_mlm(model: Source, files: Paths, **options: Any) -> MLMEvaluation:
-    """Run `pcgmlm eval` on a pretrained model; each flag is a keyword."""
+    """Measure a pretrained model's loss, perplexity and accuracy on fixed masks, as `pcgmlm eval` does.
+
+    Args:
+        model: a folder, or a name on the Hub.
+        files: the text, as files, folders or globs.
+        **options: the command's flags, such as `max_seq_length`, `mlm_probability` or `baseline`.
+
+    Returns:
+        The metrics, counts of what was read and skipped, and with `baseline` a `comparison` of the two models.
+
+    Example:
+        >>> loss = evaluate_mlm("ckpt", "validation.txt")["eval_loss"]
+    """
     check_known(options, *EVAL_OPTIONS)
     settings = build(options, EvalOptions)
     sequences = build(options, SequenceOptions)

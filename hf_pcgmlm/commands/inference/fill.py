@@ -68,7 +68,24 @@ def _candidates(
 def fill_mask(
     model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, text: str, top_k: int = 5
 ) -> list[list[Candidate]]:
-    """For each mask in the text, return the likeliest tokens. `[MASK]` is a mask for every tokenizer."""
+    """Predict the masked tokens of a text.
+
+    Args:
+        model: any masked LM. It runs without dropout, and is left in the mode that it had.
+        tokenizer: the model's tokenizer.
+        text: a text with one or more masks. `[MASK]` stands for the mask token of any tokenizer.
+        top_k: how many candidates to return for each mask.
+
+    Returns:
+        For each mask in order, its candidates with the likeliest first: dicts of `token`, `id` and `probability`.
+
+    Raises:
+        UsageError: if the text has no mask, or more tokens than the model takes.
+
+    Example:
+        >>> (candidates,) = fill_mask(model, tokenizer, "The capital of France is [MASK].")
+        >>> likeliest = candidates[0]["token"]
+    """
     if top_k < 1:
         raise UsageError(f"top_k must be at least 1, got {top_k}")
     ids = np.array(tokenizer(text.replace("[MASK]", tokenizer.mask_token or ""), verbose=False)["input_ids"])
@@ -111,9 +128,24 @@ def pseudo_log_likelihood(
     *,
     batch_size: int = 32,
 ) -> list[float]:
-    """For each text, the sum over its tokens of log P(token | the rest), in nats (Salazar et al., 2020).
+    """Score texts by masking each of their tokens in turn (Salazar et al., 2020).
 
-    With `within_word`, the later tokens of the same word are masked too (Kauf and Ivanova, 2023).
+    Args:
+        model: any masked LM. It runs without dropout, and is left in the mode that it had.
+        tokenizer: the model's tokenizer.
+        texts: a list of strings.
+        within_word: also mask the later tokens of the same word (Kauf and Ivanova, 2023).
+        batch_size: how many masked copies run at once. A text has one copy for each token.
+
+    Returns:
+        For each text, the sum over its tokens of log P(token | the rest), in nats. Higher is likelier.
+
+    Raises:
+        UsageError: if a text has more tokens than the model takes. Nothing is truncated.
+
+    Example:
+        >>> good, bad = pseudo_log_likelihood(model, tokenizer, ["The dogs bark.", "The dogs barks."])
+        >>> prefers_the_grammatical_one = good > bad
     """
     if isinstance(texts, str):
         raise UsageError("texts must be a list of strings; for one text, pass [text]")

@@ -59,7 +59,21 @@ def score_texts(
 def score_pairs(
     model: Source, files: Paths, within_word: bool = False, *, batch_size: int = 32, **reading: Any
 ) -> PairScores:
-    """Run `pcgmlm score --pairs`: the share of pairs in which `sentence_good` scores above `sentence_bad`."""
+    """Measure how often a masked LM prefers the acceptable sentence of a minimal pair, as `pcgmlm score --pairs` does.
+
+    Args:
+        model: a folder, or a name on the Hub.
+        files: tables with the columns `sentence_good` and `sentence_bad`, and optionally `group`.
+        within_word: see `pseudo_log_likelihood`.
+        batch_size: how many masked copies run at once.
+        **reading: the flags that say how to read the files, such as `delimiter`.
+
+    Returns:
+        The number of `pairs` and their `accuracy`, the same for each of the `groups`, and what was `skipped`.
+
+    Example:
+        >>> accuracy = score_pairs("ckpt", "blimp.jsonl")["accuracy"]
+    """
     parts, counts = file_parts(files, ReadOptions(**reading)), ReadCounts()
     located, groups = [], []
     for part in parts:

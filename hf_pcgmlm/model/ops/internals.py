@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 from transformers import GradientCheckpointingLayer
 
+_OUTPUT_CAPTURING = "transformers.utils.output_capturing"
 HAS_ONEDNN_LINEAR = torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
 
 
@@ -32,7 +33,9 @@ def has_forward_hooks(module: nn.Module) -> bool:
 
 def has_hooks(module: nn.Module) -> bool:
     """Does calling this module run anything besides the `forward` of its class?"""
-    own = module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
+    # transformers leaves hooks behind that do nothing unless a call asks for hidden states or attention weights.
+    acts = any(getattr(hook, "__module__", None) != _OUTPUT_CAPTURING for hook in module._forward_hooks.values())
+    own = acts or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
     shared = torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks
     shared = shared or torch_module._global_backward_hooks or torch_module._global_backward_pre_hooks
     return bool(own or shared or "forward" in vars(module))

@@ -2,7 +2,8 @@
 
 import os
 import platform
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeGuard
 
@@ -39,6 +40,19 @@ def limit_onednn_caches() -> None:
     """
     os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "256")  # enough for full-length batches in bfloat16
     os.environ.setdefault("LRU_CACHE_CAPACITY", "64")
+
+
+@contextmanager
+def limited_onednn_caches() -> Iterator[None]:
+    """Apply `limit_onednn_caches` within a block, and leave the environment as it was. oneDNN keeps what it read."""
+    before = set(os.environ)
+    limit_onednn_caches()
+    added = set(os.environ) - before
+    try:
+        yield
+    finally:
+        for name in added:
+            os.environ.pop(name, None)
 
 
 def is_plain(module: nn.Module) -> TypeGuard[nn.Linear]:

@@ -34,6 +34,8 @@ class FiniteCheck(TrainerCallback):
             self.note(torch.nn.utils.get_total_norm(local), state.global_step)
 
     def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
+        if state.is_hyper_param_search:  # a trial that diverges must fail alone, by its objective
+            return
         due = control.should_log or control.should_evaluate or control.should_save or control.should_training_stop
         if due and (step := -max_over_ranks(-(_NEVER if self.first is None else int(self.first)))) != _NEVER:
             raise UsageError(

@@ -4,9 +4,10 @@ from collections.abc import Callable, Mapping, Sequence
 
 import torch
 from torch import Tensor
+from transformers import TrainerCallback
 
 
-class LossTracker:
+class LossTracker(TrainerCallback):
     """Sums the steps' losses on the device until they are needed. Every rank must call the methods that read."""
 
     def __init__(self, mean_over_ranks: Callable[[Tensor], Tensor]) -> None:
@@ -17,7 +18,12 @@ class LossTracker:
         """Continue at `step` from a checkpoint's sums. If it has none, rebuild them from its logged losses."""
         logs = [(0, 0.0), *((entry["step"], entry["loss"]) for entry in history if "loss" in entry)]
         known = sum((now - then) * loss for (then, _), (now, loss) in zip(logs, logs[1:], strict=False))
-        self.sums = dict(stored or {"logged": known, "logged_steps": logs[-1][0], "since": 0.0, "since_step": step})
+        self._initial = dict(stored or {"logged": known, "logged_steps": logs[-1][0], "since": 0.0, "since_step": step})
+        self.on_train_begin()
+
+    def on_train_begin(self, *_: object, **__: object) -> None:
+        """`auto_find_batch_size` begins a run again after each failed attempt."""
+        self.sums = dict(self._initial)
         self._on_device: Tensor | None = None
 
     def add(self, loss: Tensor) -> None:
