@@ -5,7 +5,7 @@ import torch
 from numpy.typing import ArrayLike
 from transformers import ModernBertConfig, PreTrainedModel
 
-from ..modernbert.layers import frequencies, head_size
+from ..modernbert.rotary import frequencies, head_size
 from .bert import neighbour_of
 
 _WAVES_SHARE = 3 / 16  # of a head's frequencies, the highest

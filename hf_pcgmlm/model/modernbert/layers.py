@@ -6,50 +6,18 @@ The modules have the attribute names of transformers' ModernBERT, so the functio
 from __future__ import annotations
 
 from functools import partial
-from typing import NamedTuple
 
-import torch
 from torch import Tensor, nn
 from transformers import GradientCheckpointingLayer, ModernBertConfig, PreTrainedModel
 from transformers.activations import ACT2FN
 
 from ..ops.attention import attend
 from ..ops.dropout import drop
-from ..ops.linear import project
+from ..ops.linear import is_worth_splitting, linear, project, split_linear
 from ..packed.encoder import Encoded, LayerOutput, embed_tokens, run_block, run_layers
 from ..packed.inputs import Inputs
 from ..packed.layout import Layout
-
-
-def head_size(config: ModernBertConfig) -> int:
-    return config.hidden_size // config.num_attention_heads
-
-
-def frequencies(config: ModernBertConfig, layer_type: str, device: torch.device | None = None) -> Tensor:
-    """The rotary frequencies. As in transformers, they are float32 whatever the type of the weights."""
-    steps = torch.arange(0, head_size(config), 2, dtype=torch.float32, device=device)
-    return 1.0 / config.rope_parameters[layer_type]["rope_theta"] ** (steps / head_size(config))
-
-
-class Positions(NamedTuple):
-    """What the layers of one type, global or sliding, know about positions."""
-
-    cos: Tensor  # (N, 1, head size)
-    sin: Tensor  # the same shape; negated in the first half
-    window: int | None  # how far to each side a token attends
-
-
-def _positions(config: ModernBertConfig, layer_type: str, inputs: Inputs, layout: Layout, like: Tensor) -> Positions:
-    angles = inputs.positions()[..., None].float() * frequencies(config, layer_type, inputs.device)
-    cos, sin = angles.cos(), angles.sin()
-    both = torch.cat([cos, cos, -sin, sin], -1).to(torch.promote_types(like.dtype, torch.float32))
-    cos, sin = layout.pack(both.expand(*inputs.shape, -1))[:, None].chunk(2, -1)
-    return Positions(cos, sin, config.local_attention // 2 if layer_type == "sliding_attention" else None)
-
-
-def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """Channel i of a head and channel i + size / 2 are one complex number."""
-    return torch.addcmul(x * cos, x.roll(x.shape[-1] // 2, -1), sin).to(x.dtype)
+from .rotary import Positions, positions_of, rotated_qkv
 
 
 def norm(config: ModernBertConfig) -> nn.LayerNorm:
@@ -73,13 +41,10 @@ class Embeddings(nn.Module):
 def attention(
     module: Attention, hidden: Tensor, layout: Layout, prune: bool, weights: bool, positions: Positions
 ) -> LayerOutput:
-    cos, sin, window = positions
-    query, key, value = project(module.Wqkv, hidden).unflatten(-1, (3, -1, cos.shape[-1])).unbind(1)
-    query = _rotate(*(layout.query_tokens(x, prune) for x in (query, cos, sin)))
-    key = _rotate(key, cos, sin)
+    qkv = rotated_qkv(module.Wqkv, hidden, layout, prune, positions)
     # transformers keeps a probability here, where our class has a module.
     dropout = module.drop if hasattr(module, "drop") else module.attention_dropout * module.training
-    context, probs = attend((query, key, value), layout, dropout, prune, weights, window)
+    context, probs = attend(qkv, layout, dropout, prune, weights, positions.window)
     return drop(module.out_drop, project(module.Wo, context)), probs
 
 
@@ -96,7 +61,10 @@ class Attention(nn.Module):
 
 
 def gated_mlp(module: GatedMLP, hidden: Tensor) -> Tensor:
-    inner, gate = project(module.Wi, hidden).chunk(2, -1)
+    if is_worth_splitting(module.Wi, hidden):
+        inner, gate = (linear(hidden, *part) for part in split_linear(module.Wi, 2))
+    else:
+        inner, gate = project(module.Wi, hidden).chunk(2, -1)
     activated = module.act(inner.contiguous())  # GELU is slow on a strided tensor
     return project(module.Wo, drop(module.drop, activated * gate))
 
@@ -137,7 +105,7 @@ def encode(
     """The packed forward pass. `states` and `weights` ask for all hidden states and all attention weights."""
     hidden = run_block(embed, model.embeddings, inputs, layout, sparse)
     layer_types = model.config.layer_types
-    positions = {kind: _positions(model.config, kind, inputs, layout, hidden) for kind in set(layer_types)}
+    positions = {kind: positions_of(model.config, kind, inputs, layout, hidden) for kind in set(layer_types)}
 
     def run_layer(depth: int, *args: object) -> LayerOutput:
         return run_block(layer, model.layers[depth], *args, positions[layer_types[depth]])

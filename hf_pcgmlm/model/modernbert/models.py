@@ -15,7 +15,8 @@ from ..ops.dropout import drop
 from ..ops.linear import project
 from ..packed.encoder import Encoded, PackedEncoder
 from ..packed.inputs import BOUNDS, IGNORE, Inputs, Request
-from .layers import Embeddings, Head, PCGModernBertLayer, encode, head_size, norm
+from .layers import Embeddings, Head, PCGModernBertLayer, encode, norm
+from .rotary import head_size
 
 
 def check_config(config: ModernBertConfig) -> None:

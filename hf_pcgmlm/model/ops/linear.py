@@ -119,3 +119,26 @@ def project_all(modules: Sequence[nn.Module], x: Tensor) -> Sequence[Tensor]:
         return [project(module, x) for module in modules]
     weight, bias = torch.cat([m.weight for m in plain]), torch.cat([m.bias for m in plain])
     return linear(x, weight, bias).chunk(len(modules), -1)
+
+
+def is_worth_splitting(module: nn.Module, x: Tensor) -> TypeGuard[nn.Linear]:
+    """Should a layer whose output is cut into parts compute each part by a product of its own?
+
+    On a CPU, each part is then contiguous, and the backward pass joins the weights' gradients instead of the larger
+    activations'. An accelerator would pay for more kernel launches, and a compiler removes those copies by itself.
+    """
+    return is_plain(module) and x.is_cpu and not is_capturing() and len(x) >= 2 * x.shape[-1]
+
+
+def split_linear(module: nn.Linear, parts: int) -> list[tuple[Tensor, Tensor | None]]:
+    """The weight and the bias of each equal part of a layer's output."""
+    biases = [None] * parts if module.bias is None else module.bias.chunk(parts)
+    return list(zip(module.weight.chunk(parts), biases, strict=True))
+
+
+def add_product(total: Tensor, a: Tensor, b: Tensor) -> None:
+    """`total += a @ b`, where `total` may be more precise than the factors."""
+    if a.dtype == total.dtype and not _takes_onednn(a, b.T):
+        total.addmm_(a, b)
+    else:
+        total += linear(a, b.T) if a.is_contiguous() else outer_sum(a.T, b)

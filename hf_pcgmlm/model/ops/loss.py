@@ -8,10 +8,12 @@ from torch import Tensor, nn
 
 from ..packed.inputs import IGNORE
 from .internals import is_capturing
-from .linear import is_plain, linear, outer_sum
+from .linear import add_product, is_plain, linear
 
 _CHUNK_LOGITS = 1 << 24  # the most logits alive at once on a CPU; an accelerator gets eight times as many
-_TILE_LOGITS = 1 << 19  # a CPU works through a chunk in tiles that stay in its cache
+# A CPU works through a chunk in tiles of the vocabulary, which stay in its caches.
+_CPU_CHUNK_TOKENS = 704
+_TILE_LOGITS = 1 << 19
 SMOOTHING: Final = "label_smoothing"  # a keyword of the fast masked LMs
 
 
@@ -35,6 +37,15 @@ def cross_entropy(
     return summed / denominator(total, (labels != IGNORE).sum(), logits.device)
 
 
+def _chunk_and_tile_sizes(tokens: int, vocab_size: int, is_cpu: bool) -> tuple[int, int]:
+    """How many tokens go into a chunk, and how much of the vocabulary into a tile."""
+    chunks = -(-tokens * vocab_size // (_CHUNK_LOGITS if is_cpu else 8 * _CHUNK_LOGITS))
+    if not is_cpu:
+        return -(-tokens // chunks), vocab_size
+    chunk_size = -(-tokens // max(chunks, -(-tokens // _CPU_CHUNK_TOKENS)))
+    return chunk_size, max(256, _TILE_LOGITS // chunk_size // 64 * 64)
+
+
 class _DecoderLoss(torch.autograd.Function):
     """Gradients are computed along with the loss, while a chunk's logits exist, and only scaled in `backward`."""
 
@@ -43,46 +54,43 @@ class _DecoderLoss(torch.autograd.Function):
         ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor, labels: Tensor, count: Tensor, low: torch.dtype
     ) -> Tensor:
         exact = torch.promote_types(weight.dtype, torch.float32)
-        wants_weight = ctx.needs_input_grad[1]
         scales = (labels != IGNORE) / count.to(exact)
         labels = labels.where(labels != IGNORE, labels.max()).clamp(min=0)  # id 0 may be barred by a bias of -inf
         loss = scales.new_zeros(())
-        grad_hidden = torch.empty_like(hidden, dtype=exact)
-        grad_weight = torch.empty_like(weight, dtype=exact) if wants_weight else None
+        grad_hidden = torch.zeros_like(hidden, dtype=exact)
+        grad_weight = torch.zeros_like(weight, dtype=exact) if ctx.needs_input_grad[1] else None
         grad_bias = torch.zeros_like(bias, dtype=exact)
         weight, bias = weight.to(low), bias.to(low)
 
-        chunks = -(-len(hidden) * len(weight) // (_CHUNK_LOGITS if hidden.is_cpu else 8 * _CHUNK_LOGITS))
-        step = -(-len(hidden) // chunks)
-        span = max(256, _TILE_LOGITS // step // 64 * 64) if hidden.is_cpu else len(weight)
-        tiles = [slice(start, start + span) for start in range(0, len(weight), span)]
-        for start in range(0, len(hidden), step):
-            x, y = hidden[start : start + step].to(low), labels[start : start + step]  # (n, D), (n,)
-            scale = scales[start : start + step]
-            exps, peaks, sums = [], [], []
+        chunk_size, tile_size = _chunk_and_tile_sizes(len(hidden), len(weight), hidden.is_cpu)
+        tiles = [slice(start, start + tile_size) for start in range(0, len(weight), tile_size)]
+        chunks = (each.split(chunk_size) for each in (hidden.to(low), labels, scales[:, None], grad_hidden))
+        for x, y, scale, grad_x in zip(*chunks, strict=True):  # (n, D), (n,), (n, 1), (n, D)
+            blocks, peaks = [], []  # each tile's (n, tile size) logits, which become exp(logit - peak)
             for tile in tiles:
-                logits = linear(x, weight[tile], bias[tile]).to(exact)  # (n, span)
-                peaks.append(logits.amax(1).clamp_(min=torch.finfo(exact).min))
-                sums.append(logits.sub_(peaks[-1][:, None]).exp_().sum(1))
-                exps.append(logits.to(low))
-            peak = torch.stack(peaks)
-            log_total = (peak + torch.stack(sums).log()).logsumexp(0)
+                blocks.append(linear(x, weight[tile], bias[tile]))
+                peaks.append(blocks[-1].amax(1, keepdim=True))
+            peak, total = torch.stack(peaks).amax(0).to(exact), torch.zeros_like(scale)
+            for number, tile in enumerate(tiles):
+                exps = blocks[number].to(exact).sub_(peak).exp_()
+                total += exps.sum(1, keepdim=True)
+                blocks[number] = exps.to(low)
+                add_product(grad_x, blocks[number], weight[tile])
             target, x = weight[y].to(exact), x.to(exact)
-            loss += ((log_total - (x * target).sum(1) - bias[y]) * scale).sum()
+            loss += ((peak + total.log() - (x * target).sum(1, keepdim=True) - bias[y, None]) * scale).sum()
 
-            # The gradient of the logits is (softmax - one-hot) * scale, and a tile's softmax is its exps times a
-            # factor for each token. That factor goes into the small operand, which saves a pass over the tile.
-            grad_x = target * -scale[:, None]
-            for tile, exp, factor in zip(tiles, exps, (peak - log_total).exp() * scale, strict=True):
-                grad_x.addcmul_(linear(exp, weight[tile].T), factor[:, None])
-                grad_bias[tile] += factor.to(low) @ exp
+            # The gradient of the logits is (exps / total - one-hot) * scale. Each token's factor goes into the small
+            # operand of a product, which saves a pass over the tiles.
+            factor = scale / total
+            grad_x.mul_(factor).addcmul_(target, scale, value=-1)
+            scaled_x, factor = (x * factor).to(low), factor[:, 0].to(low)
+            for tile, block in zip(tiles, blocks, strict=True):
+                grad_bias[tile] += factor @ block
                 if grad_weight is not None:
-                    part = outer_sum(exp, (x * factor[:, None]).to(low))
-                    grad_weight[tile].add_(part) if start else grad_weight[tile].copy_(part)
-            grad_hidden[start : start + step] = grad_x
-            grad_bias.index_add_(0, y, -scale)
+                    add_product(grad_weight[tile], block.T, scaled_x)
+            grad_bias.index_add_(0, y, -scale[:, 0])
             if grad_weight is not None:
-                grad_weight.index_add_(0, y, x * -scale[:, None])
+                grad_weight.index_add_(0, y, x * -scale)
         ctx.save_for_backward(grad_hidden, grad_weight, grad_bias)
         return loss
 
