@@ -21,6 +21,7 @@ NAMES += (
     "finetuning",
     "rates",
     "objectives",
+    "utilization",
 )
 GROUPS = {"quality": ("budgets", "race")}
 
@@ -33,13 +34,15 @@ def main() -> None:
     parser.add_argument("--no_alternatives", action="store_true", help="in `step`, time only ours and stock")
     parser.add_argument("--minutes", nargs="+", type=float, default=[1, 3, 10, 30], help="in `budgets` and `presets`")
     parser.add_argument("--limit", type=float, default=30, help="in `race`, the minutes after which a run is stopped")
-    parser.add_argument("--presets", type=int, default=3, help="in `presets`, how many to try")
+    parser.add_argument("--presets", type=int, default=3, help="in `presets` and `utilization`, how many to try")
+    parser.add_argument("--seconds", type=float, default=60, help="in `utilization`, the length of each whole run")
+    parser.add_argument("--threads", type=int, default=2, help="how many threads torch uses")
     options = parser.parse_args()
     if unknown := set(options.names) - set(NAMES):
         parser.error(f"unknown benchmark {min(unknown)}")
     if not (options.data / "wikitext2-valid.txt").is_file():
         parser.error(f"{options.data} has no wikitext2-valid.txt; docs/performance.md lists the files for --data")
-    torch.set_num_threads(2)
+    torch.set_num_threads(options.threads)
     transformers.logging.set_verbosity_error()
     out = sys.stdout
     for name in [name for asked in options.names or NAMES[:2] for name in GROUPS.get(asked, [asked])]:

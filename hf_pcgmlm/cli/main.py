@@ -52,8 +52,10 @@ def _run(argv: list[str]) -> None:
     command, as_json = importlib.import_module(f".subcommands.{name}", __package__), options.pop("json")
     from transformers.utils import logging
 
+    from ..model.ops.linear import limit_onednn_caches
     from ..training.distributed import destroy_process_group
 
+    limit_onednn_caches()
     logging.disable_progress_bar()  # of loading and writing weights
     with redirect_stdout(sys.stderr):  # Trainer logs with `print`
         result = command.run(options)

@@ -11,6 +11,7 @@ from ..config.options import PRETRAIN_OPTIONS, Values
 from ..config.resolve import PretrainConfig, Sources
 from ..data.collators.base import masking_settings
 from ..model.io.untrained import UntrainedParts
+from ..model.ops.linear import limit_onednn_caches
 from ..reports.cards import Card, data_sources
 from ..reports.summary import corpus_facts, corpus_lines, learning_warnings, masking_facts, plan_lines
 from ..training.arguments import idle_gpus
@@ -37,6 +38,7 @@ def pretrain(**options: object) -> RunResult:
 
 def run_pretraining(options: Values, started: float) -> RunResult:
     """`started` is the time from which a budget counts."""
+    limit_onednn_caches()  # before a budget times any model
     config = resolve_pretraining(Sources.read("train", options, PRETRAIN_OPTIONS))
     args = checked_arguments(config)
     with lock_output_dir(config, args):

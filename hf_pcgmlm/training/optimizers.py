@@ -16,14 +16,16 @@ _ADAMW_RMS = 0.2  # the RMS of AdamW's update. Muon's is scaled to it, so that o
 
 def _orthogonalize(matrices: Tensor) -> Tensor:
     """Bring the singular values of (n, rows, columns) matrices near 1 by Newton-Schulz steps."""
-    tall = matrices.shape[1] > matrices.shape[2]
-    x = (matrices.mT if tall else matrices).to(torch.float32 if matrices.is_cpu else torch.bfloat16)
-    x = x / torch.linalg.matrix_norm(x, keepdim=True).clamp(min=1e-7)
+    wide = matrices.shape[1] < matrices.shape[2]
+    x = (matrices.mT if wide else matrices).to(torch.float32 if matrices.is_cpu else torch.bfloat16)
+    x = x.contiguous() / torch.linalg.matrix_norm(x, keepdim=True).clamp(min=1e-7)
     a, b, c = _QUINTIC
     for _ in range(_STEPS):
-        gram = x @ x.mT
-        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
-    return x.mT if tall else x
+        gram = x.mT @ x
+        polynomial = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
+        polynomial.diagonal(dim1=1, dim2=2).add_(a)  # cheaper than adding a * x to the product
+        x = x @ polynomial
+    return x.mT if wide else x
 
 
 class Muon(torch.optim.AdamW):

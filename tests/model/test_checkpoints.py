@@ -86,6 +86,7 @@ def test_a_state_dict_that_does_not_fit_is_refused():
         pcg.load_hf_bert(small_model(), {**state, "cls.predictions.decoder.weight": torch.zeros(VOCAB, 32).double()})
 
 
+@pytest.mark.slow
 def test_the_auto_map_works_without_the_import_and_survives_a_save(model_dir, tmp_path):
     script = f"""
 import transformers as T
@@ -208,6 +209,7 @@ CLASSES = [*(getattr(pcg, f"PCGBert{kind}") for kind in KINDS), pcg.PCGElectraFo
 
 
 @pytest.mark.parametrize("written_by", [*CLASSES, transformers.BertModel, transformers.BertForPreTraining])
+@pytest.mark.slow
 def test_every_kind_of_checkpoint_opens_in_every_class_and_starts_a_run(cli, quick, tok, written_by):
     config = (pcg.PCGBertConfig if written_by in CLASSES else transformers.BertConfig)(**SMALL)
     saved = scramble(written_by(config))

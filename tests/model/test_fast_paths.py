@@ -142,6 +142,7 @@ def test_lora_equals_transformers_and_saves_loads_and_merges(shortcuts, tmp_path
     )
 
 
+@pytest.mark.slow
 def test_every_layer_is_compiled_and_gives_transformers_gradients():
     (ours, upstream), ran = twins(), []
 
@@ -177,6 +178,7 @@ def test_dropout_has_torchs_distribution_and_follows_its_seed(p):
 
 
 @pytest.mark.parametrize("kind", ["hidden_dropout_prob", "attention_probs_dropout_prob"])
+@pytest.mark.slow
 def test_dropout_spreads_the_loss_as_transformers_does(kind):
     batch = make_batch()
     torch.manual_seed(0)

@@ -65,6 +65,7 @@ def test_the_command_starts_where_a_script_does_and_transformers_opens_the_resul
     assert_close(ours(IDS % 50).logits, upstream(IDS % 50).logits, 1e-5)
 
 
+@pytest.mark.slow
 def test_on_128_tokens_the_default_init_learns_from_context_and_a_run_that_does_not_says_so(cli):
     """Each of 40 words has two that may follow it, so a neighbour is worth about 3 nats, and the counts nothing."""
     rng, words = random.Random(0), [0]

@@ -4,6 +4,7 @@ import pytest
 import torch
 import transformers
 from helpers import VOCAB, assert_close, assert_same_gradients, make_batch, modern_config, modern_twins
+from test_fast_paths import Recorder
 from test_initialization import IDS, favourite_offsets
 
 import hf_pcgmlm as pcg
@@ -132,3 +133,32 @@ def test_the_public_model_gives_transformers_logits():
         kinds = pcg.PCGModernBertForMaskedLM, transformers.ModernBertForMaskedLM
         ours, upstream = (kind.from_pretrained(name)(**batch).logits[batch["attention_mask"] != 0] for kind in kinds)
     assert_close(ours, upstream, 5e-3)
+
+
+@pytest.mark.parametrize("change", ["none", "hooks", "frozen embeddings", "few tokens"])
+def test_separate_products_give_way_to_hooks_and_the_last_layer_projects_only_labelled_queries(
+    stock_in_float64, change
+):
+    (ours, upstream), batch = modern_twins(**BIASES), batch_of((9, 4) if change == "few tokens" else LENGTHS)
+    for model in (ours, upstream):
+        model.get_input_embeddings().requires_grad_(change != "frozen embeddings")
+        for layer in model.model.layers if change == "hooks" else ():
+            for linear in (layer.attn.Wqkv, layer.mlp.Wi):
+                linear.register_forward_hook(lambda _, __, output: 1.5 * output)
+    with Recorder() as recorder:
+        loss = ours(**batch).loss
+    (loss + upstream(**batch).loss).backward()
+    assert_same_gradients(ours, upstream)
+    tokens, labelled = int(batch["attention_mask"].sum()), int((batch["labels"] != -100).sum())
+    assert ((tokens, 3 * 32) in recorder.shapes) == (change in ("hooks", "few tokens"))
+    complex_queries = any(labelled <= shape[0] < tokens for shape in recorder.shapes if shape[1:] == (2, 8))
+    assert complex_queries == (change in ("none", "frozen embeddings"))
+
+
+def test_second_derivatives_pass_through_the_rotary_embedding(stock_in_float64):
+    (ours, upstream), batch = modern_twins(**BIASES), batch_of(LENGTHS, "none")
+    upstream.set_attn_implementation("eager")
+    for model, more in ((ours, {"skip_logits": False}), (upstream, {})):
+        loss = model(**batch, **more, output_attentions=True).loss
+        sum(g.square().sum() for g in torch.autograd.grad(loss, model.parameters(), create_graph=True)).backward()
+    assert_same_gradients(ours, upstream, 1e-4)  # transformers' eager softmax is in float32

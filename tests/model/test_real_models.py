@@ -58,6 +58,7 @@ def test_published_pseudo_log_likelihoods(cli, name, text, flags, published):
     ("name", "objective", "kind"),
     [(UNCASED, "mlm", "pcg-bert"), ("FacebookAI/roberta-base", "mlm", "roberta"), ("google-t5/t5-small", "t5", "t5")],
 )
+@pytest.mark.slow
 def test_training_goes_on_from_real_weights(cli, name, objective, kind):
     flags = "--max_steps 2 --max_seq_length 48 --per_device_train_batch_size 2"
     flags += " --max_eval_samples 8 --save_strategy no --eval_strategy no"

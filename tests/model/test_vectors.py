@@ -69,6 +69,7 @@ def turns(cli):
 
 
 @pytest.mark.parametrize("flags", ["", "--streaming", "--packing documents", "corpus.txt --train_weights 1 1"])
+@pytest.mark.slow
 def test_a_new_modernbert_starts_from_them_and_nothing_else_changes(cli, corpus, turns, flags):
     cli.text(*turns, *flags.split())
     cli.text(*turns, *flags.split(), "--init", "neighbours", "--output_dir", "plain")
@@ -79,6 +80,7 @@ def test_a_new_modernbert_starts_from_them_and_nothing_else_changes(cli, corpus,
     assert {name for name in ours if not ours[name].equal(plain[name])} == {TABLE}
 
 
+@pytest.mark.slow
 def test_they_count_only_rows_that_train_and_a_long_text_from_end_to_end(cli, turns, monkeypatch):
     counted = []
     monkeypatch.setattr(text, "word_vectors", lambda ids, *shape: counted.append(ids) or torch.zeros(shape))
