@@ -7,6 +7,7 @@ from .commands.inference.fill import pseudo_log_likelihood as pseudo_log_likelih
 from .commands.inference.predict import predict as predict
 from .commands.inference.score import score_pairs as score_pairs
 from .commands.mask import preview_masks as preview_masks
+from .commands.prepare import prepare as prepare
 from .commands.pretrain import pretrain as pretrain
 from .commands.tokenizer import inspect_tokenizer as inspect_tokenizer
 from .data.collators.mlm import PCGMLMCollator as PCGMLMCollator

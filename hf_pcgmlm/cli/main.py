@@ -18,6 +18,7 @@ from .paths import check_paths
 
 COMMANDS = {
     "train": "pretrain on text; without arguments, a small model on built-in English",
+    "prepare": "train the tokenizer, tokenize and pack text, for `train` on another machine",
     "fill": "the likeliest tokens for each mask in a text",
     "tokenizer": "train or inspect a tokenizer on some text",
     "mask": "show what the collator does to a text or a file",

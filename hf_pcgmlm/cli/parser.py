@@ -5,7 +5,7 @@ import json
 import shutil
 import textwrap
 import typing
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import fields
 from pathlib import Path
 from typing import Any, NoReturn
@@ -64,11 +64,13 @@ class Parser(argparse.ArgumentParser):
     def _required(self) -> list[str]:
         return [action.dest for action in self._get_positional_actions() if action.required]
 
-    def add_options(self, *groups: type) -> None:
+    def add_options(self, *groups: type, only: Collection[str] = ()) -> None:
         self.usage = " ".join(["%(prog)s", *map(str.upper, self._required()), "[options]"])
         for group in groups:
             section = self.add_argument_group(group.__name__)
-            for field in (field for field in fields(group) if f"--{field.name}" not in self._option_string_actions):
+            for field in fields(group):
+                if f"--{field.name}" in self._option_string_actions or (only and field.name not in only):
+                    continue
                 text, hint = field.metadata["help"], (typing.get_args(field.type) or [field.type])[0]
                 if field.default not in (None, False):
                     text += f" By default {json.dumps(field.default).strip(chr(34))}."

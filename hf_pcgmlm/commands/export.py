@@ -19,6 +19,7 @@ from ..utils.atomic import model_directory
 from ..utils.paths import Source
 from .build.pretrained import TRAINED_LENGTH
 from .export_onnx import OnnxExport, export_onnx
+from .objects import library_call
 
 
 def _as_upstream_bert(model: Source, config: PreTrainedConfig) -> tuple[PreTrainedModel, PreTrainedConfig]:
@@ -49,6 +50,7 @@ def convert_in_place(folder: Path) -> None:
         untrained.write(folder)
 
 
+@library_call(models=("model",))
 def export(
     model: Source, directory: Source, *, overwrite: bool = False, format: str = "transformers", int8: bool = False
 ) -> str | OnnxExport:

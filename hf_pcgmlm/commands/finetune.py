@@ -1,10 +1,19 @@
 """`pcgmlm finetune`: from a labelled file to a saved classifier."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import cast
 
 import numpy as np
-from transformers import PreTrainedConfig, PreTrainedTokenizerBase, TrainingArguments, set_seed
+from transformers import (
+    EvalPrediction,
+    PreTrainedConfig,
+    PreTrainedTokenizerBase,
+    TrainerCallback,
+    TrainingArguments,
+    set_seed,
+)
 
 from ..config.defaults import COMMON, FINETUNING, evaluation_defaults
 from ..config.options import FINETUNE_OPTIONS, Values
@@ -14,24 +23,83 @@ from ..model.io.loading import check_tokenizer_fits, load_config, load_tokenizer
 from ..reports.cards import Card, data_sources
 from ..reports.summary import fact_lines, labelled_facts, plan_lines
 from ..training.classifier import ClassifierTrainer
-from ..utils.paths import Source
+from ..utils.paths import Paths, SavedObject, Source
 from .build.arguments import Schedule, checked_arguments, log, training_arguments
 from .build.labelled import LabelledData, build_classifier
 from .build.pretrained import check_length, length_warnings
 from .build.trainer import build_trainer
 from .inference.evaluate_classifier import scores
+from .objects import Data, Model, library_call
 from .run.describe import card_metadata, command_line, plan_of, training_facts
+from .run.length import change_length
 from .run.output_dir import lock_output_dir
 from .run.result import RunResult
 from .run.train import explain_out_of_memory, run_training, save_run
 
 
-def finetune(model: Source, **options: object) -> RunResult:
-    """Run `pcgmlm finetune`; each flag is a keyword. Returns the data's summary and the validation metrics."""
-    return run_finetuning(model, load_config(model), options)
+@library_call(data=("train_file", "validation_file", "test_file"), models=("model",))
+def finetune(
+    model: Model,
+    *,
+    train_dataset: Data | None = None,
+    eval_dataset: Data | None = None,
+    test_dataset: Data | None = None,
+    train_file: Paths | None = None,
+    validation_file: Paths | None = None,
+    test_file: Paths | None = None,
+    tokenizer: Source | PreTrainedTokenizerBase | None = None,
+    text_column: str | None = None,
+    label_column: str | None = None,
+    problem_type: str | None = None,
+    num_train_epochs: float | None = None,
+    learning_rate: float | None = None,
+    seed: int | None = None,
+    output_dir: Source | None = None,
+    callbacks: Sequence[TrainerCallback] | None = None,
+    compute_metrics: Callable[[EvalPrediction], dict[str, float]] | None = None,
+    **options: object,
+) -> RunResult:
+    """Train a classifier or a tagger, and save it with its tokenizer and card. Runs `pcgmlm finetune`.
+
+    An argument that is None takes the value that a resumed run recorded, or the default below.
+
+    Args:
+        model: a folder, a name on the Hub, a model, or the result of `pretrain`. A model object is copied, and is not
+            changed.
+        train_dataset: labelled examples in memory: a `Dataset`, `DatasetDict`, DataFrame, or a list of dicts.
+        eval_dataset: the validation set, in the same forms. By default, 5% of the training examples.
+        test_dataset: examples to score the finished model on, once.
+        train_file: labelled files, instead of `train_dataset`.
+        validation_file: the same, instead of `eval_dataset`.
+        test_file: the same, instead of `test_dataset`.
+        tokenizer: the tokenizer of a model object. By default, that of the folder that the model was loaded from.
+        text_column: the column that holds the text. It is found where only one fits.
+        label_column: the column that holds the labels. It is found where it has a usual name.
+        problem_type: the task, such as "regression". By default it is told from the labels.
+        num_train_epochs: 3 by default.
+        learning_rate: by default it follows the model's width: 1e-3 at 128 (2e-3 for a tagger), 5e-5 at 768.
+        seed: 42 by default.
+        output_dir: where the model goes, "finetuned" by default. A model that is there is never replaced unasked.
+        callbacks: passed to the trainer.
+        compute_metrics: gets the logits and the labels, as with `Trainer`. Its metrics are added to the task's own.
+        **options: any other flag of `pcgmlm finetune` or field of `TrainingArguments`, as a keyword.
+
+    Returns:
+        A dict of the data's summary and the metrics, with the attributes `model`, `tokenizer` and `history`.
+
+    Example:
+        >>> tuned = finetune("ckpt", train_dataset=frame)
+        >>> predict(tuned, ["some new text"])
+    """
+    given = {name: value for name, value in locals().items() if name != "options" and value is not None} | options
+    source = cast(Source, given.pop("model"))  # `library_call` has saved a model object to a folder
+    hooks: Values = {name: given.pop(name) for name in ("callbacks", "compute_metrics") if name in given}
+    return run_finetuning(source, load_config(source), given, hooks)
 
 
-def run_finetuning(source: Source, model_config: PreTrainedConfig, options: Values) -> RunResult:
+def run_finetuning(
+    source: Source, model_config: PreTrainedConfig, options: Values, hooks: Values | None = None
+) -> RunResult:
     """The class of `model_config` decides whose classifier is trained: this package's or transformers'."""
     sources = Sources.read("finetune", options, FINETUNE_OPTIONS)
     defaults = {**COMMON, **evaluation_defaults(sources.chosen, during_training=False), **FINETUNING}
@@ -43,7 +111,9 @@ def run_finetuning(source: Source, model_config: PreTrainedConfig, options: Valu
     with lock_output_dir(config, args), explain_out_of_memory(config, args):
         data = LabelledData(config.task, config.run, config.read, model_config, tokenizer, bool(config.checkpoint))
         learning_rate = finetuning_learning_rate(model_config.hidden_size, data.task.learning_rate_factor)
-        return _run(config.with_defaults(learning_rate=learning_rate), args, data, source, model_config, tokenizer)
+        return _run(
+            config.with_defaults(learning_rate=learning_rate), args, data, source, model_config, tokenizer, hooks or {}
+        )
 
 
 def _run(
@@ -53,13 +123,18 @@ def _run(
     source: Source,
     model_config: PreTrainedConfig,
     tokenizer: PreTrainedTokenizerBase,
+    hooks: Values,
 ) -> RunResult:
     result, facts, trains = RunResult(data.summary), labelled_facts(data.summary), config.trainer.do_train
+    name = source if isinstance(source, SavedObject) else str(source)
+    config, changes = change_length(Schedule(config, args.world_size, len(data.train)), config)
     schedule = Schedule(config, args.world_size, len(data.train))
     args = training_arguments(schedule.trainer_values(has_validation_set=bool(data.held)))
     set_seed(args.seed)
     model = build_classifier(source, model_config, data.task, data.names)
-    result["warnings"] += length_warnings(model, max(len(example["input_ids"]) for example in data.train + data.held))
+    result["warnings"] += changes + length_warnings(
+        model, max(len(example["input_ids"]) for example in data.train + data.held)
+    )
     mean_length = float(np.mean([len(example["input_ids"]) for example in data.train]))
     result["plan"] = plan = plan_of(schedule, args, model.num_parameters(), len(data.train), mean_length)
     if config.run.dry_run:
@@ -68,29 +143,29 @@ def _run(
 
     datasets = {"train_dataset": data.train, "eval_dataset": data.held or None}
     task = {"task": data.task, "tokenizer": tokenizer, "fingerprint": result["fingerprint"]}
-    trainer = build_trainer(ClassifierTrainer, model, args, config.values, **task, **datasets)
-    train_metrics = run_training(schedule.config, trainer) if trains else {}
+    trainer = build_trainer(ClassifierTrainer, model, args, config.values, **task, **datasets, **hooks)
+    train_metrics = run_training(schedule, trainer, name) if trains else {}
     metrics = trainer.evaluate() if data.held and config.trainer.do_eval else {}
     metrics = dict(sorted(metrics.items(), key=lambda item: "_entity_" not in item[0]))
     result["by_label"] = trainer.by_label
     if data.test:
         found = scores(trainer.model, tokenizer, data.task, data.test, args.eval_batch_size)[0]
-        metrics |= {f"test_{name}": value for name, value in found.items()}
+        metrics |= {f"test_{metric}": value for metric, value in found.items()}
     if trains:
         card = Card(
             Path(args.output_dir).resolve().name,
             data.task.pipeline,
             trainer.model,
-            str(source),
+            name,
             None,
             data_sources(data.parts, data.held_parts, bool(data.held))
             | facts
             | {"sequence length": config.max_seq_length},
             {"Training": training_facts(plan, trainer)},
             metrics,
-            command_line(config, args.world_size, str(source), for_card=True),
+            command_line(config, args.world_size, name, for_card=True),
             by_label=result["by_label"],
             about=dict(card_metadata(config, tokenizer)),
         )
         result.update(save_run(config, trainer, card, train_metrics, metrics))
-    return RunResult(result | train_metrics | metrics)
+    return RunResult(result | train_metrics | metrics).with_model_of(trainer)

@@ -3,9 +3,10 @@
 import math
 import time
 from collections import Counter
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from transformers import TrainingArguments
+from transformers import EvalPrediction, PreTrainedTokenizerBase, TrainerCallback, TrainingArguments
 
 from ..config.options import PRETRAIN_OPTIONS, Values
 from ..config.resolve import PretrainConfig, Sources
@@ -16,28 +17,91 @@ from ..reports.cards import Card, data_sources
 from ..reports.summary import corpus_facts, corpus_lines, learning_warnings, masking_facts, plan_lines
 from ..training.arguments import idle_gpus
 from ..training.trainer import PCGMLMTrainer
-from ..utils.paths import as_list, without_root
+from ..utils.paths import Paths, Source, without_root
 from .budget.fit import fit_to_budget
+from .budget.resume import apply_new_budget
 from .build.arguments import checked_arguments, log
 from .build.config import check_pretraining, resolve_pretraining
 from .build.dataset import PretrainingData, find_parts
 from .build.trainer import PretrainingSetup
 from .inference.fill import sample_predictions
+from .objects import Data, Model, library_call
 from .run.describe import card_metadata, command_line, plan_of, training_facts
+from .run.length import change_length
 from .run.output_dir import lock_output_dir
 from .run.result import RunResult
 from .run.train import explain_out_of_memory, run_training, save_run
+from .run.watch import ShowLearning
 
 Metrics = dict[str, float]
+_TRAINER_HOOKS = ("callbacks", "compute_metrics", "preprocess_logits_for_metrics")
 
 
-def pretrain(**options: object) -> RunResult:
-    """Run `pcgmlm train`; each flag is a keyword. Returns the data's summary, the metrics and some filled masks."""
-    return run_pretraining(options, time.monotonic())
+@library_call(data=("train_file", "validation_file"), models=("model_name_or_path",))
+def pretrain(
+    *,
+    train_dataset: Data | None = None,
+    eval_dataset: Data | None = None,
+    train_file: Paths | None = None,
+    validation_file: Paths | None = None,
+    text_column: str | None = None,
+    budget: str | None = None,
+    model_name_or_path: Model | None = None,
+    tokenizer_name: Source | PreTrainedTokenizerBase | None = None,
+    size: str | None = None,
+    vocab_size: int | None = None,
+    max_seq_length: int | None = None,
+    max_steps: int | None = None,
+    learning_rate: float | None = None,
+    seed: int | None = None,
+    output_dir: Source | None = None,
+    resume_from_checkpoint: bool | Source | None = None,
+    callbacks: Sequence[TrainerCallback] | None = None,
+    compute_metrics: Callable[[EvalPrediction], Metrics] | None = None,
+    **options: object,
+) -> RunResult:
+    """Pretrain a masked LM, or adapt a pretrained one, and save it with its tokenizer and card. Runs `pcgmlm train`.
+
+    An argument that is None takes the budget's choice, the value that a resumed run recorded, or the default below.
+
+    Args:
+        train_dataset: text in memory: a `Dataset`, `DatasetDict`, `IterableDataset`, DataFrame, or a list of strings
+            or dicts.
+        eval_dataset: the validation set, in the same forms. By default, 5% of the training text.
+        train_file: files, folders or globs of text, or a folder that `prepare` wrote, instead of `train_dataset`.
+        validation_file: the same, instead of `eval_dataset`.
+        text_column: the column that holds the text. It is found where only one fits.
+        budget: a time such as "10m". It chooses every option that is not given.
+        model_name_or_path: the model to adapt: a folder, a name on the Hub, a model or an earlier result. A model
+            object is copied, and is not changed. By default a new model is trained.
+        tokenizer_name: a tokenizer, its folder or its name. By default the model's own, or one trained on the text.
+        size: the size of a new model, from "tiny" (the default) to "large".
+        vocab_size: the size of a new vocabulary; 4,000 at the size "tiny".
+        max_seq_length: the tokens per sequence, 128 by default.
+        max_steps: the length of the run. By default 3 epochs, or about 2,000 steps for a new model on little text.
+        learning_rate: by default it follows `size`, or is 5e-5 for a pretrained model.
+        seed: decides the weights, the masks and the order of the data; 42 by default.
+        output_dir: where the model goes, "ckpt" by default. A model that is there is never replaced unasked.
+        resume_from_checkpoint: True continues the run in `output_dir`. With another `budget` or `max_steps`, that
+            extends the run or finishes it early.
+        callbacks: passed to the trainer.
+        compute_metrics: passed to `PCGMLMTrainer`, as is the keyword `preprocess_logits_for_metrics`.
+        **options: any other flag of `pcgmlm train` or field of `TrainingArguments`, as a keyword.
+
+    Returns:
+        A dict of the data's summary and the metrics, with the attributes `model`, `tokenizer` and `history`.
+
+    Example:
+        >>> run = pretrain(train_dataset=texts, budget="5m")
+        >>> fill_mask(run.model, run.tokenizer, "The [MASK] trial.")
+    """
+    given = {name: value for name, value in locals().items() if name != "options" and value is not None} | options
+    hooks = {name: given.pop(name) for name in _TRAINER_HOOKS if name in given}
+    return run_pretraining(given, time.monotonic(), hooks)
 
 
-def run_pretraining(options: Values, started: float) -> RunResult:
-    """`started` is the time from which a budget counts."""
+def run_pretraining(options: Values, started: float, hooks: Values | None = None) -> RunResult:
+    """`started` is the time from which a budget counts. `hooks` are more keywords for the trainer."""
     limit_onednn_caches()  # before a budget times any model
     config = resolve_pretraining(Sources.read("train", options, PRETRAIN_OPTIONS))
     args = checked_arguments(config)
@@ -48,13 +112,16 @@ def run_pretraining(options: Values, started: float) -> RunResult:
             else:
                 check_pretraining(config, args)
                 data = PretrainingData(config, args, find_parts(config, args))
-                setup, notes = PretrainingSetup(config, data, args.world_size), []
+                setup = PretrainingSetup(config, data, args.world_size)
+                config, notes = apply_new_budget(config, data.examples, args.world_size)
+                config, changes = change_length(setup.schedule(config), config)
+                notes += changes
         if idle_gpus() and args.device.type == "cuda":
             notes.append(
                 f"this runs on one of {idle_gpus() + 1} GPUs; to use all, start `accelerate launch -m hf_pcgmlm train`"
             )
         with explain_out_of_memory(config, args):
-            return _run(config, args, setup, notes)
+            return _run(config, args, setup, notes, hooks or {})
 
 
 def _was_planned(config: PretrainConfig) -> bool:
@@ -65,8 +132,8 @@ def _validation_splits(config: PretrainConfig, data: PretrainingData) -> dict[st
     """The splits to score before and after training, by name: several validation files, or a pretrained model's one."""
     if not (config.trainer.do_train and config.trainer.do_eval):
         return {}
-    if data.spec.held_sources:
-        return {name: f"validation-{at}" for at, name in enumerate(as_list(config.run.validation_file or ()))}
+    if "validation-0" in data.summary["rows"]:
+        return {name: f"validation-{at}" for at, name in enumerate(data.validation_names)}
     return {"held out": "validation"} if config.model.model_name_or_path and data.summary["validation_rows"] else {}
 
 
@@ -83,7 +150,11 @@ def _card(
 ) -> Card:
     data, masking = setup.data, masking_settings(setup.collator, config.trainer.seed)
     init = {"initialization": config.model.init} if config.model.init else {}
-    sources = data_sources(data.train_parts, data.validation_parts, trainer.eval_dataset is not None)
+    sources = data_sources(
+        data.train_parts or data.train_names,
+        data.validation_parts or data.validation_names,
+        trainer.eval_dataset is not None,
+    )
     return Card(
         Path(config.trainer.output_dir).resolve().name,
         setup.objective.pipeline,
@@ -103,7 +174,9 @@ def _card(
     )
 
 
-def _run(config: PretrainConfig, args: TrainingArguments, setup: PretrainingSetup, notes: list[str]) -> RunResult:
+def _run(
+    config: PretrainConfig, args: TrainingArguments, setup: PretrainingSetup, notes: list[str], hooks: Values
+) -> RunResult:
     data, schedule = setup.data, setup.schedule(config)
     values = schedule.trainer_values(has_validation_set=data.summary["validation_rows"] > 0)
     plan = plan_of(schedule, args, setup.parameters, data.examples, data.mean_length)
@@ -112,14 +185,18 @@ def _run(config: PretrainConfig, args: TrainingArguments, setup: PretrainingSetu
     result = RunResult(data.summary, warnings=data.summary["warnings"] + notes, plan=plan)
     if data.added_words:
         result["added_words"] = data.added_words
-    if config.data.budget:
+    if config.data.budget or (config.checkpoint and notes):
         result["command"] = command_line(config, args.world_size)
     if config.run.dry_run:
         return RunResult(result, options=schedule.config.explain())
     trains = config.trainer.do_train
     log(args, [*corpus_lines(result), *(plan_lines(plan, result.get("command")) if trains else ())])
 
-    trainer, splits = setup.trainer(values), _validation_splits(config, data)
+    trainer, splits = setup.trainer(values, **hooks), _validation_splits(config, data)
+    if trains:
+        trainer.add_callback(
+            ShowLearning(trainer.model, data.tokenizer, trainer.eval_dataset if setup.objective.fills_masks else None)
+        )
 
     def score_splits() -> dict[str, Metrics]:
         return {
@@ -130,7 +207,7 @@ def _run(config: PretrainConfig, args: TrainingArguments, setup: PretrainingSetu
     source = config.model.model_name_or_path
     untrained = UntrainedParts.read(source, trainer.model, config.hub) if source and trains else None
     before = score_splits()
-    train_metrics = run_training(schedule.config, trainer) if trains else {}
+    train_metrics = run_training(schedule, trainer) if trains else {}
     metrics = _evaluate(trainer, data) if trainer.eval_dataset is not None and config.trainer.do_eval else {}
     if trains:
         overall = {name.removeprefix("eval_"): value for name, value in metrics.items()}
@@ -148,4 +225,4 @@ def _run(config: PretrainConfig, args: TrainingArguments, setup: PretrainingSetu
         result["streamed"] = {"documents": sum(each.documents for each in counts), "skipped": dict(skipped)}
     if metrics and setup.objective.fills_masks:
         result["blanks"] = sample_predictions(trainer.model, data.tokenizer, trainer.eval_dataset)
-    return RunResult(result | train_metrics | metrics)
+    return RunResult(result | train_metrics | metrics).with_model_of(trainer)

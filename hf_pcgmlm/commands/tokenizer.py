@@ -16,6 +16,7 @@ from ..errors import UsageError
 from ..model.io.loading import load_tokenizer
 from ..utils.paths import Paths
 from .build.dataset import tokenizer_spec
+from .objects import library_call
 
 
 class TokenizerReport(TypedDict):
@@ -30,6 +31,7 @@ class TokenizerReport(TypedDict):
     output_dir: NotRequired[str]
 
 
+@library_call(data=("files",))
 def inspect_tokenizer(files: Paths, **options: object) -> TokenizerReport:
     """Run `pcgmlm tokenizer`; each flag is a keyword. Without `tokenizer_name`, one is trained on the files."""
     check_known(options, *TOKENIZER_OPTIONS)

@@ -21,7 +21,7 @@ OBJECTIVES = ("mlm", "electra", "t5")  # the first is the default
 TASKS = ("single_label_classification", "regression", "multi_label_classification", "token_classification")
 SMALLEST_VOCABULARY = 16
 TOKENIZER_TYPES = ("wordpiece", "bpe", "unigram", "char", "kmer")
-_OF_A_NEW_TOKENIZER = ("tokenizer_type", "vocab_size", "do_lower_case", "strip_accents", "kmer_size")
+NEW_TOKENIZER_OPTIONS = ("tokenizer_type", "vocab_size", "do_lower_case", "strip_accents", "kmer_size")
 EXPORT_FORMATS = ("transformers", "onnx")
 INITS = ("vectors", "neighbours", "normal")
 
@@ -79,12 +79,17 @@ class RunOptions:
     decay_share: float | None = option(
         None, "Keep the learning rate constant, and decay it over this last share of the run."
     )
+    earlier_totals: list[int] | None = option(
+        None, "Pairs of TOTAL STEP: until STEP, the run was planned for TOTAL steps. A changed total sets this."
+    )
     dry_run: bool = option(False, "Prepare the data, print the plan and where each option comes from, and stop.")
 
     def __post_init__(self) -> None:
         check_choice("save_as", self.save_as, ("pcg", "stock"))
         if not 0 <= self.validation_split_percentage <= 50:
             raise UsageError(f"validation_split_percentage must be 0 to 50, got {self.validation_split_percentage}")
+        if len(self.earlier_totals or ()) % 2:
+            raise UsageError(f"earlier_totals takes pairs of a total and a step, got {self.earlier_totals}")
         if not 0 <= (self.decay_share or 0) <= 1:
             raise UsageError(f"decay_share must be 0 to 1, got {self.decay_share}")
 
@@ -139,7 +144,7 @@ class TokenizerOptions:
         check_at_least(self, vocab_size=SMALLEST_VOCABULARY, kmer_size=1)
         if self.kmer_size and self.tokenizer_type != "kmer":
             raise UsageError("kmer_size needs tokenizer_type kmer")
-        self._refuse_with("tokenizer_name", *_OF_A_NEW_TOKENIZER)
+        self._refuse_with("tokenizer_name", *NEW_TOKENIZER_OPTIONS)
 
     @property
     def tokenizer_kind(self) -> str:
@@ -200,7 +205,7 @@ class ModelOptions(TokenizerOptions):
         if self.add_tokens is not None and not (str(self.add_tokens).isdecimal() or os.path.isfile(self.add_tokens)):
             raise UsageError(f"add_tokens takes a number or a file, and {self.add_tokens} is neither")
         of_a_preset = "size", "num_layers", "dropout", "model_type"
-        self._refuse_with("model_name_or_path", *of_a_preset, "init", "config_name", *_OF_A_NEW_TOKENIZER)
+        self._refuse_with("model_name_or_path", *of_a_preset, "init", "config_name", *NEW_TOKENIZER_OPTIONS)
         self._refuse_with("config_name", *of_a_preset)
 
     @property
@@ -303,6 +308,14 @@ EVAL_OPTIONS = (EvalOptions, SequenceOptions, ReadOptions, MaskingOptions)
 CLASSIFY_OPTIONS = (ClassifyOptions, ReadOptions)
 TOKENIZER_OPTIONS = (TokenizerOptions, TokenizerOutput, ReadOptions)
 PREVIEW_OPTIONS = (PreviewOptions, MaskingOptions, ReadOptions)
+
+
+PREPARE_OPTIONS = (
+    *("train_file", "validation_file", "validation_split_percentage", "train_weights", "dataset_name"),
+    *("dataset_config_name", "cache_dir", "overwrite_cache", "preprocessing_num_workers", "budget"),
+    *("objective", "size", "model_name_or_path", "add_tokens", "use_fast_tokenizer", "model_revision", "token"),
+    *(field.name for group in (SequenceOptions, ReadOptions, TokenizerOptions) for field in fields(group)),
+)
 
 
 def field_names(*groups: type) -> list[str]:

@@ -26,7 +26,9 @@ class Record:
     spent: dict[str, float] = field(default_factory=dict)  # tokens and seconds, for the card
 
     def write(self, checkpoint: Path) -> None:
-        (checkpoint / RECORD).write_text(json.dumps(asdict(self), indent=1))
+        partial = checkpoint / f"{RECORD}.partial"  # a resume with a new total replaces the record in place
+        partial.write_text(json.dumps(asdict(self), indent=1))
+        partial.replace(checkpoint / RECORD)
 
     @classmethod
     def read(cls, checkpoint: Path) -> "Record | None":
@@ -42,7 +44,11 @@ class Record:
 def list_checkpoints(output_dir: str | Path) -> list[Path]:
     """Oldest first."""
     found = [path for path in Path(output_dir).glob("checkpoint-*") if re.fullmatch(r"checkpoint-\d+", path.name)]
-    return sorted(found, key=lambda path: int(path.name.split("-")[1]))
+    return sorted(found, key=step_of)
+
+
+def step_of(checkpoint: Path) -> int:
+    return int(checkpoint.name.removeprefix("checkpoint-"))
 
 
 def last_checkpoint(output_dir: str | Path) -> Path | None:

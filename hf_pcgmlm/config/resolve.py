@@ -25,11 +25,13 @@ from .options import (
     build,
     check_known,
 )
+from .prepared import PreparedFolder
 from .reading import ReadOptions
 from .resume import ResumeState, read_resume_state, recordable
 from .trainer_options import TrainerOptions, trainer_option_names
 
 _DEFAULT_OUTPUT_DIRS = {"train": "ckpt", "finetune": "finetuned"}
+_PYTHON_ONLY = ("train_dataset", "eval_dataset", "callbacks", "compute_metrics")  # here, only to suggest them
 
 
 @dataclass(frozen=True)
@@ -41,16 +43,26 @@ class Sources:
     resume: ResumeState | None = None
     budget: Values = field(default_factory=dict)
     defaults: Values = field(default_factory=dict)
+    prepared: PreparedFolder | None = None
+    from_prepared: frozenset[str] = frozenset()  # options that count as the user's, who gave them to `prepare`
 
     @classmethod
     def read(cls, command: str, given: Values, groups: tuple[type, ...]) -> Self:
         """Check the names of the user's options, and read the record of the run that they resume."""
-        check_known(given, *groups, also=trainer_option_names())
+        check_known(given, *groups, also=[*trainer_option_names(), *_PYTHON_ONLY])
         user = {name: value for name, value in given.items() if value is not None or name == "save_total_limit"}
         output_dir = Path(user.get("output_dir", _DEFAULT_OUTPUT_DIRS[command])).expanduser()
         if output_dir.exists() and not output_dir.is_dir():
             raise UsageError(f"output_dir {output_dir} is a file")
-        return cls(command, user, read_resume_state(command, user, output_dir))
+        resume = read_resume_state(command, user, output_dir)
+        recorded = resume.options if resume else {}
+        if "warmup_share" in recorded and user.get("warmup_steps") == recorded["warmup_share"]:
+            del user["warmup_steps"]  # it is a share of the run's first total, and the record has it in steps
+        prepared = PreparedFolder.find({**recorded, **user}.get("train_file")) if command == "train" else None
+        if prepared is None:
+            return cls(command, user, resume)
+        kept, added = prepared.apply(user, resuming=bool(recorded))
+        return cls(command, {**kept, **added}, resume, prepared=prepared, from_prepared=frozenset(added))
 
     @property
     def flags(self) -> Values:
@@ -72,7 +84,7 @@ class Sources:
 
     def origin(self, name: str) -> str:
         recorded = self.resume.options if self.resume else {}
-        layers = {"user": self.user, "record": recorded, "budget": self.budget}
+        layers = {"prepared": self.from_prepared, "user": self.user, "record": recorded, "budget": self.budget}
         return next((origin for origin, values in layers.items() if name in values), "default")
 
     def merged(self) -> Values:
@@ -119,6 +131,10 @@ class RunConfig:
         """Add choices of the budget on which no default depends."""
         return self.resolve(replace(self.sources, budget={**self.sources.budget, **values}))
 
+    def with_user(self, **values: object) -> Self:
+        """Add the options that follow from the new total that the user has given a resumed run."""
+        return self.resolve(replace(self.sources, user={**self.sources.user, **values}))
+
     @property
     def checkpoint(self) -> Path | None:
         return self.sources.resume.checkpoint if self.sources.resume else None
@@ -157,7 +173,7 @@ class PretrainConfig(RunConfig):
         data, weights = self.data, self.data.train_weights
         if data.dataset_name is not None and self.run.train_file is not None:
             raise UsageError("give train_file or dataset_name, not both")
-        if weights and len(weights) != len(as_list(self.run.train_file or ())):
+        if weights and not self.sources.prepared and len(weights) != len(as_list(self.run.train_file or ())):
             raise UsageError(f"train_weights needs one number for each train_file, and has {len(weights)}")
         if data.budget and not self.trainer.do_train:
             raise UsageError("a budget is for training; drop it, or do_train false")

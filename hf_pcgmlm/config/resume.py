@@ -2,14 +2,16 @@
 
 import json
 import os
+import re
 from dataclasses import dataclass, field
 from enum import Enum
 from pathlib import Path
 
 from ..errors import UsageError
-from ..utils.paths import as_list
+from ..utils.paths import SavedObject, as_list
+from ..utils.stored_json import read_json
 from .options import ModelOptions, Values, field_names
-from .record import Record, find_checkpoint, last_checkpoint, refuse_changes
+from .record import STATE, Record, find_checkpoint, last_checkpoint, refuse_changes
 
 SECRETS = ("token", "hub_token")
 PER_CALL = ("resume_from_checkpoint", "overwrite_output_dir", "overwrite_cache", "dry_run")
@@ -19,7 +21,7 @@ _PATHS = (*_FILES, "dataset_name", "model_name_or_path", "tokenizer_name", "conf
 # A checkpoint restores these, so another value would be ignored. The trainer checks the masking and the data.
 _RESTORED = {
     *("learning_rate", "weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon", "optim", "optim_args"),
-    *("budget", "train_weights", *field_names(ModelOptions)),
+    *("train_weights", *field_names(ModelOptions)),
 } - {*_PATHS, *SECRETS, "use_fast_tokenizer", "model_revision"}
 
 
@@ -29,6 +31,9 @@ class ResumeState:
     record_format: int | None = None  # None for a checkpoint that a plain Trainer wrote
     flags: Values = field(default_factory=dict)  # what the user gave, and what a budget chose
     options: Values = field(default_factory=dict)  # those and the defaults
+    step: int = 0
+    total: int = 0  # the steps that the run was planned for
+    seconds: float = 0.0  # that its steps have taken
 
 
 def _json_value(value: object) -> object:
@@ -42,6 +47,7 @@ def _json_value(value: object) -> object:
 def recordable(options: Values) -> Values:
     """The options that belong in a record, as JSON values."""
     kept = {name: value for name, value in options.items() if name not in _NOT_RECORDED}
+    kept |= {name: value.label for name, value in kept.items() if isinstance(value, SavedObject)}
     return json.loads(json.dumps(kept, default=_json_value))
 
 
@@ -73,9 +79,14 @@ def read_resume_state(command: str, given: Values, output_dir: Path) -> ResumeSt
         raise UsageError(f"{checkpoint} belongs to a run of `pcgmlm {record.plan['command']}`")
     started_in = checkpoint.resolve().parent / record.plan["started_in"]
     flags, options = (dict(_rebase_paths(record.plan[part], started_in)) for part in ("flags", "options"))
+    for name in options.keys() & set(_PATHS) - given.keys():
+        if match := re.fullmatch(r"(\[')?<(\w+)>('\])?", str(options[name])):
+            raise UsageError(f"the run in {checkpoint} was given its {match[2]} as a Python object; pass it again")
     restored = recordable({name: value for name, value in given.items() if name in _RESTORED})
     refuse_changes(checkpoint, dict.fromkeys(restored) | options, dict(restored))
     if "num_train_epochs" in given:  # a recorded max_steps would overrule it
         flags.pop("max_steps", None)
         options["max_steps"] = -1
-    return ResumeState(checkpoint, record.pcgmlm_format, flags, options)
+    state = read_json(checkpoint / STATE)
+    progress = state["global_step"], record.plan.get("steps", state["max_steps"]), record.spent.get("seconds", 0.0)
+    return ResumeState(checkpoint, record.pcgmlm_format, flags, options, *progress)

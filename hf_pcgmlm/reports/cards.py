@@ -16,7 +16,6 @@ from transformers import PreTrainedModel
 
 from .. import __version__
 from ..data.reading.documents import names_of
-from ..data.reading.sources import Part
 from ..model.architectures import ARCHITECTURES, architecture_named
 from ..utils.display import code_block, markdown_text, number, printable
 from ..utils.paths import without_root
@@ -40,7 +39,7 @@ _AUTO_CLASSES = {
 }
 
 
-def data_sources(parts: Sequence[Part], validation_parts: Sequence[Part], has_validation: bool) -> dict[str, str]:
+def data_sources(parts: Sequence[object], validation_parts: Sequence[object], has_validation: bool) -> dict[str, str]:
     source, validation = (names_of(list(map(without_root, some))) for some in (parts, validation_parts))
     return {"source": source, "validation set": (validation or f"part of {source}") if has_validation else "none"}
 

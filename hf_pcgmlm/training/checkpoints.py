@@ -53,6 +53,7 @@ class CheckpointingTrainer(BaseTrainer):
     """Saves atomically, and refuses to resume another run."""
 
     plan_record: dict[str, Any] | None = None  # a command puts its plan here, to be stored in each checkpoint
+    kept_step: int | None = None  # this step's checkpoint is kept, and does not count against save_total_limit
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         self._staging: Path | None = None
@@ -147,8 +148,9 @@ class CheckpointingTrainer(BaseTrainer):
                 shutil.rmtree(staging, ignore_errors=True)
         if args.should_save and (args.save_total_limit or 0) > 0:
             best = state.best_model_checkpoint and Path(state.best_model_checkpoint).name
-            others = [path for path in list_checkpoints(run_dir) if path.name not in (name, best)]
-            for path in others[: max(0, len(list_checkpoints(run_dir)) - args.save_total_limit)]:
+            counted = [path for path in list_checkpoints(run_dir) if path.name != f"checkpoint-{self.kept_step}"]
+            others = [path for path in counted if path.name not in (name, best)]
+            for path in others[: max(0, len(counted) - args.save_total_limit)]:
                 discard(path)
         self.accelerator.wait_for_everyone()
         if args.local_process_index == 0 and not args.should_save:  # on a node with a disk of its own

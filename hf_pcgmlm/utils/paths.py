@@ -4,11 +4,47 @@ import glob
 import os
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import Self
 
 from ..errors import MissingFileError
 
 Source = str | os.PathLike[str]  # a directory, or a name on the Hub
 Paths = Source | Sequence[Source]
+_FILE_ENDINGS = (".txt", ".csv", ".tsv", ".json", ".jsonl", ".parquet", ".conll", ".conllu", ".gz", ".zst", ".zip")
+
+
+class InMemory(str):
+    """Stands where a file's name would, for data that was given as a Python object. It reads `<train_dataset>`."""
+
+    data: Iterable[object]
+
+    @classmethod
+    def named(cls, keyword: str, data: Iterable[object]) -> Self:
+        name = cls(f"<{keyword}>")
+        name.data = data
+        return name
+
+
+class SavedObject(str):
+    """The temporary folder of a model or a tokenizer that was given as a Python object. It is shown by its `label`."""
+
+    label: str
+
+    @classmethod
+    def named(cls, class_name: str, folder: str) -> Self:
+        path = cls(folder)
+        path.label = f"<{class_name}>"
+        return path
+
+
+def looks_like_path(text: str) -> bool:
+    """For an argument that may be a text or a path. A missing file counts, so that a typo is not taken for text."""
+    if os.path.exists(text):
+        return True
+    if not text or any(map(str.isspace, text)):
+        return False
+    is_glob = glob.has_magic(text) and os.sep in text
+    return is_glob or text.startswith(("./", "../", "/", "~/")) or Path(text).suffix.lower() in _FILE_ENDINGS
 
 
 def as_list(paths: Paths) -> list[str]:
@@ -34,6 +70,8 @@ def check_source(source: Source) -> None:
 
 def from_here(name: object) -> str:
     """An absolute path within the working directory as a relative one. Any other name is returned as it is."""
+    if isinstance(name, SavedObject):
+        return name.label
     path = Path(str(name))
     return str(path.relative_to(Path.cwd())) if path.is_relative_to(Path.cwd()) else str(name)
 

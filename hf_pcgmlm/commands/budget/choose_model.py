@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Sequence, Sized
 from dataclasses import replace
 from itertools import islice
 
@@ -35,12 +35,17 @@ _BATCH, _ACCUMULATION = "per_device_train_batch_size", "gradient_accumulation_st
 def _estimated_characters(part: Part) -> float:
     if path := getattr(part, "path", None):
         return os.path.getsize(path) * (3 if path.suffix.lower() in (*COMPRESSED_ENDINGS, ".parquet") else 1)
-    table = getattr(getattr(part, "dataset", None), "data", None)
+    dataset = getattr(part, "dataset", None)
+    table = getattr(dataset, "data", None)
+    if isinstance(dataset, Sized) and not hasattr(table, "nbytes"):
+        return 0  # a list or a DataFrame is quick to count
     return math.inf if table is None else table.nbytes  # a stream does not tell its size
 
 
 def count_characters(config: PretrainConfig, parts: Sequence[Part]) -> float:
     """Exact for a small corpus. For a large one it is an estimate from the stored size, or infinite for a stream."""
+    if prepared := config.sources.prepared:
+        return prepared.manifest.characters or math.inf
     estimate, count = sum(map(_estimated_characters, parts)), 0
     if SAMPLE_CHARS <= estimate < math.inf:
         return estimate
@@ -157,7 +162,8 @@ def choose_model(
     if too_large and can_stream and "num_train_epochs" not in config.sources.user:
         choices["streaming"] = True
     config = config.with_budget(**choices)
-    seconds -= min(seconds / 2, (SAMPLE_CHARS if too_large else characters) / _PREPARED_CHARACTERS_PER_SECOND)
+    if not config.sources.prepared:
+        seconds -= min(seconds / 2, (SAMPLE_CHARS if too_large else characters) / _PREPARED_CHARACTERS_PER_SECOND)
     if not config.model.model_name_or_path:
         return _choose_preset(config, args, parts, seconds, characters)
     tokens = seconds * estimate_tokens_per_second(config, args)

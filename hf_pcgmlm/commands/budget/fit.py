@@ -91,4 +91,6 @@ def fit_to_budget(
             f"starting took {duration(budget - seconds_left())}, and a step takes {speed.seconds_per_step:.2g} s. "
             "Give more time; the prepared text is kept"
         )
+    overhead = budget - seconds_left() + _CLOSING_SECONDS  # recorded, for a resume with another budget
+    config = config.with_defaults(budget_overhead=round(overhead, 1))
     return config.with_budget(**evaluation, max_steps=steps), setup, notes

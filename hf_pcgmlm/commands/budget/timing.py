@@ -11,6 +11,7 @@ from transformers import PrinterCallback, TrainerCallback, TrainerControl, Train
 
 from ...config.resolve import PretrainConfig
 from ...objectives import objective_named
+from ...training.callbacks.interrupts import SaveOnSignal
 from ...training.distributed import broadcast, max_over_ranks
 from ...training.fast_path import FastPathLog
 from ..build.dataset import named_tokenizer, placeholder_tokenizer
@@ -93,6 +94,7 @@ def measure_throughput(config: PretrainConfig, setup: PretrainingSetup, seconds:
         trainer, stopwatch = setup.trainer({**values, "output_dir": folder}), _Stopwatch(seconds)
         trainer.remove_callback(PrinterCallback)
         trainer.remove_callback(FastPathLog)
+        trainer.pop_callback(SaveOnSignal).enabled = False  # there is nothing to save yet
         trainer.add_callback(stopwatch)
         trainer.train()
         timed, per_example = stopwatch.times[_WARMUP_STEPS:], 0.0

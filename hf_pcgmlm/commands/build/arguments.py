@@ -1,12 +1,14 @@
 """From a configuration to `TrainingArguments`, with the schedule that depends on the size of the dataset."""
 
+import json
 import math
 import os
 import sys
 from collections.abc import Iterable
 
 import torch
-from transformers import TrainingArguments
+from transformers import TrainingArguments, get_scheduler
+from transformers.utils import is_in_notebook
 
 from ...config.options import Values
 from ...config.presets import MAX_EPOCHS
@@ -14,6 +16,7 @@ from ...config.resolve import RunConfig
 from ...config.trainer_options import DEFAULT_OPTIMIZER, MUON, trainer_option_names
 from ...errors import UsageError, as_usage_error
 from ...training.arguments import OneGpuArguments, idle_gpus
+from ...training.callbacks.schedule import Factor
 from ...utils.display import printable
 
 _EPOCHS = 3.0
@@ -21,7 +24,7 @@ _EPOCHS = 3.0
 
 def training_arguments(values: Values) -> TrainingArguments:
     """Two defaults follow the machine, and so are in no record."""
-    keywords: dict[str, object] = {} if sys.stderr.isatty() else {"disable_tqdm": True}
+    keywords: dict[str, object] = {} if sys.stderr.isatty() or is_in_notebook() else {"disable_tqdm": True}
     if not torch.accelerator.is_available():
         keywords["use_cpu"] = True  # without it, launched processes would each train alone
     keywords |= {name: values[name] for name in trainer_option_names() if name in values}
@@ -38,6 +41,7 @@ def is_sharded(args: TrainingArguments) -> bool:
 def checked_arguments(config: RunConfig) -> TrainingArguments:
     """Have transformers check the options before any slow work. The result also tells the device and the processes."""
     args = training_arguments(config.values)
+    learning_rate_factor(config, 10**9)
     if config.trainer.optim == MUON and (is_sharded(args) or args.optim_args):
         raise UsageError("optim muon needs whole matrices, so neither FSDP nor DeepSpeed; and it takes no optim_args")
     if args.deepspeed_plugin and args.deepspeed_plugin.zero_stage == 3:
@@ -49,6 +53,19 @@ def log(args: TrainingArguments, lines: Iterable[str]) -> None:
     """Print to stderr, from the first process only."""
     if args.process_index == 0:
         print(*map(printable, lines), sep="\n", file=sys.stderr)
+
+
+def learning_rate_factor(config: RunConfig, total: int) -> Factor | None:
+    """The schedule that Trainer gives a run of `total` steps. None for one that reacts to metrics instead."""
+    kind, keywords = config.values.get("lr_scheduler_type", "linear"), config.values.get("lr_scheduler_kwargs")
+    if config.run.decay_share is not None:
+        kind, keywords = "warmup_stable_decay", {"num_decay_steps": int(config.run.decay_share * total)}
+    warmup = config.values["warmup_steps"]
+    optimizer = torch.optim.SGD([torch.zeros(())], config.trainer.learning_rate or 1.0)
+    with as_usage_error("lr_scheduler_type and lr_scheduler_kwargs", ValueError, TypeError):
+        keywords = json.loads(keywords) if isinstance(keywords, str) else keywords
+        scheduler = get_scheduler(kind, optimizer, int(warmup) or math.ceil(warmup * total), total, keywords)
+    return scheduler.lr_lambdas[0] if hasattr(scheduler, "lr_lambdas") else None
 
 
 class Schedule:
@@ -68,11 +85,15 @@ class Schedule:
                 self.steps = math.ceil(epochs * math.ceil(batches / trainer.gradient_accumulation_steps))
         self.config = config  # with its number of epochs: this is what a checkpoint records
 
+    @property
+    def decay_steps(self) -> int:
+        return int((self.config.run.decay_share or 0) * self._decay_basis)
+
     def trainer_values(self, has_validation_set: bool) -> Values:
         values, keeps_best = dict(self.config.values), self.config.values.get("load_best_model_at_end")
-        if (share := self.config.run.decay_share) is not None:
+        if self.config.run.decay_share is not None:
             values["lr_scheduler_type"] = "warmup_stable_decay"
-            values["lr_scheduler_kwargs"] = {"num_decay_steps": int(share * self._decay_basis)}
+            values["lr_scheduler_kwargs"] = {"num_decay_steps": self.decay_steps}
         if not has_validation_set:
             if (
                 self.config.sources.flags.get("eval_strategy", "no") != "no"

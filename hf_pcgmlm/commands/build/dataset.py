@@ -12,6 +12,7 @@ from torch.utils.data import IterableDataset
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase, TrainingArguments
 
 from ...config.options import TokenizerOptions
+from ...config.prepared import PreparedFolder
 from ...config.resolve import PretrainConfig
 from ...data.collators.base import SeededCollator
 from ...data.corpus.builtin import BuiltinPart
@@ -20,11 +21,12 @@ from ...data.corpus.prepare import Corpus, CorpusSpec, cache_folder, grouped, pr
 from ...data.corpus.streaming import StreamedDataset
 from ...data.reading.sources import Part, file_parts, hub_parts, saved_validation_parts
 from ...data.tokenizing.coverage import STOP_ABOVE
+from ...data.tokenizing.domain_words import AddedWords
 from ...data.tokenizing.kinds import TokenizerSpec
 from ...data.tokenizing.wordpiece import train_wordpiece
 from ...errors import UsageError
 from ...model.init.vectors import MOST_TOKENS, word_vectors
-from ...model.io.loading import load_tokenizer
+from ...model.io.loading import has_tokenizer, load_tokenizer
 from ...objectives import objective_named
 from ...training.arguments import data_seed, sampling_strategy
 from ...training.distributed import broadcast, cpu_group
@@ -82,6 +84,8 @@ def _on_first_process(args: TrainingArguments, work: Callable[[], str]) -> str:
 def find_parts(config: PretrainConfig, args: TrainingArguments) -> tuple[list[Part], list[Part]]:
     """The files or dataset splits to train on, and those to validate on."""
     run, data = config.run, config.data
+    if config.sources.prepared:
+        return [], []
     if (name := data.dataset_name) is not None:
 
         def load() -> tuple[list[Part], list[Part]]:
@@ -108,34 +112,54 @@ def _parts_per_path(paths: Paths | None, config: PretrainConfig, parts: list[Par
 
 class PretrainingData:
     def __init__(self, config: PretrainConfig, args: TrainingArguments, parts: tuple[list[Part], list[Part]]) -> None:
-        """The first process prepares the text. The others open its work, or repeat it on a node with its own disk."""
-        self.options, tokenizer = config.data, named_tokenizer(config)
+        self.options = config.data
+        self.added_words: AddedWords | None = None
         self.train_parts, self.validation_parts = parts
-        self.train_names = as_list(config.run.train_file or ())
-        mixed = _parts_per_path(self.train_names, config, self.train_parts) if config.data.train_weights else ()
-        if config.data.train_weights and not mixed:
-            raise UsageError("with train_weights, no file may be in two of the train_file arguments")
-        scored = _parts_per_path(config.run.validation_file, config, self.validation_parts)
-        self.spec = replace(corpus_spec(config), sources=mixed, held_sources=scored if len(scored) > 1 else ())
-        self.added_words = None
-        if wanted := config.model.add_tokens:  # from the first source, since the others are only replayed
-            first_source = grouped(self.train_parts, mixed)[0]
-            tokenizer, self.added_words = add_words(tokenizer, str(wanted), first_source, self.spec)
-
-        def prepared(overwrite: bool) -> Corpus:
-            workers = config.data.preprocessing_num_workers
-            return prepare(*parts, tokenizer, self.spec, config.data.cache_dir, overwrite, workers=workers)
-
-        key = _on_first_process(args, lambda: prepared(config.data.overwrite_cache).folder.name)
-        folder = cache_folder(config.data.cache_dir, key)
-        self.corpus = Corpus(folder) if folder.exists() else prepared(overwrite=False)
-        self.tokenizer = self.corpus.trained_tokenizer() if tokenizer is None else tokenizer
+        self.train_names, self.validation_names = (
+            as_list(config.run.train_file or ()),
+            as_list(config.run.validation_file or ()),
+        )
+        if config.sources.prepared:
+            self._open_prepared(config, config.sources.prepared)
+        else:
+            self._prepare(config, args)
         self.summary = self.corpus.summary
         if not config.checkpoint:
             self._check_little_is_lost(bool(config.model.strip_accents))
         self.streams: list[StreamedDataset] = []
         self.train = self._train_dataset(args)
         self._vectors: Tensor | None = None
+
+    def _prepare(self, config: PretrainConfig, args: TrainingArguments) -> None:
+        """The first process prepares the text. The others open its work, or repeat it on a node with its own disk."""
+        tokenizer = named_tokenizer(config)
+        mixed = _parts_per_path(self.train_names, config, self.train_parts) if config.data.train_weights else ()
+        if config.data.train_weights and not mixed:
+            raise UsageError("with train_weights, no file may be in two of the train_file arguments")
+        scored = _parts_per_path(config.run.validation_file, config, self.validation_parts)
+        self.spec = replace(corpus_spec(config), sources=mixed, held_sources=scored if len(scored) > 1 else ())
+        if wanted := config.model.add_tokens:  # from the first source, since the others are only replayed
+            first_source = grouped(self.train_parts, mixed)[0]
+            tokenizer, self.added_words = add_words(tokenizer, str(wanted), first_source, self.spec)
+
+        def prepared(overwrite: bool) -> Corpus:
+            parts, workers = (self.train_parts, self.validation_parts), config.data.preprocessing_num_workers
+            return prepare(*parts, tokenizer, self.spec, config.data.cache_dir, overwrite, workers=workers)
+
+        key = _on_first_process(args, lambda: prepared(config.data.overwrite_cache).folder.name)
+        folder = cache_folder(config.data.cache_dir, key)
+        self.corpus = Corpus(folder) if folder.exists() else prepared(overwrite=False)
+        self.tokenizer = self.corpus.trained_tokenizer() if tokenizer is None else tokenizer
+
+    def _open_prepared(self, config: PretrainConfig, prepared: PreparedFolder) -> None:
+        self.train_names, self.validation_names = prepared.manifest.train_names, prepared.manifest.validation_names
+        self.corpus = Corpus(prepared.path)
+        stored = self.corpus.trained_tokenizer()
+        self.tokenizer = named_tokenizer(config) or stored
+        if source := config.model.model_name_or_path:
+            own = load_tokenizer(source, config.hub) if has_tokenizer(source) else stored
+            if len(self.tokenizer) != len(stored) or not own.get_vocab().items() <= stored.get_vocab().items():
+                raise UsageError(f"{prepared.path} was prepared with another tokenizer than that of {source}")
 
     def _check_little_is_lost(self, strips_accents: bool) -> None:
         if self.summary["lost_share"] - strips_accents * self.summary["marks_share"] > STOP_ABOVE:
@@ -180,7 +204,7 @@ class PretrainingData:
         weights, stretches = self.options.train_weights or [1.0], []
         for number, weight in enumerate(weights):
             dataset: Dataset = self.split(
-                f"train-{number}" if self.spec.sources else "train", self.options.max_train_samples
+                f"train-{number}" if self.options.train_weights else "train", self.options.max_train_samples
             )
             chunks = dataset.data.column("input_ids").chunks
             share = min(1.0, MOST_TOKENS * weight / sum(weights) / (len(dataset) * self.mean_length))

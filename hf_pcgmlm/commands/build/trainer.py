@@ -2,9 +2,8 @@
 
 from typing import TypeVar
 
-import torch
 from torch import nn
-from transformers import TrainingArguments, get_scheduler, set_seed
+from transformers import TrainingArguments, set_seed
 from transformers.integrations import get_reporting_integration_callbacks
 
 from ...config.options import Values
@@ -24,17 +23,10 @@ from .model import build_model, model_config_for
 SomeTrainer = TypeVar("SomeTrainer", bound=CheckpointingTrainer)
 
 
-def _check_scheduler(args: TrainingArguments) -> None:
-    optimizer, keywords = torch.optim.SGD([torch.zeros(())], args.learning_rate or 1.0), args.lr_scheduler_kwargs
-    with as_usage_error("lr_scheduler_type and lr_scheduler_kwargs", ValueError, TypeError):
-        get_scheduler(args.lr_scheduler_type, optimizer, 1, 10**9, keywords)
-
-
 def build_trainer(
     trainer_class: type[SomeTrainer], model: nn.Module, args: TrainingArguments, values: Values, **keywords: object
 ) -> SomeTrainer:
     """Trainer makes every optimizer but Muon by itself, from `args.optim` and `args.learning_rate`."""
-    _check_scheduler(args)
     optimizer = muon_for(model, args) if values["optim"] == MUON else None
     with as_usage_error("report_to", RuntimeError, ValueError):
         for callback in get_reporting_integration_callbacks(args.report_to):
@@ -62,7 +54,7 @@ class PretrainingSetup:
         useful_steps = 0 if config.model.model_name_or_path else self.objective.useful_steps
         return Schedule(config, self._processes, self.data.examples, useful_steps)
 
-    def trainer(self, values: Values) -> PCGMLMTrainer:
+    def trainer(self, values: Values, **keywords: object) -> PCGMLMTrainer:
         """A trainer with a newly built model. `values` come from a schedule."""
         config, data, args = self.config, self.data, training_arguments(values)
         set_seed(args.seed)
@@ -80,4 +72,5 @@ class PretrainingSetup:
             processing_class=data.tokenizer,
             token_counts=data.corpus.token_counts,
             data_fingerprint=data.summary["fingerprint"],
+            **keywords,
         )

@@ -21,6 +21,7 @@ from ...tasks.base import ExampleEncoder, Sequences, Task, stored_labels
 from ...tasks.results import Scores, ScoresByLabel
 from ...utils.paths import Paths, Source
 from ..build.pretrained import check_length, length_warnings, load_for_inference
+from ..objects import library_call
 from .fill import eval_mode
 
 
@@ -59,6 +60,7 @@ def scores(model: PreTrainedModel, tokenizer: Tokenizer, task: Task, data: Seque
     return task.score(predictions.numpy(), labels.numpy(), data, stored_labels(model.config))
 
 
+@library_call(data=("files",), models=("model",))
 def evaluate_classifier(model: Source, files: Paths, **options: object) -> ClassifierReport:
     """Run `pcgmlm eval` on a classifier; each flag is a keyword. Each metric is added under `eval_` and its name."""
     check_known(options, *CLASSIFY_OPTIONS)

@@ -17,6 +17,7 @@ from ...training.evaluation import evaluate_batches
 from ...training.loader import BatchSampler, Collate, make_loader
 from ...utils.paths import Paths, Source
 from ..build.pretrained import TRAINED_LENGTH, check_length, check_packing, length_warnings, load_pretrained
+from ..objects import library_call
 from .baseline import Comparison, difference, on_same_tokens, on_same_words
 
 
@@ -40,6 +41,7 @@ class MLMEvaluation(TypedDict, total=False):
     comparison: Comparison  # with `baseline`
 
 
+@library_call(data=("files",), models=("model", "baseline"))
 def evaluate_mlm(model: Source, files: Paths, **options: Any) -> MLMEvaluation:
     """Measure a pretrained model's loss, perplexity and accuracy on fixed masks, as `pcgmlm eval` does.
 

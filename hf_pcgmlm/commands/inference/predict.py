@@ -20,6 +20,7 @@ from ...tasks.results import Prediction
 from ...utils.display import describe
 from ...utils.paths import Paths, Source
 from ..build.pretrained import TRAINED_LENGTH, check_length, length_warnings
+from ..objects import library_call
 from .evaluate_classifier import load_classifier, sequence_logits
 
 
@@ -41,6 +42,7 @@ def _examples(parts: Sequence[Part], text: str | None, pair: str | None) -> Iter
             yield Example(part.where(record), _text(part, record, first), second_text, "")
 
 
+@library_call(data=("files",), models=("model",))
 def predict(model: Source, files: Paths, **options: object) -> list[Prediction]:
     """Run `pcgmlm predict`; each flag is a keyword. Returns one answer for each record, in order, empty ones too."""
     check_known(options, *CLASSIFY_OPTIONS)

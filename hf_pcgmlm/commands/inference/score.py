@@ -12,6 +12,7 @@ from ...data.reading.sources import file_parts
 from ...errors import UsageError
 from ...utils.paths import Paths, Source
 from ..build.pretrained import load_pretrained
+from ..objects import library_call
 from .fill import TextTooLong, pseudo_log_likelihood
 
 _GROUPS = ("group", "linguisticsterm", "uid")  # the first of these columns that a file has groups its pairs
@@ -56,6 +57,7 @@ def score_texts(
     return [{"text": text, "score": score} for (_, text), score in zip(located, scores, strict=True)], skipped
 
 
+@library_call(data=("files",), models=("model",))
 def score_pairs(
     model: Source, files: Paths, within_word: bool = False, *, batch_size: int = 32, **reading: Any
 ) -> PairScores:

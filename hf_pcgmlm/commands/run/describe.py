@@ -71,13 +71,18 @@ def card_metadata(config: RunConfig, tokenizer: PreTrainedTokenizerBase) -> Mapp
     return {"license": config.run.license, "language": config.run.language, "cased": cased}
 
 
+def program(processes: int) -> str:
+    return "pcgmlm" if processes == 1 else f"accelerate launch --num_processes {processes} -m hf_pcgmlm"
+
+
 def command_line(config: RunConfig, processes: int, *positional: str, for_card: bool = False) -> str:
     """The command that repeats a run. On a card, it names no folder outside the working directory."""
+    settled = config.sources.prepared.manifest.settled if config.sources.prepared else {}
     words: list[object] = [config.sources.command, *positional]
     for name, value in config.sources.flags.items():
-        if value is not None and name not in (*SECRETS, *PER_CALL, "budget"):  # a budget has become the other flags
+        # A budget has become the other flags, and a prepared folder brings its own.
+        if value is not None and name not in (*SECRETS, *PER_CALL, "budget") and name not in settled:
             words += [f"--{name}", *(value if isinstance(value, list | tuple) else [value])]
-    texts = [json.dumps(word) if isinstance(word, bool | dict) else str(getattr(word, "value", word)) for word in words]
-    texts = [without_root(text, texts) if for_card else from_here(text) for text in texts]
-    program = "pcgmlm" if processes == 1 else f"accelerate launch --num_processes {processes} -m hf_pcgmlm"
-    return f"{program} {printable(shlex.join(texts))}"
+    words = [json.dumps(word) if isinstance(word, bool | dict) else getattr(word, "value", word) for word in words]
+    texts = [without_root(word, words) if for_card else from_here(word) for word in words]
+    return f"{program(processes)} {printable(shlex.join(texts))}"

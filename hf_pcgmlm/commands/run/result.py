@@ -1,7 +1,52 @@
 """What `pretrain` and `finetune` return."""
 
-from typing import Any
+import os
+from pathlib import Path
+from typing import Any, Self
+
+from transformers import PreTrainedModel, PreTrainedTokenizerBase, Trainer
+
+from ...reports.notebook import result_html
 
 
 class RunResult(dict[str, Any]):
-    """What `--json` prints: the summary of the data, the `plan`, the `output_dir`, and each metric under its name."""
+    """What `--json` prints: the summary of the data, the `plan`, the `output_dir`, and each metric under its name.
+
+    A result can be given to any function that takes a model, and a notebook shows it with its loss curve.
+
+    Attributes:
+        model: the trained model, in eval mode. It is None after a dry run.
+        tokenizer: its tokenizer.
+        history: the losses and metrics that were logged, as in `TrainerState.log_history`.
+    """
+
+    model: PreTrainedModel | None = None
+    tokenizer: PreTrainedTokenizerBase | None = None
+    history: list[dict[str, float]] = []
+    _saved: tuple[Path, object] | None = None
+
+    def with_model_of(self, trainer: Trainer) -> Self:
+        self.model = trainer.accelerator.unwrap_model(trainer.model, keep_fp32_wrapper=False).eval()
+        self.model.zero_grad(set_to_none=True)
+        self.tokenizer, self.history = trainer.processing_class, trainer.state.log_history
+        if "output_dir" in self:
+            folder = Path(self["output_dir"]).absolute()
+            self.model.name_or_path, self._saved = str(folder), (folder, _weights_stamp(folder))
+        return self
+
+    def saved_folder(self) -> str | None:
+        """Where the run saved its model, unless that has since been deleted or replaced."""
+        if self._saved is None or _weights_stamp(self._saved[0]) != self._saved[1]:
+            return None
+        return self["output_dir"] if Path(self["output_dir"]).absolute() == self._saved[0] else str(self._saved[0])
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """A copy or a pickle holds the figures and the folder's name, and not the weights."""
+        return RunResult, (dict(self),), {"history": self.history, "_saved": self._saved}
+
+    def _repr_html_(self) -> str:
+        return result_html(self, self.history)
+
+
+def _weights_stamp(folder: Path) -> object:
+    return [(path.name, os.stat(path).st_mtime_ns) for path in sorted(folder.glob("*.safetensors"))]

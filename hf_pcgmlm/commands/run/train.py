@@ -1,8 +1,10 @@
 """Training by a configuration, and the final save."""
 
 import dataclasses
-from collections.abc import Iterator, Mapping
+import shlex
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -16,11 +18,16 @@ from ...model.bert.config import LOADER_FILE
 from ...model.io.loading import weight_shapes
 from ...model.io.untrained import EMBEDDER_MODULES, UntrainedParts
 from ...reports.cards import Card
-from ...training.callbacks.progress import shorten_logs
+from ...training.callbacks.interrupts import SaveOnSignal
+from ...training.callbacks.progress import end_notebook_bar, shorten_logs
 from ...training.checkpoints import CheckpointingTrainer
 from ...utils.atomic import discard, model_directory
-from ...utils.display import json_text
+from ...utils.display import json_text, printable
+from ...utils.paths import InMemory, SavedObject
+from ..build.arguments import Schedule
 from ..export import convert_in_place
+from .describe import program
+from .length import finishing_total, follow_schedule
 from .output_dir import resumes_in_place
 
 _OUT_OF_MEMORY = ("allocate memory", "not enough memory", "out of memory", "bad_alloc", "No executable batch size")
@@ -46,15 +53,30 @@ def explain_out_of_memory(config: RunConfig, args: TrainingArguments) -> Iterato
         ) from error
 
 
-def run_training(config: RunConfig, trainer: CheckpointingTrainer) -> dict[str, float]:
+def _how_to_continue(schedule: Schedule, processes: int, positional: Sequence[str], step: int) -> str:
+    config = schedule.config
+    finish = min(finishing_total(step), schedule.steps)
+    if any(isinstance(value, InMemory | SavedObject) for value in (*config.values.values(), *positional)):
+        return f"Repeat the call with resume_from_checkpoint=True to resume; add max_steps={finish} to finish soon."
+    words = [config.sources.command, *positional, "--output_dir", config.trainer.output_dir]
+    resume = f"{program(processes)} {printable(shlex.join(words))} --resume_from_checkpoint true"
+    return f"To resume:\n  {resume}\nTo finish soon, with a model and its card:\n  {resume} --max_steps {finish}"
+
+
+def run_training(schedule: Schedule, trainer: CheckpointingTrainer, *positional: str) -> dict[str, float]:
+    """`positional` are the command's arguments before its flags."""
+    config = schedule.config
     trainer.accelerator.wait_for_everyone()
     if trainer.args.should_save and not resumes_in_place(config):
         for old in list_checkpoints(config.trainer.output_dir):  # a later resume must not find the replaced run
             discard(old)
-    trainer.plan_record = config.record()
+    follow_schedule(schedule, trainer)
+    signals = next(each for each in trainer.callback_handler.callbacks if isinstance(each, SaveOnSignal))
+    signals.how_to_continue = partial(_how_to_continue, schedule, trainer.args.world_size, positional)
     shorten_logs(trainer)
     with as_usage_error("an option needs a package that is not installed", ImportError):
         metrics = trainer.train(str(config.checkpoint) if config.checkpoint else None).metrics
+    end_notebook_bar(trainer)
     return {**metrics, "train_tokens_per_second": round(trainer.tokens_read / max(metrics["train_runtime"], 1e-9), 1)}
 
 

@@ -3,22 +3,22 @@
 import hashlib
 import os
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Protocol
 from zipfile import BadZipFile
 
 import datasets
 import pyarrow as pa
 import pyarrow.parquet as pq
-from datasets import ClassLabel
 
 from ...config.reading import ReadOptions
 from ...errors import UsageError, as_usage_error
-from ...utils.paths import Paths, as_list, matches
+from ...utils.paths import InMemory, Paths, as_list, matches
 from .formats import READERS, format_of
 from .lines import read_lines
+from .memory import MemoryPart, numbered_records
 from .records import Record
 from .tables import read_table
 
@@ -40,16 +40,6 @@ class Part(Protocol):
 def _file_digest(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
-
-
-def _numbered_records(rows: Iterable[dict[str, Any]], features: Mapping[str, object]) -> Iterator[Record]:
-    """A `ClassLabel`'s number becomes its name, and -1 becomes None."""
-    kinds = {name: getattr(kind, "feature", kind) for name, kind in features.items()}
-    classes = {name: dict(enumerate(kind.names)) for name, kind in kinds.items() if isinstance(kind, ClassLabel)}
-    for number, row in enumerate(rows, 1):
-        for name, names in classes.items():
-            row[name] = list(map(names.get, row[name])) if isinstance(row[name], list) else names.get(row[name])
-        yield Record(number, row)
 
 
 @dataclass
@@ -87,7 +77,7 @@ class FilePart:
             rows = (row for batch in file.iter_batches(_BATCH) for row in batch.to_pylist())
             by_datasets = b"huggingface" in (file.schema_arrow.metadata or {})
             features = datasets.Features.from_arrow_schema(file.schema_arrow) if by_datasets else {}
-            yield from _numbered_records(rows, features)
+            yield from numbered_records(rows, features)
 
 
 @dataclass
@@ -109,7 +99,7 @@ class DatasetPart:
 
     def records(self, skipped: Counter[str]) -> Iterator[Record]:
         with as_usage_error(f"{self} could not be read", pa.ArrowException, OSError, ValueError):
-            yield from _numbered_records(self.dataset.with_format(None), self.dataset.features or {})
+            yield from numbered_records(self.dataset.with_format(None), self.dataset.features or {})
 
 
 def _splits(name: str, found: Mapping[str, datasets.Dataset], saved: bool) -> tuple[list[Part], list[Part]]:
@@ -126,6 +116,14 @@ def _saved_splits(folder: Path) -> tuple[list[Part], list[Part]]:
     with as_usage_error(f"{folder} is not a whole saved dataset", pa.ArrowException, KeyError, ValueError, OSError):
         found = datasets.load_from_disk(name := str(folder))
     return _splits(name, found, True) if isinstance(found, dict) else ([DatasetPart(name, found, True)], [])
+
+
+def _memory_splits(name: InMemory) -> tuple[list[Part], list[Part]]:
+    if not isinstance(name.data, Mapping):
+        return [MemoryPart(str(name), name.data)], []
+    train, validation = _splits(name, name.data, False)
+    in_memory: list[Part] = [MemoryPart(str(part), vars(part)["dataset"]) for part in train + validation]
+    return in_memory[:1], in_memory[1:]
 
 
 def _is_saved(path: Path) -> bool:
@@ -145,6 +143,9 @@ def file_parts(paths: Paths, options: ReadOptions, validation: bool = False, lab
     """Every file that the paths name, in sorted order within a folder or a glob, and each once."""
     parts: dict[str, Part] = {}
     for name in as_list(paths):
+        if isinstance(name, InMemory):
+            parts[name] = _memory_splits(name)[0][0]
+            continue
         with as_usage_error(f"{name} cannot be read", OSError, BadZipFile):
             found = [part for path in matches(name) for part in _parts_at(Path(path), options, labelled)]
         if not found:
@@ -157,7 +158,9 @@ def file_parts(paths: Paths, options: ReadOptions, validation: bool = False, lab
 
 
 def saved_validation_parts(paths: Paths) -> list[Part]:
-    """The validation splits of those paths that are saved datasets."""
+    """The validation splits of those paths that are saved datasets, or of a `DatasetDict` in memory."""
+    if isinstance(paths, InMemory):
+        return _memory_splits(paths)[1]
     return [part for name in as_list(paths) if _is_saved(Path(name)) for part in _saved_splits(Path(name))[1]]
 
 

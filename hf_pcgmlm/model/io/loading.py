@@ -13,6 +13,7 @@ from safetensors import SafetensorError, safe_open
 from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 from transformers.utils import cached_file
 
+from ...config.record import last_checkpoint
 from ...errors import FileError, MissingFileError, UsageError
 from ...utils.paths import Source, check_source
 from ...utils.stored_json import check_format, read_json
@@ -80,6 +81,10 @@ def check_size(config: PreTrainedConfig, model_class: type[PreTrainedModel], sou
 def load_config(source: Source, hub: Hub | None = None) -> PreTrainedConfig:
     """Load a model's config. A transformers config becomes our own config class, if that supports its settings."""
     if Path(source).is_dir() and not Path(source, "config.json").is_file():
+        if latest := last_checkpoint(str(source)):
+            raise MissingFileError(
+                f"{source} holds an unfinished run and no final model; its latest checkpoint is {latest}"
+            )
         raise MissingFileError(f"{source} has no config.json, so it is not a model directory")
     path = Path(source)
     if not (path.is_file() and path.suffix == ".json"):

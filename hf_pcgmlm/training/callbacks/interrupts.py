@@ -3,7 +3,7 @@
 import logging
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
@@ -15,6 +15,8 @@ logger = logging.getLogger(__name__)
 
 class SaveOnSignal(TrainerCallback):
     def __init__(self) -> None:
+        self.enabled = True
+        self.how_to_continue: Callable[[int], str] = lambda step: "Continue with resume_from_checkpoint."
         self.received = 0
         self.agreed = 0  # the signal that all ranks know of
         self.saved = 0  # the step whose checkpoint this rank is to announce
@@ -22,7 +24,8 @@ class SaveOnSignal(TrainerCallback):
     @contextmanager
     def listening(self) -> Iterator[None]:
         self.received = self.agreed = self.saved = 0
-        numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+        listens = self.enabled and threading.current_thread() is threading.main_thread()
+        numbers = (signal.SIGINT, signal.SIGTERM) if listens else ()
         previous = {number: signal.signal(number, self._handle) for number in numbers}
         try:
             yield
@@ -30,7 +33,7 @@ class SaveOnSignal(TrainerCallback):
             for number, handler in previous.items():
                 signal.signal(number, signal.SIG_DFL if handler is None else handler)
             if self.saved:
-                logger.warning("Stopped, and saved checkpoint-%d; continue with resume_from_checkpoint.", self.saved)
+                logger.warning("Stopped, and saved checkpoint-%d. %s", self.saved, self.how_to_continue(self.saved))
         if self.received:  # it came after the last step
             _exit_for(self.received)
 

@@ -49,6 +49,13 @@ class _Lines(TrainerCallback):
             print(_evaluation_line(step, logs), file=sys.stderr)
 
 
+def end_notebook_bar(trainer: Trainer) -> None:
+    """The notebook's bar and table belong to training. A later evaluation would draw them a second time."""
+    for callback in trainer.callback_handler.callbacks:
+        if type(callback).__name__ == "NotebookProgressCallback":  # importing it needs IPython
+            trainer.remove_callback(callback)
+
+
 def shorten_logs(trainer: Trainer) -> None:
     for upstream, shorter in ((ProgressCallback, _Bar), (PrinterCallback, _Lines)):
         if trainer.pop_callback(upstream):

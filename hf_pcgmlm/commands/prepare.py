@@ -1,0 +1,107 @@
+"""`pcgmlm prepare`: train the tokenizer, tokenize and pack the text, and stop."""
+
+import math
+import shutil
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from ..config.options import NEW_TOKENIZER_OPTIONS, PREPARE_OPTIONS, PRETRAIN_OPTIONS, seconds_in, suggestion
+from ..config.prepared import CONSUMED, Manifest
+from ..config.resolve import PretrainConfig, Sources
+from ..config.resume import recordable
+from ..data.corpus.prepare import CorpusSummary
+from ..errors import UsageError, as_usage_error
+from ..utils.atomic import STAGING_PREFIX, publish, writing
+from ..utils.paths import Paths, Source, as_list, without_root
+from .budget.choose_model import choose_model, count_characters
+from .build.arguments import checked_arguments
+from .build.config import check_pretraining, resolve_pretraining
+from .build.dataset import PretrainingData, find_parts
+from .objects import Data, library_call
+
+
+class PreparedSummary(CorpusSummary):
+    output_dir: str
+
+
+def _manifest(config: PretrainConfig, data: PretrainingData, characters: float, folder: Path) -> Manifest:
+    values, given, model = recordable(config.values), config.sources.user, config.model
+    settled = {
+        **vars(config.sequence),
+        "validation_split_percentage": config.run.validation_split_percentage,
+        "streaming": False,
+        "train_weights": config.data.train_weights,
+        **{name: values[name] for name in NEW_TOKENIZER_OPTIONS if name in values},
+    }
+    tokenizer = "given" if model.adds_words else "model" if model.model_name_or_path else "trained"
+    train_names = data.train_names or list(map(str, data.train_parts))
+    validation_names = data.validation_names or list(map(str, data.validation_parts))
+    return Manifest(
+        settled=recordable(settled),
+        consumed={name: values[name] for name in CONSUMED if name in values},
+        suggested={name: values[name] for name in ("size", "objective", "model_name_or_path") if name in given},
+        tokenizer=tokenizer,
+        train_names=[without_root(name, train_names) for name in train_names],
+        validation_names=[without_root(name, validation_names) for name in validation_names],
+        characters=characters if characters < math.inf else None,
+        file_sizes={
+            path.relative_to(folder).as_posix(): path.stat().st_size for path in folder.rglob("*") if path.is_file()
+        },
+    )
+
+
+@library_call(data=("train_file", "validation_file"), models=("model_name_or_path",))
+def prepare(
+    *,
+    output_dir: Source,
+    train_file: Paths | None = None,
+    train_dataset: Data | None = None,
+    vocab_size: int | None = None,
+    max_seq_length: int | None = None,
+    **options: object,
+) -> PreparedSummary:
+    """Train the tokenizer, tokenize and pack the text, and write a folder that `pretrain` can train from alone.
+
+    Args:
+        output_dir: the folder to write. It must be new or empty.
+        train_file: files, folders or globs of text.
+        train_dataset: text in memory, instead of `train_file`.
+        vocab_size: the size of the tokenizer to train.
+        max_seq_length: the tokens per sequence, 128 by default.
+        **options: any other flag of `pcgmlm prepare`, as a keyword.
+
+    Returns:
+        The summary of the corpus, and `output_dir`.
+
+    Example:
+        >>> prepare(train_file="corpus.txt", vocab_size=8000, output_dir="prepared")
+        >>> pretrain(train_file="prepared", budget="1h")
+    """
+    options |= {"train_file": train_file, "vocab_size": vocab_size, "max_seq_length": max_seq_length}
+    if unknown := [name for name in options if name not in PREPARE_OPTIONS]:
+        raise UsageError(f"prepare has no option {unknown[0]!r}{suggestion(unknown[0], PREPARE_OPTIONS)}")
+    target = Path(as_list(output_dir)[0])
+    if target.exists() and (not target.is_dir() or any(target.iterdir())):
+        raise UsageError(f"{target} exists and is not an empty folder; choose another --output_dir")
+    if train_file is None and not options.get("dataset_name"):
+        raise UsageError("prepare needs text; give it with --train_file or --dataset_name")
+    sources = Sources.read("train", {**options, "dry_run": True, "streaming": False}, PRETRAIN_OPTIONS)
+    if sources.prepared:
+        raise UsageError(f"{sources.prepared.path} is prepared already")
+    config = resolve_pretraining(sources)
+    args = checked_arguments(config)
+    check_pretraining(config, args)
+    parts = find_parts(config, args)
+    if config.data.budget:
+        config, _ = choose_model(config, args, parts[0], seconds_in(config.data.budget))
+    data = PretrainingData(config, args, parts)
+
+    with as_usage_error("output_dir", OSError):
+        target.parent.mkdir(parents=True, exist_ok=True)
+    with TemporaryDirectory(prefix=STAGING_PREFIX, dir=target.parent) as holder, writing(target, Path(holder)):
+        staged = Path(shutil.copytree(data.corpus.folder, Path(holder, "prepared")))
+        if config.model.tokenizer_source:
+            data.tokenizer.save_pretrained(staged / "tokenizer")
+        _manifest(config, data, count_characters(config, parts[0]), staged).write(staged)
+        publish(staged, target)
+    return {**data.summary, "output_dir": str(target)}
