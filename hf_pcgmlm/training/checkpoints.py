@@ -25,6 +25,7 @@ from .base import BaseTrainer
 from .callbacks.progress import closing_bars
 from .distributed import keep_tied_tensors_together
 
+_MPS_GENERATOR = "rng_state_mps.pth"
 _NAMES = {"initial_lr": "learning_rate", "weight_decay": "weight_decay", "betas": "adam_betas", "eps": "adam_epsilon"}
 
 # Subclasses often override these to change the data loaders. Trainer's own loaders are then used.
@@ -174,6 +175,16 @@ class CheckpointingTrainer(BaseTrainer):
                     )
         with self.model.register_load_state_dict_pre_hook(complete_state_dict):
             super()._load_from_checkpoint(resume_from_checkpoint, model)
+
+    def _save_rng_state(self, output_dir: str) -> None:
+        super()._save_rng_state(output_dir)
+        if self.args.device.type == "mps":  # Trainer leaves out this generator, which draws the dropout there
+            torch.save(torch.mps.get_rng_state(), Path(output_dir, _MPS_GENERATOR))
+
+    def _load_rng_state(self, checkpoint: str | None) -> None:
+        super()._load_rng_state(checkpoint)
+        if checkpoint and self.args.device.type == "mps" and (path := Path(checkpoint, _MPS_GENERATOR)).is_file():
+            torch.mps.set_rng_state(torch.load(path, weights_only=True))
 
     def _load_best_model(self) -> None:
         with self.model.register_load_state_dict_pre_hook(complete_state_dict):

@@ -3,9 +3,6 @@
 The main process specifies each batch: its examples and its position in the run. Workers fetch and collate it.
 """
 
-import os
-import signal
-import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass, replace
 from itertools import count, islice
@@ -22,6 +19,7 @@ from ..errors import UsageError
 from ..model.ops.internals import tensor_version
 from ..model.packed.layout import send
 from ..objectives.base import Batch, HostWork
+from ..utils.workers import leave_signals_to_the_parent
 
 
 class BatchSpec(NamedTuple):
@@ -181,21 +179,6 @@ def _unchanged(batch: Any) -> PreparedBatch:
     return batch
 
 
-def _leave_signals_to_the_parent(worker_id: int) -> None:
-    """Ctrl-C and a scheduler's SIGTERM reach workers too. Workers must survive them, so that the run can save."""
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    if hasattr(signal, "sigwaitinfo"):
-        parent = os.getppid()
-        signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
-
-        def wait() -> None:
-            while signal.sigwaitinfo({signal.SIGTERM}).si_pid != parent:
-                pass
-            os._exit(0)
-
-        threading.Thread(target=wait, daemon=True).start()
-
-
 def make_loader(sampler: BatchSampler, collate: Collate, args: TrainingArguments | None = None) -> DataLoader:
     """Without `args`, the loader has no workers."""
     workers = args and {
@@ -209,7 +192,7 @@ def make_loader(sampler: BatchSampler, collate: Collate, args: TrainingArguments
         _BatchMaker(sampler, collate),
         batch_sampler=sampler,  # type: ignore[arg-type]
         collate_fn=_unchanged,
-        worker_init_fn=_leave_signals_to_the_parent,
+        worker_init_fn=leave_signals_to_the_parent,
         generator=torch.Generator().manual_seed(sampler.seed + sampler.rank),  # leaves dropout's generator alone
         **workers or {},
     )

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from transformers import TrainingArguments
 
 from ..config.trainer_options import MUON
+from ..utils.devices import has_native_bfloat16
 
 _MOMENTUM, _STEPS, _QUINTIC = 0.95, 5, (3.4445, -4.775, 2.0315)
 _ADAMW_RMS = 0.2  # the RMS of AdamW's update. Muon's is scaled to it, so that one learning rate serves both
@@ -17,7 +18,8 @@ _ADAMW_RMS = 0.2  # the RMS of AdamW's update. Muon's is scaled to it, so that o
 def _orthogonalize(matrices: Tensor) -> Tensor:
     """Bring the singular values of (n, rows, columns) matrices near 1 by Newton-Schulz steps."""
     wide = matrices.shape[1] < matrices.shape[2]
-    x = (matrices.mT if wide else matrices).to(torch.float32 if matrices.is_cpu else torch.bfloat16)
+    dtype = torch.bfloat16 if has_native_bfloat16(matrices.device) else torch.float32
+    x = (matrices.mT if wide else matrices).to(dtype)
     x = x.contiguous() / torch.linalg.matrix_norm(x, keepdim=True).clamp(min=1e-7)
     a, b, c = _QUINTIC
     for _ in range(_STEPS):

@@ -4,10 +4,13 @@ import math
 import os
 from collections.abc import Sequence, Sized
 from dataclasses import replace
+from importlib.util import find_spec
 from itertools import islice
+from shutil import which
 
 import torch
 from transformers import TrainingArguments
+from transformers.utils import is_torch_tf32_available
 
 from ...config import presets
 from ...config.options import Values
@@ -21,6 +24,8 @@ from ...model.architectures import architecture_named
 from ...model.io.loading import load_config
 from ...objectives import objective_named
 from ...training.arguments import sampling_strategy
+from ...utils.devices import has_fast_float16, has_native_bfloat16
+from ...utils.workers import cores_per_process
 from ..build.arguments import is_sharded
 from ..build.config import resolve_pretraining
 from ..build.dataset import corpus_spec
@@ -29,6 +34,9 @@ from .timing import estimate_tokens_per_second
 _PREPARED_CHARACTERS_PER_SECOND = 2e6  # on two cores
 _CHARACTERS_PER_TOKEN, _CHARACTERS_PER_VOCAB_ENTRY = 4, 200  # an entry needs that much text to be learnt
 _MAX_CPU_BATCH = 32  # a CPU is no faster on more, and does not say when its memory is full
+_MAX_WORKERS = 4
+_MIN_GAIN_FROM_DOUBLING, _MIN_STEPS_OF_GROWN_BATCH = 1.5, 2000
+_MIN_SECONDS_TO_COMPILE = 1200
 _BATCH, _ACCUMULATION = "per_device_train_batch_size", "gradient_accumulation_steps"
 
 
@@ -84,12 +92,44 @@ def _cpu_prefers_bfloat16(config: PretrainConfig, args: TrainingArguments) -> bo
     return ours and native and objective_named(config.model.objective).fills_masks
 
 
-def _device_options(args: TrainingArguments) -> Values:
+def _device_options(config: PretrainConfig, args: TrainingArguments) -> Values:
+    """The fastest native number types of a GPU, and workers that keep it supplied."""
     if args.device.type != "cuda":
         return {}
-    options = {"bf16": True} if torch.cuda.is_bf16_supported(including_emulation=False) and not args.fp16 else {}
-    workers = min(2, (os.cpu_count() or 1) // torch.cuda.device_count() - 1)
-    return {**options, "dataloader_num_workers": workers} if workers > 0 else options
+    given, options = config.sources.user, dict[str, object]()
+    if has_native_bfloat16(args.device):
+        options |= {} if args.fp16 else {"bf16": True}
+    elif has_fast_float16(args.device) and not args.bf16 and config.model.dtype == "float32":
+        options |= {} if config.model.objective == "t5" else {"fp16": True}  # T5's activations overflow in float16
+    if is_torch_tf32_available():
+        options["tf32"] = True
+    if workers := given.get("dataloader_num_workers", min(_MAX_WORKERS, cores_per_process() - 1)):
+        options |= {"dataloader_num_workers": workers, "dataloader_persistent_workers": True}
+    return options
+
+
+def _grow_batch(
+    config: PretrainConfig, args: TrainingArguments, speed: float, seconds: float, available: float
+) -> tuple[PretrainConfig, float]:
+    """Double the batch while kernel launches bound the step, so that more sequences cost little more time."""
+    while args.device.type != "cpu" and _BATCH in config.sources.budget and _ACCUMULATION not in config.sources.budget:
+        larger = config.with_budget(**{_BATCH: 2 * config.trainer.per_device_train_batch_size})
+        needed = _MIN_STEPS_OF_GROWN_BATCH * larger.global_batch_size(args.world_size) * config.max_seq_length
+        if min(available, 2 * speed * seconds) < needed:
+            break
+        faster = estimate_tokens_per_second(larger, args)
+        if faster < _MIN_GAIN_FROM_DOUBLING * speed or faster * seconds < needed:
+            break
+        config, speed = larger, faster
+    return config, speed
+
+
+def _compilation_pays(config: PretrainConfig, args: TrainingArguments, seconds: float) -> bool:
+    """Only our masked LMs keep to few shapes. Triton needs a recent card, and a C compiler."""
+    is_ours = not config.model.config_name and architecture_named(config.model.model_type) is not None
+    suits = is_ours and config.model.objective == "mlm" and not is_sharded(args) and not args.full_determinism
+    can_compile = has_native_bfloat16(args.device) and find_spec("triton") and (which("gcc") or which("clang"))
+    return bool(suits and can_compile) and seconds >= _MIN_SECONDS_TO_COMPILE
 
 
 def _preset_options(
@@ -137,16 +177,21 @@ def _choose_preset(
     def timed(preset: presets.BudgetPreset) -> tuple[PretrainConfig, float]:
         choices = {**config.sources.budget, **_preset_options(config, args, preset, characters, sample)}
         candidate, speed = _fit_in_memory(resolve_pretraining(replace(config.sources, budget=choices)), args)
+        candidate, speed = _grow_batch(candidate, args, speed, seconds, available)
         return candidate, seconds * speed
 
     available = presets.MAX_EPOCHS_WITHOUT_DROPOUT * characters / _CHARACTERS_PER_TOKEN
     best = timed(candidates[0])
     for preset in candidates[1:]:
-        # A larger model is no faster, so it is timed only if the smaller one reaches its threshold.
-        if min(best[1], available) < preset.min_tokens or (larger := timed(preset))[1] < preset.min_tokens:
+        # On a CPU a larger model is no faster, which saves timing it. On a GPU its larger batch may make it faster.
+        at_most = min(best[1], available) if args.device.type == "cpu" else available
+        if at_most < preset.min_tokens or (larger := timed(preset))[1] < preset.min_tokens:
             break
         best = larger
-    return best
+    chosen, tokens = best
+    if _compilation_pays(chosen, args, min(seconds, seconds * available / max(1.0, tokens))):
+        chosen = chosen.with_budget(torch_compile=True)
+    return chosen, tokens
 
 
 def choose_model(
@@ -154,7 +199,7 @@ def choose_model(
 ) -> tuple[PretrainConfig, float]:
     """Returns the configuration with these choices, and a first estimate of the tokens that there is time for."""
     characters = count_characters(config, parts)
-    choices = {"save_as": "stock", **_device_options(args)}
+    choices = {"save_as": "stock", **_device_options(config, args)}
     if objective_named(config.model.objective).takes("eval_mlm_probability"):
         choices["eval_mlm_probability"] = 0.15
     too_large = max(4 * SAMPLE_CHARS, seconds / 4 * _PREPARED_CHARACTERS_PER_SECOND) < characters < math.inf

@@ -37,7 +37,7 @@ def _plan_evaluation(
     affordable = max(_MIN_EVAL_EXAMPLES, int(_EVALUATION_SHARE * budget / speed.seconds_per_eval_example))
     if examples > affordable and not config.data.max_eval_samples:
         examples = options["max_eval_samples"] = affordable
-    seconds = examples * speed.seconds_per_eval_example
+    seconds = speed.seconds_to_start_eval + examples * speed.seconds_per_eval_example
     during_training: float = min(_MAX_EVALUATIONS, int(_EVALUATION_SHARE * budget / seconds))
     if {"eval_strategy", "eval_steps", "load_best_model_at_end"} & config.sources.user.keys():
         per_epoch = _examples_per_epoch(data) / config.global_batch_size(args.world_size) + 1
@@ -75,7 +75,8 @@ def fit_to_budget(
 
     speed = measure_throughput(config, setup, min(60.0, max(2.5, _TIMING_SHARE * budget)))
     evaluation, evaluation_seconds = _plan_evaluation(config, args, data, speed, budget)
-    steps = int((seconds_left() - _CLOSING_SECONDS - evaluation_seconds) / speed.seconds_per_step)
+    overhead = speed.seconds_to_start + evaluation_seconds + _CLOSING_SECONDS
+    steps = int((seconds_left() - overhead) / speed.seconds_per_step)
     epochs = presets.MAX_ADAPTATION_EPOCHS if config.model.model_name_or_path else presets.MAX_EPOCHS
     if examples < math.inf and steps > (
         limit := epochs * math.ceil(examples / config.global_batch_size(args.world_size))

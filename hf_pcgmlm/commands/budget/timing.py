@@ -10,16 +10,20 @@ import torch
 from transformers import PrinterCallback, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from ...config.resolve import PretrainConfig
+from ...config.trainer_options import MUON
 from ...objectives import objective_named
 from ...training.callbacks.interrupts import SaveOnSignal
 from ...training.distributed import broadcast, max_over_ranks
 from ...training.fast_path import FastPathLog
+from ...training.optimizers import muon_for
+from ...training.trainer import PCGMLMTrainer
 from ..build.dataset import named_tokenizer, placeholder_tokenizer
 from ..build.model import build_model, model_config_for
 from ..build.trainer import PretrainingSetup
 from ..run.train import is_out_of_memory
 
 _CPU_PROBE_BATCH, _WARMUP_STEPS, _MIN_TIMED_STEPS, _TIMED_EVAL_EXAMPLES = 16, 2, 3, 64
+_CPU_PROBE_STEPS, _ACCELERATOR_PROBE_STEPS, _TIMED_EVAL_BATCHES = 2, 5, 8
 
 
 def _now(device: torch.device) -> float:
@@ -35,22 +39,32 @@ def _probe(config: PretrainConfig, args: TrainingArguments) -> float:
     model_config.vocab_size = config.model.vocab_size or model_config.vocab_size
     model = build_model(config, model_config, tokenizer, None).to(device).train()
     optimizer = torch.optim.AdamW(model.parameters(), 0.0, fused=True)  # its state takes memory too
+    if device.type != "cpu" and options.optim == MUON:  # a large share of a small model's kernel launches
+        optimizer = muon_for(model, args)
+    # DDP keeps a copy of the gradients in its buckets, and a second one while it rebuilds them after the first step.
+    buckets = [torch.empty_like(parameter) for parameter in model.parameters() for _ in range(2) if args.world_size > 1]
     batch_size = options.per_device_train_batch_size
     if device.type == "cpu":
         batch_size = min(batch_size, _CPU_PROBE_BATCH)
     token = next(i for i in range(len(tokenizer)) if i not in tokenizer.all_special_ids)
     with warnings.catch_warnings(action="ignore"):  # they would be about the placeholder
         collator = objective.collator(tokenizer, {**vars(config.masking), "final_mlm_probability": None}, seed=0)
-    batch, times = collator([[token] * config.max_seq_length] * batch_size).to(device), []
-    for _ in range(_WARMUP_STEPS + 2):
-        with torch.autocast(
-            device.type, torch.float16 if options.fp16 else torch.bfloat16, options.bf16 or options.fp16
-        ):
-            loss = model(**batch).loss
-        loss.backward()
-        optimizer.step()
-        times.append(_now(device))
-    return 2 * batch_size * config.max_seq_length * args.world_size / (times[-1] - times[-3])
+    batch = collator([[token] * config.max_seq_length] * batch_size).to(device)
+    dtype = torch.float16 if options.fp16 else torch.bfloat16
+
+    def time_after(steps: int) -> float:
+        for _ in range(steps):
+            with torch.autocast(device.type, dtype, options.bf16 or options.fp16):
+                loss = model(**batch).loss
+            loss.backward()
+            optimizer.step()
+        return _now(device)
+
+    steps = _CPU_PROBE_STEPS if device.type == "cpu" else _ACCELERATOR_PROBE_STEPS
+    start = time_after(_WARMUP_STEPS)
+    seconds = time_after(steps) - start
+    buckets.clear()
+    return steps * batch_size * config.max_seq_length * args.world_size / seconds
 
 
 def estimate_tokens_per_second(config: PretrainConfig, args: TrainingArguments) -> float:
@@ -68,18 +82,53 @@ def estimate_tokens_per_second(config: PretrainConfig, args: TrainingArguments) 
 class Throughput:
     seconds_per_step: float
     seconds_per_eval_example: float
+    seconds_to_start_eval: float = 0.0  # spent once in each evaluation, on starting its workers
+    seconds_to_start: float = 0.0  # spent once in the run, on the same
 
 
 class _Stopwatch(TrainerCallback):
+    """It waits for the device only at the two ends, since the host of a real run works ahead of it."""
+
     def __init__(self, seconds: float) -> None:
-        self.seconds, self.times = seconds, list[float]()
+        self.seconds, self.start, self.seconds_per_step = seconds, 0.0, 0.0
+        self.eval_times: list[float] = []
+
+    def on_train_begin(self, *_: object, **__: object) -> None:
+        self.begun = self.first_batch = time.monotonic()
+
+    def on_step_begin(self, args: TrainingArguments, state: TrainerState, *_: object, **__: object) -> None:
+        if state.global_step == 0:
+            self.first_batch = time.monotonic()
 
     def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
-        self.times.append(_now(args.device))
-        timed = self.times[_WARMUP_STEPS:]
-        control.should_training_stop |= broadcast(
-            len(timed) > _MIN_TIMED_STEPS and timed[-1] - timed[0] >= self.seconds
-        )
+        steps = state.global_step - _WARMUP_STEPS - 1
+        if steps == 0:
+            self.start = _now(args.device)
+        elif steps >= _MIN_TIMED_STEPS and broadcast(time.monotonic() - self.start >= self.seconds):
+            self.seconds_per_step = (_now(args.device) - self.start) / steps
+            control.should_training_stop = True
+
+    def on_prediction_step(self, args: TrainingArguments, *_: object, **__: object) -> None:
+        self.eval_times.append(_now(args.device))
+
+
+def _time_evaluation(trainer: PCGMLMTrainer, setup: PretrainingSetup, stopwatch: _Stopwatch) -> tuple[float, float]:
+    """The seconds for each example, and those that an evaluation takes besides."""
+    args, examples = trainer.args, _TIMED_EVAL_EXAMPLES
+    if starts_slowly := args.dataloader_num_workers > 0 or args.device.type != "cpu":
+        examples = max(examples, _TIMED_EVAL_BATCHES * args.eval_batch_size)
+    if not (sample := setup.data.split("validation", examples * args.world_size)):
+        return 0.0, 0.0
+    if args.device.type != "cpu":
+        trainer.evaluate(sample)  # loads the kernels, and compiles, which the real run does not do again
+        stopwatch.eval_times.clear()
+    start = time.monotonic()
+    trainer.evaluate(sample)
+    seconds, times = time.monotonic() - start, stopwatch.eval_times
+    if not starts_slowly:
+        return seconds / len(sample) + 1e-9, 0.0
+    working = (times[-1] - times[0]) / max(1, len(times) - 1) * len(times)
+    return working / len(sample) + 1e-9, max(0.0, seconds - working)
 
 
 def measure_throughput(config: PretrainConfig, setup: PretrainingSetup, seconds: float) -> Throughput:
@@ -97,9 +146,7 @@ def measure_throughput(config: PretrainConfig, setup: PretrainingSetup, seconds:
         trainer.pop_callback(SaveOnSignal).enabled = False  # there is nothing to save yet
         trainer.add_callback(stopwatch)
         trainer.train()
-        timed, per_example = stopwatch.times[_WARMUP_STEPS:], 0.0
-        if sample := setup.data.split("validation", _TIMED_EVAL_EXAMPLES * trainer.args.world_size):
-            per_example = trainer.evaluate(sample)["eval_runtime"] / len(sample) + 1e-9
+        evaluation = _time_evaluation(trainer, setup, stopwatch)
     del trainer
     gc.collect()  # frees the model before the real one is built
-    return broadcast(Throughput((timed[-1] - timed[0]) / (len(timed) - 1), per_example))
+    return broadcast(Throughput(stopwatch.seconds_per_step, *evaluation, stopwatch.first_batch - stopwatch.begun))

@@ -127,7 +127,7 @@ class PretrainingData:
         if not config.checkpoint:
             self._check_little_is_lost(bool(config.model.strip_accents))
         self.streams: list[StreamedDataset] = []
-        self.train = self._train_dataset(args)
+        self.train = self._train_dataset(args, bool(config.values.get("dataloader_num_workers")))
         self._vectors: Tensor | None = None
 
     def _prepare(self, config: PretrainConfig, args: TrainingArguments) -> None:
@@ -172,7 +172,7 @@ class PretrainingData:
         dataset = self.corpus.rows(name)
         return dataset if dataset is None or not limit else dataset.select(range(min(limit, len(dataset))))
 
-    def _train_dataset(self, args: TrainingArguments) -> Dataset | MixedDataset | IterableDataset:
+    def _train_dataset(self, args: TrainingArguments, background: bool) -> Dataset | MixedDataset | IterableDataset:
         weights = self.options.train_weights or []
         shares = [weight / sum(weights) for weight in weights]
         if self.options.streaming:
@@ -180,7 +180,7 @@ class PretrainingData:
             workers = self.options.preprocessing_num_workers
             for parts in grouped(self.train_parts, self.spec.sources):
                 self.streams.append(
-                    StreamedDataset(parts, self.tokenizer, self.spec, self.corpus.held_out, seed, workers=workers)
+                    StreamedDataset(parts, self.tokenizer, self.spec, self.corpus.held_out, seed, workers, background)
                 )
             return MixedStream(self.streams, shares) if shares else self.streams[0]
         if shares:

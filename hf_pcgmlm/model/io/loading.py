@@ -203,6 +203,7 @@ def load_model(
         if count > 2 * stored + 100_000_000:  # loading would allocate all the rest
             raise UsageError(f"{settings} asks for {count:,} parameters, but {weights} holds {stored:,}")
     options = {"weights_only": True, "ignore_mismatched_sizes": True, "output_loading_info": True}  # checked below
+    options["use_kernels"] = False  # on a GPU, transformers would otherwise download kernels from the Hub
     with _hub_errors(source), quiet_transformers():
         model, report = model_class.from_pretrained(source, config=config, dtype=dtype, **options, **hub or {})
     if _missed_deberta_head(config, report["missing_keys"], report["unexpected_keys"]):

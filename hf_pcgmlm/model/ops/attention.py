@@ -25,7 +25,7 @@ def attend(
     if layout.bounds is not None and not weights and probability(dropout) == 0:  # the kernel has no dropout
         longest = layout.keys.shapes[0][1]
         window = None if window is None or window >= longest - 1 else window
-        if has_kernel(value.device, value.dtype, int(value.shape[-1]), window is not None):
+        if has_kernel(value, window, longest):
             context = run_kernel(query, key, value, layout.bounds, longest, window).flatten(1)
             return layout.only_wanted(context) if prune else context, None
     few_queries = prune and layout.queries is not None

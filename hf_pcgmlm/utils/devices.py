@@ -1,0 +1,13 @@
+"""What an accelerator computes natively. Torch also runs bfloat16 where it can only emulate it, and slowly."""
+
+import torch
+
+
+def has_native_bfloat16(device: torch.device) -> bool:
+    """Is this a GPU with bfloat16 matrix units? Those of NVIDIA have them from Ampere on."""
+    return device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+
+
+def has_fast_float16(device: torch.device) -> bool:
+    """Is this a GPU with float16 matrix units? Those of NVIDIA have them from Volta on."""
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (7, 0)
