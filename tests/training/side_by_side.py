@@ -62,12 +62,14 @@ class Recorder(TrainerCallback):
 
 def build(kind, folder, model=modernbert, methods=None, options=None, **arguments):
     """`methods` maps a base class to the methods of its subclass, and `options` makes the constructor's arguments."""
-    if not hasattr(TrainingArguments, "train_sampling_strategy"):
-        pytest.skip("this version of Trainer cannot keep the examples' order")
-    args = TrainingArguments(folder, **{**ARGUMENTS, "train_sampling_strategy": "sequential", **arguments})
+    args = TrainingArguments(folder, **{**ARGUMENTS, **arguments})
+    args.train_sampling_strategy = arguments.get("train_sampling_strategy", "sequential")
+    in_order = {}
+    if kind is Trainer and not hasattr(TrainingArguments, "train_sampling_strategy"):  # transformers 5.0
+        in_order["_get_train_sampler"] = lambda self, dataset: range(len(dataset))
     given = {"model": model(), "args": args, "data_collator": pad, "train_dataset": MASKED, "eval_dataset": MASKED}
     given |= options(given["model"]) if options else {}
-    return type("Subclass", (kind,), methods(kind) if methods else {})(**given)
+    return type("Subclass", (kind,), in_order | (methods(kind) if methods else {}))(**given)
 
 
 def run_script(kind, script=None, **settings):
