@@ -31,7 +31,9 @@ def figures(text):
 
 
 def test_one_line(example, model_dir, corpus):
-    assert "saved a PCGBertForMaskedLM" in example("one_line.py", model_dir, corpus)
+    assert "saved a PCGBertForMaskedLM | fast path: True" in example("one_line.py", model_dir, corpus)
+    line = re.search(r"^trainer = PCGMLMTrainer.*", (ROOT / "README.md").read_text(), re.MULTILINE)[0]
+    assert line in (EXAMPLES / "one_line.py").read_text()
 
 
 def test_both_directions(example):

@@ -139,19 +139,19 @@ SAME = {
     "compute_loss_func": {"label_smoothing_factor": 0.1, **constructor(compute_loss_func=smoothed_loss)},
 }
 SLOW = ("memory", "auto_find_batch_size")  # they run the garbage collector
-# Only `Trainer`'s own code reads these, and trying them takes a GPU, a cluster, a service or a compiler.
+# Only `Trainer`'s own code reads these, and most take a GPU, a cluster, a service or a compiler to try.
 PASSED_ON = """
     output_dir use_cpu tf32 optim_target_modules torch_compile torch_compile_backend torch_compile_mode use_liger_kernel
     liger_kernel_config log_on_each_node log_level log_level_replica disable_tqdm report_to run_name project
     trackio_space_id trackio_bucket_id trackio_static_space_id hub_private_repo hub_model_id hub_strategy
     hub_always_push hub_revision full_determinism ddp_bucket_cap_mb ddp_broadcast_buffers ddp_static_graph ddp_backend
-    ddp_timeout fsdp fsdp_config deepspeed local_rank
+    ddp_timeout fsdp fsdp_config deepspeed local_rank warmup_ratio logging_dir
 """.split()  # noqa: SIM905
 DIFFERENT = """
     seed data_seed train_sampling_strategy length_column_name dataloader_drop_last gradient_accumulation_steps
     label_smoothing_factor logging_nan_inf_filter greater_is_better enable_jit_checkpoint fp16 fp16_full_eval
     bf16_full_eval hub_token push_to_hub save_on_each_node save_only_model ddp_find_unused_parameters
-    data_collator compute_metrics predict evaluate train get_train_dataloader get_eval_dataloader
+    data_collator compute_metrics predict evaluate train get_train_dataloader get_eval_dataloader group_by_length
 """.split()  # noqa: SIM905
 REFUSED = {
     "split_batches": {"accelerator_config": {"split_batches": True}},
@@ -177,7 +177,7 @@ INHERITED = """
     get_optimizer_group get_resumed_dataloader get_sp_size get_total_train_batch_size get_tp_size init_hf_repo
     is_local_process_zero is_world_process_zero log_metrics metrics_format num_examples pop_callback predict
     push_to_hub remove_callback save_metrics save_model save_state set_initial_training_values
-    store_flos
+    store_flos num_tokens compare_trainer_and_checkpoint_args propagate_args_to_deepspeed
 """.split()  # noqa: SIM905
 KNOWN_EVENTS = """
     on_init_end on_train_begin on_epoch_begin on_step_begin on_substep_end on_pre_optimizer_step on_optimizer_step
