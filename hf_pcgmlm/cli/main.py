@@ -61,7 +61,10 @@ def _run(argv: list[str]) -> None:
     with redirect_stdout(sys.stderr):  # Trainer logs with `print`
         result = command.run(options)
     if int(os.environ.get("RANK", 0)) == 0:
-        print(json_text(result) if as_json else "\n".join(command.lines(result)), flush=True)
+        json_lines = getattr(command, "json_lines", lambda result: [json_text(result)])
+        for line in (json_lines if as_json else command.lines)(result):  # `predict` computes them as they are printed
+            print(line)
+        sys.stdout.flush()
         if "pipeline" in result:
             print(f"Next, try: {next_command(result['output_dir'], result['pipeline'])}", file=sys.stderr)
     destroy_process_group()

@@ -21,14 +21,13 @@ from ..config.presets import finetuning_learning_rate
 from ..config.resolve import FinetuneConfig, Sources
 from ..model.io.loading import check_tokenizer_fits, load_config, load_tokenizer, max_sequence_length
 from ..reports.cards import Card, data_sources
-from ..reports.summary import fact_lines, labelled_facts, plan_lines
+from ..reports.summary import labelled_facts, labelled_lines, plan_lines
 from ..training.classifier import ClassifierTrainer
 from ..utils.paths import Paths, SavedObject, Source
 from .build.arguments import Schedule, checked_arguments, log, training_arguments
 from .build.labelled import LabelledData, build_classifier
 from .build.pretrained import check_length, length_warnings
 from .build.trainer import build_trainer
-from .inference.evaluate_classifier import scores
 from .objects import Data, Model, library_call
 from .run.describe import card_metadata, command_line, plan_of, training_facts
 from .run.length import change_length
@@ -131,6 +130,7 @@ def _run(
     schedule = Schedule(config, args.world_size, len(data.train))
     args = training_arguments(schedule.trainer_values(has_validation_set=bool(data.held)))
     set_seed(args.seed)
+    data.record_in(model_config)
     model = build_classifier(source, model_config, data.task, data.names)
     result["warnings"] += changes + length_warnings(
         model, max(len(example["input_ids"]) for example in data.train + data.held)
@@ -139,7 +139,7 @@ def _run(
     result["plan"] = plan = plan_of(schedule, args, model.num_parameters(), len(data.train), mean_length)
     if config.run.dry_run:
         return RunResult(result, options=schedule.config.explain())
-    log(args, [*fact_lines(facts, result["warnings"]), *(plan_lines(plan) if trains else ())])
+    log(args, [*labelled_lines(result), *(plan_lines(plan) if trains else ())])
 
     datasets = {"train_dataset": data.train, "eval_dataset": data.held or None}
     task = {"task": data.task, "tokenizer": tokenizer, "fingerprint": result["fingerprint"]}
@@ -149,9 +149,9 @@ def _run(
     metrics = dict(sorted(metrics.items(), key=lambda item: "_entity_" not in item[0]))
     result["by_label"] = trainer.by_label
     if data.test:
-        found = scores(trainer.model, tokenizer, data.task, data.test, args.eval_batch_size)[0]
-        metrics |= {f"test_{metric}": value for metric, value in found.items()}
+        metrics |= trainer.evaluate(data.test, metric_key_prefix="test")
     if trains:
+        result["learning_warnings"] = trainer.learning_warnings()
         card = Card(
             Path(args.output_dir).resolve().name,
             data.task.pipeline,
@@ -164,6 +164,7 @@ def _run(
             {"Training": training_facts(plan, trainer)},
             metrics,
             command_line(config, args.world_size, name, for_card=True),
+            result["learning_warnings"],
             by_label=result["by_label"],
             about=dict(card_metadata(config, tokenizer)),
         )

@@ -7,6 +7,8 @@ from typing import Any
 from ..utils.display import describe, number
 
 _LEAST_GAIN = 0.5  # nats below the unigram baseline
+_SHOWN_WORDS, _SHOWN_CHARACTERS = 40, 200  # of an example
+_NO_FACTS = ("example", "warnings", "plan", "options")
 _METRIC_NAMES = {
     "tokens": "tokens predicted",
     "top5_accuracy": "top-5 accuracy",
@@ -85,11 +87,29 @@ def corpus_lines(summary: Mapping[str, Any]) -> list[str]:
 
 
 def labelled_facts(summary: Mapping[str, Any]) -> dict[str, object]:
-    facts = {**summary, "labels": ", ".join(summary["labels"]), "skipped": describe(summary["skipped"])}
+    """The facts of labelled data that a card may show: nothing of its texts."""
+    facts = {name: value for name, value in summary.items() if name not in _NO_FACTS}
+    facts |= {"labels": ", ".join(summary["labels"]), "skipped": describe(summary["skipped"])}
     facts["columns"] = ", ".join(f"{name!r} as the {role}" for role, name in summary["columns"].items())
     facts["unknown_share"] = f"{summary['unknown_share']:.2%}"
-    facts.pop("warnings", None)
+    if counts := summary.get("label_counts"):
+        facts["label_counts"] = ", ".join(f"{name}: {count:,}" for name, count in counts.items())
+    if values := summary.get("label_range"):
+        facts["label_range"] = "{min:g} to {max:g}, with a mean of {mean:.3g}".format(**values)
     return {name.replace("_rows", "_sequences").replace("_", " "): value for name, value in facts.items()}
+
+
+def labelled_lines(summary: Mapping[str, Any]) -> list[str]:
+    """What `finetune` understood of its data, with one example as it was read."""
+    example = summary["example"]
+    if isinstance(example["text"], list):
+        pairs = [f"{word}/{tag}" for word, tag in zip(example["text"], example["label"], strict=True)]
+        shown = " ".join(pairs[:_SHOWN_WORDS]) + " ..." * (len(pairs) > _SHOWN_WORDS)
+    else:
+        texts = [example[key] for key in ("text", "pair") if key in example]
+        shown = " and ".join(repr(text[:_SHOWN_CHARACTERS]) + "..." * (len(text) > _SHOWN_CHARACTERS) for text in texts)
+        shown += f" -> {example['label']!r}"
+    return fact_lines({**labelled_facts(summary), "example": f"{shown} ({example['where']})"}, summary["warnings"])
 
 
 def source_facts(sources: Iterable[Mapping[str, Any]]) -> dict[str, str]:

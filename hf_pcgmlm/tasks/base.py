@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -11,11 +11,15 @@ from torch import Tensor
 from transformers import AutoModelForSequenceClassification, DataCollatorWithPadding, PreTrainedConfig
 from transformers import PreTrainedTokenizerBase as Tokenizer
 
-from ..data.labelled import Example, as_number
+from ..data.corpus.packing import passages
+from ..data.labelled import Example
+from ..data.labelled.cells import as_number
+from ..data.labelled.words import WordSplitter
 from ..data.tokenizing.encoder import TextEncoder
 from ..errors import UsageError
-from .results import Prediction, Scores
+from .results import LabelSummary, Prediction, Scores
 
+_LONG_TEXT = 1 << 17  # characters
 Sequences = Sequence[Mapping[str, list[int]]]  # tokenized examples
 Forward = Callable[[Sequences], Iterator[Tensor]]  # gives the logits of each sequence
 
@@ -33,32 +37,47 @@ class ExampleEncoder:
     max_length: int
     truncate: bool
     skipped: Counter[str]
+    splitter: WordSplitter = field(default_factory=WordSplitter)  # of a text that a tagger predicts on
 
     def __post_init__(self) -> None:
         self._ids = {name: i for i, name in enumerate(self.names)}
-        self._encoder = TextEncoder(self.tokenizer)
+        self.text_encoder = TextEncoder(self.tokenizer)
 
     def label_ids(self, example: Example) -> list[int]:
         if unknown := [name for name in example.labels if name not in self._ids]:
             raise UsageError(f"{example.where}: the label {unknown[0]!r} never occurs in the training data")
         return [self._ids[name] for name in example.labels]
 
+    def _beginning(self, text: str) -> str:
+        """Of a very long text, enough to overfill a sequence. Tokenizing all of it could take gigabytes."""
+        if len(text) <= _LONG_TEXT or self.tokenizer.truncation_side == "left":
+            return text
+        characters, tokens = 0, 0
+        for passage in passages([text]):
+            characters += len(passage)
+            tokens += len(self.text_encoder.encode([passage])[0])
+            if tokens > 2 * self.max_length:
+                break
+        return text[:characters]
+
     def tokenize(self, example: Example) -> dict[str, Any]:
-        texts = str(example.text), example.pair
-        sequence = self._encoder.model_inputs(*texts)
+        texts = self._beginning(str(example.text)), example.pair and self._beginning(example.pair)
+        sequence = self.text_encoder.model_inputs(*texts)
         if (size := len(sequence["input_ids"])) <= self.max_length:
             return sequence
         if not self.truncate:
             limit = f"the maximum sequence length is {self.max_length}"
-            raise UsageError(f"{example.where}: {size} tokens, where {limit}; pass --truncate to cut it")
+            over = "" if texts == (example.text, example.pair) else "over "
+            raise UsageError(f"{example.where}: {over}{size} tokens, where {limit}; pass --truncate to cut it")
         self.skipped["ends of long texts"] += 1
-        return self._encoder.model_inputs(*texts, truncate_to=self.max_length)
+        return self.text_encoder.model_inputs(*texts, truncate_to=self.max_length)
 
 
 class Task(ABC):
     """Everything that differs between tasks: the model's head, the labels, the metrics and the predictions."""
 
     name: str
+    headline_metric: str  # the one by which models are compared; higher is better
     pipeline = "text-classification"  # the Hub's tag for the trained model
     model_class = AutoModelForSequenceClassification
     collator_class = DataCollatorWithPadding
@@ -87,8 +106,46 @@ class Task(ABC):
         """Score the decoded logits of a dataset's sequences. A tagger's two arrays are padded with -100."""
 
     @abstractmethod
+    def statistics(
+        self, predictions: np.ndarray, labels: np.ndarray, dataset: Sequences, names: list[str]
+    ) -> np.ndarray:
+        """A row for each example, such that `headline_score` gives the headline metric of any choice of the rows."""
+
+    @abstractmethod
+    def uselessness(self, predictions: np.ndarray, labels: np.ndarray, names: list[str]) -> str | None:
+        """How the model fails to beat a constant answer, to follow "the model"; None if it does beat it."""
+
+    @abstractmethod
     def predict(self, examples: Sequence[Example], encoder: ExampleEncoder, forward: Forward) -> list[Prediction]:
         """One answer for each example, in order."""
+
+    def learning_warnings(self, predictions: np.ndarray, labels: np.ndarray, names: list[str]) -> list[str]:
+        how = self.uselessness(predictions, labels, names)
+        advice = "fine-tune with a lower --learning_rate, or for more steps (--num_train_epochs)"
+        return [f"the model {how}; {advice}"] if how else []
+
+    def headline_score(self, statistics: np.ndarray) -> float:
+        """Accuracy from the columns (correct, total), or F1 from (correct, predicted, gold)."""
+        sums = statistics.sum(0)
+        return float(2 * sums[0] / max(sums[1] + sums[-1], 1))
+
+    def with_labels(self, names: list[str]) -> "Task":
+        """This task for a model with these labels."""
+        return self
+
+    def align(self, examples: Sequence[Example], names: list[str]) -> list[str]:
+        """Rewrite the labels in place to suit a model's `names`. Returns those, and any more that scoring needs."""
+        return names
+
+    def describe_labels(self, examples: Sequence[Example]) -> LabelSummary:
+        """What the user is shown before training."""
+        return {"label_counts": dict(Counter(name for example in examples for name in example.labels).most_common())}
+
+    def describe_example(self, examples: Sequence[Example]) -> dict[str, object]:
+        """One of the examples as it was read: the first with the most labels, up to two."""
+        example = max(examples, key=lambda example: min(len(example.labels), 2))
+        pair = {} if example.pair is None else {"pair": example.pair}
+        return {"where": example.where, "text": example.text, **pair, "label": example.label}
 
     def label_names(self, examples: Sequence[Example]) -> list[str]:
         names = {name for example in examples for name in example.labels}

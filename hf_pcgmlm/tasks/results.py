@@ -17,12 +17,18 @@ class Entity(ScoredLabel):
 
 
 class Prediction(TypedDict, total=False):
-    """The answer for one record. Which keys it has depends on the task."""
+    """The answer for one record. Which of these keys it has depends on the task. `predict` adds the record's fields."""
 
     label: str | None
     score: float | None
     labels: list[ScoredLabel]
     entities: list[Entity]
+
+
+class LabelSummary(TypedDict, total=False):
+    label_counts: dict[str, int]  # of the examples with each label, or of a tagger's entities or words
+    label_range: dict[str, float]  # of a regression: the minimum, the mean and the maximum
+    tag_scheme: str
 
 
 ScoresByLabel = dict[str, dict[str, float]]  # the precision, recall, F1 and support of each label
@@ -47,3 +53,15 @@ def class_scores(predictions: np.ndarray, labels: np.ndarray, names: list[str]) 
     by_label = scores_by_label(predictions[:, None] == classes, labels[:, None] == classes, names)
     macro_f1 = float(np.mean([scores["f1"] for scores in by_label.values()]))
     return {"accuracy": float((predictions == labels).mean()), "macro_f1": macro_f1}, by_label
+
+
+def class_uselessness(predictions: np.ndarray, labels: np.ndarray, names: list[str]) -> str | None:
+    """How predicted label ids fail to beat always answering the most frequent label."""
+    accuracy, majority = (predictions == labels).mean(), np.bincount(labels).max() / len(labels)
+    if accuracy > majority or accuracy == 1:
+        return None
+    if len(np.unique(predictions)) == 1:
+        return f"predicts {names[predictions[0]]!r} for everything"
+    return (
+        f"has an accuracy of {accuracy:.1%}, no better than the {majority:.1%} of always predicting the majority class"
+    )

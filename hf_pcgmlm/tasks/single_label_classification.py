@@ -7,11 +7,12 @@ from torch import Tensor
 
 from ..data.labelled import Example
 from .base import ExampleEncoder, Sequences, SequenceTask
-from .results import Prediction, Scores, class_scores
+from .results import Prediction, Scores, class_scores, class_uselessness
 
 
 class SingleLabelClassification(SequenceTask):
     name = "single_label_classification"
+    headline_metric = "accuracy"
 
     def matches_examples(self, examples: Sequence[Example]) -> bool:
         return True
@@ -24,6 +25,14 @@ class SingleLabelClassification(SequenceTask):
 
     def score(self, predictions: np.ndarray, labels: np.ndarray, dataset: Sequences, names: list[str]) -> Scores:
         return class_scores(predictions, labels, names)
+
+    def statistics(
+        self, predictions: np.ndarray, labels: np.ndarray, dataset: Sequences, names: list[str]
+    ) -> np.ndarray:
+        return np.column_stack([predictions == labels, np.ones(len(labels))])
+
+    def uselessness(self, predictions: np.ndarray, labels: np.ndarray, names: list[str]) -> str | None:
+        return class_uselessness(predictions, labels, names)
 
     def _prediction(self, logits: Tensor | None, names: list[str]) -> Prediction:
         if logits is None:

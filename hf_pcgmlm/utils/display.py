@@ -32,17 +32,19 @@ def code_block(code: str, language: str) -> str:
     return f"{fence}{language}\n{code}\n{fence}"
 
 
-def json_text(value: object) -> str:
-    """Strict JSON: a loss that is not finite becomes null."""
+def json_text(value: object, indent: int | None = 2) -> str:
+    """Strict JSON: a number that is not finite becomes null, and what JSON lacks, such as a date, text."""
 
     def finite(item: object) -> object:
         if isinstance(item, dict):
             return {name: finite(inner) for name, inner in item.items()}
-        if isinstance(item, list):
+        if isinstance(item, list | tuple):
             return [finite(inner) for inner in item]
+        if isinstance(item, bytes):
+            return item.decode(errors="backslashreplace")
         return None if isinstance(item, float) and not math.isfinite(item) else item
 
-    return json.dumps(finite(value), indent=2)
+    return json.dumps(finite(value), indent=indent, default=str)
 
 
 def describe(skipped: Mapping[str, int]) -> str:

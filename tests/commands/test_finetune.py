@@ -34,6 +34,7 @@ def test_a_sequence_classifier_learns_and_keeps_its_label_names(cli, base, name)
     Path(name).write_text(FILES[name])
     result = cli.json("finetune", base, "--train_file", name, *LEARN)
     assert result["labels"] == NAMES and result["eval_accuracy"] == 1 and result["documents"] == 300
+    assert result["label_counts"] == dict.fromkeys(NAMES, 100) and result["learning_warnings"] == []
     assert transformers.pipeline("text-classification", "finetuned")("w7 w10 w11 w12 w13 w14")[0]["label"] == "pos"
     assert ModelCard.load("finetuned/README.md").data.pipeline_tag == "text-classification"
 
@@ -136,6 +137,41 @@ def test_the_trainer_scores_any_dataset_and_keeps_the_validation_sets_table(tok,
     task = task_named("token_classification")
     trainer = ClassifierTrainer(task, tok, "", model=model, args=args, eval_dataset=[sequence])
     assert trainer.evaluate()["eval_entity_f1"] == 1
-    test = [sequence, sequence, {"input_ids": [2, 7, 3], "labels": [-100, 0, -100], "continued": True}]
+    test = [sequence, sequence, {"input_ids": [2, 7, 3], "labels": [-100, 0, -100], "sentence": 1}]
     assert trainer.evaluate(test, metric_key_prefix="test")["test_entity_f1"] == 2 * 1 / (2 + 3)
     assert trainer.by_label == {"x": {"precision": 1, "recall": 1, "f1": 1, "support": 1}}
+
+
+def test_a_dry_run_says_what_was_understood_and_the_card_quotes_no_example(cli, base):
+    Path("a.csv").write_text("Review,Tags\nw5 \x1b[2Jsecret,a|b\nw6,a\nw7,b\nw8,b\n")
+    out = cli.text("finetune", base, "--train_file", "a.csv", "--dry_run")
+    shown = ["multi_label_classification", "'Review' as the text, 'Tags' as the label", "b: 3, a: 2"]
+    shown.append("'w5 \\x1b[2Jsecret' -> ['a', 'b'] (a.csv, line 2)")
+    assert all(fact in out for fact in shown) and not Path("finetuned").exists()
+    cli.text("finetune", base, "--train_file", "a.csv", "--max_steps", 1)
+    assert all(fact in cli.err for fact in shown) and "secret" not in Path("finetuned/README.md").read_text()
+
+
+@pytest.mark.parametrize("held_out", [0, 10])
+def test_a_model_that_learnt_nothing_says_so(cli, base, held_out):
+    Path("a.csv").write_text(FILES["a.csv"])
+    flags = ["--train_file", "a.csv", "--validation_split_percentage", held_out]
+    assert "lower --learning_rate" in cli.text("finetune", base, *flags, "--max_steps", 1, "--learning_rate", 0)
+    assert "learning_rate, or for more steps" in Path("finetuned/README.md").read_text().replace("&#95;", "_")
+    assert "lower --learning_rate" in cli.text("eval", "finetuned", "a.csv")
+
+
+@pytest.mark.parametrize(
+    ("labels", "names", "skipped"),
+    [
+        (["+", "0", "-"], ["0", "+", "-"], 0),
+        (["a", "b", "-"], ["-", "a", "b"], 0),
+        (["0.5", "1.5", "-"], ["value"], 3),
+        (["entailment", "neutral", "contradiction", "-"], ["contradiction", "entailment", "neutral"], 3),
+    ],
+)
+def test_a_dash_is_a_class_unless_it_cannot_be_one(cli, base, labels, names, skipped):
+    Path("a.csv").write_text("text,label\n" + "".join(f"w{5 + i},{label}\n" for i, label in enumerate(labels * 3)))
+    result = cli.json("finetune", base, "--train_file", "a.csv", "--dry_run")
+    assert result["labels"] == names and result["documents"] == 3 * len(labels) - skipped
+    assert result["skipped"] == ({"without a label": skipped} if skipped else {})

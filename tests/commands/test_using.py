@@ -58,8 +58,9 @@ def test_every_encoder_fine_tunes_evaluates_and_predicts_with_the_same_commands(
     assert trained["eval_macro_f1"] == trained["test_macro_f1"] == scored["eval_macro_f1"]
     assert trained["by_label"] == scored["by_label"] and "| precision |" in Path("finetuned/README.md").read_text()
     Path("new.txt").write_text("\n".join(TEXTS))
-    first, last = map(pytest.approx, transformers.pipeline("text-classification", "finetuned")(TEXTS[::2]))
-    assert predicted(cli, "finetuned", "new.txt") == [first, {"label": None, "score": None}, last]
+    first, last = transformers.pipeline("text-classification", "finetuned")(TEXTS[::2])
+    answers = zip(TEXTS, [first, {"label": None, "score": None}, last], strict=True)
+    assert predicted(cli, "finetuned", "new.txt") == [pytest.approx({"text": text, **each}) for text, each in answers]
     assert "not a classifier" in cli.error("predict", encoder, "new.txt")
 
 
@@ -69,14 +70,14 @@ def test_a_tagger_reports_entities_first_and_finds_them_all_in_a_text_longer_tha
     Path("a.conll").write_text("\n".join("".join(f"{w} {tags.get(w, 'O')}\n" for w in line.split()) for line in lines))
     cli.text("train", "--train_file", corpus, "--max_steps", 1, "--max_seq_length", 16)
     out = cli.text("finetune", "ckpt", "--train_file", "a.conll", "--max_steps", 60)
-    assert out.split()[:3] == ["entity", "precision", "1.0000"] and "has learnt only 16 positions" in cli.err
+    assert out.split()[:3] == ["entity", "precision", "1.0000"] and "16 positions" in cli.err
     assert cli.json("eval", "finetuned", "a.conll")["eval_entity_f1"] == 1
     Path("long.txt").write_text("  " + "w5 w7  w8 w6 w9 " * 200 + "\n\n")
     long, empty = predicted(cli, "finetuned", "long.txt")
     places = [
         (label, start + 16 * i, end + 16 * i) for i in range(200) for label, start, end in (("x", 5, 11), ("y", 15, 17))
     ]
-    assert [(e["label"], e["start"], e["end"]) for e in long["entities"]] == places and empty == {"entities": []}
+    assert [(e["label"], e["start"], e["end"]) for e in long["entities"]] == places and empty["entities"] == []
 
 
 @pytest.mark.hub

@@ -23,6 +23,20 @@ CORPORA = [
     ("a.txt", "> quoted\nwords\n", {}, ["> quoted", "words"]),
     ("wiki_00", WIKI, {}, ["One\n\nIts text.", "Two"]),
     ("wiki_01", '{"id": "1", "url": "?curid=1", "text": "sch\\u00f6n"}\n', {}, ["schön"]),
+    *(
+        (name, "\n".join(lines), {}, lines)
+        for name, lines in [
+            ("mail.txt", ["> Are you coming?", "Absolutelypositivelyyes"]),
+            ("mail.txt", [">Are you coming?", "NOOOOOOOOOOOOOOOOOOOOOOOO", ">Why?", "------------------------"]),
+            ("corpus.fa", ["سلام دنیا", "> نقل قول"]),
+            ("corpus.fas", ["> نقل قول", "سلام دنیا"]),
+            ("a.txt", ['<doc id="1">One text.</doc>', '<doc id="2" url="u">Another.</doc>']),
+            ("notes", ['{"quoted" in braces} and more', "prose"]),
+            ("notes", ['{"a": 1}', "is a JSON object"]),
+        ]
+    ),
+    ("wiki_02", json.dumps({"text": "long " * 20_000 + "."}), {}, ["long " * 20_000 + "."]),
+    ("a.jsonl", json.dumps({"content": "A post.", "replies": [{"by": "Far more words. " * 9}]}), {}, ["A post."]),
     ("notes", "{braces} in prose\n", {}, ["{braces} in prose"]),
     ("a.txt", "One.\nTwo.\n\n \nThree.\n", {"file_format": "paragraphs"}, ["One.\nTwo.", "Three."]),
     ("a.json", json.dumps(SQUAD), {"text_column": "paragraphs.qas.question"}, ["Why so?"] * 4),
@@ -53,7 +67,7 @@ def test_a_corpus_gives_its_documents_and_none_of_its_markup(tmp_path, name, con
     ("name", "content", "cause"),
     [
         ("a.json", json.dumps(SQUAD), "'paragraphs.context'.*--text_column"),
-        ("wiki_00", '{"id": "1", "text": "cut', "line 1: not valid JSON"),
+        ("wiki_00", '{"text": "whole"}\n{"id": "1", "text": "cut', "line 2: not valid JSON"),
         ("a.fa", f"{A}\n>one\n{B}", "line 1: text before"),
         ("wiki_00", WIKI[:-8], "line 6.*cut off"),
     ],
@@ -86,6 +100,9 @@ UNIVERSAL = "{0}\t{1}\t_\t{2}" + "\t_" * 6
 TAGGED = {
     "train.txt": conll("{1} NN I-NP {2}", start="-DOCSTART- -X- -X- O\n\n"),
     "train": conll("{1}  {2}"),
+    "wide.conll": conll("{1}\u3000{2}").replace("\n\n", "\n\u3000\n").replace("000\u3000", "000 "),
+    "headed.conll": conll("{1} {2}", start="Word Tag\n"),
+    "headed.tsv": conll("{1}\t{2}", start="token\tlabel\n"),
     "ncbi.tsv": conll("{1}\t{2}"),
     "numbered.conll": conll("{0}\t{1}\t{2}", "# sent_id = 1\n"),
     "numbered.txt": conll("{0} {1} {2}"),
@@ -120,7 +137,7 @@ def test_class_labels_keep_their_names_and_a_row_without_one_is_counted(tmp_path
     features = datasets.Features(text=datasets.Value("string"), label=datasets.ClassLabel(names=["yes", "no"]))
     datasets.Dataset.from_dict({"text": list("abc"), "label": [1, -1, 0]}, features).to_parquet(tmp_path / "a.parquet")
     expected = [("a", "no"), ("c", "yes")], {"without a label": 1}
-    assert examples(tmp_path / "a.parquet") == examples(tmp_path / "a.csv", "text,label\na,no\nb,-\nc,yes") == expected
+    assert examples(tmp_path / "a.parquet") == examples(tmp_path / "a.csv", "text,label\na,no\nb,\nc,yes") == expected
     assert examples(tmp_path / "b.csv", "text,label\na,-1\nb,1")[0] == [("a", "-1"), ("b", "1")]
 
 

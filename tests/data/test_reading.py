@@ -237,3 +237,15 @@ for name in glob.glob("*.gz"):
 assert main(["fill", "model", "[MASK]"]) == 2"""
     out = run_python("-c", script, cwd=tmp_path)
     assert out.count("67,108,864 characters, the limit") == 3 and "config.json asks for 3,300," in out
+
+
+def test_a_gzip_file_that_holds_a_zips_end_marker_is_no_zip(tmp_path):
+    content = gzip.compress(b"one\n")
+    marked = content[:3] + b"\x04" + content[4:10] + b"\x16\0" + b"PK\x05\x06" + bytes(18) + content[10:]
+    assert gzip.decompress(marked) == b"one\n" and zipfile.is_zipfile(io.BytesIO(marked))
+    assert read(saved(tmp_path, "a.txt.gz", marked))[0] == ["one"]
+
+
+def test_lz4_without_its_ending_is_refused_with_the_ending(tmp_path):
+    with pytest.raises(UsageError, match=r"ending \.lz4"):
+        read(saved(tmp_path, "a.txt", pa.compress(CLEAN["a.txt"].encode(), "lz4", asbytes=True)))

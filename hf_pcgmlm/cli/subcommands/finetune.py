@@ -1,11 +1,11 @@
 from ...config.options import FINETUNE_OPTIONS, Values
-from ...reports.summary import fact_lines, labelled_facts, plan_lines
+from ...reports.summary import labelled_lines, plan_lines
 from ...utils.display import printable
 from ..output import closing_lines, metric_lines, option_lines
 from ..parser import Options, Parser
 
 _FLAGS = {
-    "train_file": "Labelled CSV, JSON, Parquet or CoNLL files.",
+    "train_file": "Labelled CSV, JSON, Parquet, CoNLL or fastText files, or an annotation tool's export.",
     "validation_file": "The validation set. By default, 5% of the training examples.",
     "test_file": None,
     "text_column": "The column that holds the text. Found where only one fits.",
@@ -17,6 +17,7 @@ _FLAGS = {
     "num_train_epochs": "By default 3.",
     "per_device_train_batch_size": "Examples per step. By default 32.",
     "learning_rate": "By default it follows the model's width: 1e-3 at 128 (2e-3 for a tagger), 5e-5 at 768.",
+    "dry_run": "Show what was understood of the data, and stop.",
     "seed": "By default 42.",
     "resume_from_checkpoint": "true continues the run in output_dir, and needs no other flag.",
 }
@@ -43,6 +44,7 @@ def run(options: Options) -> Values:
 
 def lines(result: Values) -> list[str]:
     if "options" in result:  # a dry run
-        facts = [*fact_lines(labelled_facts(result), result["warnings"]), *plan_lines(result["plan"])]
+        facts = [*labelled_lines(result), *plan_lines(result["plan"])]
         return [*option_lines(result), *map(printable, facts)]
-    return [*metric_lines(result), *closing_lines(result)]
+    warnings = [printable(f"warning: {warning}") for warning in result.get("learning_warnings", [])]
+    return [*metric_lines(result), *warnings, *closing_lines(result)]

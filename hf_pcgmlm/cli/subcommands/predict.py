@@ -1,6 +1,7 @@
-import json
+from collections.abc import Iterator
 
 from ...config.options import CLASSIFY_OPTIONS, Values
+from ...utils.display import json_text
 from ..parser import Options, Parser
 
 
@@ -11,10 +12,20 @@ def configure(parser: Parser) -> None:
 
 
 def run(options: Options) -> Values:
-    from ...commands.inference.predict import predict
+    from ...commands.inference.predict import stream_predictions
 
-    return {"predictions": predict(**options)}
+    return {"predictions": stream_predictions(**options)}
 
 
-def lines(result: Values) -> list[str]:
-    return list(map(json.dumps, result["predictions"]))
+def lines(result: Values) -> Iterator[str]:
+    return (json_text(prediction, indent=None) for prediction in result["predictions"])
+
+
+def json_lines(result: Values) -> Iterator[str]:
+    """One JSON object, written as the predictions come. Nothing is written before the first is known."""
+    opening, previous = ['{"predictions": ['], None
+    for line in lines(result):
+        yield from opening if previous is None else [f"  {previous},"]
+        previous = line
+    yield from opening if previous is None else [f"  {previous}"]
+    yield "]}"

@@ -2,49 +2,59 @@
 
 import sys
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
+from typing import cast
 
 from torch import Tensor
 
 from ...config.options import CLASSIFY_OPTIONS, ClassifyOptions, build, check_known
 from ...config.reading import ReadOptions
-from ...data.labelled import Example, field_of, text_or_words
-from ...data.reading.columns import find_column, text_column
-from ...data.reading.documents import ReadCounts, sampled
-from ...data.reading.records import Record
-from ...data.reading.sources import Part, file_parts
+from ...data.labelled import Example
+from ...data.labelled.inputs import Fields, read_inputs
+from ...data.reading.sources import file_parts
 from ...errors import UsageError
 from ...model.io.loading import max_sequence_length
 from ...tasks.base import ExampleEncoder, Sequences, stored_labels
 from ...tasks.results import Prediction
 from ...utils.display import describe
 from ...utils.paths import Paths, Source
+from ..build.labelled import saved_hints
 from ..build.pretrained import TRAINED_LENGTH, check_length, length_warnings
 from ..objects import library_call
 from .evaluate_classifier import load_classifier, sequence_logits
 
-
-def _text(part: Part, record: Record, column: str | None) -> str:
-    """A record's text as it stands in the file, so that offsets count from its start."""
-    value = field_of(record, column) if column else None
-    if isinstance(plain := text_or_words(value, part, record), list):
-        return " ".join(plain)
-    return value.removesuffix("\n") if isinstance(value, str) else plain
+_CHUNK_RECORDS, _CHUNK_CHARACTERS = 1024, 1 << 18  # that are held in memory at a time
+Input = tuple[Example, Fields]
 
 
-def _examples(parts: Sequence[Part], text: str | None, pair: str | None) -> Iterator[Example]:
-    for part in parts:
-        sample = sampled(part, ReadCounts())[0]
-        second = find_column(sample, pair, part, "--text_pair_column") if pair and sample else None
-        first = text_column([record.without(second) for record in sample], text, part) if sample else None
-        for record in part.records(Counter()):
-            second_text = _text(part, record, second) if second else None
-            yield Example(part.where(record), _text(part, record, first), second_text, "")
+def _chunks(inputs: Iterable[Input], batch_size: int) -> Iterator[list[Input]]:
+    """Each chunk but the last is a whole number of batches, unless its texts are very long."""
+    chunk: list[Input] = []
+    size = 0
+    for example, fields in inputs:
+        chunk.append((example, fields))
+        size += len(example.text) + len(example.pair or "")
+        is_full = len(chunk) >= _CHUNK_RECORDS or size >= _CHUNK_CHARACTERS
+        if (is_full and len(chunk) % batch_size == 0) or size >= 8 * _CHUNK_CHARACTERS:
+            yield chunk
+            chunk, size = [], 0
+    if chunk:
+        yield chunk
 
 
-@library_call(data=("files",), models=("model",))
-def predict(model: Source, files: Paths, **options: object) -> list[Prediction]:
-    """Run `pcgmlm predict`; each flag is a keyword. Returns one answer for each record, in order, empty ones too."""
+def _with_fields(prediction: Prediction, fields: Fields) -> Prediction:
+    """A field that has the name of one of the prediction's keys gets `input_` in front."""
+    renamed = {}
+    for name, value in fields.items():
+        if str(name).casefold() in prediction:
+            while name in fields or name in renamed:
+                name = f"input_{name}"
+        renamed[name] = value
+    return cast(Prediction, {**renamed, **prediction})
+
+
+def stream_predictions(model: Source, files: Paths, **options: object) -> Iterator[Prediction]:
+    """What `predict` returns, one answer at a time, in memory that does not grow with the input."""
     check_known(options, *CLASSIFY_OPTIONS)
     settings, read = build(options, ClassifyOptions), build(options, ReadOptions)
     if settings.label_column:
@@ -54,16 +64,39 @@ def predict(model: Source, files: Paths, **options: object) -> list[Prediction]:
     if task.splits_long_texts:  # no sequence has to be longer than those that the model was trained on
         length = getattr(network.config, TRAINED_LENGTH, length)
     check_length(network.config, length := settings.max_seq_length or length)
-    examples = list(_examples(file_parts(files, read, labelled=True), read.text_column, settings.text_pair_column))
-    encoder = ExampleEncoder(stored_labels(network.config), tokenizer, length, settings.truncate, Counter())
+    names, hints = stored_labels(network.config), saved_hints(network.config, task, tokenizer)
+    encoder = ExampleEncoder(names, tokenizer, length, settings.truncate, Counter(), hints.splitter)
+    columns, tags = (read.text_column, settings.text_pair_column), names if task.splits_long_texts else ()
     lengths = {0}
 
     def forward(sequences: Sequences) -> Iterator[Tensor]:
         lengths.update(len(sequence["input_ids"]) for sequence in sequences)
         return sequence_logits(network, tokenizer, sequences, settings.batch_size)
 
-    answers = task.predict(examples, encoder, forward)
-    cut = [f"skipped {describe(encoder.skipped)}"] if +encoder.skipped else []
-    for warning in (*cut, *length_warnings(network, max(lengths))):
+    inputs = read_inputs(file_parts(files, read), *columns, hints, tags, encoder.skipped)
+    for chunk in _chunks(inputs, settings.batch_size):
+        examples, fields = zip(*chunk, strict=True)
+        yield from map(_with_fields, task.predict(examples, encoder, forward), fields)
+    skipped = [f"skipped {describe(encoder.skipped)}"] if +encoder.skipped else []
+    for warning in (*skipped, *length_warnings(network, max(lengths))):
         print(f"warning: {warning}", file=sys.stderr)
-    return answers
+
+
+@library_call(data=("files",), models=("model",))
+def predict(model: Source, files: Paths, **options: object) -> list[Prediction]:
+    """Run `pcgmlm predict`: a classifier's or a tagger's answer for each record.
+
+    Args:
+        model: a classifier's directory, its name on the Hub, a model object or the result of `finetune`.
+        files: files, folders, globs, `save_to_disk` directories, or data in memory.
+        **options: the command's flags, such as `text_column`, `batch_size` or `truncate`.
+
+    Returns:
+        One dict for each record, in order, empty records too. It has the record's own fields, and then `label` and
+        `score`, `labels`, `score` or `entities`, depending on the model's task.
+
+    Example:
+        >>> predict("finetuned", "new.csv")[0]
+        {'id': '17', 'text': 'A fine film.', 'label': 'pos', 'score': 0.97}
+    """
+    return list(stream_predictions(model, files, **options))

@@ -11,7 +11,20 @@ from ...masking.words import UNSPACED
 from .records import Record, plain_name
 
 TEXT_NAMES = ("text", "sentence", "content", "body", "document", "review", "comment", "message", "inputids")
+WORD_NAMES = ("tokens", "words", "token", "word")
+TAG_NAMES = ("tag", "ner", "nertag", "bio", "biotag", "biotags", "iob", "iobtag", "iobtags", "entity")
+SENTENCE_ID_NAMES = tuple(
+    unit + suffix
+    for unit in ("sentence", "sent", "doc", "document")
+    for suffix in ("", "#", "id", "idx", "no", "number")
+)
+_TITLE_NAMES = ("title", "name", "heading", "headline", "subject")
 _PROSE = regex.compile(rf"\p{{L}}.*\s.*\p{{L}}|[{UNSPACED}]{{4}}", regex.DOTALL)
+
+
+def is_prose(text: str) -> bool:
+    """Whether it has several words, in a script with spaces or without."""
+    return _PROSE.search(text[:500]) is not None
 
 
 def column_names(sample: Sequence[Record]) -> list[str]:
@@ -44,7 +57,7 @@ def _nested_sizes(value: object, name: str, sizes: Counter[str]) -> None:
     if isinstance(value, dict | list):
         for key, inner in value.items() if isinstance(value, dict) else zip(repeat(None), value[:20]):
             _nested_sizes(inner, name if key is None else f"{name}.{key}".lstrip("."), sizes)
-    elif isinstance(value, str) and "." in name and _PROSE.search(value[:500]):
+    elif isinstance(value, str) and "." in name and is_prose(value):
         sizes[name] += len(value)
 
 
@@ -75,13 +88,15 @@ def text_column(sample: Sequence[Record], wanted: str | None, source: object) ->
         return usual[0]
     texts = {n: [v[:500] for r in sample if isinstance(v := r.values.get(n), str) and v.strip()] for n in names}
     worded = [name for name in names if any(any(map(str.isalpha, value)) for value in texts[name])]
-    prose = [name for name in worded if 2 * sum(bool(_PROSE.search(v)) for v in texts[name]) >= len(texts[name])]
+    prose = [name for name in worded if 2 * sum(map(is_prose, texts[name])) >= len(texts[name])]
     others = [name for name in worded if name not in prose]
     rivals = [n for n in others if plain_name(n) in TEXT_NAMES or sum(map(len, texts[n])) > 80 * len(texts[n])]
     longer_than_labels = [name for name in worded if sum(map(len, texts[name])) > 12 * len(texts[name])]
     inner = nested_texts(sample)
     for fitting in (names, prose + rivals or longer_than_labels):
-        if len(fitting) == 1 and inner.total() <= 4 * sum(map(len, texts[fitting[0]])):  # else it is a mere title
-            return fitting[0]
+        if len(fitting) == 1:
+            is_title = plain_name(fitting[0]) in _TITLE_NAMES or not texts[fitting[0]]
+            if not is_title or inner.total() <= 4 * sum(map(len, texts[fitting[0]])):  # else the text is nested
+                return fitting[0]
     names += inner
     raise UsageError(f"cannot tell which column of {source} holds the text; choose one of {names} with --text_column")

@@ -1,4 +1,4 @@
-"""CoNLL: one word on each line, and an empty line after each sentence. Tabs or plain spaces separate the columns."""
+"""CoNLL: one word on each line, and an empty line after each sentence.."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -6,10 +6,10 @@ from itertools import chain, groupby, islice
 from pathlib import Path
 
 from ...errors import UsageError
+from .columns import TAG_NAMES, WORD_NAMES
 from .lines import read_lines
-from .records import Record
+from .records import Record, plain_name
 
-_SPACES = " \t\n"
 _UNIVERSAL = ["id", "form", "lemma", "upos", "xpos", "feats", "head", "deprel", "deps", "misc"]
 _DECLARED = re.compile(r"#\s*global\.columns\s*=(.*)", re.DOTALL)
 _NOT_A_WORD = re.compile(r"\d+[-.]\d+")  # a multiword token's range, or an empty node
@@ -17,13 +17,15 @@ Sentence = list[tuple[int, list[str]]]
 
 
 def _cells(line: str) -> list[str]:
-    line = line.strip(_SPACES)
-    return [cell.strip(" ") for cell in line.split("\t")] if "\t" in line else re.split(" +", line)
+    """Other whitespace, such as U+3000, is part of a word, unless nothing else separates the columns."""
+    line = line.strip(" \t\n")
+    cells = [cell.strip(" ") for cell in line.split("\t")] if "\t" in line else re.split(" +", line)
+    return cells if len(cells) > 1 else line.split()
 
 
 def _sentences(lines: Iterable[tuple[int, str]]) -> Iterator[Sentence]:
     """With their comments, which cannot be told from a word `#` before the columns are known."""
-    for empty, group in groupby(lines, lambda line: not line[1].strip(_SPACES)):
+    for empty, group in groupby(lines, lambda line: not line[1].strip()):
         if not empty:
             yield [(number, cells) for number, line in group if (cells := _cells(line))[0] != "-DOCSTART-"]
 
@@ -38,6 +40,11 @@ def _are_numbered(sentences: list[list[list[str]]]) -> bool:
     return any(all(found == [str(first + i) for i in range(len(found))] for found in numbers) for first in (0, 1))
 
 
+def is_header(cells: list[str]) -> bool:
+    """Whether the cells name the word's column first and a column of tags last."""
+    return plain_name(cells[0]) in WORD_NAMES and plain_name(cells[-1]) in (*TAG_NAMES, "tags", "nertags", "label")
+
+
 def looks_like_conll(head: list[tuple[int, str]]) -> bool:
     """For a file whose ending does not say so: blocks of lines of one width, with no space within a cell."""
     sentences = _plain_rows(_sentences(head))
@@ -46,7 +53,9 @@ def looks_like_conll(head: list[tuple[int, str]]) -> bool:
     if len(sentences) < 2 or len(rows) < 2 * len(sentences) or len(widths) != 1 or widths == {1}:
         return False
     words, tags = {row[0] for row in rows}, {row[-1] for row in rows}
-    return one_word > 0.95 * len(rows) and len(tags) <= max(len(words), len(rows) / 3)
+    # Two columns with fewer kinds on the left are a label and a text.
+    has_few_tags = len(tags) <= len(words) or (widths != {2} and len(tags) <= len(rows) / 3)
+    return one_word > 0.95 * len(rows) and has_few_tags and not any(word.startswith("__label__") for word in words)
 
 
 def _column_indices(names: list[str] | None, width: int, numbered: bool, path: Path) -> dict[str, int]:
@@ -64,6 +73,8 @@ def read_conll(path: Path, encoding: str | None) -> Iterator[Record]:
     """CoNLL-U and CoNLL-U Plus, labelled by UPOS; or any columns, labelled by the last and named 2, 3, ..."""
     sentences = _sentences(read_lines(path, encoding))
     head = list(islice(sentences, 50))
+    if head and head[0] and is_header(head[0][0][1]):
+        del head[0][0]
     declared = _DECLARED.match(" ".join(head[0][0][1])) if head and head[0] else None
     if not (sample := _plain_rows(head)):
         sample = [[cells for _, cells in sentence] for sentence in head if sentence and not declared]
@@ -81,6 +92,7 @@ def read_conll(path: Path, encoding: str | None) -> Iterator[Record]:
             unlike_a_word = len(cells) != width or "=" in cells[1:]
             if cells[0].startswith("#") and (numbered or (unlike_a_word and not rows)):
                 continue
+            cells = cells if len(cells) == width else " ".join(cells).split()
             if len(cells) != width or width < 2:
                 raise UsageError(f"{path}, line {number}: {len(cells)} columns, where {max(width, 2)} are expected")
             if not (numbered and _NOT_A_WORD.fullmatch(cells[0])):

@@ -9,7 +9,7 @@ from ...errors import UsageError
 from .lines import read_lines, too_long
 from .records import MAX_DOCUMENT_CHARS, Record
 
-DOC_TAG = re.compile(r'<doc id="[^"]*".*>\s*')
+DOC_TAG = re.compile(r'<doc id="[^"]*"(?!.*</doc>)(?: .*")? ?>\s*')
 _Section = tuple[int, str, Iterator[str]]  # a header's line number and text, and the lines up to the next header
 
 
@@ -56,5 +56,8 @@ def read_wikiextractor(path: Path, encoding: str | None) -> Iterator[Record]:
     for number, _, lines in _sections(path, encoding, DOC_TAG, "<doc> line"):
         text = _joined(lines, f"{path}, line {number}").rstrip()
         if not text.endswith("</doc>"):
-            raise UsageError(f"{path}, line {number}: this <doc> has no </doc>, so the file is cut off or damaged")
+            raise UsageError(
+                f"{path}, line {number}: this <doc> does not end in </doc>, so the file is cut off; "
+                "if it is not WikiExtractor's, pass --file_format text"
+            )
         yield Record(number, {"text": text.removesuffix("</doc>")})

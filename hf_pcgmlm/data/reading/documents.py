@@ -27,6 +27,14 @@ class ReadCounts:
     skipped: Counter[str] = field(default_factory=Counter)
     columns: set[str] = field(default_factory=set)
     roles: dict[str, str] = field(default_factory=dict)  # of labelled data: the columns of the text, pair and label
+    notes: dict[str, tuple[int, str]] = field(default_factory=dict)  # how often each thing happened, and where first
+
+    def note(self, what: str, where: str) -> None:
+        count, first = self.notes.get(what, (0, where))
+        self.notes[what] = count + 1, first
+
+    def warnings(self) -> list[str]:
+        return [f"{count:,} {what} (first at {first})" for what, (count, first) in self.notes.items()]
 
 
 def sampled(part: Part, counts: ReadCounts) -> tuple[list[Record], Iterator[Record]]:

@@ -26,13 +26,27 @@ def _check_nesting(text: str, path: Path, number: int) -> None:
                 raise UsageError(f"{path}, line {number}: {_TOO_DEEP}")
 
 
-def _record(number: int, value: object) -> Record:
+def is_annotated_pair(value: object) -> bool:
+    """spaCy's training data is `[text, {"entities": [...]}]`."""
+    match value:
+        case [str(), {"entities": list()}] | [str(), [[int(), int(), str()], *_]] | [str(), []]:
+            return True
+    return False
+
+
+def _record(number: int, value: Any) -> Record:
+    if is_annotated_pair(value):
+        return Record(
+            number, {"text": value[0], **(value[1] if isinstance(value[1], dict) else {"entities": value[1]})}
+        )
     column = "input_ids" if isinstance(value, list) else "text"
     return Record(number, value if isinstance(value, dict) else {column: value})
 
 
-def read_jsonl(path: Path, encoding: str | None) -> Iterator[Record]:
+def read_jsonl(path: Path, encoding: str | None, with_empty_lines: bool = True) -> Iterator[Record]:
     for number, line in read_lines(path, encoding):
+        if line.isspace() and not with_empty_lines:
+            continue
         _check_nesting(line, path, number)
         try:
             value = _DECODER.decode(line) if line.strip() else {}
@@ -97,6 +111,11 @@ def _unwrap(whole: dict[str, Any], path: Path) -> list[Any]:
     if isinstance(whole.get("columns"), list) and isinstance(whole.get("data"), list) and not tables:
         with as_usage_error(f"{path}: its 'data' do not match its 'columns'", ValueError, TypeError):
             return [dict(zip(whole["columns"], row, strict=True)) for row in whole["data"]]
+    if isinstance(rows := whole.get("annotations"), list):
+        if isinstance(whole.get("data"), dict):  # one task of Label Studio
+            return [whole]
+        if any(map(is_annotated_pair, rows)):  # of an annotator for spaCy
+            return rows
     if len(tables) == 1 and not isinstance(whole.get("text"), str):
         return tables[0]
     one_row_of_ids = isinstance(ids := whole.get("input_ids"), list) and ids and isinstance(ids[0], int)

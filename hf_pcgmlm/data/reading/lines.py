@@ -21,7 +21,9 @@ _MARKED = ("utf-8-sig", "utf-16", "utf-32")  # a byte-order mark outranks `--enc
 _UNDECODED = re.compile("[\udc80-\udcff]")
 _CONTROL = re.compile("[\x00-\x08\x0e-\x19]")
 _PIECE = 1 << 20
-_BINARY = "is a binary file, or needs an --encoding such as utf-16-le"
+_LINE_ENDS = ("\n", "\r")
+_BINARY = "is a binary file, or needs an --encoding such as utf-16-le, or needs the ending .lz4"
+Line = tuple[int, str]  # its number and its text
 
 
 def _zip_member(archive: zipfile.ZipFile, path: Path) -> zipfile.ZipInfo:
@@ -48,7 +50,7 @@ def _unpacked(path: Path) -> Iterator[Any]:
         # Without a name, xopen goes by the content. Only zstd may start with something other than its magic number.
         file: Any = stack.enter_context(open(os.open(path, os.O_RDONLY | getattr(os, "O_BINARY", 0)), "rb"))
         try:
-            if zipfile.is_zipfile(path):
+            if file.peek(4).startswith(b"PK\x03\x04") or (ending == ".zip" and zipfile.is_zipfile(path)):
                 archive = stack.enter_context(zipfile.ZipFile(file))
                 file = archive.open(_zip_member(archive, path))
             elif ending == ".lz4":
@@ -59,11 +61,16 @@ def _unpacked(path: Path) -> Iterator[Any]:
         except (UsageError, UnicodeError, MemoryError):
             raise
         except Exception as error:  # each decompressor has errors of its own
-            raise UsageError(f"{path} is cut off or damaged: {error}") from error
+            raise UsageError(
+                f"{path} is cut off or damaged, or its ending names the wrong compression: {error}"
+            ) from error
 
 
-def read_pieces(path: Path, encoding: str | None, limit: int = _PIECE) -> Iterator[tuple[int, str]]:
-    """Numbered lines, a long one in pieces of `limit` characters. Only LF, CRLF and CR end a line; all become LF."""
+def read_pieces(path: Path, encoding: str | None, limit: int = _PIECE, keep_ends: bool = False) -> Iterator[Line]:
+    """Numbered lines, a long one in pieces of `limit` characters.
+
+    Only LF, CRLF and CR end a line. They all become LF, unless `keep_ends` is set.
+    """
     with _unpacked(path) as file:
         head = file.read(4096)
     found = json.detect_encoding(head)
@@ -73,7 +80,7 @@ def read_pieces(path: Path, encoding: str | None, limit: int = _PIECE) -> Iterat
         raise UsageError(f"{path} {_BINARY}; give text, CSV, TSV, JSON, JSONL or Parquet")
     number = 1
     with _unpacked(path) as file:
-        text = io.TextIOWrapper(file, encoding, "surrogateescape")
+        text = io.TextIOWrapper(file, encoding, "surrogateescape", "" if keep_ends else None)
         try:
             while piece := text.readline(limit):
                 if "\0" in piece:
@@ -82,11 +89,12 @@ def read_pieces(path: Path, encoding: str | None, limit: int = _PIECE) -> Iterat
                     if bad := _UNDECODED.search(piece):
                         raise UsageError(
                             f"{path}, line {number}: the byte 0x{ord(bad[0]) - 0xDC00:02X} is not valid {encoding}; "
-                            "unless it is a binary file, give its --encoding, such as cp1252 for Western Windows"
+                            "unless it is a binary file, give its --encoding, such as cp1252 for Western Windows, "
+                            "or the ending .lz4 if that is its compression"
                         )
                     piece = piece.removeprefix("\ufeff")  # files joined end to end keep their marks
                 yield number, piece
-                number += piece.endswith("\n")
+                number += piece.endswith(_LINE_ENDS)
         except UnicodeError as error:
             raise UsageError(f"{path}, line {number} or soon after: not valid {encoding}. It {_BINARY}") from error
 
@@ -95,8 +103,8 @@ def too_long(where: str) -> UsageError:
     return UsageError(f"{where}: a document of over {MAX_DOCUMENT_CHARS:,} characters, the limit; split it")
 
 
-def read_lines(path: Path, encoding: str | None) -> Iterator[tuple[int, str]]:
-    for number, line in read_pieces(path, encoding, MAX_DOCUMENT_CHARS + 1):
-        if len(line) > MAX_DOCUMENT_CHARS and not line.endswith("\n"):
+def read_lines(path: Path, encoding: str | None, keep_ends: bool = False) -> Iterator[Line]:
+    for number, line in read_pieces(path, encoding, MAX_DOCUMENT_CHARS + 2, keep_ends):
+        if len(line) > MAX_DOCUMENT_CHARS and len(line.rstrip("\r\n")) > MAX_DOCUMENT_CHARS:
             raise too_long(f"{path}, line {number}")
         yield number, line

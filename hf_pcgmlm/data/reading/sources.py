@@ -3,8 +3,10 @@
 import hashlib
 import os
 from collections import Counter
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from itertools import islice
 from pathlib import Path
 from typing import Protocol
 from zipfile import BadZipFile
@@ -17,6 +19,7 @@ from ...config.reading import ReadOptions
 from ...errors import UsageError, as_usage_error
 from ...utils.paths import InMemory, Paths, as_list, matches
 from .formats import READERS, format_of
+from .json_files import read_jsonl
 from .lines import read_lines
 from .memory import MemoryPart, numbered_records
 from .records import Record
@@ -27,11 +30,13 @@ _SYSTEM_FILES = ("_SUCCESS", "__MACOSX", "Thumbs.db", "desktop.ini")
 
 
 class Part(Protocol):
-    """One file, or one split of a dataset."""
+    """One file, or one split of a dataset. `str` gives its name."""
 
-    def records(self, skipped: Counter[str]) -> Iterator[Record]: ...
+    def records(self, skipped: Counter[str]) -> Iterator[Record]:
+        """A new pass over the records, each time that it is called. It counts in `skipped` what it leaves out."""
 
-    def where(self, record: Record) -> str: ...
+    def where(self, record: Record) -> str:
+        """The record's place, for a message."""
 
     def digest(self) -> str:
         """Changes whenever the content does."""
@@ -47,6 +52,7 @@ class FilePart:
     path: Path
     options: ReadOptions
     labelled: bool = False
+    every_row: bool = False  # for `predict`, which answers each record: see `read_table`
 
     def __post_init__(self) -> None:
         if not self.path.is_file():
@@ -59,6 +65,15 @@ class FilePart:
     def where(self, record: Record) -> str:
         return f"{self}, {'row' if self.format == 'parquet' else 'line'} {record.number}"
 
+    def for_prediction(self, tags: Collection[str]) -> "FilePart":
+        """This file with no record left out. Short lines look like CoNLL, so it is that only if it has these tags."""
+        if tags and self.format != "conll" and (tagged := replace(self, labelled=True)).format == "conll":
+            with suppress(UsageError):
+                found = [tag for record in islice(tagged.records(Counter()), 50) for tag in record.values["labels"]]
+                if sum(tag in tags for tag in found) > 0.8 * len(found):
+                    return tagged
+        return replace(self, every_row=True)
+
     def digest(self) -> str:
         return f"{self.format}:{_file_digest(self.path)}"
 
@@ -66,7 +81,10 @@ class FilePart:
         if self.format == "text":
             return (Record(number, {"text": line}) for number, line in read_lines(self.path, self.options.encoding))
         if self.format in ("csv", "tsv"):
-            return read_table(self.path, self.options, "," if self.format == "csv" else "\t", skipped)
+            usual, verbatim = "," if self.format == "csv" else "\t", self.labelled or self.every_row
+            return read_table(self.path, self.options, usual, skipped, verbatim, self.every_row)
+        if self.format == "jsonl":
+            return read_jsonl(self.path, self.options.encoding, with_empty_lines=not self.every_row)
         if self.format == "parquet":
             return self._parquet()
         return READERS[self.format](self.path, self.options.encoding)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from ...config.reading import ReadOptions
 from ...errors import UsageError
 from .columns import TEXT_NAMES
-from .lines import read_lines, too_long
+from .lines import Line, read_lines, too_long
 from .records import MAX_DOCUMENT_CHARS, Record, plain_name
 
 _SAMPLE_LINES = 200
@@ -19,7 +19,7 @@ _LONGEST_PREAMBLE = 30
 Row = tuple[int, list[str]]
 
 
-def _rows(lines: Iterable[tuple[int, str]], delimiter: str, quoted: bool, path: Path) -> Iterator[Row]:
+def _rows(lines: Iterable[Line], delimiter: str, quoted: bool, path: Path) -> Iterator[Row]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_DOCUMENT_CHARS))
     dialect: dict[str, Any] = {"delimiter": delimiter, "skipinitialspace": delimiter != " ", "strict": True}
     reader = csv.reader((line for _, line in lines), quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE, **dialect)
@@ -53,7 +53,7 @@ class _Guess(NamedTuple):
     fit: float  # the share of the rows that are as wide as the header
 
 
-def _guess(sample: list[tuple[int, str]], delimiter: str, options: ReadOptions, path: Path) -> _Guess | None:
+def _guess(sample: list[Line], delimiter: str, options: ReadOptions, path: Path) -> _Guess | None:
     rows: list[Row] = []
     with suppress(UsageError):  # the sample may end inside a cell; the real pass reports real faults
         for row in _rows(sample, delimiter, options.quoting != "none", path):
@@ -80,13 +80,48 @@ def _guess(sample: list[tuple[int, str]], delimiter: str, options: ReadOptions, 
     return _Guess(delimiter, header, bool(names), sum(len(cells) == len(header[1]) for cells in body) / len(body))
 
 
-def _swallows_a_tab(cells: list[str], width: int) -> bool:
+def _swallows_a_tab(cells: list[str], lines: list[str], width: int) -> bool:
     """Most TSV files do not quote, so one cell's opening mark may seem to be closed by another's."""
-    return any("\t" in cell and ("\n" in cell or len(cells) < width) for cell in cells)
+    also_fits_unquoted = all(line.rstrip().count("\t") < width for line in lines)
+    return also_fits_unquoted and any("\t" in cell and (len(lines) > 1 or len(cells) < width) for cell in cells)
 
 
-def read_table(path: Path, options: ReadOptions, usual: str, skipped: Counter[str]) -> Iterator[Record]:
-    """Find the separator and the header, then yield each row by column name. `usual` is the ending's separator."""
+def _with_leading_spaces(cells: list[str], lines: list[str], delimiter: str, quoted: bool) -> list[str]:
+    """Spaces after a separator are passed over so that `a, "b, c"` has two cells. An unquoted cell gets them back."""
+    if not any(line.startswith(" ") or f"{delimiter} " in line for line in lines):
+        return cells
+    with suppress(csv.Error):
+        exact = next(csv.reader(lines, delimiter=delimiter, quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE))
+        if len(exact) == len(cells):
+            return [spaced if spaced.lstrip(" ") == cell else cell for spaced, cell in zip(exact, cells, strict=True)]
+    return cells
+
+
+def _rows_and_lines(path: Path, options: ReadOptions, delimiter: str) -> Iterator[tuple[int, list[str], list[str]]]:
+    """Each row's number and cells, and the lines that it was parsed from. A line end inside a cell stays as it is."""
+    lines: list[str] = []
+
+    def remembered() -> Iterator[Line]:
+        for line in read_lines(path, options.encoding, keep_ends=True):
+            lines.append(line[1])
+            yield line
+
+    for number, cells in _rows(remembered(), delimiter, options.quoting != "none", path):
+        yield number, cells, lines
+        lines.clear()
+
+
+def read_table(
+    path: Path, options: ReadOptions, usual: str, skipped: Counter[str], verbatim: bool, every_row: bool
+) -> Iterator[Record]:
+    """Find the separator and the header, then yield each row by column name.
+
+    Args:
+        usual: the separator that the file's ending suggests.
+        verbatim: keep the spaces at the start of a cell, for character offsets.
+        every_row: the records are the table's rows, one for one. A row that repeats the header is one, and an empty
+            line is none unless the table has a single column.
+    """
     sample = list(islice(read_lines(path, options.encoding), _SAMPLE_LINES + (options.header_line or 0)))
     delimiters = options.delimiter or dict.fromkeys(usual + ",;\t|")
     guesses = [guess for delimiter in delimiters if (guess := _guess(sample, delimiter, options, path))]
@@ -106,21 +141,22 @@ def read_table(path: Path, options: ReadOptions, usual: str, skipped: Counter[st
     names = [cell.strip() or str(place) for place, cell in enumerate(header or [""] * len(best.header[1]), 1)]
     if repeated := [name for name, count in Counter(map(plain_name, names)).items() if count > 1]:
         raise UsageError(f"{path}, line {header_line}: two columns are called {repeated[0]!r}; rename one")
-    lines = read_lines(path, options.encoding)
-    for number, cells in _rows(lines, best.delimiter, options.quoting != "none", path):
+    for number, cells, lines in _rows_and_lines(path, options, best.delimiter):
         if number <= header_line:
             skipped["above the header"] += number < header_line and _filled(cells) > 0
-        elif header and cells == header:
+        elif header and cells == header and not every_row:
             skipped["a repeated header"] += 1
         elif _filled(cells[len(names) :]):
             raise UsageError(
                 f"{path}, line {number}: {len(cells)} cells, where the header has {len(names)}. "
                 f"Quote the cells that hold {best.delimiter!r}, or name another --delimiter"
             )
-        elif best.delimiter == "\t" and options.quoting is None and _swallows_a_tab(cells, len(names)):
+        elif best.delimiter == "\t" and options.quoting is None and _swallows_a_tab(cells, lines, len(names)):
             raise UsageError(
                 f"{path}, line {number}: a quoted cell runs over tabs into other cells. "
                 "Pass --quoting csv if it is one cell, or --quoting none if the marks are part of the text"
             )
-        else:
+        elif not (every_row and len(names) > 1 and len(cells) < 2 and not _filled(cells)):
+            if verbatim:
+                cells = _with_leading_spaces(cells, lines, best.delimiter, options.quoting != "none")
             yield Record(number, dict(zip(names, cells, strict=False)))

@@ -1,0 +1,122 @@
+"""Entities as character spans, which annotation tools export, turned into a tag for each word."""
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from ...errors import UsageError
+from ..reading.documents import ReadCounts
+from ..reading.records import plain_name
+from .cells import parsed
+from .tags import Chunk, tags_of
+from .words import Span, WordSplitter
+
+_LABEL_KEYS = ("label", "labels", "type", "entitygroup", "entity")
+_OVERLAPS = "spans overlap another span, and are left out; of two, the longer one is kept"
+_WIDENED = "spans start or end inside a word, and are widened to whole words"
+_RECOUNTED = "texts have spans that fit only if a character such as an emoji counts as two, or CRLF as one"
+
+
+class Annotation(NamedTuple):
+    start: int
+    end: int
+    label: object
+    quoted: str | None  # the entity's text, where the tool exports it
+
+
+def _annotations(item: object) -> list[Annotation] | None:
+    """What one item of a list of spans says, or None if it is no span. Label Studio gives a span a list of labels."""
+    if isinstance(item, list | tuple) and len(item) == 3 and isinstance(item[2], str):
+        item = dict(zip(("start", "end", "label"), item, strict=True))
+    if not isinstance(item, dict):
+        return None
+    fields = {plain_name(key).removesuffix("offset").removesuffix("char"): value for key, value in item.items()}
+    start, end, quoted = fields.get("start"), fields.get("end"), fields.get("text")
+    label = next((fields[key] for key in _LABEL_KEYS if fields.get(key) is not None), None)
+    if not isinstance(start, int) or not isinstance(end, int) or label is None:
+        return None
+    labels = [] if fields.get("answer") in ("reject", "ignore") else label if isinstance(label, list) else [label]
+    return [Annotation(start, end, each, quoted if isinstance(quoted, str) else None) for each in labels]
+
+
+def _items(cell: object) -> object:
+    value = parsed(cell)
+    return value.get("entities", [value]) if isinstance(value, dict) else value  # spaCy nests them
+
+
+def holds_spans(cell: object) -> bool:
+    items = _items(cell)
+    return isinstance(items, list) and bool(items) and _annotations(items[0]) is not None
+
+
+def read_annotations(cell: object, where: str) -> Iterator[Annotation]:
+    items = _items(cell)
+    for item in items if isinstance(items, list) else [items]:
+        if (found := _annotations(item)) is None:
+            raise UsageError(f"{where}: expected a span with a start, an end and a label, found {item!r:.80}")
+        yield from found
+
+
+def _readings(text: str, annotations: list[Annotation]) -> Iterator[list[Annotation]]:
+    """The spans as they are, and as a browser counts: in UTF-16 code units, or with CRLF as one character."""
+    yield annotations
+    has_crlf, has_astral = "\r\n" in text, max(text) > "\uffff"
+    for utf16, crlf in ((True, False), (False, True), (True, True)):
+        if (has_astral or not utf16) and (has_crlf or not crlf):
+            starts = []  # for each offset of the tool's, the character that it is in
+            for at, character in enumerate(text):
+                is_merged = crlf and character == "\n" and text[at - 1 : at] == "\r"
+                starts += [at] * (0 if is_merged else 2 if utf16 and character > "\uffff" else 1)
+            starts.append(len(text))
+            if all(0 <= each.start <= each.end < len(starts) for each in annotations):
+                yield [each._replace(start=starts[each.start], end=starts[each.end]) for each in annotations]
+
+
+def _fault(annotation: Annotation, text: str) -> str | None:
+    start, end, _, quoted = annotation
+    if not 0 <= start < end <= len(text):
+        return f"the span from {start} to {end} does not lie within the text's {len(text):,} characters"
+    found, expected = ("".join(each.replace("\\n", " ").split()) for each in (text[start:end], quoted or ""))
+    if quoted and found.casefold() != expected.casefold():
+        return f"the span from {start} to {end} covers {text[start:end]!r:.80}, but its text is {quoted!r:.80}"
+    return None
+
+
+def _word_range(annotation: Annotation, starts: list[int], ends: list[int]) -> Span:
+    """The first word that the span touches, and the word after the last."""
+    return bisect_right(ends, annotation.start), bisect_left(starts, annotation.end)
+
+
+def _misfit(annotations: list[Annotation], text: str, starts: list[int], ends: list[int]) -> tuple[int, int]:
+    """How many spans are impossible, and how many of their ends are not a word's."""
+    faults = sum(_fault(each, text) is not None for each in annotations)
+    known_starts, known_ends = set(starts), set(ends)
+    return faults, sum((each.start not in known_starts) + (each.end not in known_ends) for each in annotations)
+
+
+def tag_words(
+    text: str, annotations: list[Annotation], splitter: WordSplitter, where: str, counts: ReadCounts
+) -> tuple[list[str], list[str]]:
+    """The words of a text that is not empty, and their BIO tags. Every span that is changed or left out is counted."""
+    words = splitter.split(text)
+    starts, ends = [start for start, _ in words], [end for _, end in words]
+    best = min(_readings(text, annotations), key=lambda reading: _misfit(reading, text, starts, ends))
+    if best is not annotations:
+        counts.note(_RECOUNTED, where)
+    if fault := next(filter(None, (_fault(each, text) for each in best)), None):
+        raise UsageError(f"{where}: {fault}")
+    chunks: list[Chunk] = []
+    taken = [False] * len(words)
+    for each in sorted(best, key=lambda each: (each.start - each.end, each.start)):
+        first, last = _word_range(each, starts, ends)
+        if first >= last:
+            counts.skipped["spans without a word"] += 1
+        elif any(taken[first:last]):
+            counts.skipped["overlapping spans"] += 1
+            counts.note(_OVERLAPS, where)
+        else:
+            if starts[first] < each.start or each.end < ends[last - 1]:
+                counts.note(_WIDENED, where)
+            taken[first:last] = [True] * (last - first)
+            chunks.append((str(each.label), first, last))
+    return [text[start:end] for start, end in words], tags_of(chunks, len(words))
