@@ -18,6 +18,7 @@ from ..model.io.loading import load_tokenizer
 from ..objectives import objective_named
 from ..reports.mask_page import page
 from ..utils.paths import Source
+from .run.result import RunResult
 
 
 def _documents(texts: Sequence[Source], read: ReadOptions, tally: ReadCounts) -> Iterator[Document]:
@@ -26,7 +27,7 @@ def _documents(texts: Sequence[Source], read: ReadOptions, tally: ReadCounts) ->
 
 
 def preview_masks(
-    tokenizer: PreTrainedTokenizerBase | Source, texts: Source | Sequence[Source], **options: object
+    tokenizer: PreTrainedTokenizerBase | Source | RunResult, texts: Source | Sequence[Source], **options: object
 ) -> dict[str, Any]:
     """Run `pcgmlm mask`; each flag is a keyword. A string is a text, and a `Path` a file of them.
 
@@ -42,6 +43,8 @@ def preview_masks(
         raise UsageError(
             "mask shows one mask rate; give mlm_probability, not final_mlm_probability or eval_mlm_probability"
         )
+    if isinstance(tokenizer, RunResult):
+        tokenizer = tokenizer.tokenizer
     if isinstance(tokenizer, str | os.PathLike):
         tokenizer = load_tokenizer(tokenizer)
     collator = objective_named(settings.objective).collator(tokenizer, vars(masking), seed=settings.seed)

@@ -55,7 +55,7 @@ class ObjectiveDefaults(Protocol):
 def evaluation_defaults(chosen: Values, during_training: bool) -> Values:
     """When to evaluate. To keep the best model, a run must save whenever it evaluates."""
     metric = chosen.get("metric_for_best_model")
-    defaults: Values = {"greater_is_better": not metric.endswith(LOWER_IS_BETTER)} if metric else {}
+    defaults: Values = {"greater_is_better": "neg" in metric or not metric.endswith(LOWER_IS_BETTER)} if metric else {}
     if chosen.get("load_best_model_at_end"):
         saving = chosen.get("save_strategy")
         strategy = chosen.get("eval_strategy", saving if saving in ("steps", "epoch") else "steps")

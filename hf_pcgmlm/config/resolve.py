@@ -118,7 +118,7 @@ class RunConfig:
 
     def __post_init__(self) -> None:
         metric = self.values.get("metric_for_best_model", "")
-        if self.values.get("greater_is_better") and metric.endswith(LOWER_IS_BETTER[1:]):
+        if self.values.get("greater_is_better") and metric.removeprefix("eval_") in LOWER_IS_BETTER[1:]:
             raise UsageError(f"a lower {metric} is better; drop greater_is_better")
         if self.checkpoint and not self.trainer.do_train:
             raise UsageError("without training nothing is resumed; to score a checkpoint, run `pcgmlm eval` on it")

@@ -139,6 +139,7 @@ def test_a_result_is_a_dict_with_a_model_and_goes_wherever_a_model_does(texts):
     assert [entry["step"] for entry in run.history if "loss" in entry] == [1, 2, 3]
     saved = transformers.AutoModelForMaskedLM.from_pretrained("<b>")
     assert pcg.fill_mask(run.model, run.tokenizer, "w5 [MASK]") == pcg.fill_mask(saved, run.tokenizer, "w5 [MASK]")
+    assert pcg.preview_masks(run, "w5 w6")["rows"] == pcg.preview_masks("<b>", "w5 w6")["rows"]
     page = run._repr_html_()
     assert "<img" in page and "&lt;b&gt;" in page and "<b>" not in page
 
@@ -157,6 +158,14 @@ def test_a_result_is_a_dict_with_a_model_and_goes_wherever_a_model_does(texts):
     assert pcg.evaluate_classifier(tuned, LABELLED)["documents"] == 90
     with pytest.raises(pcg.UsageError, match="'new.txt' looks like a file and 'typo' does not"):
         pcg.predict(tuned, ["new.txt", "typo"])
+
+
+def test_a_stated_direction_of_the_users_own_metric_stands(texts):
+    scores = iter([1, 3, 2, 0])
+    best = {"metric_for_best_model": "neg_perplexity", "greater_is_better": True, "load_best_model_at_end": True}
+    options = {**TINY, **best, "max_steps": 3, "eval_steps": 1, "max_seq_length": 16}
+    pcg.pretrain(train_dataset=texts, compute_metrics=lambda _: {"neg_perplexity": next(scores)}, **options)
+    assert_close(weights("ckpt"), weights("ckpt/checkpoint-2"), 0)
 
 
 def test_a_call_leaves_the_process_as_it_found_it_also_off_the_main_thread(texts, monkeypatch):
