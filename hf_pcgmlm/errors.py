@@ -5,7 +5,14 @@ from contextlib import contextmanager
 
 
 class UsageError(ValueError):
-    """An option, an argument or an input is wrong. The message names the cause and, where it can, the remedy."""
+    """An option, an argument or an input is wrong. The message names the cause and, where it can, the remedy.
+
+    Example:
+        >>> try:
+        ...     pretrain(train_file="missing.txt")
+        ... except UsageError as error:
+        ...     print(error)
+    """
 
 
 class FileError(UsageError, OSError):

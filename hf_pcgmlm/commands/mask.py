@@ -29,9 +29,18 @@ def _documents(texts: Sequence[Source], read: ReadOptions, tally: ReadCounts) ->
 def preview_masks(
     tokenizer: PreTrainedTokenizerBase | Source | RunResult, texts: Source | Sequence[Source], **options: object
 ) -> dict[str, Any]:
-    """Run `pcgmlm mask`; each flag is a keyword. A string is a text, and a `Path` a file of them.
+    """Show what a masking recipe does to a text. Runs `pcgmlm mask`.
 
-    `tokenizer` is one, or its directory or name. Returns the first `rows` token by token, and the `shares` of all.
+    Args:
+        tokenizer: a tokenizer, its folder, or its name on the Hub.
+        texts: one text or several. A string is a text, and a `Path` is a file of texts.
+        **options: the command's flags, such as `span_mask`, `rows` or `html`.
+
+    Returns:
+        A dict with the first sequences token by token under `rows`, and the measured and expected `shares` of all.
+
+    Example:
+        >>> preview_masks("ckpt", "Some text to mask.", whole_word_mask=True)["shares"]
     """
     check_known(options, *PREVIEW_OPTIONS)
     settings, masking, read = (

@@ -33,7 +33,19 @@ class TokenizerReport(TypedDict):
 
 @library_call(data=("files",))
 def inspect_tokenizer(files: Paths, **options: object) -> TokenizerReport:
-    """Run `pcgmlm tokenizer`; each flag is a keyword. Without `tokenizer_name`, one is trained on the files."""
+    """Train or load a tokenizer, and measure how well it fits a text. Runs `pcgmlm tokenizer`.
+
+    Args:
+        files: files, folders or globs of text, or text in memory.
+        **options: the command's flags. Without `tokenizer_name`, a tokenizer is trained on the text, and `output_dir`
+            saves it.
+
+    Returns:
+        A dict with the vocabulary size, tokens per word, the share of characters lost, a sample, and any warnings.
+
+    Example:
+        >>> inspect_tokenizer("corpus.txt", tokenizer_type="bpe", output_dir="tokenizer")["lost_share"]
+    """
     check_known(options, *TOKENIZER_OPTIONS)
     settings, output, read = (
         build(options, TokenizerOptions),

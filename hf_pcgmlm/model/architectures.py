@@ -76,10 +76,19 @@ def fastest_class(model_class: type[PreTrainedModel], config: PreTrainedConfig) 
 
 
 def init_neighbours(model: PreTrainedModel, token_counts: ArrayLike | None = None) -> PreTrainedModel:
-    """Initialize a new model so that each attention head attends to one neighbouring token. Returns the model.
+    """Initialize a new model so that each attention head attends to one neighbouring token.
 
-    It takes BERT, ELECTRA and ModernBERT, in our classes or transformers'. Call it once, before training, since it
-    destroys what was learnt. With `token_counts` by id, ModernBERT's decoder bias is set to their log frequencies.
+    Call it once, before training, since it destroys what was learnt.
+
+    Args:
+        model: a BERT, ELECTRA or ModernBERT, in this package's classes or transformers'.
+        token_counts: how often each id occurs. ModernBERT's decoder bias is then set to the log frequencies.
+
+    Returns:
+        The same model.
+
+    Example:
+        >>> model = init_neighbours(BertForMaskedLM(config))
     """
     found = architecture_named(getattr(getattr(model, "config", None), "model_type", None))
     if found is None:

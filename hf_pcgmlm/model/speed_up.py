@@ -183,7 +183,16 @@ def speed_up(model: PreTrainedModel) -> PreTrainedModel:
     """Run a transformers masked LM's training steps on packed tokens, with the head on labelled positions only.
 
     The loss is then 0 for a batch without labels, and correct under gradient accumulation. Only this instance
-    changes; its weights and checkpoints do not. Returns the model.
+    changes; its weights and checkpoints do not.
+
+    Args:
+        model: a BERT, RoBERTa, XLM-R, DistilBERT or ModernBERT masked LM that nothing has wrapped yet.
+
+    Returns:
+        The same model.
+
+    Example:
+        >>> model = speed_up(AutoModelForMaskedLM.from_pretrained("FacebookAI/roberta-base"))
     """
     if is_fast(model):
         return model

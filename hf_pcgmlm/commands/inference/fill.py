@@ -47,9 +47,9 @@ def padded_logits(
     model: PreTrainedModel, sequences: Sequence[np.ndarray], positions: Sequence[np.ndarray], pad_id: int | None = None
 ) -> Tensor:
     """Pad the sequences into one batch, and return the logits at their flagged positions."""
-    frame = Padding([len(ids) for ids in sequences])
-    padded = frame.pad(np.concatenate(sequences), pad_id or 0), frame.pad(np.concatenate(positions), 0)
-    ids, where, real = (torch.from_numpy(array).to(model.device) for array in (*padded, frame.inside))
+    padding = Padding([len(ids) for ids in sequences])
+    padded = padding.pad(np.concatenate(sequences), pad_id or 0), padding.pad(np.concatenate(positions), 0)
+    ids, where, real = (torch.from_numpy(array).to(model.device) for array in (*padded, padding.inside))
     return logits_at(model, {"input_ids": ids, "attention_mask": real.long()}, where)
 
 

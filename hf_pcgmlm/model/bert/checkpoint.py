@@ -33,7 +33,18 @@ _OURS_ONLY = ("model_type", "auto_map", "init_seed", "architectures", *ELECTRA_F
 
 
 def hf_bert_encoder_sd(sd: Mapping[str, Tensor], n_layers: int) -> dict[str, Tensor]:
-    """The encoder's tensors out of a transformers state dict, with or without `bert.`, under `BertEncoder`'s names."""
+    """Select the encoder's tensors from a transformers state dict.
+
+    Args:
+        sd: the state dict of a transformers BERT, with or without the prefix `bert.`.
+        n_layers: how many layers to take, from the first.
+
+    Returns:
+        The tensors under `BertEncoder`'s names.
+
+    Example:
+        >>> encoder.load_state_dict(hf_bert_encoder_sd(bert.state_dict(), n_layers=4))
+    """
     found = {modern_name(name).removeprefix("bert."): tensor for name, tensor in sd.items()}
     modules = ["embeddings.LayerNorm", *(f"encoder.layer.{i}.{part}" for i in range(n_layers) for part in _LAYER_PARTS)]
     names = _EMBEDDINGS + [f"{module}.{kind}" for module in modules for kind in ("weight", "bias")]
@@ -45,7 +56,18 @@ def hf_bert_encoder_sd(sd: Mapping[str, Tensor], n_layers: int) -> dict[str, Ten
 
 
 def load_hf_bert(model: nn.Module, sd: Mapping[str, Tensor]) -> nn.Module:
-    """Fill one of our BERT encoders or masked LMs from a transformers state dict. Returns the model."""
+    """Fill one of our BERT encoders or masked LMs from a transformers state dict.
+
+    Args:
+        model: a `BertEncoder`, `BertForMLM`, `PCGBertModel` or `PCGBertForMaskedLM`.
+        sd: the state dict of a transformers BERT of the same shape.
+
+    Returns:
+        The same model.
+
+    Example:
+        >>> model = load_hf_bert(BertForMLM(BertConfig(vocab=30522)), bert.state_dict())
+    """
     if not isinstance(model, BertEncoder | BertForMLM | PCGBertModel | PCGBertForMaskedLM):
         raise TypeError(f"load_hf_bert fills this package's encoders and masked LMs, not a {type(model).__name__}")
     depth = model.config.num_hidden_layers
@@ -78,7 +100,15 @@ def write_weights(model: nn.Module, config: transformers.PreTrainedConfig, folde
 
 
 def save_bert(model: nn.Module, dir: str | os.PathLike[str]) -> None:
-    """Save our BERT for `from_pretrained` and `load_bert`. A crash leaves the old model or the new one."""
+    """Save our BERT for `from_pretrained` and `load_bert`. A crash leaves the old model or the new one.
+
+    Args:
+        model: any of this package's BERT classes.
+        dir: the folder to write. Its other files are kept.
+
+    Example:
+        >>> save_bert(model, "ckpt")
+    """
     if not isinstance(model, BertEncoder | BertForMLM | PCGBertPreTrainedModel):
         raise TypeError(f"save_bert saves this package's models, not a {type(model).__name__}")
     config = copy.deepcopy(model.config)
@@ -89,7 +119,17 @@ def save_bert(model: nn.Module, dir: str | os.PathLike[str]) -> None:
 
 
 def load_bert(dir: str | os.PathLike[str]) -> BertForMLM:
-    """Open what `save_bert` or `save_pretrained` wrote, transformers' BERT too, in eval mode."""
+    """Load a BERT checkpoint as a plain PyTorch module.
+
+    Args:
+        dir: a folder that `save_bert` or `save_pretrained` wrote, for this package's BERT or for transformers'.
+
+    Returns:
+        A `BertForMLM` in eval mode.
+
+    Example:
+        >>> model = load_bert("ckpt")
+    """
     source = load_model(dir, PCGBertForMaskedLM, dtype="auto")
     with torch.device("meta"):
         model = BertForMLM(source.config)

@@ -26,7 +26,14 @@ FIXED = {
 
 
 class PCGBertConfig(PreTrainedConfig):
-    """The fields of transformers' `BertConfig`, and `init_seed`: the seed of new weights, by default from torch."""
+    """The config of this package's BERT. It has the fields of transformers' `BertConfig`, and one more.
+
+    Args:
+        init_seed: the seed of new weights. By default they follow torch's generator.
+
+    Example:
+        >>> config = PCGBertConfig(vocab_size=8000, hidden_size=256, num_attention_heads=4, init_seed=0)
+    """
 
     model_type = "pcg-bert"
 
@@ -142,7 +149,22 @@ _FULL_NAMES = {
 
 @dataclass(frozen=True)
 class BertConfig:
-    """The settings of the plain PyTorch modules."""
+    """The settings of the plain PyTorch modules.
+
+    Args:
+        vocab: the vocabulary size.
+        max_len: the number of position embeddings.
+        d_model: the hidden size.
+        n_heads: attention heads per layer.
+        n_layers: the number of layers.
+        d_ff: the inner size of the feed-forward block.
+        type_vocab: the number of token types.
+        dropout: the dropout probability, for hidden states and attention.
+        ln_eps: the epsilon of each LayerNorm.
+
+    Example:
+        >>> cfg = BertConfig(vocab=8000, d_model=256, n_heads=4, n_layers=4, d_ff=1024)
+    """
 
     vocab: int
     max_len: int = 512

@@ -126,10 +126,15 @@ def sample(logits: Tensor, draws: Tensor) -> Tensor:
 
 
 class PCGElectraForPreTraining(PCGBertPreTrainedModel):
-    """Takes the batches of `PCGMLMCollator`. `config` describes the discriminator, which is `.bert`.
+    """ELECTRA's generator and discriminator, which train together on the batches of `PCGMLMCollator`.
 
-    Three more config fields apply: `generator_size` (0.25), `discriminator_weight` (50) and `sample_seed`
-    (by default `init_seed`, or else torch's seed).
+    Args:
+        config: describes the discriminator, which is `.bert`. Three more fields apply: `generator_size` (0.25),
+            `discriminator_weight` (50) and `sample_seed` (by default `init_seed`, or else torch's seed).
+
+    Example:
+        >>> model = PCGElectraForPreTraining(PCGBertConfig(vocab_size=len(tok)))
+        >>> loss = model(**PCGMLMCollator(tok)(examples)).loss
     """
 
     _tied_weights_keys = {

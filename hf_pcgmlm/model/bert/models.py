@@ -37,7 +37,16 @@ class PCGBertPreTrainedModel(PackedModel):
 
 
 class PCGBertModel(PCGBertPreTrainedModel, PackedEncoder):
-    """The encoder, with the arguments and outputs of transformers' `BertModel`."""
+    """The encoder, with the arguments and outputs of transformers' `BertModel`.
+
+    Args:
+        config: a `PCGBertConfig`.
+        add_pooling_layer: false for the encoder of a masked LM, which has no pooler.
+
+    Example:
+        >>> model = PCGBertModel.from_pretrained("ckpt", add_pooling_layer=False)
+        >>> hidden = model(**tok("Some text.", return_tensors="pt")).last_hidden_state
+    """
 
     _packed_forward = encode
 
@@ -67,7 +76,17 @@ class PCGBertModel(PCGBertPreTrainedModel, PackedEncoder):
 
 
 class PCGBertForMaskedLM(PCGBertPreTrainedModel, MaskedLM):
-    """Gives the outputs of transformers' `BertForMaskedLM`, and shares its checkpoints."""
+    """Gives the outputs of transformers' `BertForMaskedLM`, and shares its checkpoints.
+
+    In training mode with labels, `logits` is None unless the call has `skip_logits=False`.
+
+    Args:
+        config: a `PCGBertConfig`.
+
+    Example:
+        >>> model = PCGBertForMaskedLM.from_pretrained("ckpt")
+        >>> loss = model(**PCGMLMCollator(tok)(examples)).loss
+    """
 
     _tied_weights_keys = {
         "cls.predictions.decoder.weight": "bert.embeddings.word_embeddings.weight",
@@ -147,21 +166,45 @@ class _Classifier(PCGBertPreTrainedModel):
 
 
 class PCGBertForSequenceClassification(_Classifier, SequenceClassifier):
-    """Gives the outputs of transformers' `BertForSequenceClassification`, and shares its checkpoints."""
+    """Gives the outputs of transformers' `BertForSequenceClassification`, and shares its checkpoints.
+
+    Args:
+        config: a `PCGBertConfig`, with `num_labels`.
+
+    Example:
+        >>> model = PCGBertForSequenceClassification.from_pretrained("ckpt", num_labels=3)
+        >>> logits = model(**tok("Some text.", return_tensors="pt")).logits
+    """
 
     def __init__(self, config: PCGBertConfig) -> None:
         super().__init__(config, pooled=True)
 
 
 class PCGBertForTokenClassification(_Classifier, TokenClassifier):
-    """Gives the outputs of transformers' `BertForTokenClassification`, and shares its checkpoints."""
+    """Gives the outputs of transformers' `BertForTokenClassification`, and shares its checkpoints.
+
+    Args:
+        config: a `PCGBertConfig`, with `num_labels`.
+
+    Example:
+        >>> model = PCGBertForTokenClassification.from_pretrained("ckpt", num_labels=3)
+        >>> logits = model(**tok("Some text.", return_tensors="pt")).logits
+    """
 
     def __init__(self, config: PCGBertConfig) -> None:
         super().__init__(config, pooled=False)
 
 
 class PCGBertForQuestionAnswering(PCGBertPreTrainedModel):
-    """Gives the outputs of transformers' `BertForQuestionAnswering`. Its softmax covers the padding too."""
+    """Gives the outputs of transformers' `BertForQuestionAnswering`. Its softmax covers the padding too.
+
+    Args:
+        config: a `PCGBertConfig`.
+
+    Example:
+        >>> model = PCGBertForQuestionAnswering.from_pretrained("ckpt")
+        >>> starts = model(**tok("Who wrote it?", "Ada wrote it.", return_tensors="pt")).start_logits
+    """
 
     accepts_loss_kwargs = False
 
@@ -197,7 +240,16 @@ class PCGBertForQuestionAnswering(PCGBertPreTrainedModel):
 
 
 class PCGBertForMultipleChoice(PCGBertPreTrainedModel):
-    """Gives the outputs of transformers' `BertForMultipleChoice`. Its inputs are (B, choices, T)."""
+    """Gives the outputs of transformers' `BertForMultipleChoice`. Its inputs are (B, choices, T).
+
+    Args:
+        config: a `PCGBertConfig`.
+
+    Example:
+        >>> model = PCGBertForMultipleChoice.from_pretrained("ckpt")
+        >>> choices = tok(["It rains."] * 2, ["Take a coat.", "Take a fan."], padding=True, return_tensors="pt")
+        >>> logits = model(**{name: tensor[None] for name, tensor in choices.items()}).logits
+    """
 
     accepts_loss_kwargs = False
 

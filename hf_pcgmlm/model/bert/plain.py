@@ -33,7 +33,15 @@ def _tensor(values: Array | None, module: nn.Module) -> Any:
 
 
 class BertLayer(PCGBertLayer):
-    """One post-LN layer."""
+    """One post-LN BERT layer, as a plain PyTorch module.
+
+    Args:
+        cfg: the model's sizes.
+        rng: the generator of the initial weights. By default they are the same each time.
+
+    Example:
+        >>> hidden = BertLayer(BertConfig(vocab=8000))(torch.randn(2, 16, 768))
+    """
 
     def __init__(self, cfg: BertConfig, rng: PCG32 | None = None) -> None:
         config = full_config(cfg)
@@ -48,7 +56,15 @@ class BertLayer(PCGBertLayer):
 
 
 class BertEncoder(nn.Module, PackedEncoder):
-    """The embeddings and the layers."""
+    """BERT's embeddings and layers, as a plain PyTorch module.
+
+    Args:
+        cfg: the model's sizes.
+        rng: the generator of the initial weights. By default they are the same each time.
+
+    Example:
+        >>> hidden = BertEncoder(BertConfig(vocab=8000))([[2, 17, 3]])
+    """
 
     _packed_forward = encode
 
@@ -72,7 +88,16 @@ class BertEncoder(nn.Module, PackedEncoder):
 
 
 class BertForMLM(nn.Module):
-    """The encoder with the tied masked-LM head."""
+    """BERT with its tied masked-LM head, as a plain PyTorch module.
+
+    Args:
+        cfg: the model's sizes.
+        rng: the generator of the initial weights. By default they are the same each time.
+
+    Example:
+        >>> model = BertForMLM(BertConfig(vocab=8000))
+        >>> logits, loss = model([[2, 4, 3]], labels=[[-100, 17, -100]])
+    """
 
     def __init__(self, cfg: BertConfig, rng: PCG32 | None = None) -> None:
         super().__init__()

@@ -74,7 +74,15 @@ class PCGModernBertPreTrainedModel(PackedModel):
 
 
 class PCGModernBertModel(PCGModernBertPreTrainedModel, PackedEncoder):
-    """The encoder, with the arguments and outputs of transformers' `ModernBertModel`."""
+    """The encoder, with the arguments and outputs of transformers' `ModernBertModel`.
+
+    Args:
+        config: a `ModernBertConfig`.
+
+    Example:
+        >>> model = PCGModernBertModel.from_pretrained("ckpt")
+        >>> hidden = model(**tok("Some text.", return_tensors="pt")).last_hidden_state
+    """
 
     _packed_forward = encode
 
@@ -99,7 +107,17 @@ class PCGModernBertModel(PCGModernBertPreTrainedModel, PackedEncoder):
 
 
 class PCGModernBertForMaskedLM(PCGModernBertPreTrainedModel, MaskedLM):
-    """Gives the outputs of transformers' `ModernBertForMaskedLM`, and also takes `PCGBertForMaskedLM`'s keywords."""
+    """Gives the outputs of transformers' `ModernBertForMaskedLM`, and also takes `PCGBertForMaskedLM`'s keywords.
+
+    In training mode with labels, `logits` is None unless the call has `skip_logits=False`.
+
+    Args:
+        config: a `ModernBertConfig`.
+
+    Example:
+        >>> model = PCGModernBertForMaskedLM.from_pretrained("ckpt")
+        >>> loss = model(**PCGMLMCollator(tok)(examples)).loss
+    """
 
     _tied_weights_keys = {"decoder.weight": "model.embeddings.tok_embeddings.weight"}
 
@@ -171,7 +189,15 @@ class _Classifier(PCGModernBertPreTrainedModel):
 
 
 class PCGModernBertForSequenceClassification(_Classifier, SequenceClassifier):
-    """Gives the outputs of transformers' `ModernBertForSequenceClassification`, and shares its checkpoints."""
+    """Gives the outputs of transformers' `ModernBertForSequenceClassification`, and shares its checkpoints.
+
+    Args:
+        config: a `ModernBertConfig`, with `num_labels`.
+
+    Example:
+        >>> model = PCGModernBertForSequenceClassification.from_pretrained("ckpt", num_labels=3)
+        >>> logits = model(**tok("Some text.", return_tensors="pt")).logits
+    """
 
     def _pool(self, inputs: Inputs, options: dict) -> tuple[Tensor, Encoded]:
         if self.config.classifier_pooling == "cls":
@@ -184,4 +210,12 @@ class PCGModernBertForSequenceClassification(_Classifier, SequenceClassifier):
 
 
 class PCGModernBertForTokenClassification(_Classifier, TokenClassifier):
-    """Gives the outputs of transformers' `ModernBertForTokenClassification`, and shares its checkpoints."""
+    """Gives the outputs of transformers' `ModernBertForTokenClassification`, and shares its checkpoints.
+
+    Args:
+        config: a `ModernBertConfig`, with `num_labels`.
+
+    Example:
+        >>> model = PCGModernBertForTokenClassification.from_pretrained("ckpt", num_labels=3)
+        >>> logits = model(**tok("Some text.", return_tensors="pt")).logits
+    """
