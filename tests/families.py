@@ -32,7 +32,11 @@ def _wordpiece(specials):
 
 
 def _unigram(specials):
-    pieces = [*((c, -9.0) for c in "▁" + _CHARACTERS), *((f"▁{c}", -8.0) for c in string.ascii_letters)]
+    pieces = [
+        *((c, -9.0) for c in "▁" + _CHARACTERS + "我住在北京上海很大"),
+        *((f"▁{c}", -8.0) for c in string.ascii_letters),
+    ]
+    pieces += [(piece, -3.0) for piece in ("住在", "北京", "上海")]
     return [*((token, 0.0) for token in specials), *pieces, *((f"▁{word}", -3.0) for word in _WORDS)]
 
 

@@ -1,20 +1,23 @@
-"""Every command on every encoder family, against plain transformers."""
+"""Every command on every encoder family, against plain transformers. docs/families.md shows this matrix."""
 
 import json
+import re
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
 import torch
-from families import FAMILIES, SENTENCES, proteins, save_family
-from helpers import assert_close
+from families import FAMILIES, NAMES, PLACES, SENTENCES, proteins, save_family
+from helpers import ROOT, assert_close
 from safetensors.torch import load_file
 from transformers import (
     AutoModelForMaskedLM,
     AutoModelForSequenceClassification,
+    AutoModelForTokenClassification,
     AutoTokenizer,
 )
 
-from hf_pcgmlm import PCGMLMCollator
+from hf_pcgmlm import PCGMLMCollator, speed_up
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*tokens are special")
 
@@ -139,3 +142,56 @@ def test_a_classifier_trains_and_predicts_what_transformers_predicts(cli, source
     assert [answer["score"] for answer in found] == pytest.approx(scores.tolist(), abs=1e-5)
     accuracy = sum(map(str.__eq__, expected, labels)) / len(labels)
     assert cli.json("eval", "finetuned", "labels.jsonl")["eval_accuracy"] == pytest.approx(accuracy)
+
+
+def tagged(family):
+    """Ordinary text, with its words and their tags."""
+    kinds = dict.fromkeys(NAMES, "B-PER") | dict.fromkeys(PLACES, "B-LOC") | {"W": "B-SITE"}
+    texts = [f"{protein}W{protein[::-1]}" for protein in proteins(12)] if family == "esm" else SENTENCES
+    for text in texts:
+        words = list(text) if family == "esm" else re.findall(r"\w+|\S", text)
+        yield text, words, [kinds.get(word, "O") for word in words]
+
+
+def test_a_tagger_finds_in_ordinary_text_the_entities_that_eval_counts(cli, family, source):
+    sentences = list(tagged(family))
+    Path("tags.jsonl").write_text("\n".join(json.dumps({"tokens": w, "ner_tags": t}) for _, w, t in sentences))
+    Path("text.txt").write_text("\n".join(text for text, _, _ in sentences))
+    flags = ["--train_file", "tags.jsonl", "--validation_split_percentage", 0, "--save_as", "stock"]
+    cli.text("finetune", source, *flags, "--max_steps", 40, "--learning_rate", 0.01)
+    expected = [[(t[2:], w) for w, t in zip(words, tags, strict=True) if t != "O"] for _, words, tags in sentences]
+
+    model, tokenizer = plain("finetuned", AutoModelForTokenClassification)
+    for _, words, tags in sentences[:3]:  # a word follows a space, and its first piece carries its tag
+        pieces = [tokenizer(f" {word}", add_special_tokens=False)["input_ids"] for word in words]
+        first, *_, last = tokenizer("")["input_ids"]
+        best = model(torch.tensor([[first, *sum(pieces, []), last]])).logits[0].argmax(-1).tolist()
+        assert [model.config.id2label[best[1 + sum(map(len, pieces[:i]))]] for i in range(len(words))] == tags
+
+    counted = cli.json("eval", "finetuned", "tags.jsonl")
+    assert counted["eval_entity_f1"] == 1
+    assert sum(row["support"] for row in counted["by_label"].values()) == sum(map(len, expected))
+    found = [answer["entities"] for answer in predictions(cli, "text.txt")]
+    assert [[(each["label"], each["text"]) for each in entities] for entities in found] == expected
+    for (text, _, _), entities in zip(sentences, found, strict=True):
+        assert all(text[each["start"] : each["end"]] == each["text"] for each in entities)
+
+
+def test_a_tagger_finds_entities_in_text_without_spaces(cli):
+    texts = [pattern.format(city) for pattern in ("我住在{}", "{}很大", "我在{}住") for city in ("北京", "上海")]
+    tags = {"北": "B-LOC", "上": "B-LOC", "京": "I-LOC", "海": "I-LOC"}
+    lines = (json.dumps({"tokens": list(text), "ner_tags": [tags.get(c, "O") for c in text]}) for text in texts)
+    Path("tags.jsonl").write_text("\n".join(lines))
+    Path("text.txt").write_text("\n".join(texts), encoding="utf-8")
+    flags = ["--train_file", "tags.jsonl", "--validation_split_percentage", 0, "--learning_rate", 0.01]
+    cli.text("finetune", save_family("xlm-roberta", "source"), *flags, "--max_steps", 40)
+    found = [[each["text"] for each in answer["entities"]] for answer in predictions(cli, "text.txt")]
+    assert found == [["北京"], ["上海"]] * 3
+
+
+def test_the_manual_says_which_families_have_the_fast_path(family, source):
+    rows = re.findall(r"^\| .* \| (yes|no) \|$", (ROOT / "docs" / "families.md").read_text(), re.MULTILINE)
+    documented = dict(zip(FAMILIES, rows, strict=True))[family]
+    with nullcontext() if documented == "yes" else pytest.raises(TypeError, match="speed_up"):
+        model = speed_up(plain(source)[0]).train()
+        assert model(input_ids=torch.tensor([[2, 7, 3]]), labels=torch.tensor([[-100, 7, -100]])).logits is None

@@ -71,12 +71,12 @@ def test_the_head_of_deberta_v3_is_loaded_and_grows_with_the_vocabulary(cli, ada
 
 
 def test_a_longer_tokenizer_may_leave_spare_ids(cli, adapt):
-    tokenizer = AutoTokenizer.from_pretrained(save_family("deberta-v2", "source", spare_ids=4))
-    assert len(tokenizer) + 4 == AutoModel.from_pretrained("source").config.vocab_size
+    tokenizer = AutoTokenizer.from_pretrained(save_family("deberta-v2", "source", spare_ids=16))
+    assert len(tokenizer) + 16 == AutoModel.from_pretrained("source").config.vocab_size
     tokenizer.add_tokens(["thrombo"])
     tokenizer.save_pretrained("longer")
     cli.text(*adapt, "source", "--tokenizer_name", "longer")
-    assert AutoModel.from_pretrained("ckpt").config.vocab_size == len(tokenizer) + 3
+    assert AutoModel.from_pretrained("ckpt").config.vocab_size == len(tokenizer) + 15
     assert len(cli.json("fill", "ckpt", "thrombo [MASK]")["masks"]) == 1
 
 
