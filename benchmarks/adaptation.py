@@ -3,15 +3,15 @@
 import tempfile
 from argparse import Namespace
 
-from hf_pcgmlm import evaluate_mlm, finetune, pretrain
+from hf_pcgmlm import evaluate_mlm, pretrain
 
-from .common import GOOGLE, QUIET, Table, spread
+from .common import GOOGLE, QUIET, Table, compared, spread
 
 SETTINGS = {"num_train_epochs": 5, "learning_rate": 3e-4, "per_device_train_batch_size": 32, **QUIET}
 
 
 def run(options: Namespace) -> Table:
-    yield ["model", "PubMed, change", "Wikipedia, change", "NCBI disease, entity F1"]
+    yield ["model", "PubMed, change", "Wikipedia, change", "NCBI disease, entity F1", "difference (95%)"]
     domain, general, held = (
         options.data / name for name in ("pubmed-train.jsonl", "wikipedia-train.jsonl.gz", "pubmed-test.jsonl")
     )
@@ -29,8 +29,9 @@ def run(options: Namespace) -> Table:
         "with both": replay | words,
     }
     with tempfile.TemporaryDirectory() as folder:
+        models, lines = [], []
         for name, way in ways.items():
-            model, changes = f"{folder}/model" if way else GOOGLE, []
+            model, changes = f"{folder}/{name}" if way else GOOGLE, []
             if way:
                 text = {**way, "text_column": "text", "validation_file": held, "do_eval": False}
                 pretrain(model_name_or_path=GOOGLE, **text, **SETTINGS, output_dir=model)
@@ -38,5 +39,13 @@ def run(options: Namespace) -> Table:
                 found = evaluate_mlm(model, file, baseline=GOOGLE, max_seq_length=128, text_column="text")["comparison"]
                 form = "{difference:+.3f} ± {0:.3f} {unit}" if way else "{model:.3f} {unit}"
                 changes.append(form.format(found["high"] - found["difference"], **found))
-            tuning = {**tags, **QUIET, "num_train_epochs": 1, "output_dir": f"{folder}/tagger"}
-            yield [name, *changes, spread([finetune(model, **tuning, seed=s)["eval_entity_f1"] for s in (1, 2, 3)])]
+            models.append(model)
+            lines.append([name, *changes])
+        for line, result in zip(lines, compared(models, **tags, num_train_epochs=1), strict=True):
+            gain = result["difference"]
+            points = (
+                "{:+.1f} ({:+.1f} to {:+.1f})".format(*(100 * x for x in (gain["mean"], *gain["interval"])))
+                if gain
+                else ""
+            )
+            yield [*line, spread(result["scores"]), points]

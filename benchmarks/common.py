@@ -20,7 +20,7 @@ import psutil
 import torch
 import transformers
 
-from hf_pcgmlm import PCGBertConfig, PCGBertForMaskedLM, PCGMLMTrainer, finetune
+from hf_pcgmlm import PCGBertConfig, PCGBertForMaskedLM, PCGMLMTrainer, compare
 from hf_pcgmlm.commands.build.arguments import checked_arguments
 from hf_pcgmlm.commands.build.config import resolve_pretraining
 from hf_pcgmlm.commands.build.dataset import PretrainingData, find_parts
@@ -28,6 +28,7 @@ from hf_pcgmlm.commands.build.trainer import PretrainingSetup
 from hf_pcgmlm.config.options import PRETRAIN_OPTIONS
 from hf_pcgmlm.config.presets import BudgetPreset
 from hf_pcgmlm.config.resolve import Sources
+from hf_pcgmlm.reports.comparison import ModelResult
 
 Table = Iterator[list[str]]
 BERT = "google-bert/bert-base-uncased"
@@ -66,19 +67,21 @@ def budgeted_run(data: Path, minutes: float, folder: str, **more: Any) -> tuple[
     return json.loads(subprocess.check_output(command)), time.perf_counter() - start
 
 
-def fine_tuning_runs(data: Path, model: str, task: str, seeds: Sequence[int], **more: Any) -> list[dict[str, Any]]:
-    """The result of `finetune` on a task's files, for each seed."""
-    train, held, *_ = TASKS[task]
-    settings = {"train_file": data / train, "validation_file": data / held, **QUIET, **more}
+def compared(models: Sequence[str], train_file: Path, validation_file: Path, **options: Any) -> list[ModelResult]:
+    """Each model's line of `pcgmlm compare`, without the control."""
     with tempfile.TemporaryDirectory() as folder:
-        return [finetune(model, **settings, seed=seed, output_dir=folder) for seed in seeds]
+        files = {"train_file": train_file, "validation_file": validation_file}
+        result = compare(models, **files, control=False, output_dir=folder, **options)
+    if result["failures"]:
+        raise RuntimeError(result["failures"])
+    return result["models"]
 
 
 def fine_tuned(data: Path, model: str, task: str, rate: float | None = None) -> list[float]:
     """The accuracy, for each of three seeds."""
-    *_, epochs, usual = TASKS[task]
-    runs = fine_tuning_runs(data, model, task, (1, 2, 3), num_train_epochs=epochs, learning_rate=rate or usual)
-    return [each["eval_accuracy"] for each in runs]
+    train, held, epochs, usual = TASKS[task]
+    settings = {"num_train_epochs": epochs, "learning_rate": rate or usual}
+    return compared([model], data / train, data / held, **settings)[0]["scores"]
 
 
 def spread(shares: Sequence[float]) -> str:

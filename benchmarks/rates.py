@@ -2,17 +2,17 @@
 
 import tempfile
 from argparse import Namespace
-from statistics import mean
 
 from hf_pcgmlm import pretrain
 
-from .common import MINILM, QUIET, TASKS, Table, fine_tuning_runs, wikipedia
+from .common import MINILM, QUIET, TASKS, Table, compared, wikipedia
 
 
-def sweep(options: Namespace, model: str, task: str, seeds: tuple[int, ...]) -> list[str]:
+def sweep(options: Namespace, model: str, task: str, seeds: int) -> list[str]:
     def accuracy(rate: float | None) -> tuple[float, float]:
-        runs = fine_tuning_runs(options.data, model, task, seeds, learning_rate=rate)
-        return runs[0]["plan"]["learning_rate"], 100 * mean(each["eval_accuracy"] for each in runs)
+        train, validation = (options.data / name for name in TASKS[task][:2])
+        (result,) = compared([model], train, validation, seeds=seeds, learning_rate=rate)
+        return result["learning_rate"], 100 * result["mean"]
 
     default, reached = accuracy(None)
     found = {default: reached}
@@ -29,6 +29,6 @@ def run(options: Namespace) -> Table:
     yield ["model", "task", "with no rate given", "with others", "behind the best"]
     with tempfile.TemporaryDirectory() as folder:
         pretrain(train_file=wikipedia(options.data)["train_file"], output_dir=folder, **QUIET)
-        for name, model, seeds in (("the default run's", folder, (1, 2, 3)), (MINILM, MINILM, (1,))):
+        for name, model, seeds in (("the default run's", folder, 3), (MINILM, MINILM, 1)):
             for task in TASKS:
                 yield [name, task, *sweep(options, model, task, seeds)]

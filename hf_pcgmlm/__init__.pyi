@@ -1,3 +1,4 @@
+from .commands.compare.command import compare as compare
 from .commands.export import export as export
 from .commands.finetune import finetune as finetune
 from .commands.inference.evaluate_classifier import evaluate_classifier as evaluate_classifier

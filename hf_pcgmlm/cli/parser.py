@@ -85,7 +85,8 @@ class Parser(argparse.ArgumentParser):
                     section.add_argument(*_spellings(f"no_{field.name}"), action="store_false", **common)
 
     def add_trainer_flags(self, names: Iterable[str] | None = None) -> None:
-        for name in set(names or trainer_option_names(exact=False)) - self._trainer_flags:
+        """A flag that is declared already stays as it is."""
+        for name in set(names or trainer_option_names(exact=False)) - {action.dest for action in self._actions}:
             common: Options = {
                 "dest": name,
                 "action": _KeepWords,

@@ -108,11 +108,13 @@ def run_finetuning(
     args, tokenizer = checked_arguments(config), load_tokenizer(source)
     check_tokenizer_fits(tokenizer, model_config)
     with lock_output_dir(config, args), explain_out_of_memory(config, args):
-        data = LabelledData(config.task, config.run, config.read, model_config, tokenizer, bool(config.checkpoint))
+        resuming, seed = bool(config.checkpoint), config.trainer.seed
+        data = LabelledData(config.task, config.run, config.read, model_config, tokenizer, resuming, seed)
         learning_rate = finetuning_learning_rate(model_config.hidden_size, data.task.learning_rate_factor)
-        return _run(
-            config.with_defaults(learning_rate=learning_rate), args, data, source, model_config, tokenizer, hooks or {}
-        )
+        config = config.with_defaults(learning_rate=learning_rate)
+        result = _run(config, args, data, source, model_config, tokenizer, hooks or {})
+    result.scored_sequences = data.test or data.held
+    return result
 
 
 def _run(

@@ -263,9 +263,11 @@ class LabelledOptions:
 class FinetuneOptions(LabelledOptions):
     problem_type: str | None = option(None, f"One of {', '.join(TASKS)}. By default it is told from the labels.")
     test_file: list[str] | None = option(None, "Labelled data to score the finished model on, once.")
+    max_train_samples: int | None = option(None, "Train on this many of the training examples, drawn by the seed.")
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        check_at_least(self, max_train_samples=1)
         check_choice("problem_type", self.problem_type, TASKS)
 
 

@@ -12,7 +12,7 @@ _WIDTH, _HEIGHT, _LEFT, _RIGHT, _TOP, _BOTTOM = 640, 320, 60, 610, 40, 270
 _SERIES = {"loss": ("training", "#0072b2"), "eval_loss": ("validation", "#d55e00")}
 
 
-def _ticks(low: float, high: float) -> list[float]:
+def axis_ticks(low: float, high: float) -> list[float]:
     """Round numbers that enclose the range."""
     span = (high - low) or 1.0
     power = 10.0 ** math.floor(math.log10(span / 5))
@@ -27,8 +27,8 @@ def loss_curve(history: Sequence[Mapping[str, Any]], by_file: Mapping[str, Any])
     last = max([0, *(entry["step"] for entry in history)])
     files = {name: [(0, each["before"]["loss"]), (last, each["after"]["loss"])] for name, each in by_file.items()}
     everything = [point for series in (*points.values(), *files.values()) for point in series] or [(1, 0.0)]
-    xs = _ticks(0, max(5, *(x for x, _ in everything)))
-    ys = _ticks(min(y for _, y in everything), max(y for _, y in everything))
+    xs = axis_ticks(0, max(5, *(x for x, _ in everything)))
+    ys = axis_ticks(min(y for _, y in everything), max(y for _, y in everything))
 
     def at(x: float, y: float) -> tuple[float, float]:
         across, up = x / xs[-1], (y - ys[0]) / (ys[-1] - ys[0])

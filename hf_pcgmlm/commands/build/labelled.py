@@ -23,6 +23,7 @@ from ...data.tokenizing.coverage import loss_warnings, measure
 from ...data.tokenizing.encoder import TextEncoder
 from ...errors import UsageError, as_usage_error
 from ...model.io.loading import load_model, max_sequence_length
+from ...pcg32 import permutation
 from ...tasks import find_task, task_named
 from ...tasks.base import ExampleEncoder, SequenceTask, Task, stored_labels
 from ...tasks.token_classification import SENTENCE, default_splitter
@@ -81,6 +82,7 @@ class LabelledData:
         config: PreTrainedConfig,
         tokenizer: PreTrainedTokenizerBase,
         resuming: bool,
+        seed: int,
     ) -> None:
         self.parts = file_parts(run.train_file or (), read, labelled=True)
         self.held_parts = file_parts(run.validation_file or (), read, validation=True, labelled=True)
@@ -115,8 +117,10 @@ class LabelledData:
 
         max_length = settings.max_seq_length or max_sequence_length(config)
         encoder = ExampleEncoder(self.names, tokenizer, max_length, settings.truncate, counts.skipped)
-        splits = _split(examples, held, run.validation_split_percentage / 100, counts)
-        self.train, self.held, self.test = (task.encode(split, encoder) for split in (*splits, tested))
+        training, validation = _split(examples, held, run.validation_split_percentage / 100, counts)
+        if settings.max_train_samples:  # for one seed, a larger sample contains every smaller one
+            training = [training[i] for i in sorted(permutation(len(training), seed)[: settings.max_train_samples])]
+        self.train, self.held, self.test = (task.encode(split, encoder) for split in (training, validation, tested))
         if not self.train:
             raise UsageError(f"the model's tokenizer gives no token for any word of {names_of(self.parts)}")
         ids = np.bincount([i for each in self.train + self.held for i in each["input_ids"]], minlength=len(tokenizer))
@@ -131,6 +135,9 @@ class LabelledData:
             "example": task.describe_example(examples),
             "documents": len(examples) + len(held) + len(tested),
             "tokens": int(ids.sum()),
+            "train_examples": len(training),
+            "validation_examples": len(validation),
+            "test_examples": len(tested),
             "train_rows": len(self.train),
             "validation_rows": len(self.held),
             "skipped": dict(counts.skipped + held_counts.skipped),

@@ -67,6 +67,14 @@ def _stacked(rows: list[torch.Tensor]) -> np.ndarray:
     return (pad_sequence(rows, True, IGNORE) if rows[0].ndim else torch.stack(rows)).numpy()
 
 
+def predictions_and_labels(
+    model: PreTrainedModel, tokenizer: Tokenizer, task: Task, data: Sequences, batch_size: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """The two arrays that a task scores."""
+    predictions = [task.decode(logits) for logits in sequence_logits(model, tokenizer, data, batch_size)]
+    return _stacked(predictions), _stacked([torch.tensor(sequence["labels"]) for sequence in data])
+
+
 def example_statistics(model: Source, files: Paths, **options: object) -> ExampleStatistics:
     """What `evaluate_classifier` reports, with each example's share in the headline metric, for a bootstrap."""
     check_known(options, *CLASSIFY_OPTIONS)
@@ -82,9 +90,7 @@ def example_statistics(model: Source, files: Paths, **options: object) -> Exampl
     if not sequences:
         raise UsageError(f"{examples[0].where}: the model's tokenizer gives no token for any word of the data")
 
-    logits = sequence_logits(network, tokenizer, sequences, settings.batch_size)
-    predictions = _stacked([task.decode(each) for each in logits])
-    labels = _stacked([torch.tensor(sequence["labels"]) for sequence in sequences])
+    predictions, labels = predictions_and_labels(network, tokenizer, task, sequences, settings.batch_size)
     metrics, by_label = task.score(predictions, labels, sequences, names)
     warnings = length_warnings(network, max(len(sequence["input_ids"]) for sequence in sequences))
     report: ClassifierReport = {

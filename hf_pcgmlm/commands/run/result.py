@@ -7,6 +7,7 @@ from typing import Any, Self
 from transformers import PreTrainedModel, PreTrainedTokenizerBase, Trainer
 
 from ...reports.notebook import result_html
+from ...tasks.base import Sequences
 
 
 class RunResult(dict[str, Any]):
@@ -23,6 +24,7 @@ class RunResult(dict[str, Any]):
     model: PreTrainedModel | None = None
     tokenizer: PreTrainedTokenizerBase | None = None
     history: list[dict[str, float]] = []
+    scored_sequences: Sequences = ()  # for `compare`: the tokenized test set of `finetune`, or its validation set
     _saved: tuple[Path, object] | None = None
 
     def with_model_of(self, trainer: Trainer) -> Self:

@@ -1,0 +1,152 @@
+"""The finished runs of a comparison. Each is found by the content of all that decides its result."""
+
+import hashlib
+import json
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+import transformers
+from datasets.fingerprint import Hasher
+from filelock import FileLock, Timeout
+from transformers.utils import cached_file
+
+from ... import __version__
+from ...errors import FileError, UsageError, as_usage_error
+from ...utils.atomic import STAGING_PREFIX, discard, publish, writing
+from ...utils.paths import Source
+
+RUNS_FOLDER, BEST_FOLDER = "finished-runs", "best"
+_FORMAT = 1  # part of every key, so a run that was stored in another format is not found
+_RECORD, _STATISTICS, _MODEL = "run.json", "statistics.npy", "model"
+_NOT_THE_MODEL = ("*.md", "*.svg", "*.lock", ".*", "*_results.json", "trainer_state.json", "*.pt", "*.pth")
+
+
+@dataclass(frozen=True)
+class RunRecord:
+    """What one fine-tuning run gave."""
+
+    task: str
+    metric: str
+    validation_score: float | None
+    test_score: float | None
+    learning_rate: float
+    train_examples: int
+    steps: int
+    parameters: int
+    size_bytes: int
+    train_seconds: float
+    total_seconds: float
+    texts_per_second: float
+    machine: str
+    warnings: list[str]  # about the data
+    learning_warnings: list[str]  # about a model that does no better than a constant answer
+
+    @property
+    def score(self) -> float:
+        """The score that is reported: on the test set, where there is one."""
+        score = self.validation_score if self.test_score is None else self.test_score
+        assert score is not None
+        return score
+
+    @property
+    def selection_score(self) -> float:
+        """The score that choices are made by: on the validation set, where there is one."""
+        return self.score if self.validation_score is None else self.validation_score
+
+
+def model_digest(source: Source) -> str:
+    """A hash of a folder's config, weights and tokenizer, or the commit of a model on the Hub."""
+    if not Path(source).is_dir():
+        return Path(cached_file(source, "config.json")).parent.name
+    digests = {}
+    for path in Path(source).iterdir():
+        if path.is_file() and not any(map(path.match, _NOT_THE_MODEL)):
+            with path.open("rb") as file:
+                digests[path.name] = hashlib.file_digest(file, "sha256").hexdigest()
+    return content_key(digests)
+
+
+def content_key(content: object) -> str:
+    """A name for some settings under the installed versions. What JSON cannot hold is hashed by its pickle."""
+    versions = [_FORMAT, __version__, torch.__version__, transformers.__version__]
+    return hashlib.sha256(json.dumps([versions, content], sort_keys=True, default=Hasher.hash).encode()).hexdigest()[
+        :24
+    ]
+
+
+class RunStore:
+    """A folder for each finished run. A run's folder appears whole or not at all, whenever the process is killed."""
+
+    def __init__(self, output_dir: Path) -> None:
+        self.output_dir, self.folder = output_dir, output_dir / RUNS_FOLDER
+
+    @contextmanager
+    def claimed(self, start_again: bool) -> Iterator[None]:
+        """Keep other comparisons out of the folder, and clear away what a killed one left half done."""
+        best = self.output_dir / BEST_FOLDER
+        if best.exists() and not self.folder.exists() and not start_again:
+            raise UsageError(f"{best} is not from a comparison; choose another --output_dir, or --overwrite_output_dir")
+        try:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            lock = FileLock(self.folder / ".lock").acquire(timeout=0)
+        except Timeout:
+            raise UsageError(f"another comparison is writing to {self.output_dir}; wait for it to end") from None
+        except OSError as error:
+            raise FileError(f"cannot write to {self.output_dir}: {error.strerror}") from error
+        with lock:
+            for path in self.folder.glob("*" if start_again else f"{STAGING_PREFIX}*"):
+                if path.is_dir():
+                    discard(path)
+            yield
+
+    def record(self, key: str) -> RunRecord | None:
+        path = self.folder / key / _RECORD
+        if not path.exists():
+            return None
+        with as_usage_error(f"{path} is damaged; delete its folder to repeat that run", ValueError, TypeError):
+            return RunRecord(**json.loads(path.read_bytes()))
+
+    def statistics(self, key: str) -> np.ndarray:
+        path = self.folder / key / _STATISTICS
+        with as_usage_error(f"{path} is damaged; delete its folder to repeat that run", ValueError, OSError, EOFError):
+            return np.load(path)
+
+    def model(self, key: str) -> Path:
+        return self.folder / key / _MODEL
+
+    def drop_model(self, key: str) -> None:
+        if self.model(key).exists():
+            discard(self.model(key))
+
+    @contextmanager
+    def scratch(self) -> Iterator[Path]:
+        with tempfile.TemporaryDirectory(prefix=STAGING_PREFIX, dir=self.folder) as folder:
+            yield Path(folder)
+
+    def add(self, key: str, record: RunRecord, statistics: np.ndarray, model: Path) -> None:
+        """Store a run. Its model's folder is moved into the store."""
+        with self.scratch() as scratch, writing(self.folder / key, scratch):
+            (staged := scratch / key).mkdir()
+            (staged / _RECORD).write_text(json.dumps(asdict(record), indent=2))
+            np.save(staged / _STATISTICS, statistics)
+            model.rename(staged / _MODEL)
+            publish(staged, self.folder / key)
+
+    def publish_best(self, key: str) -> Path:
+        """Copy a run's model to the folder that the user takes it from."""
+        best = self.output_dir / BEST_FOLDER
+        with self.scratch() as scratch, writing(best, scratch):
+            publish(Path(shutil.copytree(self.model(key), scratch / BEST_FOLDER)), best)
+        return best
+
+    def write_report(self, name: str, text: str) -> None:
+        with self.scratch() as scratch, writing(self.output_dir / name, scratch):
+            (scratch / name).write_text(text, encoding="utf-8")
+            os.replace(scratch / name, self.output_dir / name)
