@@ -5,11 +5,10 @@ import os
 import statistics
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from itertools import product
 
 import torch
 import transformers
@@ -117,24 +116,24 @@ def _measure(
     return results + [problem for _ in range(2 - len(results))]
 
 
-def _measure_all(jobs: list[tuple[Case, str]], device: torch.device, at_once: int) -> list[list]:
-    if device.type == "cpu":
-        return [_measure(*job, device, lambda: None, nullcontext()) for job in jobs]
-    results, context = [], multiprocessing.get_context("spawn")
+def _measure_all(jobs: list[tuple[Case, str]], device: torch.device, at_once: int) -> Iterator[list]:
+    """With `at_once` 0, in this process."""
+    if not at_once:
+        yield from (_measure(*job, device, lambda: None, nullcontext()) for job in jobs)
+        return
+    context = multiprocessing.get_context("spawn")
     with context.Manager() as manager:
         for start in range(0, len(jobs), at_once):
             wave = jobs[start : start + at_once]
             ready, turn = manager.Barrier(len(wave)).wait, manager.Lock()
             with ProcessPoolExecutor(len(wave), context) as pool:
-                results += [
-                    each.result() for each in [pool.submit(_measure, *job, device, ready, turn) for job in wave]
-                ]
-    return results
+                futures = [pool.submit(_measure, *job, device, ready, turn) for job in wave]
+                yield from (future.result() for future in futures)
 
 
 def report(device: torch.device) -> bool:
     """Print the table. Returns whether our models ran in every case."""
-    cases, at_once = [Case("ModernBERT", 128, True, 256)], 1
+    cases, at_once = [Case("ModernBERT", 128, True, 256)], 0
     if device.type == "cuda":
         fitting = torch.cuda.get_device_properties(device).total_memory // _BYTES_PER_TOKEN
         tokens = min(16384, max(1024, 1 << (fitting // 2).bit_length() - 1))
@@ -143,13 +142,15 @@ def report(device: torch.device) -> bool:
         at_once = max(1, min(fitting // tokens, (os.cpu_count() or 1) // 2))
     peak, jobs = peak_flops(device), [(case, runner) for case in cases for runner in case.runners(device)]
     print(f"\nThe measured peak is {peak / 1e12:.3g} TFLOP/s. A batch has {cases[0].tokens:,} positions.\n", flush=True)
-    results = dict(zip(jobs, _measure_all(jobs, device, at_once), strict=True))
     print("| model | length | runs as | tokens per second | share of peak | compiled | share of peak |")
     print("|---" * 7 + "|")
-    for (case, runner), found in results.items():
+    torch.cuda.empty_cache()
+    all_ran = True
+    for (case, runner), found in zip(jobs, _measure_all(jobs, device, at_once), strict=True):
         cells = [case.family, f"{'up to ' * case.varying}{case.length:,}"]
         cells.append(runner if runner == OURS else f"transformers, {runner}")
         for each in found:
             cells += [each, ""] if isinstance(each, str) else [f"{each[0]:,.0f}", f"{each[1] / peak:.0%}"]
-        print(f"| {' | '.join(cells)} |")
-    return not any(isinstance(results[case, OURS][mode], str) for case, mode in product(cases, (0, 1)))
+            all_ran &= runner != OURS or not isinstance(each, str)
+        print(f"| {' | '.join(cells)} |", flush=True)
+    return all_ran
