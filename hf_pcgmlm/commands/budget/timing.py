@@ -1,6 +1,7 @@
 """How fast this machine trains. Every process calls these functions, and gets the first one's answer."""
 
 import gc
+import math
 import tempfile
 import time
 import warnings
@@ -24,6 +25,7 @@ from ..run.train import is_out_of_memory
 
 _CPU_PROBE_BATCH, _WARMUP_STEPS, _MIN_TIMED_STEPS, _TIMED_EVAL_EXAMPLES = 16, 2, 3, 64
 _CPU_PROBE_STEPS, _ACCELERATOR_PROBE_STEPS, _TIMED_EVAL_BATCHES = 2, 5, 8
+_MIN_COMPILE_SECONDS = 5.0
 
 
 def _now(device: torch.device) -> float:
@@ -91,6 +93,7 @@ class _Stopwatch(TrainerCallback):
 
     def __init__(self, seconds: float) -> None:
         self.seconds, self.start, self.seconds_per_step = seconds, 0.0, 0.0
+        self.first_step, self.last_end, self.shortest = _WARMUP_STEPS + 1, -math.inf, math.inf
         self.eval_times: list[float] = []
 
     def on_train_begin(self, *_: object, **__: object) -> None:
@@ -101,10 +104,15 @@ class _Stopwatch(TrainerCallback):
             self.first_batch = time.monotonic()
 
     def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
-        steps = state.global_step - _WARMUP_STEPS - 1
+        now = time.monotonic()
+        took, self.last_end = now - self.last_end, now
+        self.shortest = min(self.shortest, took)
+        if args.torch_compile and broadcast(took > self.shortest + _MIN_COMPILE_SECONDS):
+            self.first_step = max(self.first_step, state.global_step)  # a new shape was compiled, so start again
+        steps = state.global_step - self.first_step
         if steps == 0:
             self.start = _now(args.device)
-        elif steps >= _MIN_TIMED_STEPS and broadcast(time.monotonic() - self.start >= self.seconds):
+        elif steps >= _MIN_TIMED_STEPS and broadcast(now - self.start >= self.seconds):
             self.seconds_per_step = (_now(args.device) - self.start) / steps
             control.should_training_stop = True
 
