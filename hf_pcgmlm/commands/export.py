@@ -4,6 +4,7 @@ import copy
 import shutil
 import tempfile
 from pathlib import Path
+from typing import cast
 
 from transformers import PreTrainedConfig, PreTrainedModel
 
@@ -19,7 +20,7 @@ from ..utils.atomic import model_directory
 from ..utils.paths import Source
 from .build.pretrained import TRAINED_LENGTH
 from .export_onnx import OnnxExport, export_onnx
-from .objects import library_call
+from .objects import Model, library_call
 
 
 def _as_upstream_bert(model: Source, config: PreTrainedConfig) -> tuple[PreTrainedModel, PreTrainedConfig]:
@@ -52,12 +53,12 @@ def convert_in_place(folder: Path) -> None:
 
 @library_call(models=("model",))
 def export(
-    model: Source, directory: Source, *, overwrite: bool = False, format: str = "transformers", int8: bool = False
+    model: Model, directory: Source, *, overwrite: bool = False, format: str = "transformers", int8: bool = False
 ) -> str | OnnxExport:
     """Write a masked LM, an encoder or a classifier so that it needs nothing of this package.
 
     Args:
-        model: a folder, or a name on the Hub.
+        model: a folder, a name on the Hub, a model object or an earlier result.
         directory: where to write it.
         overwrite: replace a model that is there.
         format: "transformers" for transformers' own classes, or "onnx" for `model.onnx`.
@@ -70,6 +71,7 @@ def export(
     Example:
         >>> export("finetuned", "deployed", format="onnx", int8=True)
     """
+    model = cast(Source, model)  # `library_call` has turned objects into these
     target = Path(directory)
     check_choice("format", format, EXPORT_FORMATS)
     if int8 and format != "onnx":

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from transformers import PreTrainedTokenizerBase
 
@@ -52,10 +52,9 @@ def preview_masks(
         raise UsageError(
             "mask shows one mask rate; give mlm_probability, not final_mlm_probability or eval_mlm_probability"
         )
-    if isinstance(tokenizer, RunResult):
-        tokenizer = tokenizer.tokenizer
     if isinstance(tokenizer, str | os.PathLike):
         tokenizer = load_tokenizer(tokenizer)
+    tokenizer = cast(PreTrainedTokenizerBase, tokenizer.tokenizer if isinstance(tokenizer, RunResult) else tokenizer)
     collator = objective_named(settings.objective).collator(tokenizer, vars(masking), seed=settings.seed)
     collator.set_epoch(settings.epoch)
     packer, tally = Packer(tokenizer, settings.max_seq_length, line_by_line=True), ReadCounts()

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NotRequired, TypedDict
+from typing import NotRequired, TypedDict, cast
 
 from ..config.options import TOKENIZER_OPTIONS, TokenizerOptions, TokenizerOutput, build, check_known
 from ..config.presets import SIZES
@@ -16,7 +16,7 @@ from ..errors import UsageError
 from ..model.io.loading import load_tokenizer
 from ..utils.paths import Paths
 from .build.dataset import tokenizer_spec
-from .objects import library_call
+from .objects import Data, library_call
 
 
 class TokenizerReport(TypedDict):
@@ -32,7 +32,7 @@ class TokenizerReport(TypedDict):
 
 
 @library_call(data=("files",))
-def inspect_tokenizer(files: Paths, **options: object) -> TokenizerReport:
+def inspect_tokenizer(files: Paths | Data, **options: object) -> TokenizerReport:
     """Train or load a tokenizer, and measure how well it fits a text. Runs `pcgmlm tokenizer`.
 
     Args:
@@ -46,6 +46,7 @@ def inspect_tokenizer(files: Paths, **options: object) -> TokenizerReport:
     Example:
         >>> inspect_tokenizer("corpus.txt", tokenizer_type="bpe", output_dir="tokenizer")["lost_share"]
     """
+    files = cast(Paths, files)  # `library_call` has turned objects into these
     check_known(options, *TOKENIZER_OPTIONS)
     settings, output, read = (
         build(options, TokenizerOptions),

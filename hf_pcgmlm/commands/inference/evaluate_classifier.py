@@ -24,7 +24,7 @@ from ...tasks.results import ScoresByLabel
 from ...utils.paths import Paths, Source
 from ..build.labelled import saved_hints
 from ..build.pretrained import check_length, length_warnings, load_for_inference
-from ..objects import library_call
+from ..objects import Data, Model, library_call
 from .fill import eval_mode
 
 
@@ -108,7 +108,7 @@ def example_statistics(model: Source, files: Paths, **options: object) -> Exampl
 
 
 @library_call(data=("files",), models=("model",))
-def evaluate_classifier(model: Source, files: Paths, **options: object) -> ClassifierReport:
+def evaluate_classifier(model: Model, files: Paths | Data, **options: object) -> ClassifierReport:
     """Run `pcgmlm eval` on a classifier or a tagger.
 
     Args:
@@ -123,4 +123,5 @@ def evaluate_classifier(model: Source, files: Paths, **options: object) -> Class
         >>> evaluate_classifier("finetuned", "test.conll")["eval_entity_f1"]
         0.84
     """
+    model, files = cast(Source, model), cast(Paths, files)  # `library_call` has turned objects into these
     return example_statistics(model, files, **options).report

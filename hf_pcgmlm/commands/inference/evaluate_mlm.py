@@ -17,7 +17,7 @@ from ...training.evaluation import evaluate_batches
 from ...training.loader import BatchSampler, Collate, make_loader
 from ...utils.paths import Paths, Source
 from ..build.pretrained import TRAINED_LENGTH, check_length, check_packing, length_warnings, load_pretrained
-from ..objects import library_call
+from ..objects import Data, Model, library_call
 from .baseline import Comparison, difference, on_same_tokens, on_same_words
 
 
@@ -42,12 +42,12 @@ class MLMEvaluation(TypedDict, total=False):
 
 
 @library_call(data=("files",), models=("model", "baseline"))
-def evaluate_mlm(model: Source, files: Paths, **options: Any) -> MLMEvaluation:
+def evaluate_mlm(model: Model, files: Paths | Data, **options: Any) -> MLMEvaluation:
     """Measure a pretrained model's loss, perplexity and accuracy on fixed masks, as `pcgmlm eval` does.
 
     Args:
-        model: a folder, or a name on the Hub.
-        files: the text, as files, folders or globs.
+        model: a folder, a name on the Hub, a model object or an earlier result.
+        files: the text, as files, folders, globs or data in memory.
         **options: the command's flags, such as `max_seq_length`, `mlm_probability` or `baseline`.
 
     Returns:
@@ -56,6 +56,7 @@ def evaluate_mlm(model: Source, files: Paths, **options: Any) -> MLMEvaluation:
     Example:
         >>> loss = evaluate_mlm("ckpt", "validation.txt")["eval_loss"]
     """
+    model, files = cast(Source, model), cast(Paths, files)  # `library_call` has turned objects into these
     check_known(options, *EVAL_OPTIONS)
     settings = build(options, EvalOptions)
     sequences = build(options, SequenceOptions)

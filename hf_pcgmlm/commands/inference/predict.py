@@ -20,7 +20,7 @@ from ...utils.display import describe
 from ...utils.paths import Paths, Source
 from ..build.labelled import saved_hints
 from ..build.pretrained import TRAINED_LENGTH, check_length, length_warnings
-from ..objects import library_call
+from ..objects import Data, Model, library_call
 from .evaluate_classifier import load_classifier, sequence_logits
 
 _CHUNK_RECORDS, _CHUNK_CHARACTERS = 1024, 1 << 18  # that are held in memory at a time
@@ -83,7 +83,7 @@ def stream_predictions(model: Source, files: Paths, **options: object) -> Iterat
 
 
 @library_call(data=("files",), models=("model",))
-def predict(model: Source, files: Paths, **options: object) -> list[Prediction]:
+def predict(model: Model, files: Paths | Data, **options: object) -> list[Prediction]:
     """Run `pcgmlm predict`: a classifier's or a tagger's answer for each record.
 
     Args:
@@ -99,4 +99,5 @@ def predict(model: Source, files: Paths, **options: object) -> list[Prediction]:
         >>> predict("finetuned", "new.csv")[0]
         {'id': '17', 'text': 'A fine film.', 'label': 'pos', 'score': 0.97}
     """
+    model, files = cast(Source, model), cast(Paths, files)  # `library_call` has turned objects into these
     return list(stream_predictions(model, files, **options))

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any, TypedDict
+from typing import Any, TypedDict, cast
 
 from ...config.reading import ReadOptions
 from ...data.reading.columns import cell, column_names, find_column
@@ -12,7 +12,7 @@ from ...data.reading.sources import file_parts
 from ...errors import UsageError
 from ...utils.paths import Paths, Source
 from ..build.pretrained import load_pretrained
-from ..objects import library_call
+from ..objects import Data, Model, library_call
 from .fill import TextTooLong, pseudo_log_likelihood
 
 _GROUPS = ("group", "linguisticsterm", "uid")  # the first of these columns that a file has groups its pairs
@@ -59,12 +59,12 @@ def score_texts(
 
 @library_call(data=("files",), models=("model",))
 def score_pairs(
-    model: Source, files: Paths, within_word: bool = False, *, batch_size: int = 32, **reading: Any
+    model: Model, files: Paths | Data, within_word: bool = False, *, batch_size: int = 32, **reading: Any
 ) -> PairScores:
     """Measure how often a masked LM prefers the acceptable sentence of a minimal pair, as `pcgmlm score --pairs` does.
 
     Args:
-        model: a folder, or a name on the Hub.
+        model: a folder, a name on the Hub, a model object or an earlier result.
         files: tables with the columns `sentence_good` and `sentence_bad`, and optionally `group`.
         within_word: see `pseudo_log_likelihood`.
         batch_size: how many masked copies run at once.
@@ -76,6 +76,7 @@ def score_pairs(
     Example:
         >>> accuracy = score_pairs("ckpt", "blimp.jsonl")["accuracy"]
     """
+    model, files = cast(Source, model), cast(Paths, files)  # `library_call` has turned objects into these
     parts, counts = file_parts(files, ReadOptions(**reading)), ReadCounts()
     located, groups = [], []
     for part in parts:
