@@ -5,7 +5,7 @@ DEVICE ?= cuda
 BIN = $(VENV)/bin
 PIP = $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test test-quick lint gpu bench
+.PHONY: demo test test-quick lint docs gpu bench
 
 # Trains into ckpt, or into ckpt-2, ckpt-3, ... where that is taken.
 demo: $(VENV)/.core
@@ -21,6 +21,10 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# Builds the manual into site. A broken link or docstring is an error.
+docs: $(VENV)/.dev
+	$(BIN)/mkdocs build --strict
 
 gpu: $(VENV)/.core
 	$(BIN)/python -m benchmarks.gpu --device $(DEVICE)

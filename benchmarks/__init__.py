@@ -1,1 +1,1 @@
-"""Us beside stock transformers. Run `python -m benchmarks --help`."""
+"""This package beside transformers. Run `python -m benchmarks --help`."""

@@ -9,9 +9,9 @@ from pathlib import Path
 import torch
 import transformers
 
-NAMES = ("collator", "step", "families", "memory", "drift", "inference", "convergence", "preparation", "startup")
+NAMES = ("collator", "step", "families", "memory", "drift", "inference", "preparation", "startup")
 NAMES += (
-    "start",
+    "initialization",
     "vectors",
     "quality",
     "budgets",
@@ -31,7 +31,9 @@ def main() -> None:
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"of {', '.join(NAMES)}; by default the first two")
     parser.add_argument("--data", type=Path, default=Path("../shared/data"), help="the folder with the corpora")
     parser.add_argument("--sizes", nargs="+", default=["tiny", "mini", "base"], choices=["tiny", "mini", "base"])
-    parser.add_argument("--no_alternatives", action="store_true", help="in `step`, time only ours and stock")
+    parser.add_argument(
+        "--no_alternatives", action="store_true", help="in `step`, time only our BERT and transformers'"
+    )
     parser.add_argument("--minutes", nargs="+", type=float, default=[1, 3, 10, 30], help="in `budgets` and `presets`")
     parser.add_argument("--limit", type=float, default=30, help="in `race`, the minutes after which a run is stopped")
     parser.add_argument("--presets", type=int, default=3, help="in `presets` and `utilization`, how many to try")

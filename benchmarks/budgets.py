@@ -17,7 +17,7 @@ def downstream(data: Path, model: str) -> list[str]:
 
 
 def run(options: Namespace) -> Table:
-    yield ["model", "took", "parameters", "tokens", "nats below unigram", "bits a character", "BLiMP", *TASKS]
+    yield ["model", "took", "parameters", "tokens", "nats below unigram", "bits per character", "BLiMP", *TASKS]
     for minutes in options.minutes:
         with tempfile.TemporaryDirectory() as folder:
             result, seconds = budgeted_run(options.data, minutes, folder)

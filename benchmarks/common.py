@@ -1,4 +1,4 @@
-"""The models, rows and timing that the benchmarks share. Each benchmark yields a table's header, then its rows."""
+"""The models, sequences and timing that the benchmarks share. Each benchmark yields a table's header, then its rows."""
 
 import json
 import multiprocessing
@@ -34,7 +34,7 @@ Table = Iterator[list[str]]
 BERT = "google-bert/bert-base-uncased"
 GOOGLE = "google/bert_uncased_L-2_H-128_A-2"
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
-SIZES = {"tiny": (2, 128, 16), "mini": (4, 256, 16), "base": (12, 768, 8)}  # layers, width, rows in a batch
+SIZES = {"tiny": (2, 128, 16), "mini": (4, 256, 16), "base": (12, 768, 8)}  # layers, width, batch size
 QUIET = {"save_strategy": "no", "eval_strategy": "no", "overwrite_output_dir": True}
 TASKS = {  # the files, the epochs and the learning rate
     "EWT": ("en_ewt-ud-dev.conllu", "en_ewt-ud-test.conllu", 5, 1e-3),
@@ -97,18 +97,18 @@ def lines(path: Path) -> list[str]:
     return [line for line in path.read_text(encoding="utf-8").split("\n") if line.strip()]
 
 
-def full_rows(path: Path, length: int, name: str = BERT) -> list[list[int]]:
+def full_sequences(path: Path, length: int, name: str = BERT) -> list[list[int]]:
     tok = tokenizer(name)
-    ids = [i for row in tok(lines(path), add_special_tokens=False)["input_ids"] for i in row]
+    ids = [i for line in tok(lines(path), add_special_tokens=False)["input_ids"] for i in line]
     start = [] if tok.cls_token_id is None else [tok.cls_token_id]
     end, room = tok("")["input_ids"][-1], length - len(start) - 1
     return [[*start, *ids[at : at + room], end] for at in range(0, len(ids) - room, room)]
 
 
-def ragged_rows(path: Path, length: int) -> list[list[int]]:
-    rows = tokenizer()(lines(path), truncation=True, max_length=length)["input_ids"]
-    random.Random(0).shuffle(rows)
-    return rows
+def varying_sequences(path: Path, length: int) -> list[list[int]]:
+    sequences = tokenizer()(lines(path), truncation=True, max_length=length)["input_ids"]
+    random.Random(0).shuffle(sequences)
+    return sequences
 
 
 def dimensions(size: str) -> dict[str, int]:
@@ -125,7 +125,7 @@ def ours(size: str) -> Any:
     return PCGBertForMaskedLM(PCGBertConfig(**dimensions(size), init_seed=0))
 
 
-def stock(size: str) -> Any:
+def baseline(size: str) -> Any:
     """With the weights of `ours`."""
     model = transformers.BertForMaskedLM(transformers.BertConfig(**dimensions(size), attn_implementation="sdpa"))
     model.load_state_dict(ours(size).state_dict())

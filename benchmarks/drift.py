@@ -1,4 +1,4 @@
-"""Memory over a long run on ragged rows, with oneDNN's caches as we cap them and as they come."""
+"""Memory over a long run on batches of varying length, with oneDNN's caches capped and at their default size."""
 
 import os
 from argparse import Namespace
@@ -8,23 +8,28 @@ from unittest import mock
 from hf_pcgmlm import PCGMLMCollator
 from hf_pcgmlm.model.ops.linear import limit_onednn_caches
 
-from .common import Table, in_fresh_process, ours, private_megabytes, ragged_rows, stepper, tokenizer
+from .common import Table, in_fresh_process, ours, private_megabytes, stepper, tokenizer, varying_sequences
 
 MARKS = (100, 200, 400)
 
 
 def megabytes(path: Path) -> list[str]:
     limit_onednn_caches()
-    rows, step, collator, seen = ragged_rows(path, 128), stepper(ours("tiny")), PCGMLMCollator(tokenizer(), seed=0), []
+    sequences, step, collator, seen = (
+        varying_sequences(path, 128),
+        stepper(ours("tiny")),
+        PCGMLMCollator(tokenizer(), seed=0),
+        [],
+    )
     for number in range(1, MARKS[-1] + 1):
-        step(collator([rows[(7 * number + at) % len(rows)] for at in range(8)]))
+        step(collator([sequences[(7 * number + at) % len(sequences)] for at in range(8)]))
         seen += [f"{private_megabytes():,.0f}"] * (number in MARKS)
     return seen
 
 
 def run(options: Namespace) -> Table:
     yield ["oneDNN's caches", *(f"MB after {mark} steps" for mark in MARKS)]
-    stock = dict.fromkeys(("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"), "1024")
-    for name, environment in {"capped": {}, "as they come": stock}.items():
+    defaults = dict.fromkeys(("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"), "1024")
+    for name, environment in {"capped": {}, "default": defaults}.items():
         with mock.patch.dict(os.environ, environment):
             yield [name, *in_fresh_process(megabytes, options.data / "wikitext2-valid.txt")]

@@ -11,7 +11,7 @@ import transformers
 from hf_pcgmlm import PCGMLMCollator, speed_up
 from hf_pcgmlm.model.ops import linear
 
-from .common import BERT, Table, interleaved, lines, ours, stepper, stock, tokenizer
+from .common import BERT, Table, baseline, interleaved, lines, ours, stepper, tokenizer
 
 PUBLIC = ("FacebookAI/roberta-base", "answerdotai/ModernBERT-base")
 
@@ -34,7 +34,7 @@ def run(options: Namespace) -> Table:
         yield [
             "BertForMaskedLM, tiny",
             "our class",
-            *ratio(options, BERT, speed_up(stock("tiny")), ours("tiny"), 16, 20),
+            *ratio(options, BERT, speed_up(baseline("tiny")), ours("tiny"), 16, 20),
         ]
         for name in PUBLIC:
             model = transformers.AutoModelForMaskedLM.from_pretrained(name)

@@ -1,4 +1,4 @@
-"""all-MiniLM-L6-v2 fine-tuned with our classifiers and with stock's, on the same settings."""
+"""all-MiniLM-L6-v2 fine-tuned with our classifiers and with transformers', on the same settings."""
 
 import tempfile
 from argparse import Namespace
@@ -21,14 +21,14 @@ TASKS = {
 
 
 def run(options: Namespace) -> Table:
-    yield ["task", "stock's accuracy", "our accuracy", "stock, s", "ours, s", "speed"]
-    for task, (train, held, settings) in TASKS.items():
+    yield ["task", "transformers' accuracy", "our accuracy", "transformers, s", "ours, s", "speed"]
+    for task, (train, validation, settings) in TASKS.items():
         results = []
         for config in (BertConfig, PCGBertConfig):
             with tempfile.TemporaryDirectory() as folder:
                 files = {
                     "train_file": options.data / train,
-                    "validation_file": options.data / held,
+                    "validation_file": options.data / validation,
                     "output_dir": folder,
                 }
                 results.append(

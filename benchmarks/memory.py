@@ -7,11 +7,11 @@ from typing import Any
 
 from hf_pcgmlm import PCGMLMCollator
 
-from .common import Table, full_rows, in_fresh_process, ours, sampled_memory, stepper, stock, tokenizer
+from .common import Table, baseline, full_sequences, in_fresh_process, ours, sampled_memory, stepper, tokenizer
 
 
 def peak(build: Callable[[str], Any], path: Path) -> float:
-    batch, step = PCGMLMCollator(tokenizer(), seed=0)(full_rows(path, 512)[:32]), stepper(build("mini"))
+    batch, step = PCGMLMCollator(tokenizer(), seed=0)(full_sequences(path, 512)[:32]), stepper(build("mini"))
     with sampled_memory() as samples:
         step(batch)
         step(batch)  # now with the optimizer's state
@@ -20,5 +20,5 @@ def peak(build: Callable[[str], Any], path: Path) -> float:
 
 def run(options: Namespace) -> Table:
     yield ["baseline, MB", "ours, MB", "ours / baseline"]
-    peers, mine = (in_fresh_process(peak, build, options.data / "wikitext2-valid.txt") for build in (stock, ours))
+    peers, mine = (in_fresh_process(peak, build, options.data / "wikitext2-valid.txt") for build in (baseline, ours))
     yield [f"{peers:,.0f}", f"{mine:,.0f}", f"{mine / peers:.2f}"]

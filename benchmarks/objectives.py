@@ -39,14 +39,14 @@ def pretrain_by_the_clock(settings: dict[str, Any]) -> list[str]:
     trainer.train()
     trainer.save_model()
     result = trainer.evaluate()
-    held = f"{result['eval_blank_loss']:.2f} nats, unigram {result['eval_unigram_loss']:.2f}"
+    validation = f"{result['eval_blank_loss']:.2f} nats, unigram {result['eval_unigram_loss']:.2f}"
     if "eval_discriminator_auc" in result:
-        held = f"ROC AUC {result['eval_discriminator_auc']:.3f}"
-    return [f"{trainer.state.global_step:,}", f"{clock.seconds:.0f}", held]
+        validation = f"ROC AUC {result['eval_discriminator_auc']:.3f}"
+    return [f"{trainer.state.global_step:,}", f"{clock.seconds:.0f}", validation]
 
 
 def run(options: Namespace) -> Table:
-    yield ["pretraining", "steps", "seconds", "held-out", *(f"tagging, rate {rate:g}" for rate in RATES)]
+    yield ["pretraining", "steps", "seconds", "validation", *(f"tagging, learning rate {rate:g}" for rate in RATES)]
     text = {"train_file": options.data / "wikitext2-valid.txt", "validation_file": options.data / "wikitext2-test.txt"}
     tags = {
         "train_file": options.data / "en_ewt-ud-dev.conllu",

@@ -56,7 +56,7 @@ def run(options: Namespace) -> Table:
     ways = {
         "run_mlm": "`run_mlm.py`'s, BERT's tokenizer",
         "given": "ours, BERT's tokenizer",
-        "documents": "the same, `--packing documents` in rows of 512",
+        "documents": "the same, `--packing documents` at sequence length 512",
         "trained": "ours, training a tokenizer",
         "cached": "ours, cached",
     }

@@ -1,6 +1,6 @@
-"""How long each model needs to reach the held-out loss of `--budget 1m`, on that run's tokenizer and rows.
+"""How long each model needs to reach the validation loss of `--budget 1m`, on that run's tokenizer and data.
 
-Stock's BERT and ModernBERT run under a plain `Trainer` with stock's collator, in our presets' shapes. Each gets the
+transformers' BERT and ModernBERT run under its own `Trainer` and collator, in our presets' shapes. Each gets the
 faster of float32 and bfloat16, and the best of three rates in short trials. Their clock starts at the first step, and
 stops during evaluation. Draws docs/race.svg.
 """
@@ -30,7 +30,7 @@ SCHEDULE = {"max_steps": 10**8, "lr_scheduler_type": "constant_with_warmup", "wa
 COLOURS = ("#d55e00", "#e69f00", "#0072b2")
 
 
-def blank_loss(model: Any, batches: list[Any], mask_id: int) -> float:
+def masked_loss(model: Any, batches: list[Any], mask_id: int) -> float:
     sums, training = OBJECTIVE.sums(model.config), model.training
     for batch in batches:
         OBJECTIVE.score(model.eval(), batch, mask_id, sums)
@@ -67,7 +67,7 @@ class Curve(TrainerCallback):
             control.should_training_stop = now >= self.limit or self.arrived
 
 
-def stock_run(job: PretrainingSetup, rate: float, bf16: bool, curve: Curve, folder: str) -> Curve:
+def baseline_run(job: PretrainingSetup, rate: float, bf16: bool, curve: Curve, folder: str) -> Curve:
     torch.manual_seed(0)
     config = upstream_config(job.model_config) if job.model_config.model_type == "pcg-bert" else job.model_config
     config.sparse_prediction = True  # ModernBERT's own shortcut
@@ -75,21 +75,21 @@ def stock_run(job: PretrainingSetup, rate: float, bf16: bool, curve: Curve, fold
     args = TrainingArguments(
         folder, **SCHEDULE, **settings, bf16=bf16, save_strategy="no", use_cpu=True, disable_tqdm=True
     )
-    model, rows = transformers.AutoModelForMaskedLM.from_config(config), job.data.train.select_columns("input_ids")
-    Trainer(model, args, DataCollatorForLanguageModeling(job.data.tokenizer), rows, callbacks=[curve]).train()
+    model, sequences = transformers.AutoModelForMaskedLM.from_config(config), job.data.train.select_columns("input_ids")
+    Trainer(model, args, DataCollatorForLanguageModeling(job.data.tokenizer), sequences, callbacks=[curve]).train()
     return curve
 
 
-def best_stock_run(
+def best_baseline_run(
     job: PretrainingSetup, curve: Callable[[float], Curve], limit: float, folder: str
 ) -> tuple[Curve, str]:
     """`curve` takes a limit. Returns the run, and its settings in words."""
     rates = RATES[job.model_config.model_type]
-    paces = {bf16: stock_run(job, rates[0], bf16, curve(5), folder) for bf16 in (False, True)}
-    bf16 = max(paces, key=lambda bf16: paces[bf16].steps / paces[bf16].seconds[-1])
-    trials = {rate: stock_run(job, rate, bf16, curve(TRIAL_SHARE * limit), folder) for rate in rates}
+    probes = {bf16: baseline_run(job, rates[0], bf16, curve(5), folder) for bf16 in (False, True)}
+    bf16 = max(probes, key=lambda bf16: probes[bf16].steps / probes[bf16].seconds[-1])
+    trials = {rate: baseline_run(job, rate, bf16, curve(TRIAL_SHARE * limit), folder) for rate in rates}
     rate = min(trials, key=lambda rate: trials[rate].shortfall())
-    best = trials[rate] if trials[rate].arrived else stock_run(job, rate, bf16, curve(limit), folder)
+    best = trials[rate] if trials[rate].arrived else baseline_run(job, rate, bf16, curve(limit), folder)
     return best, f"{rate:g}, {'bfloat16' if bf16 else 'float32'}"
 
 
@@ -100,7 +100,7 @@ def draw(curves: dict[str, Curve], seconds: float, target: float) -> None:
         axes.plot([second / 60 for second in curve.seconds], curve.losses, color=colour, label=name)
     axes.plot(seconds / 60, target, "o", color="#009e73", label="--budget 1m, preparation included")
     axes.axhline(target, color="grey", linestyle=":")
-    axes.set(xlabel="minutes on two CPU cores", ylabel="held-out loss on blanks, nats")
+    axes.set(xlabel="minutes on two CPU cores", ylabel="validation loss on masked tokens, nats")
     axes.legend(frameon=False)
     axes.spines[["top", "right"]].set_visible(False)
     figure.savefig(Path(__file__).parents[1] / "docs" / "race.svg", metadata={"Date": None})
@@ -115,17 +115,17 @@ def run(options: Namespace) -> Table:
             kind: pretraining_setup(**same | {"model_type": kind, "output_dir": f"{folder}/{kind}"})
             for kind in ("bert", "modernbert")
         }
-        tok, held = jobs["bert"][0].data.tokenizer, jobs["bert"][0].data.split("validation")["input_ids"][::4]
+        tok, validation = jobs["bert"][0].data.tokenizer, jobs["bert"][0].data.split("validation")["input_ids"][::4]
         collator = PCGMLMCollator(tok, seed=0)
-        batches = [dict(collator(held[at : at + 32])) for at in range(0, len(held), 32)]
+        batches = [dict(collator(validation[at : at + 32])) for at in range(0, len(validation), 32)]
 
         def judge(model: Any) -> float:
-            return blank_loss(model, batches, tok.mask_token_id)
+            return masked_loss(model, batches, tok.mask_token_id)
 
         target = judge(transformers.AutoModelForMaskedLM.from_pretrained(result["output_dir"]))
         curve, settings = partial(Curve, judge, target), {}
-        for name, (job, _) in zip(("stock BERT", "stock ModernBERT"), jobs.values(), strict=True):
-            curves[name], settings[name] = best_stock_run(job, curve, limit, folder)
+        for name, (job, _) in zip(("transformers' BERT", "transformers' ModernBERT"), jobs.values(), strict=True):
+            curves[name], settings[name] = best_baseline_run(job, curve, limit, folder)
         trainer = jobs["bert"][1]()
         curves["our BERT"], settings["our BERT"] = curve(limit), f"{trainer.args.learning_rate:g}, float32"
         trainer.add_callback(curves["our BERT"])
@@ -133,7 +133,7 @@ def run(options: Namespace) -> Table:
     draw(curves, seconds, target)
     yield [
         "model",
-        "rate, precision",
+        "learning rate, precision",
         "steps",
         "last loss",
         f"time to {target:.2f} nats, over the budget's {seconds:.0f} s",

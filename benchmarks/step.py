@@ -10,7 +10,18 @@ from transformers import PreTrainedModel
 
 from hf_pcgmlm import PCGMLMCollator
 
-from .common import SIZES, Table, dimensions, full_rows, interleaved, ours, ragged_rows, stepper, stock, tokenizer
+from .common import (
+    SIZES,
+    Table,
+    baseline,
+    dimensions,
+    full_sequences,
+    interleaved,
+    ours,
+    stepper,
+    tokenizer,
+    varying_sequences,
+)
 
 ALTERNATIVES = ["ours, oneDNN off", "baseline, compiled", "ModernBERT, sparse", "baseline, by length"]
 
@@ -49,20 +60,20 @@ def measure(size: str, options: Namespace) -> Table:
         SIZES[size][2],
     )
     count = 5 if size == "base" else 9
-    mine, peer = ours(size), stock(size)
-    gap = gradient_gap(mine, peer, collator(ragged_rows(path, 128)[:batch_size]))
+    mine, peer = ours(size), baseline(size)
+    gap = gradient_gap(mine, peer, collator(varying_sequences(path, 128)[:batch_size]))
     steps = {"baseline": stepper(peer), "ours": stepper(mine)}
     if not options.no_alternatives:
         torch.compiler.reset()
-        others = [torch.compile(stock(size)), modernbert(size)]
+        others = [torch.compile(baseline(size)), modernbert(size)]
         steps |= dict(
             zip(ALTERNATIVES, [lambda batch: without_onednn(steps["ours"], batch), *map(stepper, others)], strict=False)
         )
-    for kind, rows in (("full", full_rows(path, 128)), ("padded", ragged_rows(path, 128))):
-        rows = rows[: count * batch_size]
+    for kind, sequences in (("full", full_sequences(path, 128)), ("padded", varying_sequences(path, 128))):
+        sequences = sequences[: count * batch_size]
         batches, grouped = (
-            [dict(collator(order[at : at + batch_size])) for at in range(0, len(rows), batch_size)]
-            for order in (rows, sorted(rows, key=len))
+            [dict(collator(order[at : at + batch_size])) for at in range(0, len(sequences), batch_size)]
+            for order in (sequences, sorted(sequences, key=len))
         )
         contenders = {name: lambda pair, step=step: step(pair[0]) for name, step in steps.items()}
         if kind == "padded" and not options.no_alternatives:
@@ -71,13 +82,13 @@ def measure(size: str, options: Namespace) -> Table:
         ratios = {name: median(seconds["baseline"]) / median(values) for name, values in seconds.items()}
         if ALTERNATIVES[-1] in ratios:  # its batches differ widely in size, so their total counts
             ratios[ALTERNATIVES[-1]] = sum(seconds["baseline"]) / sum(seconds[ALTERNATIVES[-1]])
-        filled = sum(map(len, rows)) / sum(batch["input_ids"].numel() for batch in batches)
+        filled = sum(map(len, sequences)) / sum(batch["input_ids"].numel() for batch in batches)
         cells = [f"{ratios[name]:.1f}x" if name in ratios else "" for name in ALTERNATIVES]
         cells[0] = cells[0] and f"**{cells[0]}**"  # what most processors will see
         yield [
             size,
             f"{kind}, {filled:.0%}",
-            f"{median(seconds['stock']) * 1e3:,.0f}",
+            f"{median(seconds['baseline']) * 1e3:,.0f}",
             f"{ratios['ours']:.1f}x",
             *cells,
             f"{gap:.0e}",

@@ -22,19 +22,19 @@ set_seed(0, device_specific=True)  # for dropout; the masks and the order have s
 tok = AutoTokenizer.from_pretrained(name)
 lines = [line for line in Path(text_file).read_text(encoding="utf-8").split("\n") if line.strip()]
 encoded = tok(lines, max_length=64, truncation=True, return_overflowing_tokens=True)["input_ids"]
-rows = [{"input_ids": ids, "mask_key": number} for number, ids in enumerate(encoded)]
+examples = [{"input_ids": ids, "mask_key": number} for number, ids in enumerate(encoded)]
 
 collator = PCGMLMCollator(tok, seed=0)
 model = PCGBertForMaskedLM.from_pretrained(name).train()
 model, optimizer = accelerator.prepare(model, torch.optim.AdamW(model.parameters(), lr=1e-4))
 
-ranks, rows_a_step = accelerator.num_processes, 16
+ranks, batch_size = accelerator.num_processes, 16
 for epoch in range(2):
     collator.set_epoch(epoch)  # keyed mode
-    order = torch.randperm(len(rows), generator=torch.Generator().manual_seed(epoch))
-    steps = order.tensor_split(max(1, len(rows) // rows_a_step))
+    order = torch.randperm(len(examples), generator=torch.Generator().manual_seed(epoch))
+    steps = order.tensor_split(max(1, len(examples) // batch_size))
     own = [step[accelerator.process_index :: ranks].tolist() for step in steps]
-    for batch in DataLoader(rows, batch_sampler=own, collate_fn=collator):
+    for batch in DataLoader(examples, batch_sampler=own, collate_fn=collator):
         batch = batch.to(accelerator.device)
         labels = accelerator.reduce((batch["labels"] != -100).sum(), "sum")
         loss = model(**batch, num_items_in_batch=labels).loss

@@ -23,4 +23,4 @@ result = pretrain(
 for file, scores in result["by_file"].items():
     print(f"loss {scores['before']['loss']:.3f} before, {scores['after']['loss']:.3f} after, on {file}")
 change = evaluate_mlm("pubmed", domain_test, baseline=name)["comparison"]
-print(f"with 95% confidence, the abstracts' blanks changed by {change['low']:.3f} to {change['high']:.3f} nats")
+print(f"with 95% confidence, the loss on the abstracts changed by {change['low']:.3f} to {change['high']:.3f} nats")

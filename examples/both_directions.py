@@ -1,4 +1,4 @@
-"""Why an encoder reads both ways: sentences whose blank is decided by the word on its right."""
+"""Why an encoder reads both ways: sentences whose masked word is decided by the word on its right."""
 
 import torch
 from torch import Tensor
@@ -10,11 +10,11 @@ ANSWERS, CUES, FILLERS = 2, 2 + CHOICES, 2 + 2 * CHOICES  # the first id of each
 
 
 def sentences(count: int) -> tuple[Tensor, Tensor]:
-    """Random fillers; somewhere a blank, and after it the cue that gives the answer away."""
+    """Random fillers; somewhere a mask token, and after it the cue that gives the answer away."""
     ids = torch.randint(FILLERS, FILLERS + 20, (count, LENGTH))
     labels = torch.full_like(ids, -100)
-    rows, blank, choice = torch.arange(count), torch.randint(LENGTH - 1, (count,)), torch.randint(CHOICES, (count,))
-    ids[rows, blank], ids[rows, blank + 1], labels[rows, blank] = MASK, CUES + choice, ANSWERS + choice
+    each, at, choice = torch.arange(count), torch.randint(LENGTH - 1, (count,)), torch.randint(CHOICES, (count,))
+    ids[each, at], ids[each, at + 1], labels[each, at] = MASK, CUES + choice, ANSWERS + choice
     return ids, labels
 
 

@@ -15,7 +15,7 @@ import hf_pcgmlm  # noqa: F401  registers our BERT
 name, train_file, dev_file = sys.argv[1:]
 files, columns = {"train": train_file, "dev": dev_file}, ["first", "second", "score"]
 pairs = load_dataset("csv", data_files=files, column_names=columns, na_filter=False)
-pairs = pairs.map(lambda row: {"score": row["score"] / 5})
+pairs = pairs.map(lambda pair: {"score": pair["score"] / 5})
 judge = EmbeddingSimilarityEvaluator(*(list(pairs["dev"][column]) for column in columns))
 
 model = SentenceTransformer(name)  # the mean of the tokens' states

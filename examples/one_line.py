@@ -1,4 +1,4 @@
-"""A `Trainer` script with one line changed: python examples/one_line.py MODEL TEXT_FILE"""
+"""A `Trainer` script with the README's one changed line: python examples/one_line.py MODEL TEXT_FILE"""
 
 import sys
 

@@ -18,9 +18,9 @@ train, test = (load_dataset("json", data_files=file, split="train").to_list() fo
 set_seed(0)
 
 
-def candidates(row, rows, wrong):
+def candidates(record, records, wrong):
     """The right text first."""
-    return [row["text"], *(other["text"] for other in random.sample([r for r in rows if r is not row], wrong))]
+    return [record["text"], *(other["text"] for other in random.sample([r for r in records if r is not record], wrong))]
 
 
 def mean_reciprocal_rank(model):
@@ -28,11 +28,11 @@ def mean_reciprocal_rank(model):
     return sum(1 / rank for rank in ranks) / len(trials)
 
 
-trials = [(row["question"], candidates(row, test, 9)) for row in test]
+trials = [(record["question"], candidates(record, test, 9)) for record in test]
 pairs = [
-    {"question": row["question"], "text": text, "label": float(place == 0)}
-    for row in train
-    for place, text in enumerate(candidates(row, train, 3))
+    {"question": record["question"], "text": text, "label": float(place == 0)}
+    for record in train
+    for place, text in enumerate(candidates(record, train, 3))
 ]
 model = CrossEncoder(name, num_labels=1, max_length=64)
 before = mean_reciprocal_rank(model)

@@ -9,7 +9,7 @@ import lazy_loader
 
 from . import import_hooks
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 MASKED_LM_METRIC = str(Path(__file__).parent / "objectives" / "metric.py")  # for `evaluate.load`
 
 __getattr__, __dir__, _lazy_names = lazy_loader.attach_stub(__name__, __file__)

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 class UsageError(ValueError):
     """An option, an argument or an input is wrong. The message names the cause and, where it can, the remedy.
 
-    Example:
+    Examples:
         >>> try:
         ...     pretrain(train_file="missing.txt")
         ... except UsageError as error:

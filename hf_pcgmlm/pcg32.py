@@ -160,7 +160,7 @@ class PCG32:
         seed: any integer, taken modulo 2^64.
         seq: selects one of 2^63 independent streams.
 
-    Example:
+    Examples:
         >>> hex(PCG32(42).next_u32())
         '0xa15c02b7'
     """

@@ -50,8 +50,8 @@ def quick(corpus):
 
 
 @pytest.fixture
-def stock_in_float64(monkeypatch):
-    """Stock rounds its queries, keys and logits to float32 with `.float()`. Without that, it is exact."""
+def upstream_in_float64(monkeypatch):
+    """transformers rounds its queries, keys and logits to float32 with `.float()`. Without that, it is exact."""
     single = torch.Tensor.float
     monkeypatch.setattr(torch.Tensor, "float", lambda x: x if x.dtype == torch.float64 else single(x))
 

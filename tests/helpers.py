@@ -1,4 +1,4 @@
-"""Small tokenizers, models, rows and subprocesses for the tests."""
+"""Small tokenizers, models, sequences and subprocesses for the tests."""
 
 import os
 import random
@@ -79,11 +79,11 @@ def small_model(kind=PCGBertForMaskedLM, **settings):
 
 
 def twins(name="BertForMaskedLM", dtype=torch.float64, **settings):
-    """Ours and stock's, with the same weights."""
-    stock = scramble(getattr(transformers, name)(transformers.BertConfig(**{**SMALL, **settings}))).to(dtype)
+    """Our model and transformers', with the same weights."""
+    upstream = scramble(getattr(transformers, name)(transformers.BertConfig(**{**SMALL, **settings}))).to(dtype)
     ours = small_model(getattr(hf_pcgmlm, "PCG" + name), **settings).to(dtype)
-    ours.load_state_dict(stock.state_dict())
-    return ours, stock
+    ours.load_state_dict(upstream.state_dict())
+    return ours, upstream
 
 
 MODERN = {"vocab_size": VOCAB, "hidden_size": 32, "num_hidden_layers": 3, "num_attention_heads": 2}
@@ -96,13 +96,13 @@ def modern_config(**settings):
 
 
 def modern_twins(name="ModernBertForMaskedLM", **settings):
-    stock = scramble(getattr(transformers, name)(modern_config(**settings))).double()
+    upstream = scramble(getattr(transformers, name)(modern_config(**settings))).double()
     with torch.no_grad():
-        for gain in (p for key, p in stock.named_parameters() if key.endswith("norm.weight")):
+        for gain in (p for key, p in upstream.named_parameters() if key.endswith("norm.weight")):
             gain += 1
     ours = getattr(hf_pcgmlm, f"PCG{name}")(modern_config(**settings)).double()
-    ours.load_state_dict(stock.state_dict())
-    return ours, stock
+    ours.load_state_dict(upstream.state_dict())
+    return ours, upstream
 
 
 def make_batch(lengths=(14, 9, 3, 14), padding="right", seed=0, vocab=VOCAB):
@@ -116,7 +116,7 @@ def make_batch(lengths=(14, 9, 3, 14), padding="right", seed=0, vocab=VOCAB):
         "none": torch.ones(shape, dtype=torch.bool),
     }[padding]
     ids, labels = (torch.randint(vocab, shape, generator=generator) for _ in range(2))
-    ids[0, 2] = 0  # random replacement can show the pad id, whose row takes no gradient from the input
+    ids[0, 2] = 0  # random replacement can show the pad id, whose embedding takes no gradient from the input
     return {
         "input_ids": ids * real,
         "attention_mask": real.long(),
@@ -139,8 +139,8 @@ def assert_close(actual, expected, tolerance=1e-9):
     torch.testing.assert_close(actual, expected, rtol=0, atol=tolerance)
 
 
-def assert_same_gradients(ours, stock, tolerance=1e-9):
-    theirs = {name: p.grad for name, p in stock.named_parameters() if p.requires_grad}
+def assert_same_gradients(ours, upstream, tolerance=1e-9):
+    theirs = {name: p.grad for name, p in upstream.named_parameters() if p.requires_grad}
     assert_close({name: p.grad for name, p in ours.named_parameters() if p.requires_grad}, theirs, tolerance)
 
 

@@ -61,8 +61,8 @@ def test_adapt_to_pubmed(example):
 
 
 def test_embeddings(example, model_dir, tok):
-    texts, stock = ["w5 w6 w7", "w8"], transformers.BertModel.from_pretrained(model_dir)
-    first, second = (stock(**tok(text, return_tensors="pt"))[0].mean(1) for text in texts)
+    texts, upstream = ["w5 w6 w7", "w8"], transformers.BertModel.from_pretrained(model_dir)
+    first, second = (upstream(**tok(text, return_tensors="pt"))[0].mean(1) for text in texts)
     expected = [1, torch.cosine_similarity(first, second).item()]
     assert figures(example("embeddings.py", model_dir, *texts)) == pytest.approx(expected, abs=1e-4)
 

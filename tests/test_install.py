@@ -17,7 +17,7 @@ def test_it_masks_where_no_compiled_code_can_be_cached(tmp_path):
     assert str(tmp_path) in out and out.endswith("[5]\n") and not list(tmp_path.rglob("*.nbi"))
 
 
-def test_every_public_name_resolves_and_the_model_owes_nothing_to_stocks():
+def test_every_public_name_resolves_and_the_model_owes_nothing_to_transformers_models():
     assert all(getattr(hf_pcgmlm, name) for name in hf_pcgmlm.__all__)
     assert not [path for path in (ROOT / "hf_pcgmlm").rglob("*.py") if "transformers.models" in path.read_text()]
 

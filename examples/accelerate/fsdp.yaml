@@ -1,5 +1,5 @@
 # Weights and optimizer state sharded over the GPUs of one machine. The embeddings and the head stay in the root unit,
-# because they share the word table.
+# because they share the embedding matrix.
 compute_environment: LOCAL_MACHINE
 distributed_type: FSDP
 num_processes: 8

@@ -34,7 +34,7 @@ COMMANDS = {
 _SYSTEM_REFUSALS = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOSPC, errno.EDQUOT, errno.ENAMETOOLONG)
 
 
-def _parser(name: str) -> Parser:
+def command_parser(name: str) -> Parser:
     parser = Parser(prog=f"pcgmlm {name}", description=COMMANDS[name])
     parser.add_argument("--json", action="store_true", help="Print the result as JSON.")
     importlib.import_module(f".subcommands.{name}", __package__).configure(parser)  # its `run` makes the slow imports
@@ -47,7 +47,7 @@ def _run(argv: list[str]) -> None:
     top.add_argument("--version", action="version", version=__version__)
     top.add_argument("command", choices=COMMANDS, metavar="COMMAND", help="see `pcgmlm COMMAND --help`")
     name = top.parse_args(argv[:1] or ["--help"]).command
-    parser = _parser(name)
+    parser = command_parser(name)
     options = parser.parse(argv[1:])
     check_paths(options)
     options = parser.convert_trainer_flags(options)

@@ -56,7 +56,7 @@ class Parser(argparse.ArgumentParser):
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(allow_abbrev=False, **kwargs)
         self._trainer_flags: set[str] = set()
-        self._short_help: tuple[Mapping[str, str | None], Sequence[str]] | None = None
+        self.short_help: tuple[Mapping[str, str | None], Sequence[str]] | None = None
 
     def error(self, message: str) -> NoReturn:
         raise UsageError(f"{message} (see `{self.prog} --help`)")
@@ -102,7 +102,7 @@ class Parser(argparse.ArgumentParser):
 
     def shorten_help(self, flags: Mapping[str, str | None], examples: Sequence[str]) -> None:
         """Make `--help` show just these flags. None stands for a flag's usual help text."""
-        self._short_help = flags, examples
+        self.short_help = flags, examples
         self.add_argument("--help-all", "--help_all", action="help", help="List every flag.")
 
     def format_help(self) -> str:
@@ -132,8 +132,8 @@ class Parser(argparse.ArgumentParser):
 
     def parse(self, argv: Sequence[str]) -> Options:
         """The options that were given, by name. Pass them through `convert_trainer_flags` before they are used."""
-        if self._short_help and {"-h", "--help"} & set(argv):
-            print(self._format_short_help(*self._short_help))
+        if self.short_help and {"-h", "--help"} & set(argv):
+            print(self._format_short_help(*self.short_help))
             self.exit()
         given = self._parse(argv)
         if (path := given.pop("settings_file", None)) is None:

@@ -68,7 +68,7 @@ def export(
         The name of the model's class. For ONNX, a dict with that `architecture`, and with the size, the latency and
         the difference from PyTorch under `runtimes`.
 
-    Example:
+    Examples:
         >>> export("finetuned", "deployed", format="onnx", int8=True)
     """
     model = cast(Source, model)  # `library_call` has turned objects into these

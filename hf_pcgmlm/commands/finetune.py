@@ -86,8 +86,8 @@ def finetune(
     Returns:
         A dict of the data's summary and the metrics, with the attributes `model`, `tokenizer` and `history`.
 
-    Example:
-        >>> tuned = finetune("ckpt", train_dataset=frame)
+    Examples:
+        >>> tuned = finetune("ckpt", train_dataset=dataframe)
         >>> predict(tuned, ["some new text"])
     """
     given = {name: value for name, value in locals().items() if name != "options" and value is not None} | options

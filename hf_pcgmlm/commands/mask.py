@@ -39,7 +39,7 @@ def preview_masks(
     Returns:
         A dict with the first sequences token by token under `rows`, and the measured and expected `shares` of all.
 
-    Example:
+    Examples:
         >>> preview_masks("ckpt", "Some text to mask.", whole_word_mask=True)["shares"]
     """
     check_known(options, *PREVIEW_OPTIONS)

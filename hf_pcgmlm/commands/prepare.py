@@ -73,7 +73,7 @@ def prepare(
     Returns:
         The summary of the corpus, and `output_dir`.
 
-    Example:
+    Examples:
         >>> prepare(train_file="corpus.txt", vocab_size=8000, output_dir="prepared")
         >>> pretrain(train_file="prepared", budget="1h")
     """

@@ -91,7 +91,7 @@ def pretrain(
     Returns:
         A dict of the data's summary and the metrics, with the attributes `model`, `tokenizer` and `history`.
 
-    Example:
+    Examples:
         >>> run = pretrain(train_dataset=texts, budget="5m")
         >>> fill_mask(run.model, run.tokenizer, "The [MASK] trial.")
     """
@@ -161,7 +161,7 @@ def _card(
         trainer.model,
         config.model.model_name_or_path,
         config.data.dataset_name,
-        sources | corpus_facts(data.summary, config.max_seq_length),
+        sources | corpus_facts(result, config.max_seq_length),
         {
             "Masking": {"objective": setup.objective.name, **masking_facts(masking)},
             "Training": training_facts(result["plan"], trainer) | init,
@@ -183,6 +183,8 @@ def _run(
     if config.data.train_weights:
         plan["sources"] = data.mixture(plan["tokens_to_read"] or 0)
     result = RunResult(data.summary, warnings=data.summary["warnings"] + notes, plan=plan)
+    if (limit := config.data.max_eval_samples) and limit < data.summary["validation_rows"]:
+        result["evaluated_sequences"] = limit
     if data.added_words:
         result["added_words"] = data.added_words
     if config.data.budget or (config.checkpoint and notes):

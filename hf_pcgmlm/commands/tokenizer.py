@@ -43,7 +43,7 @@ def inspect_tokenizer(files: Paths | Data, **options: object) -> TokenizerReport
     Returns:
         A dict with the vocabulary size, tokens per word, the share of characters lost, a sample, and any warnings.
 
-    Example:
+    Examples:
         >>> inspect_tokenizer("corpus.txt", tokenizer_type="bpe", output_dir="tokenizer")["lost_share"]
     """
     files = cast(Paths, files)  # `library_call` has turned objects into these

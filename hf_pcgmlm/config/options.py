@@ -46,7 +46,9 @@ def seconds_in(budget: str) -> float:
 
 @dataclass(frozen=True)
 class SequenceOptions:
-    max_seq_length: int | None = option(None, "Tokens per sequence, special tokens included. By default 128.")
+    max_seq_length: int | None = option(
+        None, "Tokens per sequence, special tokens included. By default 128, or in eval as in training."
+    )
     line_by_line: bool = option(False, "Start a new sequence with each document, instead of joining documents.")
     packing: str = option(
         "stream", "stream joins the documents. documents gives each its special tokens, and no attention to the others."
@@ -72,7 +74,7 @@ class RunOptions:
     validation_split_percentage: float = option(5.0, "The size of that split, where there is no validation_file.")
     overwrite_output_dir: bool = option(False, "Replace the model and the checkpoints in output_dir.")
     save_as: str = option(
-        "pcg", "stock saves a BERT in transformers' class, to open without this package; pcg in ours."
+        "pcg", "'stock' saves a BERT in transformers' class, which opens without this package; 'pcg' in ours."
     )
     license: str | None = option(None, "For the card, by its name on the Hub, such as apache-2.0.")
     language: list[str] | None = option(None, "For the card: ISO 639 codes, such as en.")
@@ -110,7 +112,7 @@ class DataOptions:
     max_eval_samples: int | None = option(None, "Evaluate on this many sequences only.")
     cache_dir: str | None = option(None, "Where downloads and tokenized text go. By default, Hugging Face's caches.")
     overwrite_cache: bool = option(False, "Tokenize the text again even if it is cached.")
-    preprocessing_num_workers: int | None = option(None, "Threads that tokenize. By default, one a core.")
+    preprocessing_num_workers: int | None = option(None, "Threads that tokenize. By default, one per core.")
 
     def __post_init__(self) -> None:
         check_at_least(self, max_train_samples=1, max_eval_samples=1, preprocessing_num_workers=1)
@@ -238,7 +240,9 @@ class MaskingOptions:
     random_replace_prob: float | None = option(
         None, "The share replaced by a random token. By default 0.1, or what is left."
     )
-    random_from: str | None = option(None, "Draw random replacements from 'all' tokens, or 'regular' ones only.")
+    random_from: str | None = option(
+        None, "Draw random replacements from 'all' tokens (the default), or 'regular' ones only."
+    )
     whole_word_mask: bool | None = option(None, "Mask whole words.")
     span_mask: bool | None = option(None, "Mask spans of 1 to 10 words, as SpanBERT does.")
     exact_count: bool | None = option(None, "Mask a fixed number of tokens per sequence, as the original BERT did.")
@@ -293,7 +297,7 @@ class EvalOptions:
 @dataclass(frozen=True)
 class PreviewOptions:
     seed: int = option(42, "The seed of the masks.")
-    epoch: int = option(0, "The epoch whose masks to show.")
+    epoch: int = option(0, "The epoch whose masks to show. By default 0.")
     objective: str = option(OBJECTIVES[0], "t5 shows span corruption.")
     max_seq_length: int = option(128, "A longer document continues in another sequence.")
     rows: int = option(10, "How many sequences to list. The shares are measured on all.")

@@ -40,7 +40,7 @@ def mlm_mask(
     Returns:
         `(inputs, labels)`, int64, in the shape of `ids`. The label is -100 where nothing is to be predicted.
 
-    Example:
+    Examples:
         >>> inputs, labels = mlm_mask([2, 5, 6, 3], [1, 0, 0, 1], mask_id=4, vocab=40, p=1.0, rng=PCG32(0))
         >>> labels.tolist()
         [-100, 5, 6, -100]
@@ -75,7 +75,7 @@ def apply_mlm_mask(
     Returns:
         The int64 arrays `masked_ids` and `labels`.
 
-    Example:
+    Examples:
         >>> apply_mlm_mask([[5, 6, 7]], [[1, 1, 0]], [[0.1, 0.85, 0.1]], [[20, 21, 22]])["masked_ids"].tolist()
         [[103, 21, 7]]
     """
@@ -96,7 +96,7 @@ def whole_word_spans(pieces: Sequence[str]) -> list[tuple[int, int]]:
     Returns:
         The half-open span `(start, end)` of each word.
 
-    Example:
+    Examples:
         >>> whole_word_spans(["un", "##believ", "##able", "news"])
         [(0, 3), (3, 4)]
     """

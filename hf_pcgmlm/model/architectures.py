@@ -87,7 +87,7 @@ def init_neighbours(model: PreTrainedModel, token_counts: ArrayLike | None = Non
     Returns:
         The same model.
 
-    Example:
+    Examples:
         >>> model = init_neighbours(BertForMaskedLM(config))
     """
     found = architecture_named(getattr(getattr(model, "config", None), "model_type", None))

@@ -191,7 +191,7 @@ def speed_up(model: PreTrainedModel) -> PreTrainedModel:
     Returns:
         The same model.
 
-    Example:
+    Examples:
         >>> model = speed_up(AutoModelForMaskedLM.from_pretrained("FacebookAI/roberta-base"))
     """
     if is_fast(model):

@@ -62,6 +62,13 @@ def fact_lines(facts: Mapping[str, object], warnings: Iterable[str] = ()) -> lis
     return [*(f"{name:<16} {number(value)}" for name, value in facts.items()), *(f"warning: {w}" for w in warnings)]
 
 
+def evaluated_part(summary: Mapping[str, Any]) -> str:
+    """What the metrics of a pretraining run cover, which `max_eval_samples` may have cut."""
+    if "evaluated_sequences" not in summary:
+        return "the validation set"
+    return f"the first {summary['evaluated_sequences']:,} of {summary['validation_rows']:,} validation sequences"
+
+
 def corpus_facts(summary: Mapping[str, Any], sequence_length: int | None = None) -> dict[str, object]:
     """The facts of a `CorpusSummary`, by their names in a report."""
     return {
@@ -69,6 +76,7 @@ def corpus_facts(summary: Mapping[str, Any], sequence_length: int | None = None)
         "skipped": describe(summary["skipped"]),
         "tokens": f"{summary['train_tokens']:,} for training, {summary['validation_tokens']:,} for validation",
         "sequences": f"{summary['train_rows']:,} for training, {summary['validation_rows']:,} for validation",
+        **({"evaluated on": evaluated_part(summary)} if "evaluated_sequences" in summary else {}),
         **({"sequence length": sequence_length} if sequence_length else {}),
         "unknown tokens": f"{summary['unknown_share']:.2%}, with a vocabulary of {summary['vocab_size']:,}",
         "characters lost": f"{summary['lost_share']:.2%}",

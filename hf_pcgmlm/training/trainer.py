@@ -92,7 +92,7 @@ class PCGMLMTrainer(CheckpointingTrainer):
         data_fingerprint: any string that identifies the data; a resume with another is refused.
         speed_up: whether to use the fast path for the transformers models that support it.
 
-    Example:
+    Examples:
         >>> trainer = PCGMLMTrainer(model, args, data_collator=PCGMLMCollator(tokenizer), train_dataset=dataset)
         >>> trainer.train()
         >>> trainer.fast_path
@@ -442,7 +442,7 @@ class PCGMLMTrainer(CheckpointingTrainer):
         Returns:
             The token-weighted metrics of `evaluate`, without their prefix. `loss` is the objective's, not a subclass's.
 
-        Example:
+        Examples:
             >>> before = trainer.measure(validation)["loss"]
         """
         batches = make_loader(self._sampler(dataset, self.args.eval_batch_size), self._collate(), self.args)

@@ -6,7 +6,7 @@ import pytest
 import transformers
 from helpers import run_python, started
 
-from hf_pcgmlm.cli.main import COMMANDS, _parser, main
+from hf_pcgmlm.cli.main import COMMANDS, command_parser, main
 from hf_pcgmlm.config import trainer_options
 
 
@@ -45,7 +45,10 @@ def test_any_other_program_gets_the_auto_classes_from_the_import(model_dir, tmp_
 def test_every_flag_of_training_arguments_is_parsed_as_transformers_parses_it():
     fields = [field.name for field in dataclasses.fields(transformers.TrainingArguments)]
     assert trainer_options.trainer_option_names() == fields
-    theirs, ours = transformers.HfArgumentParser(transformers.TrainingArguments, add_help=False), _parser("train")
+    theirs, ours = (
+        transformers.HfArgumentParser(transformers.TrainingArguments, add_help=False),
+        command_parser("train"),
+    )
     words = []
     untyped = (
         action.dest for action in theirs._actions if action.type not in (str, int, float, None) and not action.const
@@ -63,7 +66,7 @@ def test_every_flag_of_training_arguments_is_parsed_as_transformers_parses_it():
 def test_a_flag_of_another_version_of_transformers_is_accepted(monkeypatch):
     monkeypatch.setattr(trainer_options, "LISTED_VERSION", "4.0")
     monkeypatch.setattr(trainer_options, "_LISTED", "seed")
-    parser = _parser("train")
+    parser = command_parser("train")
     assert parser.convert_trainer_flags(parser.parse(["--adam_beta1", "0.5"]))["adam_beta1"] == 0.5
 
 
@@ -89,7 +92,7 @@ def test_the_short_help_fits_a_screen_and_its_examples_parse(capsys, monkeypatch
     short, whole = pages
     examples = [line.split()[2:] for line in short.splitlines() if line.startswith("  pcgmlm")]
     assert len(short.splitlines()) <= 35 and len(examples) == 3
-    assert all(_parser(command).parse(example) for example in examples)
+    assert all(command_parser(command).parse(example) for example in examples)
     assert "--adam_epsilon" in whole and "--adam_epsilon" not in short
     assert all(line.split()[0] in whole for line in short.splitlines() if line.startswith("  --"))
 

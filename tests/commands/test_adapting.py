@@ -154,7 +154,9 @@ def test_a_model_saved_for_transformers_opens_without_this_package_and_export_co
     assert "--save_as stock" not in cli.text(*adapt, "--train_file", corpus, "--save_as", "stock")
     assert_close(weights("ckpt"), weights("ours"), 0)
     Path("labels.txt").write_text("".join(f"{i % 2} w{i}\n" for i in range(5, 45)))
-    cli.text("finetune", "ckpt", "--train_file", "labels.txt", "--max_steps", 1, "--save_as", "stock")
+    tune = ["finetune", "ckpt", "--train_file", "labels.txt", "--max_steps", 1]
+    assert "--save_as stock" in cli.text(*tune, "--output_dir", "tuned")  # `ckpt` is a BERT of transformers
+    assert "--save_as stock" not in cli.text(*tune, "--save_as", "stock")
     cli.text("train", "--train_file", corpus, "--max_steps", 1, "--model_type", "modernbert", "--output_dir", "modern")
     assert cli.json("export", "modern", "copy")["architecture"] == "ModernBertForMaskedLM"
     assert_close(weights("copy"), weights("modern"), 0)

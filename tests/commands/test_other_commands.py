@@ -127,18 +127,18 @@ def test_exports_give_equal_outputs_without_our_package(cli, tok):
         model = scramble(small_model(getattr(pcg, "PCG" + name), id2label={0: "a", 1: "b", 2: "c"})).eval()
         model.save_pretrained(name)
         tok.save_pretrained(name)
-        stock = cli.json("export", name, f"out/{name}")["architecture"]
-        assert stock == ("BertModel" if "Electra" in name else name) and not list(Path("out", name).glob("*.py"))
+        upstream = cli.json("export", name, f"out/{name}")["architecture"]
+        assert upstream == ("BertModel" if "Electra" in name else name) and not list(Path("out", name).glob("*.py"))
         assert "pcg" not in Path("out", name, "config.json").read_text().lower()
-        expected[name] = stock, (model.bert if "Electra" in name else model)(**batch)[0].detach()
+        expected[name] = upstream, (model.bert if "Electra" in name else model)(**batch)[0].detach()
     encoder = pcg.PCGBertModel.from_pretrained("BertModel")
     torch.save((batch, expected, encoder(**tok(["w5 w6"], return_tensors="pt"))[0].mean(1).detach()), "expected.pt")
     script = """
 import sys, torch, transformers
 from sentence_transformers import SentenceTransformer
 batch, expected, embedding = torch.load("expected.pt")
-for name, (stock, output) in expected.items():
-    model, report = getattr(transformers, stock).from_pretrained("out/" + name, output_loading_info=True)
+for name, (upstream, output) in expected.items():
+    model, report = getattr(transformers, upstream).from_pretrained("out/" + name, output_loading_info=True)
     assert not report["unexpected_keys"]
     assert all("pooler" in key and "Electra" in name for key in report["missing_keys"])
     assert model.config.model_type == "bert" and model.config.id2label[2] == "c"

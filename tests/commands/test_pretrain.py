@@ -294,3 +294,11 @@ def test_accelerate_launch_gives_the_run_of_one_process(cli, quick, tmp_path):
         and "2 x cpu" in Path("ckpt/README.md").read_text()
     )
     assert_close(load_file("ckpt/model.safetensors"), load_file("one/model.safetensors"), 1e-5)
+
+
+def test_the_summary_and_the_card_say_when_max_eval_samples_cut_the_evaluation(cli, quick):
+    total = cli.json(*quick, "--dry_run")["validation_rows"]
+    cut = f"the first 2 of {total} validation sequences"
+    assert f"On {cut}:" in cli.text(*quick, "--max_eval_samples", 2)
+    assert cut in cli.err and cut in Path("ckpt/README.md").read_text()
+    assert "On the validation set:" in cli.text(*quick, "--max_eval_samples", total, "--output_dir", "whole")

@@ -28,7 +28,7 @@ def batch_of(*arguments):
     ],
     ids=["plain", "biases", "untied"],
 )
-def test_the_loss_and_every_gradient_equal_transformers(stock_in_float64, monkeypatch, padding, settings):
+def test_the_loss_and_every_gradient_equal_transformers(upstream_in_float64, monkeypatch, padding, settings):
     monkeypatch.setattr(unpadding, "_BUCKET_COST", 20_000)
     (ours, upstream), batch = modern_twins(**settings), batch_of(LENGTHS, padding)
     got, expected = ours(**batch), upstream(**batch)
@@ -60,7 +60,7 @@ def test_bfloat16_on_a_cpu_is_as_near_to_float64_as_transformers_is_without_the_
     assert (gradients(ours.float(), True) - exact).norm() < 2 * (peer - exact).norm() < 0.2 * exact.norm()
 
 
-def test_states_attentions_given_positions_and_sparse_prediction_are_transformers(stock_in_float64):
+def test_states_attentions_given_positions_and_sparse_prediction_are_transformers(upstream_in_float64):
     (ours, upstream), batch = modern_twins(sparse_prediction=True), batch_of(LENGTHS, "none")
     upstream.set_attn_implementation("eager")
     asked = {"output_hidden_states": True, "output_attentions": True, "position_ids": 3 * torch.arange(40)[None]}
@@ -78,7 +78,7 @@ def test_states_attentions_given_positions_and_sparse_prediction_are_transformer
         ("TokenClassification", {}),
     ],
 )
-def test_the_classifiers_equal_transformers(stock_in_float64, name, settings):
+def test_the_classifiers_equal_transformers(upstream_in_float64, name, settings):
     (ours, upstream), batch = modern_twins(f"ModernBertFor{name}", num_labels=3, **settings), batch_of(LENGTHS)
     tags = batch["labels"].where(batch["labels"] < 0, batch["labels"] % 3)
     batch["labels"] = tags if "Token" in name else torch.arange(len(LENGTHS)) % 3
@@ -137,7 +137,7 @@ def test_the_public_model_gives_transformers_logits():
 
 @pytest.mark.parametrize("change", ["none", "hooks", "frozen embeddings", "few tokens"])
 def test_separate_products_give_way_to_hooks_and_the_last_layer_projects_only_labelled_queries(
-    stock_in_float64, change
+    upstream_in_float64, change
 ):
     (ours, upstream), batch = modern_twins(**BIASES), batch_of((9, 4) if change == "few tokens" else LENGTHS)
     for model in (ours, upstream):
@@ -155,7 +155,7 @@ def test_separate_products_give_way_to_hooks_and_the_last_layer_projects_only_la
     assert complex_queries == (change in ("none", "frozen embeddings"))
 
 
-def test_second_derivatives_pass_through_the_rotary_embedding(stock_in_float64):
+def test_second_derivatives_pass_through_the_rotary_embedding(upstream_in_float64):
     (ours, upstream), batch = modern_twins(**BIASES), batch_of(LENGTHS, "none")
     upstream.set_attn_implementation("eager")
     for model, more in ((ours, {"skip_logits": False}), (upstream, {})):

@@ -62,7 +62,7 @@ def backend(request, monkeypatch):
 
 @pytest.mark.parametrize("form", ["flat", "bounds", "concatenated in two", "padded", "padded on the left"])
 @pytest.mark.parametrize("kind", PAIRS)
-def test_packed_equals_one_by_one(stock_in_float64, tok, monkeypatch, backend, kind, form):
+def test_packed_equals_one_by_one(upstream_in_float64, tok, monkeypatch, backend, kind, form):
     (ours, upstream), sequences = PAIRS[kind](), SEQUENCES[:-1] * 2 if form == "concatenated in two" else SEQUENCES
     monkeypatch.setattr(tok, "padding_side", "left" if "left" in form and kind == "modernbert" else "right")
     batch = collated(tok, sequences, padding_free="padded" not in form)
@@ -81,7 +81,7 @@ def test_packed_equals_one_by_one(stock_in_float64, tok, monkeypatch, backend, k
 
 @pytest.mark.parametrize("name", ["Model", "ForMaskedLM", "ForTokenClassification", "ForSequenceClassification"])
 @pytest.mark.parametrize("asked", [{}, {"output_attentions": True}, {"output_hidden_states": True}])
-def test_every_class_keeps_the_sequences_of_transformers_flattening_collator_apart(stock_in_float64, name, asked):
+def test_every_class_keeps_the_sequences_of_transformers_flattening_collator_apart(upstream_in_float64, name, asked):
     for ours, upstream in (twins(f"Bert{name}"), modern_twins(f"ModernBert{name}")):
         alone = [upstream.eval()(torch.tensor([text]))[0] for text in SEQUENCES]
         expected = (
@@ -104,7 +104,7 @@ def test_electra_samples_and_scores_a_sequence_alike_packed_or_padded(tok):
 @pytest.mark.parametrize("backend", ["kernel"], indirect=True)
 @pytest.mark.parametrize("fault", [lambda *given, **_: given[2] + 0 * given[0] * given[1], lambda *_, **__: 1 / 0])
 def test_a_kernel_that_is_wrong_or_fails_is_dropped_with_one_warning(
-    stock_in_float64, tok, monkeypatch, caplog, backend, fault
+    upstream_in_float64, tok, monkeypatch, caplog, backend, fault
 ):
     monkeypatch.setitem(kernels.KERNELS, ("cpu", torch.float64), fault)
     ours, upstream = modern_twins()

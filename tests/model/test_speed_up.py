@@ -45,7 +45,7 @@ def shapes_in_the_feed_forward_layers(model):
 @pytest.mark.parametrize("lora", [False, True])
 @pytest.mark.parametrize("padding", ["right", "left"])
 @pytest.mark.parametrize("kind", FAMILIES)
-def test_the_whole_pass_is_packed_and_the_loss_and_gradients_are_transformers(stock_in_float64, kind, padding, lora):
+def test_the_whole_pass_is_packed_and_the_loss_and_gradients_are_transformers(upstream_in_float64, kind, padding, lora):
     fast, upstream, batch = speed_up(upstream_model(kind)), upstream_model(kind), batch_for(kind, LENGTHS, padding)
     if lora:
         config = {"target_modules": "all-linear", "init_lora_weights": False}
@@ -168,7 +168,7 @@ def test_a_model_that_cannot_take_the_fast_path_is_told_why(change, reason):
     assert reason in why_not_fast(model)
 
 
-def test_concatenated_sequences_do_not_attend_to_each_other_in_transformers_modernbert(stock_in_float64):
+def test_concatenated_sequences_do_not_attend_to_each_other_in_transformers_modernbert(upstream_in_float64):
     model, sequences = upstream_model("modernbert"), [[5, 6, 7], [8, 9, 10, 11, 12]]
     expected = torch.cat([model(torch.tensor([ids])).logits for ids in sequences], 1)
     batch = transformers.DataCollatorWithFlattening()([{"input_ids": ids} for ids in sequences])

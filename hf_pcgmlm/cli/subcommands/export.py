@@ -9,7 +9,9 @@ def configure(parser: Parser) -> None:
     parser.add_argument("model", help="A masked LM, an encoder or a classifier.")
     parser.add_argument("directory", help="Where to write it.")
     parser.add_argument("--overwrite", action="store_true", help="Replace a model that is there.")
-    parser.add_argument("--format", choices=EXPORT_FORMATS, default=EXPORT_FORMATS[0], help="By default %(default)s.")
+    parser.add_argument(
+        "--format", choices=EXPORT_FORMATS, default=EXPORT_FORMATS[0], help="transformers (the default), or onnx."
+    )
     parser.add_argument("--int8", action="store_true", help="Quantize the ONNX model.")
 
 

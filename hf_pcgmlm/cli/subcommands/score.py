@@ -11,7 +11,9 @@ def configure(parser: Parser) -> None:
     parser.add_argument("model", help="A directory, or a name on the Hub.")
     parser.add_argument("text", nargs="+", help="Texts, or files whose documents are scored one by one.")
     parser.add_argument("--within_word", "--within-word", action="store_true", help="Hide the rest of a word too.")
-    parser.add_argument("--batch_size", "--batch-size", type=int, default=32, help="Masked copies at a time.")
+    parser.add_argument(
+        "--batch_size", "--batch-size", type=int, default=32, help="Masked copies per batch. By default 32."
+    )
     parser.add_argument("--pairs", action="store_true", help="The files hold sentence_good and sentence_bad.")
     parser.add_options(ReadOptions)
 

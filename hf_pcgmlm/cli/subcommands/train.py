@@ -2,7 +2,7 @@ import time
 from collections.abc import Iterator
 
 from ...config.options import PRETRAIN_OPTIONS, Values
-from ...reports.summary import before_and_after, corpus_lines, plan_lines
+from ...reports.summary import before_and_after, corpus_lines, evaluated_part, plan_lines
 from ...utils.display import describe, printable
 from ..output import closing_lines, metric_lines, option_lines
 from ..parser import Options, Parser
@@ -57,7 +57,7 @@ def lines(result: Values) -> Iterator[str]:
     if streamed := result.get("streamed"):
         yield f"Streamed {streamed['documents']:,} documents, and skipped {describe(streamed['skipped'])}"
     if "eval_loss" in result:
-        yield "On the validation set:"
+        yield f"On {evaluated_part(result)}:"
         yield from (f"  {line}" for line in metric_lines(result, ("eval_blank_loss", "eval_unigram_loss")))
     if "eval_unigram_loss" in result:
         ours, baseline = result["eval_blank_loss"], result["eval_unigram_loss"]

@@ -104,7 +104,7 @@ def compare(models: Model | Sequence[Model], **options: object) -> Comparison:
         A dict whose `models` lists each model's `name`, `mean`, `interval` and `scores`, its `difference` from the
         first, and its costs. `conclusion` is a sentence, and `best` says where the best fine-tuned model is.
 
-    Example:
+    Examples:
         >>> result = compare(["ckpt", "google/bert_uncased_L-2_H-128_A-2"], train_file="reviews.csv")
         >>> print(result["conclusion"])
     """

@@ -119,7 +119,7 @@ def evaluate_classifier(model: Model, files: Paths | Data, **options: object) ->
     Returns:
         Each of the task's metrics under `eval_` and its name, each label's scores, and what was read and skipped.
 
-    Example:
+    Examples:
         >>> evaluate_classifier("finetuned", "test.conll")["eval_entity_f1"]
         0.84
     """

@@ -53,7 +53,7 @@ def evaluate_mlm(model: Model, files: Paths | Data, **options: Any) -> MLMEvalua
     Returns:
         The metrics, counts of what was read and skipped, and with `baseline` a `comparison` of the two models.
 
-    Example:
+    Examples:
         >>> loss = evaluate_mlm("ckpt", "validation.txt")["eval_loss"]
     """
     model, files = cast(Source, model), cast(Paths, files)  # `library_call` has turned objects into these

@@ -82,7 +82,7 @@ def fill_mask(
     Raises:
         UsageError: if the text has no mask, or more tokens than the model takes.
 
-    Example:
+    Examples:
         >>> (candidates,) = fill_mask(model, tokenizer, "The capital of France is [MASK].")
         >>> likeliest = candidates[0]["token"]
     """
@@ -143,7 +143,7 @@ def pseudo_log_likelihood(
     Raises:
         UsageError: if a text has more tokens than the model takes. Nothing is truncated.
 
-    Example:
+    Examples:
         >>> good, bad = pseudo_log_likelihood(model, tokenizer, ["The dogs bark.", "The dogs barks."])
         >>> prefers_the_grammatical_one = good > bad
     """

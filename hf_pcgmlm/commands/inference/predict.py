@@ -95,7 +95,7 @@ def predict(model: Model, files: Paths | Data, **options: object) -> list[Predic
         One dict for each record, in order, empty records too. It has the record's own fields, and then `label` and
         `score`, `labels`, `score` or `entities`, depending on the model's task.
 
-    Example:
+    Examples:
         >>> predict("finetuned", "new.csv")[0]
         {'id': '17', 'text': 'A fine film.', 'label': 'pos', 'score': 0.97}
     """

@@ -73,7 +73,7 @@ def score_pairs(
     Returns:
         The number of `pairs` and their `accuracy`, the same for each of the `groups`, and what was `skipped`.
 
-    Example:
+    Examples:
         >>> accuracy = score_pairs("ckpt", "blimp.jsonl")["accuracy"]
     """
     model, files = cast(Source, model), cast(Paths, files)  # `library_call` has turned objects into these

@@ -42,7 +42,7 @@ class PCGMLMCollator(SeededCollator, DataCollatorForLanguageModeling):
         padding_free: concatenate the batch into one sequence, with `position_ids` that keep the documents apart.
             An example that holds several documents lists their lengths as `seq_lengths`.
 
-    Example:
+    Examples:
         >>> tokenizer = AutoTokenizer.from_pretrained("google-bert/bert-base-uncased")
         >>> collator = PCGMLMCollator(tokenizer, whole_word_mask=True, seed=0)
         >>> collator([tokenizer("A short one."), tokenizer("And a somewhat longer one.")])["labels"].shape
@@ -167,7 +167,7 @@ def mlm_batch(
     Returns:
         The int64 arrays `input_ids`, `token_type_ids`, `attention_mask` and `labels`.
 
-    Example:
+    Examples:
         >>> tokenizer = AutoTokenizer.from_pretrained("google-bert/bert-base-uncased")
         >>> mlm_batch(tokenizer, ["A short one.", "Hello"], max_len=16, p=0.15, rng=PCG32(0))["labels"].shape
         (2, 6)

@@ -24,7 +24,7 @@ class PCGSpanCorruptionCollator(SeededCollator):
         noise_density: the share of tokens that are removed from the input.
         mean_noise_span_length: the mean number of tokens in a span.
 
-    Example:
+    Examples:
         >>> tokenizer = AutoTokenizer.from_pretrained("google-t5/t5-small")
         >>> batch = PCGSpanCorruptionCollator(tokenizer, seed=0)([tokenizer("The cat sat on the mat today")])
         >>> sorted(batch)

@@ -29,7 +29,7 @@ def special_ids(tok: PreTrainedTokenizerBase) -> list[int]:
     Returns:
         Every special id in ascending order, including `[UNK]`, `[MASK]` and added special tokens.
 
-    Example:
+    Examples:
         >>> special_ids(AutoTokenizer.from_pretrained("google-bert/bert-base-uncased"))
         [0, 100, 101, 102, 103]
     """

@@ -42,7 +42,7 @@ def hf_bert_encoder_sd(sd: Mapping[str, Tensor], n_layers: int) -> dict[str, Ten
     Returns:
         The tensors under `BertEncoder`'s names.
 
-    Example:
+    Examples:
         >>> encoder.load_state_dict(hf_bert_encoder_sd(bert.state_dict(), n_layers=4))
     """
     found = {modern_name(name).removeprefix("bert."): tensor for name, tensor in sd.items()}
@@ -65,7 +65,7 @@ def load_hf_bert(model: nn.Module, sd: Mapping[str, Tensor]) -> nn.Module:
     Returns:
         The same model.
 
-    Example:
+    Examples:
         >>> model = load_hf_bert(BertForMLM(BertConfig(vocab=30522)), bert.state_dict())
     """
     if not isinstance(model, BertEncoder | BertForMLM | PCGBertModel | PCGBertForMaskedLM):
@@ -106,7 +106,7 @@ def save_bert(model: nn.Module, dir: str | os.PathLike[str]) -> None:
         model: any of this package's BERT classes.
         dir: the folder to write. Its other files are kept.
 
-    Example:
+    Examples:
         >>> save_bert(model, "ckpt")
     """
     if not isinstance(model, BertEncoder | BertForMLM | PCGBertPreTrainedModel):
@@ -127,7 +127,7 @@ def load_bert(dir: str | os.PathLike[str]) -> BertForMLM:
     Returns:
         A `BertForMLM` in eval mode.
 
-    Example:
+    Examples:
         >>> model = load_bert("ckpt")
     """
     source = load_model(dir, PCGBertForMaskedLM, dtype="auto")

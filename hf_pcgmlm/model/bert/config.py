@@ -31,7 +31,7 @@ class PCGBertConfig(PreTrainedConfig):
     Args:
         init_seed: the seed of new weights. By default they follow torch's generator.
 
-    Example:
+    Examples:
         >>> config = PCGBertConfig(vocab_size=8000, hidden_size=256, num_attention_heads=4, init_seed=0)
     """
 
@@ -162,7 +162,7 @@ class BertConfig:
         dropout: the dropout probability, for hidden states and attention.
         ln_eps: the epsilon of each LayerNorm.
 
-    Example:
+    Examples:
         >>> cfg = BertConfig(vocab=8000, d_model=256, n_heads=4, n_layers=4, d_ff=1024)
     """
 

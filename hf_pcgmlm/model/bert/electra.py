@@ -132,7 +132,7 @@ class PCGElectraForPreTraining(PCGBertPreTrainedModel):
         config: describes the discriminator, which is `.bert`. Three more fields apply: `generator_size` (0.25),
             `discriminator_weight` (50) and `sample_seed` (by default `init_seed`, or else torch's seed).
 
-    Example:
+    Examples:
         >>> model = PCGElectraForPreTraining(PCGBertConfig(vocab_size=len(tok)))
         >>> loss = model(**PCGMLMCollator(tok)(examples)).loss
     """

@@ -43,7 +43,7 @@ class PCGBertModel(PCGBertPreTrainedModel, PackedEncoder):
         config: a `PCGBertConfig`.
         add_pooling_layer: false for the encoder of a masked LM, which has no pooler.
 
-    Example:
+    Examples:
         >>> model = PCGBertModel.from_pretrained("ckpt", add_pooling_layer=False)
         >>> hidden = model(**tok("Some text.", return_tensors="pt")).last_hidden_state
     """
@@ -83,7 +83,7 @@ class PCGBertForMaskedLM(PCGBertPreTrainedModel, MaskedLM):
     Args:
         config: a `PCGBertConfig`.
 
-    Example:
+    Examples:
         >>> model = PCGBertForMaskedLM.from_pretrained("ckpt")
         >>> loss = model(**PCGMLMCollator(tok)(examples)).loss
     """
@@ -171,7 +171,7 @@ class PCGBertForSequenceClassification(_Classifier, SequenceClassifier):
     Args:
         config: a `PCGBertConfig`, with `num_labels`.
 
-    Example:
+    Examples:
         >>> model = PCGBertForSequenceClassification.from_pretrained("ckpt", num_labels=3)
         >>> logits = model(**tok("Some text.", return_tensors="pt")).logits
     """
@@ -186,7 +186,7 @@ class PCGBertForTokenClassification(_Classifier, TokenClassifier):
     Args:
         config: a `PCGBertConfig`, with `num_labels`.
 
-    Example:
+    Examples:
         >>> model = PCGBertForTokenClassification.from_pretrained("ckpt", num_labels=3)
         >>> logits = model(**tok("Some text.", return_tensors="pt")).logits
     """
@@ -201,7 +201,7 @@ class PCGBertForQuestionAnswering(PCGBertPreTrainedModel):
     Args:
         config: a `PCGBertConfig`.
 
-    Example:
+    Examples:
         >>> model = PCGBertForQuestionAnswering.from_pretrained("ckpt")
         >>> starts = model(**tok("Who wrote it?", "Ada wrote it.", return_tensors="pt")).start_logits
     """
@@ -245,7 +245,7 @@ class PCGBertForMultipleChoice(PCGBertPreTrainedModel):
     Args:
         config: a `PCGBertConfig`.
 
-    Example:
+    Examples:
         >>> model = PCGBertForMultipleChoice.from_pretrained("ckpt")
         >>> choices = tok(["It rains."] * 2, ["Take a coat.", "Take a fan."], padding=True, return_tensors="pt")
         >>> logits = model(**{name: tensor[None] for name, tensor in choices.items()}).logits

@@ -39,7 +39,7 @@ class BertLayer(PCGBertLayer):
         cfg: the model's sizes.
         rng: the generator of the initial weights. By default they are the same each time.
 
-    Example:
+    Examples:
         >>> hidden = BertLayer(BertConfig(vocab=8000))(torch.randn(2, 16, 768))
     """
 
@@ -62,7 +62,7 @@ class BertEncoder(nn.Module, PackedEncoder):
         cfg: the model's sizes.
         rng: the generator of the initial weights. By default they are the same each time.
 
-    Example:
+    Examples:
         >>> hidden = BertEncoder(BertConfig(vocab=8000))([[2, 17, 3]])
     """
 
@@ -94,7 +94,7 @@ class BertForMLM(nn.Module):
         cfg: the model's sizes.
         rng: the generator of the initial weights. By default they are the same each time.
 
-    Example:
+    Examples:
         >>> model = BertForMLM(BertConfig(vocab=8000))
         >>> logits, loss = model([[2, 4, 3]], labels=[[-100, 17, -100]])
     """

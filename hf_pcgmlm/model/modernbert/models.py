@@ -79,7 +79,7 @@ class PCGModernBertModel(PCGModernBertPreTrainedModel, PackedEncoder):
     Args:
         config: a `ModernBertConfig`.
 
-    Example:
+    Examples:
         >>> model = PCGModernBertModel.from_pretrained("ckpt")
         >>> hidden = model(**tok("Some text.", return_tensors="pt")).last_hidden_state
     """
@@ -114,7 +114,7 @@ class PCGModernBertForMaskedLM(PCGModernBertPreTrainedModel, MaskedLM):
     Args:
         config: a `ModernBertConfig`.
 
-    Example:
+    Examples:
         >>> model = PCGModernBertForMaskedLM.from_pretrained("ckpt")
         >>> loss = model(**PCGMLMCollator(tok)(examples)).loss
     """
@@ -194,7 +194,7 @@ class PCGModernBertForSequenceClassification(_Classifier, SequenceClassifier):
     Args:
         config: a `ModernBertConfig`, with `num_labels`.
 
-    Example:
+    Examples:
         >>> model = PCGModernBertForSequenceClassification.from_pretrained("ckpt", num_labels=3)
         >>> logits = model(**tok("Some text.", return_tensors="pt")).logits
     """
@@ -215,7 +215,7 @@ class PCGModernBertForTokenClassification(_Classifier, TokenClassifier):
     Args:
         config: a `ModernBertConfig`, with `num_labels`.
 
-    Example:
+    Examples:
         >>> model = PCGModernBertForTokenClassification.from_pretrained("ckpt", num_labels=3)
         >>> logits = model(**tok("Some text.", return_tensors="pt")).logits
     """

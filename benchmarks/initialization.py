@@ -25,12 +25,12 @@ def _lines(data: Path, folder: str) -> dict[str, Any]:
     return {**files, "line_by_line": True}
 
 
-CASES: dict[str, tuple[int, int, dict[str, Any]]] = {  # steps, rows a step, and what else differs from the defaults
+CASES: dict[str, tuple[int, int, dict[str, Any]]] = {  # steps, batch size, and what else differs from the defaults
     "the default": (1000, 32, {}),
     "`mini`": (400, 8, {"size": "mini"}),
     "`small`": (300, 8, {"size": "small"}),
-    "rows of 32": (2000, 32, {"max_seq_length": 32}),
-    "rows of 512": (400, 8, {"max_seq_length": 512}),
+    "sequence length 32": (2000, 32, {"max_seq_length": 32}),
+    "sequence length 512": (400, 8, {"max_seq_length": 512}),
     "`--line_by_line`": (500, 32, {"text": _lines}),
     "German": (500, 8, {"text": _german}),
     "ELECTRA": (1000, 32, {"objective": "electra"}),
@@ -38,8 +38,8 @@ CASES: dict[str, tuple[int, int, dict[str, Any]]] = {  # steps, rows a step, and
 
 
 def trained(data: Path, case: str, init: str, folder: str, seed: int = 1) -> str:
-    steps, rows, settings = CASES[case]
-    settings = {**settings, "max_steps": steps, "per_device_train_batch_size": rows, "init": init, "seed": seed}
+    steps, batch_size, settings = CASES[case]
+    settings = {**settings, "max_steps": steps, "per_device_train_batch_size": batch_size, "init": init, "seed": seed}
     text = settings.pop("text")(data, folder) if "text" in settings else wikipedia(data)
     result = pretrain(**text, **settings, **QUIET, output_dir=f"{folder}/{init}")
     auc = f", ROC AUC {result['eval_discriminator_auc']:.3f}" if "eval_discriminator_auc" in result else ""
@@ -47,13 +47,13 @@ def trained(data: Path, case: str, init: str, folder: str, seed: int = 1) -> str
 
 
 def run(options: Namespace) -> Table:
-    yield ["nats below unigram", "steps", "rows a step", *INITS]
+    yield ["nats below unigram", "steps", "batch size", *INITS]
     with tempfile.TemporaryDirectory() as folder:
-        for case, (steps, rows, _) in CASES.items():
-            yield [case, f"{steps:,}", str(rows), *(trained(options.data, case, init, folder) for init in INITS)]
+        for case, (steps, batch_size, _) in CASES.items():
+            yield [case, f"{steps:,}", str(batch_size), *(trained(options.data, case, init, folder) for init in INITS)]
             if case == "the default":
                 for task, rate in (("EWT", 1e-3), ("SST-2", 1e-3), ("SST-2", 3e-4)):
                     scores = (spread(fine_tuned(options.data, f"{folder}/{init}", task, rate)) for init in INITS)
                     yield [f"then {task} at {rate:g}, accuracy", "", "", *scores]
                 others = (trained(options.data, case, INITS[0], folder, seed) for seed in (2, 3))
-                yield ["two more seeds", f"{steps:,}", str(rows), " and ".join(others), ""]
+                yield ["two more seeds", f"{steps:,}", str(batch_size), " and ".join(others), ""]

@@ -1,0 +1,64 @@
+site_name: hf-pcgmlm
+site_description: Pretrain and adapt BERT-style encoders with the Hugging Face Trainer
+use_directory_urls: false # so that the site also opens from disk
+theme:
+  name: readthedocs
+  highlightjs: false
+hooks: [docs/site_hooks.py]
+exclude_docs: |
+  /*.py
+  __pycache__/
+not_in_nav: |
+  model_cards/
+validation:
+  omitted_files: warn
+  unrecognized_links: warn
+  anchors: warn
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [.]
+          options:
+            heading_level: 3
+            show_root_heading: true
+            show_root_full_path: false
+            show_source: false
+            show_bases: false
+            merge_init_into_class: true
+            members: false
+nav:
+  - Home: index.md
+  - Tutorial: tutorial.md
+  - How-to guides:
+      - trainer.md
+      - budget.md
+      - adapting.md
+      - new-language.md
+      - proteins-and-dna.md
+      - several-gpus.md
+      - long-runs.md
+      - downstream.md
+      - comparing.md
+      - onnx.md
+      - python.md
+      - troubleshooting.md
+  - Reference:
+      - commands.md
+      - flags.md
+      - api.md
+      - file-formats.md
+      - data.md
+      - tokenizers.md
+      - masking.md
+      - model.md
+      - families.md
+      - reproducibility.md
+  - Measurements:
+      - performance.md
+      - learning.md
+  - The project:
+      - architecture.md
+      - CHANGELOG.md
+      - CONTRIBUTING.md

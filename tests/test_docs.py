@@ -1,0 +1,113 @@
+"""The manual against the product: its commands and code run, and its reference and quoted messages are current."""
+
+import ast
+import inspect
+import json
+import re
+import runpy
+import shlex
+from pathlib import Path
+
+import pytest
+from helpers import ROOT, launcher, run_python
+
+import hf_pcgmlm
+from hf_pcgmlm.cli.main import command_parser
+
+DOCS = ROOT / "docs"
+SET_UP = ("pip", "make")  # they build the environment that these tests run in
+SMALLER = {"train": ["--max_steps", 4], "compare": ["--max_steps", 2, "--seeds", 2]}
+SHORT_BUDGET = "1m"
+
+
+def code_blocks(page):
+    return re.findall(r"^```(\w*)\n(.*?)^```$", page.read_text(encoding="utf-8"), re.M | re.S)
+
+
+def commands(block):
+    return [words for line in block.replace("\\\n", " ").splitlines() if (words := shlex.split(line, comments=True))]
+
+
+def follow(page, cli, stand_ins):
+    """Run a page from top to bottom in the working directory. Returns what each command last printed."""
+    printed, namespace = {}, {}
+    for language, block in code_blocks(page):
+        assert language in ("python", "sh", "text")
+        if language == "python":
+            exec(compile(block, str(page), "exec"), namespace)
+        for program, *words in commands(block) if language == "sh" else ():
+            words = [stand_ins.get(word, word) for word in words]
+            if "--budget" in words:
+                words[words.index("--budget") + 1] = SHORT_BUDGET
+            if program == "pcgmlm":
+                printed[words[0]] = cli.text(*words, *SMALLER.get(words[0], ()))
+            elif program == "accelerate":
+                assert words[0] == "launch"
+                printed[program] = run_python(*launcher(), *words[1:], *SMALLER["train"])
+            else:
+                assert program in SET_UP
+    return printed
+
+
+def assert_shows_what_is_printed(page, printed):
+    """The figures of a small run differ, but the words of each shown line's beginning must not."""
+
+    def beginning(line):
+        return re.sub(r"\d[\d,.]*", "0", line).split()[:2]
+
+    seen = [beginning(line) for text in printed.values() for line in text.splitlines()]
+    for language, block in code_blocks(page):
+        assert language != "text" or beginning(block.splitlines()[0]) in seen, block
+
+
+@pytest.mark.slow
+@pytest.mark.distributed
+def test_the_readme_runs(cli, corpus, model_dir):
+    printed = follow(ROOT / "README.md", cli, {"google-bert/bert-base-uncased": model_dir})
+    assert_shows_what_is_printed(ROOT / "README.md", printed)
+    assert all(Path(folder, "model.safetensors").exists() for folder in ("ckpt", "mine", "adapted", "scaled"))
+    assert json.loads(Path("adapted/config.json").read_text())["model_type"] == "bert"
+    assert "2 x cpu" in Path("scaled/README.md").read_text()
+
+
+@pytest.mark.slow
+def test_the_tutorial_runs(cli):
+    printed = follow(DOCS / "tutorial.md", cli, {})
+    assert_shows_what_is_printed(DOCS / "tutorial.md", printed)
+    assert "entities" in json.loads(printed["predict"]) and "entity f1" in printed["eval"]
+    assert Path("tagger/model.safetensors").exists() and Path("tagger-int8/model.onnx").exists()
+
+
+def test_the_example_script_has_the_readmes_one_line():
+    (line,) = re.findall(r"^trainer = .*", (ROOT / "README.md").read_text(encoding="utf-8"), re.M)
+    assert line in (ROOT / "examples" / "one_line.py").read_text()
+
+
+@pytest.mark.parametrize("page", sorted(DOCS.glob("*.md")), ids=lambda page: page.name)
+def test_every_command_in_the_manual_parses(page):
+    for words in (words for language, block in code_blocks(page) if language == "sh" for words in commands(block)):
+        if words[0] == "pcgmlm" and "..." not in words:
+            arguments = words[2 : words.index(">")] if ">" in words else words[2:]
+            assert command_parser(words[1]).parse(arguments)
+
+
+def test_the_page_of_flags_is_current():
+    expected = runpy.run_path(str(DOCS / "write_flags.py"))["page"]()
+    assert (DOCS / "flags.md").read_text(encoding="utf-8") == expected, "run python docs/write_flags.py"
+
+
+def test_the_reference_has_every_public_name_with_its_arguments_and_an_example():
+    names = re.findall(r"^::: hf_pcgmlm\.(\w+)", (DOCS / "api.md").read_text(), re.M)
+    assert sorted([*names, "MASKED_LM_METRIC"]) == sorted(hf_pcgmlm.__all__)
+    for name in names:
+        public = getattr(hf_pcgmlm, name)
+        returns = inspect.isfunction(public) and inspect.signature(public).return_annotation not in (None, "None")
+        sections = ["Examples:"] + ["Args:"] * (name != "UsageError") + ["Returns:"] * returns
+        assert [section for section in sections if section not in public.__doc__] == [], name
+
+
+def test_troubleshooting_quotes_messages_that_exist():
+    nodes = (node for path in (ROOT / "hf_pcgmlm").rglob("*.py") for node in ast.walk(ast.parse(path.read_bytes())))
+    strings = "\n".join(str(node.value) for node in nodes if isinstance(node, ast.Constant))
+    quoted = re.findall(r"^\| `(.+?)`", (DOCS / "troubleshooting.md").read_text(), re.M)
+    assert quoted and [message for message in quoted if message not in strings] == []
