@@ -37,6 +37,7 @@ nav:
       - adapting.md
       - new-language.md
       - proteins-and-dna.md
+      - gpu.md
       - several-gpus.md
       - long-runs.md
       - downstream.md
