@@ -89,6 +89,7 @@ def entity_files(sentences):
             ({"text": " ".join(r["tokens"]), "tags": " ".join(r["ner_tags"])} for r in lists), sep="\t"
         ),
         "words.csv": _table({"sentence_id": n, "words": word, "labels": tag} for n, _, word, tag in words),
+        "words-and-empty-rows.tsv": "token\tlabel\n" + "\n".join(_table(row, sep="\t", header=False) for row in lists),
         "words-first-id-only.csv": _table(
             {"Sentence #": "" if i else f"Sentence: {n}", "Word": word, "POS": "X", "Tag": tag}
             for n, i, word, tag in words

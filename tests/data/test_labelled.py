@@ -25,7 +25,7 @@ SENTENCES = [
     (["Anna", "Felix", "Berg", "left", "in", "2020"], [("PER", 0, 1), ("PER", 1, 3)]),
 ]
 FILES = entity_files(SENTENCES)
-TABLES = [name for name in FILES if name.endswith("sv")]
+TABLES = [name for name in FILES if name.endswith("sv") and "empty-rows" not in name]
 
 
 def read(path, content=None, label=None, hints=None, **options):
@@ -106,11 +106,19 @@ def test_spans_that_overlap_or_cut_a_word_are_counted(tmp_path):
         ("🎉🎉 hi Oslo now", 8, True),
         ("a\r\nb\r\nOslo now", 4, True),
         ("  Oslo", 2, False),
+        ("  in Oslo now", 3, True),
+        ("Zoe\u0308 Zoe\u0308 Oslo now", 8, True),
     ],
 )
 def test_offsets_are_read_as_python_or_as_a_browser_counts_them(tmp_path, text, start, is_noted):
     found, counts = spans(tmp_path, text, [start, start + 4, "LOC"])
     assert found == [("LOC", "Oslo")] and len(counts.warnings()) == is_noted
+
+
+@pytest.mark.parametrize("offsets", [(3.0, 7.0), ("3", "7")])
+def test_offsets_may_be_written_as_text_or_with_a_point(tmp_path, offsets):
+    span = dict(zip(("start", "end", "label"), (*offsets, "LOC"), strict=True))
+    assert spans(tmp_path, "in Oslo", span)[0] == [("LOC", "Oslo")]
 
 
 def test_offsets_in_a_table_count_a_cells_leading_spaces_and_line_ends(tmp_path):
@@ -131,6 +139,12 @@ def test_what_an_annotator_rejected_or_never_labelled_is_counted(tmp_path):
     assert +counts.skipped == {"without a label": 2, "further annotations of a text": 1}
 
 
+def test_a_task_that_was_skipped_in_label_studio_is_no_text_without_entities(tmp_path):
+    rows = 'annotation_id,label,text,was_cancelled\n1,"[[0, 4, ""PER""]]",Anna,False\n2,,Felix,True\n,,Nora,\n'
+    examples, counts = read(tmp_path / "a.csv", rows)
+    assert len(examples) == 1 and +counts.skipped == {"without a label": 2}
+
+
 def test_label_studios_choices_are_classes(tmp_path):
     results = ([{"from_name": "mood", "type": "choices", "value": {"choices": [name]}}] for name in "ab")
     tasks = [{"data": {"text": "some words"}, "annotations": [{"result": result}]} for result in results]
@@ -144,6 +158,7 @@ def test_label_studios_choices_are_classes(tmp_path):
         ("a.jsonl", '{"text": "a b", "ents": [{"start": 0, "end": 1, "label": "X", "text": "b"}]}', "covers 'a'"),
         ("a.jsonl", '{"text": "a", "label": [[0, 1, "X"]]}\n{"text": "a", "label": ["X"]}', "line 2: expected a span"),
         ("a.csv", "sentence_id,word,tag\n1,Anna,B-PER\n1,left,O\n1,us,\n", "line 4: the word 'us' has no tag"),
+        ("a.csv", "tokens,tags\n" + "['a' 'b'],['O' 'B-X']\n" * 2 + "['a' b,['O' 'O']\n", "line 4: the list of words"),
         ("a.csv", "word,tag\n" + "Anna,B-PER\nleft,O\n" * 99, "sentence_id"),
         ("a.csv", "tokens,tags\n['a' ... 'b'],['O' ... 'O']\n", "line 2: NumPy"),
     ],

@@ -102,7 +102,8 @@ TAGGED = {
     "train": conll("{1}  {2}"),
     "wide.conll": conll("{1}\u3000{2}").replace("\n\n", "\n\u3000\n").replace("000\u3000", "000 "),
     "headed.conll": conll("{1} {2}", start="Word Tag\n"),
-    "headed.tsv": conll("{1}\t{2}", start="token\tlabel\n"),
+    "headed.txt": conll("{1}\t{2}", start="token\tlabel\n"),
+    "remarks.conll": conll("{1} {2}", "# newdoc\n"),
     "ncbi.tsv": conll("{1}\t{2}"),
     "numbered.conll": conll("{0}\t{1}\t{2}", "# sent_id = 1\n"),
     "numbered.txt": conll("{0} {1} {2}"),
@@ -122,8 +123,9 @@ def test_a_label_and_a_text_on_each_line_is_not_taken_for_conll(tmp_path):
     assert [label for _, label in found] == ["pos", "neg", "pos", "neg"]
 
 
-def test_nor_is_a_table_of_single_words_with_an_empty_row(tmp_path):
-    found, _ = examples(tmp_path / "a.tsv", "text\tlabel\nfine\tpos\ndull\tneg\n\nfun\tpos\nbad\tneg\n")
+@pytest.mark.parametrize("header", ["text", "word"])
+def test_nor_is_a_table_of_single_words_with_an_empty_row(tmp_path, header):
+    found, _ = examples(tmp_path / "a.tsv", f"{header}\tlabel\nfine\tpos\ndull\tneg\n\nfun\tpos\nbad\tneg\n")
     assert found == [("fine", "pos"), ("dull", "neg"), ("fun", "pos"), ("bad", "neg")]
 
 

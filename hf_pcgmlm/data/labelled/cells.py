@@ -54,7 +54,9 @@ def verbatim_text(value: object, part: Part, record: Record) -> str:
 
 
 def label_name(value: object, part: Part, record: Record) -> str:
-    if isinstance(value, dict) and "label" in value:  # as `predict` writes one of several labels
+    if (
+        isinstance(value, dict) and "label" in value and value.keys() <= {"label", "score"}
+    ):  # as `predict` writes one of several labels
         value = value["label"]
     value = int(value) if isinstance(value, float) and value.is_integer() else value
     return unicodedata.normalize("NFC", as_text(value, part, record))

@@ -1,5 +1,6 @@
 """Labelled examples for a classifier, from any source that the reader takes."""
 
+import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -54,7 +55,7 @@ def _sentences(part: Part, records: Iterator[Record], layout: Layout, counts: Re
     """A sentence ends where its id changes or, without ids, at an empty row. An empty id repeats the one above."""
     rows: list[tuple[Record, str, str]] = []
     ids: list[object] = [None] * len(layout.sentence_ids)
-    is_divided = bool(layout.sentence_ids)
+    is_divided = False
 
     def sentence() -> Example:
         return Example(part.where(rows[0][0]), [word for _, word, _ in rows], None, [tag for _, _, tag in rows])
@@ -72,7 +73,7 @@ def _sentences(part: Part, records: Iterator[Record], layout: Layout, counts: Re
             raise UsageError(f"{part.where(record)}: the word {word!r} has no tag")
         else:
             rows.append((record, as_text(word, part, record), label_name(tag, part, record)))
-    if not is_divided and len(rows) > _SAMPLE_SIZE:
+    if not is_divided and all(map(is_empty, ids)) and len(rows) > _SAMPLE_SIZE:
         raise UsageError(
             f"{part} has one word in each row, and nothing says where a sentence ends; "
             "add a column called sentence_id, or an empty row after each sentence"
@@ -99,6 +100,8 @@ def _from_cells(part: Part, record: Record, layout: Layout, counts: ReadCounts) 
         body, label = parsed(body), split_tags(label)
         if isinstance(body, list) and ... in body:
             raise UsageError(f"{part.where(record)}: NumPy cut this list short with '...'; save it as JSON or Parquet")
+        if isinstance(body, str) and re.match(r"""\W*\[['"]""", body):
+            raise UsageError(f"{part.where(record)}: the list of words is damaged: {body!r:.80}")
         body = body.split() if isinstance(body, str) else body
     if not (text := text_or_words(body, part, record)):
         counts.skipped["empty"] += 1

@@ -64,7 +64,8 @@ def _prodigy(record: Record, skipped: Counter[str]) -> Record | None:
 
 
 def _label_studio_table(record: Record, skipped: Counter[str]) -> Record | None:
-    if any(record.values.values()) and cell(record.values, "annotation_id") in (None, ""):
+    is_cancelled = str(cell(record.values, "was_cancelled")).lower() == "true"
+    if is_cancelled or (any(record.values.values()) and cell(record.values, "annotation_id") in (None, "")):
         skipped["without a label"] += 1
         return None
     return record

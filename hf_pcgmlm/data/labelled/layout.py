@@ -152,7 +152,7 @@ def _word_layout(sample: Sequence[Record], names: list[str], label: str, is_tagg
     tags = _cells(sample, label)
     if any(isinstance(parsed(tag), list | dict) for tag in tags):
         return None
-    is_sure = is_tagging or are_surely_entity_tags(set(map(str, tags)))
+    is_sure = is_tagging or are_surely_entity_tags({str(tag).strip() for tag in tags})
     ids = _sentence_id_columns(sample, [name for name in column_names(sample) if name != label])
     others = [name for name in names if name not in ids]
     usual = _named(others, WORD_NAMES) or (is_sure and (_named(others, TEXT_NAMES) or others))

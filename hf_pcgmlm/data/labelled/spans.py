@@ -4,17 +4,20 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
 from typing import NamedTuple
 
+import regex
+
 from ...errors import UsageError
 from ..reading.documents import ReadCounts
 from ..reading.records import plain_name
-from .cells import parsed
+from .cells import as_number, parsed
 from .tags import Chunk, tags_of
 from .words import Span, WordSplitter
 
 _LABEL_KEYS = ("label", "labels", "type", "entitygroup", "entity")
 _OVERLAPS = "spans overlap another span, and are left out; of two, the longer one is kept"
 _WIDENED = "spans start or end inside a word, and are widened to whole words"
-_RECOUNTED = "texts have spans that fit only if a character such as an emoji counts as two, or CRLF as one"
+_RECOUNTED = "texts have spans that fit only when emoji, accents, CRLF or leading spaces are counted in another way"
+_GRAPHEME = regex.compile(r"\X")
 
 
 class Annotation(NamedTuple):
@@ -24,6 +27,12 @@ class Annotation(NamedTuple):
     quoted: str | None  # the entity's text, where the tool exports it
 
 
+def _offset(value: object) -> int | None:
+    """A table or a script may have written 12 as "12" or 12.0."""
+    number = as_number(str(value))
+    return int(number) if number is not None and number.is_integer() else None
+
+
 def _annotations(item: object) -> list[Annotation] | None:
     """What one item of a list of spans says, or None if it is no span. Label Studio gives a span a list of labels."""
     if isinstance(item, list | tuple) and len(item) == 3 and isinstance(item[2], str):
@@ -31,9 +40,9 @@ def _annotations(item: object) -> list[Annotation] | None:
     if not isinstance(item, dict):
         return None
     fields = {plain_name(key).removesuffix("offset").removesuffix("char"): value for key, value in item.items()}
-    start, end, quoted = fields.get("start"), fields.get("end"), fields.get("text")
+    start, end, quoted = _offset(fields.get("start")), _offset(fields.get("end")), fields.get("text")
     label = next((fields[key] for key in _LABEL_KEYS if fields.get(key) is not None), None)
-    if not isinstance(start, int) or not isinstance(end, int) or label is None:
+    if start is None or end is None or label is None:
         return None
     labels = [] if fields.get("answer") in ("reject", "ignore") else label if isinstance(label, list) else [label]
     return [Annotation(start, end, each, quoted if isinstance(quoted, str) else None) for each in labels]
@@ -57,19 +66,29 @@ def read_annotations(cell: object, where: str) -> Iterator[Annotation]:
         yield from found
 
 
+def _offset_tables(text: str) -> Iterator[list[int]]:
+    """For each other way in which tools count, the character that each offset stands for."""
+    if text[0] == " ":  # the space belongs to a table's separator
+        yield list(range(len(text) - len(text.lstrip(" ")), len(text)))
+    has_crlf, is_wide = "\r\n" in text, max(text) > "\uffff"
+    characters = list(range(len(text)))
+    merged = [at for at in characters if not (at and text[at - 1 : at + 1] == "\r\n")]
+    if has_crlf:
+        yield merged
+    if is_wide:  # JavaScript counts UTF-16 code units
+        for table in (characters, merged):
+            yield [at for at in table for _ in range(1 + (text[at] > "\uffff"))]
+    if not text.isascii():  # a letter with its accents as one
+        yield [match.start() for match in _GRAPHEME.finditer(text)]
+
+
 def _readings(text: str, annotations: list[Annotation]) -> Iterator[list[Annotation]]:
-    """The spans as they are, and as a browser counts: in UTF-16 code units, or with CRLF as one character."""
+    """The spans as they are, and then with their offsets counted in each other way."""
     yield annotations
-    has_crlf, has_astral = "\r\n" in text, max(text) > "\uffff"
-    for utf16, crlf in ((True, False), (False, True), (True, True)):
-        if (has_astral or not utf16) and (has_crlf or not crlf):
-            starts = []  # for each offset of the tool's, the character that it is in
-            for at, character in enumerate(text):
-                is_merged = crlf and character == "\n" and text[at - 1 : at] == "\r"
-                starts += [at] * (0 if is_merged else 2 if utf16 and character > "\uffff" else 1)
-            starts.append(len(text))
-            if all(0 <= each.start <= each.end < len(starts) for each in annotations):
-                yield [each._replace(start=starts[each.start], end=starts[each.end]) for each in annotations]
+    for table in _offset_tables(text) if annotations else ():
+        starts = [*table, len(text)]
+        if all(0 <= each.start <= each.end < len(starts) for each in annotations):
+            yield [each._replace(start=starts[each.start], end=starts[each.end]) for each in annotations]
 
 
 def _fault(annotation: Annotation, text: str) -> str | None:

@@ -55,7 +55,7 @@ def looks_like_conll(head: list[tuple[int, str]]) -> bool:
     words, tags = {row[0] for row in rows}, {row[-1] for row in rows}
     # Two columns with fewer kinds on the left are a label and a text.
     has_few_tags = len(tags) <= len(words) or (widths != {2} and len(tags) <= len(rows) / 3)
-    return one_word > 0.95 * len(rows) and has_few_tags and not any(word.startswith("__label__") for word in words)
+    return one_word > 0.95 * len(rows) and has_few_tags and not all(word.startswith("__label__") for word in words)
 
 
 def _column_indices(names: list[str] | None, width: int, numbered: bool, path: Path) -> dict[str, int]:
@@ -86,10 +86,12 @@ def read_conll(path: Path, encoding: str | None) -> Iterator[Record]:
     names = declared[1].lower().split() if declared else _UNIVERSAL if universal else None
     width, numbered = (len(names), names[0] == "id") if names else (width, numbered)
     places = _column_indices(names, width, numbered, path)
+    tags = {row[-1] for rows in sample for row in rows}
     for sentence in chain(head, sentences):
         rows: Sentence = []
         for number, cells in sentence:
-            unlike_a_word = len(cells) != width or "=" in cells[1:]
+            is_remark = cells[0] == "#" and cells[-1].islower() and cells[-1] not in tags  # such as "# newdoc"
+            unlike_a_word = len(cells) != width or "=" in cells[1:] or is_remark
             if cells[0].startswith("#") and (numbered or (unlike_a_word and not rows)):
                 continue
             cells = cells if len(cells) == width else " ".join(cells).split()

@@ -71,12 +71,14 @@ def _are_json_lines(head: list[Line]) -> bool:
     return is_object and all(line[0] == "{" for line in others)
 
 
-def _may_be_a_table(lines: list[str]) -> bool:
+def _may_be_a_table(lines: list[str], is_tsv: bool) -> bool:
     """Which CoNLL is not: it has a header, a title without tabs, or quotes around its cells."""
     rows = [line for line in lines if not line.startswith(("#", "-DOCSTART-"))]
     first = lines[0].split("\t")
-    has_header = {*TEXT_NAMES, *WORD_NAMES, "label"} & set(map(plain_name, first[1:])) and not is_header(first)
-    return bool(has_header) or len({"\t" in row for row in rows}) > 1 or all(row[0] == row[-1] == '"' for row in rows)
+    has_names = not {*TEXT_NAMES, *WORD_NAMES, "label"}.isdisjoint(map(plain_name, first[1:]))
+    has_header = has_names and (is_tsv or not is_header(first))
+    has_header |= is_tsv and any(is_header(line.split("\t")) for line in lines[1:30])  # below a title
+    return has_header or len({"\t" in row for row in rows}) > 1 or all(row[0] == row[-1] == '"' for row in rows)
 
 
 def format_of(path: Path, options: ReadOptions, labelled: bool) -> str:
@@ -95,7 +97,7 @@ def format_of(path: Path, options: ReadOptions, labelled: bool) -> str:
     if named == "fasta":
         return named if _may_be_fasta(lines) else "text"
     as_table = options.text_column or options.delimiter or options.quoting or options.header_line is not None
-    if labelled and not as_table and not _may_be_a_table(lines) and looks_like_conll(head):
+    if labelled and not as_table and not _may_be_a_table(lines, named == "tsv") and looks_like_conll(head):
         return "conll"
     if named != "tsv" and DOC_TAG.fullmatch(lines[0]):
         return "wikiextractor"
