@@ -157,3 +157,8 @@ def test_a_card_keeps_the_public_base_through_a_chain_and_holds_no_absolute_path
         assert str(tmp_path.parent) not in card.content
     assert "| tokens seen | 512 |" in card.text and " before, " in Path("one/README.md").read_text()
     assert "as a `BertForSequenceClassification`" in card.text and "pcg-bert" not in card.text
+
+
+def test_the_header_of_minimal_pairs_may_be_in_any_letter_case(cli, model_dir):
+    Path("pairs.csv").write_text("Sentence_Good,SENTENCE_BAD,Group\nw5 w6,w6 w5,order\n")
+    assert cli.json("score", model_dir, "pairs.csv", "--pairs")["groups"]["order"]["pairs"] == 1

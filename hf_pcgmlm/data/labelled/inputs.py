@@ -44,12 +44,12 @@ def _spans_of(words: list[str]) -> list[Span]:
 
 
 def _input(
-    part: Part, record: Record, text_at: str | None, pair_at: str | None, words_at: str | None
+    part: Part, record: Record, text_at: str, pair_at: str | None, words_at: str | None
 ) -> tuple[Example, Fields]:
     fields, form = dict(record.values), getattr(part, "format", None)
     if form in ("text", "paragraphs"):
         fields["text"] = fields["text"].removesuffix("\n")
-    value = field_of(Record(record.number, fields), text_at) if text_at else None
+    value = field_of(Record(record.number, fields), text_at)
     words = parsed(field_of(record, words_at)) if words_at else None
     if isinstance(value, list) or (text_at == words_at and isinstance(words, list)):
         words = text_or_words(value if isinstance(value, list) else words, part, record)
@@ -86,7 +86,7 @@ def read_inputs(
     """
     for given in parts:
         part = given.for_prediction(tags) if isinstance(given, FilePart) else given
-        columns: tuple[str | None, ...] = (None, None, None)
+        columns: tuple[str, str | None, str | None] = ("text", None, None)  # where every record is empty
         if sample := sampled(part, ReadCounts())[0]:
             pair_at = hints.pair_column(sample, pair, part)
             others = [record.without(pair_at) for record in sample]

@@ -82,7 +82,7 @@ def _guess(sample: list[Line], delimiter: str, options: ReadOptions, path: Path)
 
 def _swallows_a_tab(cells: list[str], lines: list[str], width: int) -> bool:
     """Most TSV files do not quote, so one cell's opening mark may seem to be closed by another's."""
-    also_fits_unquoted = all(line.rstrip().count("\t") < width for line in lines)
+    also_fits_unquoted = all(line.count("\t") < width for line in lines)
     return also_fits_unquoted and any("\t" in cell and (len(lines) > 1 or len(cells) < width) for cell in cells)
 
 
