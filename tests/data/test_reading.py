@@ -162,6 +162,10 @@ def test_what_is_skipped_is_counted_by_cause(tmp_path):
     )
 
 
+def test_a_text_that_looks_like_a_header_does_not_turn_the_rows_above_it_into_a_title(tmp_path):
+    assert read(saved(tmp_path, "a.csv", "text\none\nid;text\n1;two\n")) == (["one", "id;text", "1;two"], {})
+
+
 def test_unicode_line_separators_do_not_end_a_document(tmp_path):
     text = "a\u2028b\u2029c\x85d\x0ce"
     for name, content in {

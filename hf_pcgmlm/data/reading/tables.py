@@ -130,6 +130,8 @@ def read_table(
             raise UsageError(f"{path} has no header at line {options.header_line}; check --header_line")
         return
     best = max(guesses, key=lambda g: (g.named, len(g.header[1]) > 1 and g.fit > 0.5, g.fit, len(g.header[1])))
+    if guesses[0].header == (1, ["text"]) and guesses[0].fit == 1:  # no title, even if a later row is like a header
+        best = guesses[0]
     header_line, header = best.header
     if options.header_line == 0:
         header_line, header = 0, []
