@@ -19,25 +19,16 @@ from hf_pcgmlm.model.ops.internals import HAS_ONEDNN_LINEAR, onednn_linear
 from hf_pcgmlm.training.optimizers import muon_for
 
 from .common import QUIET, Table, interleaved, preset_flags, pretraining_setup, wikipedia
+from .flops import model_flops
 
 _PRODUCT_SIZES = (512, 1024, 2048)
 _BARE_STEPS = 7
 
 
-def model_flops(config: ModernBertConfig, batch: dict[str, Tensor]) -> int:
-    """The FLOPs of the matrix products that one step on full-length sequences needs, forward and backward.
-
-    The last layer needs keys and values for every token, and all else for labelled tokens only, as does the head.
-    Recomputation, filler tokens and the optimizer are not counted.
-    """
-    width, length = config.hidden_size, batch["labels"].shape[1]
-    tokens, labelled = batch["labels"].numel(), int((batch["labels"] != -100).sum())
-    keys_and_values = 2 * width**2  # these three are multiply-adds for one token
-    rest_of_layer = 2 * width**2 + 2 * length * width + 3 * width * config.intermediate_size
-    head = width**2 + width * config.vocab_size
-    layers = config.num_hidden_layers
-    forward = tokens * (layers * keys_and_values + (layers - 1) * rest_of_layer) + labelled * (rest_of_layer + head)
-    return 3 * 2 * forward  # the backward pass has two products for each one of the forward pass
+def batch_flops(config: ModernBertConfig, batch: dict[str, Tensor]) -> float:
+    """For a batch of full-length sequences."""
+    count, length = batch["labels"].shape
+    return model_flops(config, [length] * count, float((batch["labels"] != -100).double().mean()))
 
 
 def peak_rate(dtype: torch.dtype) -> float:
@@ -76,7 +67,7 @@ def measure(preset: BudgetPreset, dtype: torch.dtype, data: Path, seconds: float
 
     trainer = new_trainer(_BARE_STEPS)
     batches = [dict(batch) for batch in islice(trainer.get_train_dataloader(), _BARE_STEPS)]
-    flops = sum(model_flops(trainer.model.config, batch) for batch in batches) / len(batches)
+    flops = sum(batch_flops(trainer.model.config, batch) for batch in batches) / len(batches)
     peaks = [peak_rate(dtype)]
     bare = bare_step_seconds(trainer, batches)
     steps = max(3, round(seconds / bare))

@@ -12,8 +12,8 @@ from dataclasses import dataclass
 
 import torch
 import transformers
-from transformers import PreTrainedConfig
 
+from ..flops import model_flops
 from .models import SMALL, batches, build, half_type, sequences
 
 OURS = "hf-pcgmlm"
@@ -37,20 +37,6 @@ class Case:
         flash = ["flash_attention_2"] * transformers.utils.is_flash_attn_2_available()
         flex = ["flex_attention"] * (self.family == "ModernBERT" and device.type == "cuda")
         return [OURS, "sdpa", *flex, *flash]
-
-
-def model_flops(config: PreTrainedConfig, lengths: list[int]) -> float:
-    """Forward and backward, without padding. The head and most of the last layer count on masked positions only."""
-    width, gated = config.hidden_size, config.model_type == "modernbert"
-    layer_types = config.layer_types if gated else ["full_attention"] * config.num_hidden_layers
-    products = 0.0
-    for depth, layer_type in enumerate(layer_types, 1):
-        reach = config.local_attention // 2 if layer_type == "sliding_attention" else max(lengths)
-        pairs = sum(n * n - max(0, n - reach - 1) * max(0, n - reach) for n in lengths)
-        per_query = 2 * width**2 + (3 if gated else 2) * width * config.intermediate_size
-        share = _MASK_RATE if depth == len(layer_types) else 1
-        products += sum(lengths) * 2 * width**2 + share * (sum(lengths) * per_query + 2 * width * pairs)
-    return 6 * (products + _MASK_RATE * sum(lengths) * width * (width + config.vocab_size))
 
 
 def _seconds(work: Callable[[], object], device: torch.device) -> float:
@@ -111,7 +97,7 @@ def _measure(
     with turn:
         for forward in passes:
             seconds = _seconds(lambda forward=forward: one_pass(forward), device)
-            results.append((sum(lengths) / seconds, model_flops(model.config, lengths) / seconds))
+            results.append((sum(lengths) / seconds, model_flops(model.config, lengths, _MASK_RATE) / seconds))
         torch.cuda.empty_cache()
     return results + [problem for _ in range(2 - len(results))]
 

@@ -7,6 +7,7 @@ import math
 import os
 import shlex
 from dataclasses import astuple
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -20,8 +21,9 @@ from simulated_tensors import HOST_READS, device_of
 from torch.overrides import TorchFunctionMode
 
 import hf_pcgmlm as pcg
-from benchmarks.gpu import parity
-from benchmarks.gpu.models import half_type
+from benchmarks.gpu import parity, speed
+from benchmarks.gpu.models import SMALL as SMALL_MODEL
+from benchmarks.gpu.models import build, half_type
 from hf_pcgmlm.commands.budget import choose_model, fit
 from hf_pcgmlm.commands.budget.timing import Throughput
 from hf_pcgmlm.commands.build.pretrained import load_pretrained
@@ -47,12 +49,12 @@ def budget_flags(cli, corpus, monkeypatch):
     """What `--budget` chooses on a device whose step takes `seconds(config)`, for a text of that many characters."""
 
     def choose(*flags, budget="10m", seconds=compute_bound, characters=1e4):
-        def speed(config, args):
+        def tokens_per_second(config, args):
             return config.trainer.per_device_train_batch_size * config.max_seq_length / seconds(config)
 
         monkeypatch.setattr("time.monotonic", lambda: 0.0)
         monkeypatch.setattr(fit, "measure_throughput", lambda *_: Throughput(1.0, 1e-9))
-        monkeypatch.setattr(choose_model, "estimate_tokens_per_second", speed)
+        monkeypatch.setattr(choose_model, "estimate_tokens_per_second", tokens_per_second)
         monkeypatch.setattr(choose_model, "count_characters", lambda *_: characters)
         words = shlex.split(
             cli.json("train", "--train_file", corpus, "--budget", budget, "--dry_run", *flags)["command"]
@@ -274,3 +276,8 @@ def test_make_gpu_needs_no_bfloat16_and_no_flash_attention(tmp_path, monkeypatch
     assert half_type(DEVICE) == torch.float16
     assert "uses SDPA" in parity.attention_kernel(DEVICE, tmp_path)
     assert "ModernBERT float16" in parity.losses_and_gradients(DEVICE, tmp_path)
+    monkeypatch.setattr(torch, "compile", lambda model, **_: model)
+    monkeypatch.setattr(speed, "build", partial(build, **SMALL_MODEL))
+    monkeypatch.setattr(speed, "_seconds", lambda work, device: work() or 1.0)
+    (eager, _), *_ = speed._measure_all([(speed.Case("ModernBERT", 16, False, 32), speed.OURS)], DEVICE, 0)
+    assert eager[0] == 4 * 32  # tokens in the four batches
