@@ -1,4 +1,4 @@
-"""`finetune` with no rate given, beside half and twice its rate, and further out for as long as that is better."""
+"""`finetune` at its default learning rate, at half and twice that, and further out for as long as that is better."""
 
 import tempfile
 from argparse import Namespace
@@ -26,7 +26,7 @@ def sweep(options: Namespace, model: str, task: str, seeds: int) -> list[str]:
 
 
 def run(options: Namespace) -> Table:
-    yield ["model", "task", "with no rate given", "with others", "behind the best"]
+    yield ["model", "task", "with the default", "with others", "behind the best"]
     with tempfile.TemporaryDirectory() as folder:
         pretrain(train_file=wikipedia(options.data)["train_file"], output_dir=folder, **QUIET)
         for name, model, seeds in (("the default run's", folder, 3), (MINILM, MINILM, 1)):
