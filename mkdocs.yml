@@ -50,6 +50,7 @@ nav:
       - flags.md
       - api.md
       - file-formats.md
+      - labelled-data.md
       - data.md
       - tokenizers.md
       - masking.md
