@@ -65,7 +65,7 @@ def test_the_steps_fill_the_time_and_a_resume_does_not_time_again(cli, corpus, m
     for folder, flags in {"same": command, "bare": ["train"]}.items():
         cli.text(*flags, *resume, "--output_dir", folder)
         assert_close(weights(folder), weights("ckpt"), 0)
-    assert "budget was '1m4s'" in cli.error("train", *resume, "--budget", "2m", "--output_dir", "other")
+    assert cli.json("train", *resume, "--budget", "2m", "--output_dir", "other", "--dry_run")["plan"]["steps"] > 12
 
 
 def test_more_time_buys_a_larger_preset_while_there_is_text_for_it(cli, corpus, machine):

@@ -36,8 +36,9 @@ def test_float16_weights_are_refused_in_favour_of_mixed_precision(cli, quick, mo
 def test_a_run_that_diverges_saves_no_model(cli, quick):
     flags = ["--optim", "sgd", "--learning_rate", 1e30, "--max_grad_norm", 0, "--max_steps", 9, "--save_steps", 1]
     assert "not finite at step" in cli.error(*quick, *flags)
-    assert not Path("ckpt/config.json").exists() and list(Path("ckpt").iterdir())
-    assert all(x.isfinite().all() for folder in Path("ckpt").iterdir() for x in weights(folder).values())
+    checkpoints = list(Path("ckpt").glob("checkpoint-*"))
+    assert not Path("ckpt/config.json").exists() and checkpoints
+    assert all(x.isfinite().all() for folder in checkpoints for x in weights(folder).values())
 
 
 @pytest.mark.parametrize("kind", ["bert", "roberta"])

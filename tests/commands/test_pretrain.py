@@ -21,7 +21,8 @@ def test_the_default_run_learns_from_context(cli):
     out = cli.text("train")
     results = json.loads(Path("ckpt/eval_results.json").read_text())
     assert results["eval_unigram_loss"] - results["eval_blank_loss"] >= 1.8
-    assert "unigram baseline" in out and out.count("[MASK]") == 5 and "grad_norm" not in out
+    summary, _, samples = out.partition("unigram baseline")
+    assert "Loss on [MASK] tokens" in summary and samples.count("[MASK]") == 5 and "grad_norm" not in out
     assert type(transformers.AutoModelForMaskedLM.from_pretrained("ckpt")) is pcg.PCGBertForMaskedLM
 
 
