@@ -132,5 +132,5 @@ def test_mistakes_are_named(tagger, cli, tmp_path, monkeypatch):
     (onnx / "model.onnx").write_bytes((onnx / "model.onnx").read_bytes()[:500])
     assert "model.onnx cannot be loaded" in cli.error("eval", onnx, "train.conll")
     monkeypatch.setitem(sys.modules, "onnxruntime", None)
-    assert "hf-pcgmlm[onnx]" in cli.error("export", source, "out", "--format", "onnx")
-    assert "hf-pcgmlm[onnx]" in cli.error("eval", onnx, "train.conll")
+    assert "run `pip install onnx" in cli.error("export", source, "out", "--format", "onnx")
+    assert "run `pip install onnx" in cli.error("eval", onnx, "train.conll")

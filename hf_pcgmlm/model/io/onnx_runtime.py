@@ -17,7 +17,7 @@ ONNX_FILE = "model.onnx"
 
 def require_onnx_extra(*packages: str) -> None:
     if missing := [name for name in packages if importlib.util.find_spec(name) is None]:
-        raise UsageError(f"ONNX needs {', '.join(missing)}; run `pip install 'hf-pcgmlm[onnx]'`")
+        raise UsageError(f"ONNX needs {', '.join(missing)}; run `pip install {' '.join(missing)}`")
 
 
 def is_onnx_folder(source: Source) -> bool:
