@@ -36,6 +36,7 @@ def test_one_line(example, model_dir, corpus):
     assert line in (EXAMPLES / "one_line.py").read_text()
 
 
+@pytest.mark.slow
 def test_both_directions(example):
     both, left, chance = figures(example("both_directions.py"))
     assert both > 99 and abs(left - chance) < 2.5
@@ -75,6 +76,7 @@ def test_embedder(example, model_dir, tmp_path):
     assert after > before + 0.1 and Path("embedder/modules.json").exists()
 
 
+@pytest.mark.slow
 def test_reranker(example, tok, tmp_path):
     init_neighbours(small_model(initializer_range=0.1)).save_pretrained(tmp_path / "start")
     tok.save_pretrained(tmp_path / "start")
@@ -90,6 +92,7 @@ def test_lora(example, model_dir, corpus):
     assert after < before and Path("merged/model.safetensors").exists()
 
 
+@pytest.mark.distributed
 def test_the_loop_gives_the_same_losses_on_one_process_and_two(model_dir, corpus, tmp_path):
     script = [EXAMPLES / "accelerate_loop.py", model_dir, corpus]
     one, two = (figures(run_python(*start, *script, cwd=tmp_path)) for start in ([], launcher()))

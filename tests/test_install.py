@@ -1,11 +1,13 @@
 import ast
 import shutil
 
+import pytest
 from helpers import ROOT, run_python
 
 import hf_pcgmlm
 
 
+@pytest.mark.slow
 def test_it_masks_where_no_compiled_code_can_be_cached(tmp_path):
     """Files stand where the cache folders would go, which stops root too."""
     shutil.copytree(ROOT / "hf_pcgmlm", tmp_path / "hf_pcgmlm", ignore=shutil.ignore_patterns("__pycache__"))

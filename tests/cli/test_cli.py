@@ -10,6 +10,7 @@ from hf_pcgmlm.cli.main import COMMANDS, command_parser, main
 from hf_pcgmlm.config import trainer_options
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("words", "status"),
     [
@@ -35,6 +36,7 @@ def test_help_and_slips_are_answered_without_a_slow_import(tmp_path, words, stat
         assert not loaded & {"torch", "transformers", "numpy", "numba", "datasets", "pyarrow"}
 
 
+@pytest.mark.slow
 def test_any_other_program_gets_the_auto_classes_from_the_import(model_dir, tmp_path):
     (tmp_path / "pcgmlm.py").write_text(
         "import hf_pcgmlm, transformers as t\nprint(type(t.AutoModelForMaskedLM.from_pretrained('model')).__name__)"

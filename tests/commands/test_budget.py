@@ -18,6 +18,11 @@ from hf_pcgmlm.commands.budget.timing import Throughput
 from hf_pcgmlm.config.presets import BUDGET_PRESETS
 
 
+@pytest.fixture(autouse=True)
+def shortest_timing(monkeypatch):
+    monkeypatch.setattr(fit, "_TIMING_SHARE", 0)
+
+
 @pytest.fixture
 def machine(monkeypatch):
     """Time stands still, a step takes `step` seconds, and a model of any size reads `speed` tokens per second."""
@@ -41,6 +46,7 @@ def weights(folder):
     return load_file(f"{folder}/model.safetensors")
 
 
+@pytest.mark.slow
 def test_the_cards_flags_repeat_a_really_timed_run_and_transformers_opens_it(cli, corpus):
     result = cli.json(
         "train", "--train_file", corpus, "--budget", "10m", "--max_train_samples", 4, "--max_seq_length", 32
@@ -54,6 +60,7 @@ def test_the_cards_flags_repeat_a_really_timed_run_and_transformers_opens_it(cli
     assert not list(Path("ckpt").glob("*.py"))
 
 
+@pytest.mark.slow
 def test_the_steps_fill_the_time_and_a_resume_does_not_time_again(cli, corpus, machine, monkeypatch):
     machine(step=5.0)
     command = ["train", "--train_file", corpus, "--budget", "1m4s", "--save_steps", 6]
@@ -93,6 +100,7 @@ def test_a_batch_that_does_not_fit_is_accumulated(cli, corpus, monkeypatch):
     assert (flags["per_device_train_batch_size"], flags["gradient_accumulation_steps"]) == ("4", "4")
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings(r"error:.*tokenizer's \d tokens are special")
 def test_a_dry_run_builds_few_training_arguments_and_does_not_warn_of_its_placeholder_tokenizer(
     cli, corpus, monkeypatch
@@ -172,6 +180,7 @@ def test_a_flag_that_is_given_wins(cli, corpus, machine):
     assert not list(Path("ckpt").glob("*.py")) and "import hf_pcgmlm" not in Path("ckpt/README.md").read_text()
 
 
+@pytest.mark.slow
 def test_from_given_weights_it_chooses_only_steps_batch_and_learning_rate(cli, corpus, model_dir):
     result = cli.json("train", "--train_file", corpus, "--model_name_or_path", model_dir, "--budget", "10m")
     chosen = flags_of(result["command"]).keys() - {"train_file", "model_name_or_path", "eval_steps", "save_as"}
@@ -179,6 +188,7 @@ def test_from_given_weights_it_chooses_only_steps_batch_and_learning_rate(cli, c
     assert type(transformers.AutoModelForMaskedLM.from_pretrained("ckpt")) is transformers.BertForMaskedLM
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("objective", ["electra", "t5"])
 def test_the_other_objectives_take_a_budget(cli, corpus, objective):
     flags = ["--objective", objective, "--max_train_samples", 1, "--max_seq_length", 16]
@@ -210,6 +220,7 @@ def test_a_budget_that_cannot_be_kept_is_refused(cli, corpus, machine, time, cau
     assert cause in cli.error("train", "--train_file", corpus, "--budget", time)
 
 
+@pytest.mark.distributed
 def test_two_ranks_share_one_plan_and_muon_gives_them_one_processs_weights(cli, corpus):
     flags = ["--train_file", corpus, "--max_seq_length", 16, "--dropout", 0, "--adam_epsilon", 0.01, "--bf16=false"]
     two = json.loads(

@@ -103,6 +103,7 @@ def test_each_score_is_that_of_the_matching_finetune_run_at_the_models_own_learn
     assert json.loads((tmp_path / "comparison/comparison.json").read_text()) == result
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "task, metric", [("several", "micro_f1"), ("number", "pearson"), ("entities", "entity_f1"), ("tags", "accuracy")]
 )

@@ -112,6 +112,7 @@ def test_the_dry_run_the_run_the_card_and_the_record_tell_one_plan(cli, corpus, 
     assert record["pcgmlm_format"] == 2 and record["plan"]["options"]["learning_rate"] == foreseen["learning_rate"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "flags", ["--size mini --span_mask --seed 3", "--objective electra", "--model_type modernbert"]
 )

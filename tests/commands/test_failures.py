@@ -49,6 +49,7 @@ def test_evaluation_in_16_bits_changes_nothing_that_is_saved(cli, quick, kind):
     assert plain["eval_loss"] != rounded["eval_loss"] and stored("config.json") == stored("config.json", "plain")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("metric", "best"), [(None, min), ("perplexity", min), ("top5_accuracy", max), ("mse", min)])
 def test_the_best_model_is_kept_whichever_way_its_metric_runs(cli, quick, model_dir, metric, best):
     Path("a.csv").write_text("text,label\n" + "".join(f"{words},{k + 0.5}\n" for k, words in labelled_texts()))
@@ -64,6 +65,7 @@ def test_a_scripts_perplexity_is_lowered_too_and_an_unknown_metric_is_named(cli,
     assert "measures only loss" in cli.error(*quick, "--load_best_model_at_end", "--metric_for_best_model", "f1")
 
 
+@pytest.mark.slow
 def test_a_second_run_into_one_folder_is_refused_and_a_killed_one_frees_it_for_the_same_command(
     cli, quick, monkeypatch
 ):
@@ -82,6 +84,7 @@ def test_a_second_run_into_one_folder_is_refused_and_a_killed_one_frees_it_for_t
     assert_close(weights(), before, 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("step", [5, 7, 12])
 def test_a_resume_reports_the_unbroken_runs_results_and_card(cli, quick, step):
     cli.text(*quick, "--max_steps", 12, "--logging_steps", 5, "--save_steps", 1, "--save_total_limit", 0)
@@ -122,6 +125,7 @@ def test_a_lack_of_memory_is_one_message_with_the_flags_to_lower(cli, quick, mon
     )
 
 
+@pytest.mark.slow
 def test_a_full_disk_names_the_path_and_the_cause_and_leaves_nothing_half_made(tmp_path, corpus):
     script = """
 import resource, signal, sys

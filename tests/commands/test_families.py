@@ -58,6 +58,7 @@ def masked_batch(tokenizer, documents, epoch, **options):
     return collator([{"input_ids": ids, "mask_key": i} for i, ids in enumerate(tokenizer(documents)["input_ids"])])
 
 
+@pytest.mark.slow
 def test_train_takes_the_step_that_transformers_takes(cli, source, documents):
     sgd = ["--optim", "sgd", "--learning_rate", 0.5, "--warmup_steps", 0, "--max_grad_norm", 0, "--weight_decay", 0]
     result = cli.json(*adapt(source, *sgd, "--per_device_train_batch_size", len(documents)))
@@ -69,6 +70,7 @@ def test_train_takes_the_step_that_transformers_takes(cli, source, documents):
     assert_close(plain("ckpt")[0].state_dict(), model.state_dict(), 1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", ["--add_tokens", "--tokenizer_name"])
 def test_a_new_token_starts_from_its_pieces_and_old_logits_stay(cli, family, source, documents, way):
     word, text = ("MKV", "AMKVG") if family == "esm" else ("thrombo", "we met thrombo two")
@@ -129,6 +131,7 @@ def predictions(cli, file):
     return [json.loads(line) for line in cli.text("predict", "finetuned", file).splitlines()]
 
 
+@pytest.mark.slow
 def test_a_classifier_trains_and_predicts_what_transformers_predicts(cli, source, documents):
     labels = ["ab"[i % 2] for i in range(len(documents))]
     lines = (json.dumps({"text": text, "label": label}) for text, label in zip(documents, labels, strict=True))
@@ -153,6 +156,7 @@ def tagged(family):
         yield text, words, [kinds.get(word, "O") for word in words]
 
 
+@pytest.mark.slow
 def test_a_tagger_finds_in_ordinary_text_the_entities_that_eval_counts(cli, family, source):
     sentences = list(tagged(family))
     Path("tags.jsonl").write_text("\n".join(json.dumps({"tokens": w, "ner_tags": t}) for _, w, t in sentences))

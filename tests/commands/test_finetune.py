@@ -142,6 +142,7 @@ def test_the_trainer_scores_any_dataset_and_keeps_the_validation_sets_table(tok,
     assert trainer.by_label == {"x": {"precision": 1, "recall": 1, "f1": 1, "support": 1}}
 
 
+@pytest.mark.slow
 def test_a_dry_run_says_what_was_understood_and_the_card_quotes_no_example(cli, base):
     Path("a.csv").write_text("Review,Tags\nw5 \x1b[2Jsecret,a|b\nw6,a\nw7,b\nw8,b\n")
     out = cli.text("finetune", base, "--train_file", "a.csv", "--dry_run")

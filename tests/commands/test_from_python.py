@@ -42,6 +42,7 @@ def texts(cli, corpus):
     return corpus.read_text().splitlines()
 
 
+@pytest.mark.slow
 def test_text_in_any_container_pretrains_the_model_that_its_file_does(corpus, texts):
     expected = pcg.pretrain(train_file=corpus, output_dir="file", **QUICK)
     for number, data in enumerate([texts, pd.Series(texts), *containers([{"text": text} for text in texts])]):
@@ -51,6 +52,7 @@ def test_text_in_any_container_pretrains_the_model_that_its_file_does(corpus, te
     assert "--train_file '<train_dataset>'" in Path("run-0/README.md").read_text()
 
 
+@pytest.mark.slow
 def test_examples_in_any_container_fine_tune_the_model_that_their_file_does(cli, model_dir):
     pd.DataFrame(LABELLED).to_csv("a.csv", index=False)
     pcg.finetune(model_dir, train_file="a.csv", output_dir="file", max_steps=2)

@@ -15,6 +15,7 @@ def everything_in(folder):
     return [path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("command", ["train", "finetune"])
 def test_no_token_is_written_logged_or_uploaded_and_every_pushed_revision_opens(tmp_path, corpus, model_dir, command):
     (tmp_path / "labels.txt").write_text("".join(f"{i % 2} w{i}\n" for i in range(5, 45)))

@@ -60,6 +60,7 @@ def learning_rates(folder="ckpt"):
     return [entry["learning_rate"] for entry in history if "learning_rate" in entry]
 
 
+@pytest.mark.slow
 def test_a_run_extended_twice_is_the_run_planned_at_that_length(cli, train):
     flags = [*train, "--decay_share", 0.6, "--save_steps", 1, "--save_total_limit", 1]
     cli.text(*flags, "--max_steps", 10)
@@ -92,6 +93,7 @@ main(["train", "--resume_from_checkpoint", "true", "--max_steps", "20"])
     assert_same_weights("planned")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stopped_at", [5, 14])
 def test_a_smaller_total_decays_from_where_the_run_is(cli, train, monkeypatch, stopped_at):
     flags = [*train, "--decay_share", 0.6, "--max_steps", 20, "--learning_rate", 0.01]

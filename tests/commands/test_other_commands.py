@@ -113,6 +113,7 @@ def test_the_page_is_self_contained_and_keeps_text_as_text(cli, tok, tmp_path):
     assert "<title>What the collator does</title>" in dom and "&lt;script&gt;" in dom
 
 
+@pytest.mark.slow
 def test_exports_give_equal_outputs_without_our_package(cli, tok):
     batch = {name: column[:1] for name, column in make_batch().items() if name != "labels"}
     kinds = [

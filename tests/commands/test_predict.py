@@ -73,6 +73,7 @@ PIECES = ["w5", "w6 w7", "text", "id", "e\u0301", "\u0301", "é", "北京", "�
 PIECES += [" ", "  ", "\u00a0", ",", ";", "|", "\t", '"', "'", "\n", "\r\n", "\r", "\u2028"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ending", [".txt", ".csv", ".tsv", ".jsonl", ".parquet"])
 @settings(max_examples=25)
 @given(st.lists(st.lists(st.sampled_from(PIECES), max_size=6).map("".join), min_size=1, max_size=8), st.booleans())

@@ -26,6 +26,7 @@ def prepare_and_move(cli, *flags):
         file.unlink()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("preparing", "training"),
     [

@@ -17,6 +17,7 @@ from safetensors.torch import load_file
 import hf_pcgmlm as pcg
 
 
+@pytest.mark.slow
 def test_the_default_run_learns_from_context(cli):
     out = cli.text("train")
     results = json.loads(Path("ckpt/eval_results.json").read_text())
@@ -26,6 +27,7 @@ def test_the_default_run_learns_from_context(cli):
     assert type(transformers.AutoModelForMaskedLM.from_pretrained("ckpt")) is pcg.PCGBertForMaskedLM
 
 
+@pytest.mark.slow
 def test_wikitext_beats_its_baseline(cli):
     result = cli.json(
         "train", "--train_file", shared_data("wikitext2-valid.txt"), "--max_seq_length", 16, "--max_steps", 1000
@@ -39,6 +41,7 @@ def test_a_tiny_electra_gets_short_rows_unless_told_otherwise(cli, corpus, flags
     assert summary["train_rows"] == math.ceil(summary["train_tokens"] / (length - 2))
 
 
+@pytest.mark.slow
 def test_the_card_has_valid_metadata_and_its_command_repeats_the_run(cli, quick):
     result = cli.json(*quick, "--span_mask", "--seed", 5, "--hub_token", "hf_secret")
     card = ModelCard.load("ckpt/README.md")
@@ -59,6 +62,7 @@ def test_the_card_has_valid_metadata_and_its_command_repeats_the_run(cli, quick)
     assert_close(load_file("again/model.safetensors"), load_file("ckpt/model.safetensors"), 0)
 
 
+@pytest.mark.slow
 def test_the_card_names_the_text_that_its_results_come_from(cli, quick, corpus):
     Path("other.txt").write_text("w7 w8 w9 w7 w8 w9\n")
     for flags, expected in [([], f"part of {corpus.name}"), (["--validation_file", "other.txt"], "other.txt")]:
@@ -89,6 +93,7 @@ def test_a_resume_on_changed_text_is_refused(cli, quick, corpus):
     assert "data fingerprint" in cli.error(*quick, "--resume_from_checkpoint", "true")
 
 
+@pytest.mark.slow
 def test_a_resume_with_the_same_flags_warns_of_no_change(cli, quick, monkeypatch):
     warnings = []
     monkeypatch.setattr(logging.Logger, "warning_once", lambda _, text, *more: warnings.append(text))
@@ -223,6 +228,7 @@ EFFECTS = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("flags", "kind", "took_effect"), EFFECTS, ids=[case[0] for case in EFFECTS])
 def test_the_flags_take_effect_the_loss_falls_and_eval_opens_the_result(
     cli, quick, corpus, seen, flags, kind, took_effect
@@ -286,6 +292,7 @@ def test_a_mistake_gets_one_message(cli, corpus, model_dir, flags, cause):
     assert cause in cli.error("train", *flags.split())
 
 
+@pytest.mark.distributed
 def test_accelerate_launch_gives_the_run_of_one_process(cli, quick, tmp_path):
     flags = [*quick, "--optim", "sgd", "--learning_rate", 0.1, "--max_steps", 20, "--cache_dir", "cache"]
     two = json.loads(run_python(*launcher(), "-m", "hf_pcgmlm", *flags, "--per_device_train_batch_size", 16, "--json"))

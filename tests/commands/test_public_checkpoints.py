@@ -51,6 +51,7 @@ def save_deberta_v3(folder):
     return model.requires_grad_(False)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("words", ["", "thrombo", "thrombo hepato myco"])  # one id is spare
 def test_the_head_of_deberta_v3_is_loaded_and_grows_with_the_vocabulary(cli, adapt, caplog, words):
     published = save_deberta_v3("v3")

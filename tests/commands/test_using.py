@@ -29,6 +29,7 @@ def predicted(cli, *arguments):
     return list(map(json.loads, cli.text("predict", *arguments).splitlines()))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("width", "for_texts", "for_words"), [(128, 1e-3, 2e-3), (384, 1.6e-4, 3.2e-4), (768, 5e-5, 5e-5)]
 )
@@ -47,6 +48,7 @@ def test_the_default_learning_rate_follows_the_width_and_the_task_and_is_printed
         assert torch.load("finetuned/checkpoint-1/scheduler.pt")["base_lrs"][0] == rate
 
 
+@pytest.mark.slow
 def test_every_encoder_fine_tunes_evaluates_and_predicts_with_the_same_commands(cli, encoder):
     for name, rows in {"a.csv": labelled_texts()[:24], "b.csv": labelled_texts()[24:40]}.items():
         Path(name).write_text("text,label\n" + "".join(f"{text},c{k}\n" for k, text in rows))
@@ -64,6 +66,7 @@ def test_every_encoder_fine_tunes_evaluates_and_predicts_with_the_same_commands(
     assert "not a classifier" in cli.error("predict", encoder, "new.txt")
 
 
+@pytest.mark.slow
 def test_a_tagger_reports_entities_first_and_finds_them_all_in_a_text_longer_than_its_sequences(cli, corpus):
     tags = {"w7": "B-x", "w8": "I-x", "w9": "B-y"}
     lines = corpus.read_text().splitlines()
@@ -108,6 +111,7 @@ def test_the_remaining_heads_equal_transformers_and_open_our_checkpoints(model_d
     assert type(getattr(transformers, f"AutoModelFor{name}").from_pretrained(model_dir)) is type(ours)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["bert", "modernbert"])
 def test_sentence_transformers_opens_what_we_train_and_ranks_with_what_we_fine_tune(cli, quick, kind):
     cli.text(*quick, "--model_type", kind)

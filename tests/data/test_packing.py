@@ -38,6 +38,7 @@ def test_a_document_gets_the_same_mask_padded_flattened_or_packed(tok, recipe):
         flat([{"input_ids": texts[0], "seq_lengths": [1, 2]}])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("flags", ["", "--streaming --model_type modernbert", "--objective electra"])
 def test_the_command_packs_documents_and_resumes_exactly_and_eval_repeats_its_figure(cli, quick, corpus, flags):
     Path("held.txt").write_text("w7 w8 w9 w10 w11 w12\nw5 w6\n" * 40)

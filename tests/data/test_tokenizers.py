@@ -48,6 +48,7 @@ def written(lines, name="a.txt"):
     return name
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", TOKENIZER_TYPES)
 def test_each_kind_trains_opens_in_plain_transformers_and_keeps_words_with_other_marks_apart(cli, kind):
     flags = ["--train_file", written([*english(), *MARKED]), "--tokenizer_type", kind, "--vocab_size", 600]

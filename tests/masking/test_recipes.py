@@ -19,6 +19,7 @@ SENTINELS = range(VOCAB, VOCAB + 20)
 any_rows = st.lists(st.lists(st.integers(1, VOCAB - 1), max_size=30), min_size=1, max_size=4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", RECIPES.values(), ids=RECIPES)
 @given(rows=any_rows, seed=st.integers(0, 2**64 - 1), p=st.sampled_from([0, 0.15, 0.5, 0.9, 1]))
 def test_a_recipe_equals_its_plain_loop_and_keeps_its_properties(tok, recipe, rows, seed, p):

@@ -80,6 +80,7 @@ def test_what_transformers_would_do_otherwise_still_happens(change):
     assert len(seen) == (4 if change == "checkpointing" else 2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("smoothing", [0.0, 0.2])
 @pytest.mark.parametrize("kind", ["roberta", "modernbert", "ours"])
 def test_the_trainer_takes_the_fast_path_unasked_and_leaves_the_model_as_it_was(tmp_path, kind, smoothing):

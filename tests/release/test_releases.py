@@ -58,6 +58,7 @@ def test_the_commands_open_released_models(cli, stored):
     assert labels == ["salé", "sucré"]
 
 
+@pytest.mark.slow
 @each("commands")
 def test_an_unfinished_run_ends_as_the_release_would_have_ended_it(cli, stored, release, name, expected):
     folder = Path(f"unfinished-{name}")
@@ -71,6 +72,7 @@ def test_an_unfinished_run_ends_as_the_release_would_have_ended_it(cli, stored, 
     assert config.keys() == released.keys() and config["model_type"] == released["model_type"]
 
 
+@pytest.mark.slow
 @each("keys")
 def test_every_released_json_key_is_still_written(stored, name, expected):
     assert set(expected) - set(json_keys(name)) == set()

@@ -151,6 +151,7 @@ LOSSES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", LOSSES)
 def test_the_users_loss_is_trained_logged_and_evaluated(name):
     assert_same_as_trainer(**LOSSES[name])
@@ -254,6 +255,7 @@ SCRIPTS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SCRIPTS)
 def test_the_users_loaders_and_metrics_are_used(name):
     assert_same_as_trainer(**SCRIPTS[name])
@@ -374,6 +376,7 @@ def test_for_the_trainers_own_perplexity_lower_is_better(tmp_path, name):
     assert trainer.state.best_metric == min(entry[key] for entry in trainer.state.log_history if key in entry)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("compute_metrics", "direction", "arguments"),
     [(None, "minimize", {}), (None, "minimize", BEST), (accuracy_from_logits, "maximize", {})],
@@ -407,6 +410,7 @@ def test_a_hyperparameter_search_finds_trainers_best_trial_on_the_fast_path(
     assert packed[-2:] == [[True, True]] * 2 and trainer.fast_path
 
 
+@pytest.mark.slow
 def test_a_trial_that_diverges_does_not_end_the_search(tmp_path):
     options = {"model": None, "model_init": lambda: modernbert()}
     trainer = build(PCGMLMTrainer, tmp_path, options=lambda _: options, max_steps=3)
@@ -447,6 +451,7 @@ def albert():
     return transformers.AlbertForMaskedLM(transformers.AlbertConfig(**SMALL))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("settings", "line"),
     [
@@ -477,6 +482,7 @@ def test_a_batch_that_the_fast_path_cannot_take_is_reported(tmp_path, caplog):
     assert "passes output_hidden_states" in fast_path_lines(caplog)[-1] and not trainer.fast_path
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "methods"),
     [(modernbert, None), (modernbert, own_loss), (bert, None), (lambda: speed_up(modernbert()), None)],

@@ -92,6 +92,7 @@ def test_a_resume_with_other_settings_names_the_difference(tmp_path):
         make_trainer(tmp_path).train(True)
 
 
+@pytest.mark.slow
 def test_while_a_save_is_under_way_or_fails_the_last_checkpoint_stands(tmp_path, monkeypatch):
     real_save, during = torch.save, []
 
@@ -170,6 +171,8 @@ def test_the_private_methods_that_the_trainers_use_are_still_there():
         "_save_checkpoint": ["model", "trial"],
         "_load_from_checkpoint": ["resume_from_checkpoint", "model"],
         "_load_best_model": [],
+        "_save_rng_state": ["output_dir"],
+        "_load_rng_state": ["checkpoint"],
         "_determine_best_metric": ["metrics", "trial"],
         "_load_optimizer_and_scheduler": ["checkpoint"],
         "_push_from_checkpoint": ["checkpoint_folder"],

@@ -35,6 +35,7 @@ class Counter(TrainerCallback):
             self.stack.close()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rounded", [False, True])
 @pytest.mark.parametrize(("kind", "flat"), [("bert", False), ("modernbert", True), ("electra", False)])
 def test_between_logging_steps_nothing_is_read_from_the_device(tmp_path, monkeypatch, rounded, kind, flat):

@@ -29,6 +29,7 @@ def assert_same_run(got, expected):
     assert got["metrics"]["eval_loss"] == pytest.approx(expected["metrics"]["eval_loss"], abs=1e-6, rel=1e-7)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("data", ["map", "stream"])
 @pytest.mark.parametrize(
     "options",
@@ -104,6 +105,7 @@ def test_a_signal_to_one_rank_saves_on_all_and_the_resume_is_exact(two_ranks):
         assert_close(rank["resumed"]["weights"], rank["whole"]["weights"], 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("data", ["map", "sparse"])
 @pytest.mark.parametrize("prepare", [lambda model: model, speed_up], ids=["upstream", "speed_up"])
 def test_a_transformers_model_accumulates_like_pcg_bert_in_one_batch(tmp_path, prepare, data):
