@@ -1,6 +1,7 @@
 """Attention on packed tokens: the one function that every architecture calls."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 
 import torch
 import torch.nn.functional as F
@@ -9,6 +10,7 @@ from torch import Tensor
 from ..packed.layout import Layout
 from .dropout import Dropout, drop, probability
 from .kernels import has_kernel, run_kernel
+from .linear import autocasts_on_cpu
 
 _LONGEST_EAGER = 512  # eager attention keeps every score, which takes too much memory for longer sequences
 
@@ -31,8 +33,12 @@ def attend(
     few_queries = prune and layout.queries is not None
     grid = layout.queries if few_queries and layout.queries else layout.keys
     visible = layout.masks(window, few_queries, query.device)
+    # Buckets of varying shape are faster in float32, for which nothing is compiled.
+    if in_float32 := autocasts_on_cpu(value) and len(layout.keys.shapes) > 1:
+        query, key, value = query.float(), key.float(), value.float()
     buckets = zip(grid.spread(query), layout.keys.spread(key), layout.keys.spread(value), visible, strict=True)
-    results = [_attend_bucket(*bucket, dropout, weights) for bucket in buckets]
+    with torch.autocast("cpu", enabled=False) if in_float32 else nullcontext():
+        results = [_attend_bucket(*bucket, dropout, weights) for bucket in buckets]
     context = grid.collect([context for context, _ in results])
     return layout.only_wanted(context) if prune and not few_queries else context, results[0][1]
 

@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ..packed.unpadding import rounded
 from .internals import HAS_ONEDNN_LINEAR, has_hooks, is_capturing, onednn_linear
 
 _SMALLEST_ONEDNN_PRODUCT = 1 << 24  # multiply-adds; below this its set-up costs more than it saves
@@ -91,8 +92,16 @@ class _OneDNNLinear(torch.autograd.Function):
         )
 
 
+def autocasts_on_cpu(x: Tensor) -> bool:
+    """oneDNN then runs the products, and compiles each new shape, which takes about as long as the product itself."""
+    return x.is_cpu and x.dtype != torch.float64 and torch.is_autocast_enabled("cpu") and not is_capturing()
+
+
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`F.linear`."""
+    if autocasts_on_cpu(x) and x.ndim == 2 and rounded(len(x), 5) != len(x):  # so that few shapes occur
+        padded = F.pad(x.to(torch.get_autocast_dtype("cpu")), (0, 0, 0, rounded(len(x), 4) - len(x)))
+        return F.linear(padded, weight, bias)[: len(x)]
     if not _takes_onednn(x, weight):
         return F.linear(x, weight, bias)
     return _OneDNNLinear.apply(x, weight, bias) if torch.is_grad_enabled() else onednn_linear(x, weight, bias)
