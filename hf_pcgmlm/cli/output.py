@@ -29,13 +29,12 @@ def option_lines(result: Values) -> Iterator[str]:
 def closing_lines(result: Values) -> list[str]:
     if "output_dir" not in result:
         return []
-    speed = result["train_tokens_per_second"]
     requires_plugin = "; it needs this package to open, unless you pass --save_as stock or run `pcgmlm export`"
-    return [
-        f"Trained for {duration(result['train_runtime'])}, at {speed:,.0f} tokens per second",
-        f"Saved the model, its tokenizer and its card in {printable(result['output_dir'])}"
-        + requires_plugin * result["needs_us"],
-    ]
+    saved = f"Saved the model, its tokenizer and its card in {printable(result['output_dir'])}"
+    lines = [saved + requires_plugin * result["needs_us"]]
+    if (speed := result.get("train_tokens_per_second")) is not None:
+        lines.insert(0, f"Trained for {duration(result['train_runtime'])}, at {speed:,.0f} tokens per second")
+    return lines
 
 
 def next_command(folder: str, pipeline: str) -> str:

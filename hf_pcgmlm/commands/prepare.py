@@ -26,19 +26,21 @@ class PreparedSummary(CorpusSummary):
 
 def _manifest(config: PretrainConfig, data: PretrainingData, characters: float, folder: Path) -> Manifest:
     values, given, model = recordable(config.values), config.sources.user, config.model
+    made = {name: values[name] for name in NEW_TOKENIZER_OPTIONS if name in values}
+    for_model = made if model.model_name_or_path else {}  # `train` then takes the stored tokenizer like any other
     settled = {
         **vars(config.sequence),
         "validation_split_percentage": config.run.validation_split_percentage,
         "streaming": False,
         "train_weights": config.data.train_weights,
-        **{name: values[name] for name in NEW_TOKENIZER_OPTIONS if name in values},
+        **({} if for_model else made),
     }
-    tokenizer = "given" if model.adds_words else "model" if model.model_name_or_path else "trained"
+    tokenizer = "given" if model.adds_words or for_model else "model" if model.model_name_or_path else "trained"
     train_names = data.train_names or list(map(str, data.train_parts))
     validation_names = data.validation_names or list(map(str, data.validation_parts))
     return Manifest(
         settled=recordable(settled),
-        consumed={name: values[name] for name in CONSUMED if name in values},
+        consumed={name: values[name] for name in CONSUMED if name in values} | for_model,
         suggested={name: values[name] for name in ("size", "objective", "model_name_or_path") if name in given},
         tokenizer=tokenizer,
         train_names=[without_root(name, train_names) for name in train_names],

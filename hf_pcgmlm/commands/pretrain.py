@@ -3,7 +3,7 @@
 import math
 import time
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from transformers import EvalPrediction, PreTrainedTokenizerBase, TrainerCallback, TrainingArguments
@@ -11,18 +11,29 @@ from transformers import EvalPrediction, PreTrainedTokenizerBase, TrainerCallbac
 from ..config.options import PRETRAIN_OPTIONS, Values
 from ..config.resolve import PretrainConfig, Sources
 from ..data.collators.base import masking_settings
+from ..model.io.loading import load_config
 from ..model.io.untrained import UntrainedParts
 from ..model.ops.linear import limit_onednn_caches
 from ..reports.cards import Card, data_sources
-from ..reports.summary import corpus_facts, corpus_lines, learning_warnings, masking_facts, plan_lines
+from ..reports.summary import (
+    corpus_facts,
+    corpus_lines,
+    fact_lines,
+    learning_warnings,
+    masking_facts,
+    plan_lines,
+    reshaping_facts,
+)
 from ..training.arguments import idle_gpus
 from ..training.trainer import PCGMLMTrainer
 from ..utils.paths import Paths, Source, without_root
-from .budget.fit import fit_to_budget
+from .budget.deadline import KeepToBudget
+from .budget.fit import PlannedRun, fit_to_budget
 from .budget.resume import apply_new_budget
-from .build.arguments import checked_arguments, log
+from .build.arguments import Schedule, checked_arguments, log
 from .build.config import check_pretraining, resolve_pretraining
 from .build.dataset import PretrainingData, find_parts
+from .build.source_model import dropout_values
 from .build.trainer import PretrainingSetup
 from .inference.fill import sample_predictions
 from .objects import Data, Model, library_call
@@ -30,6 +41,7 @@ from .run.describe import card_metadata, command_line, plan_of, training_facts
 from .run.length import change_length
 from .run.output_dir import lock_output_dir
 from .run.result import RunResult
+from .run.source import license_of, reshaping_of
 from .run.train import explain_out_of_memory, run_training, save_run
 from .run.watch import ShowLearning
 
@@ -76,7 +88,8 @@ def pretrain(
             object is copied, and is not changed. By default a new model is trained.
         tokenizer_name: a tokenizer, its folder or its name. By default the model's own, or one trained on the text.
         size: the size of a new model, from "tiny" (the default) to "large".
-        vocab_size: the size of a new vocabulary; 4,000 at the size "tiny".
+        vocab_size: the size of a new vocabulary; 4,000 at the size "tiny". For a pretrained model, the size that its
+            own vocabulary is trimmed to, unless `tokenizer_type` replaces it.
         max_seq_length: the tokens per sequence, 128 by default.
         max_steps: the length of the run. By default 3 epochs, or about 2,000 steps for a new model on little text.
         learning_rate: by default it follows `size`, or is 5e-5 for a pretrained model.
@@ -108,20 +121,20 @@ def run_pretraining(options: Values, started: float, hooks: Values | None = None
     with lock_output_dir(config, args):
         with explain_out_of_memory(config, args):
             if config.data.budget and not _was_planned(config):
-                config, setup, notes = fit_to_budget(config, args, started)
+                planned = fit_to_budget(config, args, started)
             else:
                 check_pretraining(config, args)
                 data = PretrainingData(config, args, find_parts(config, args))
                 setup = PretrainingSetup(config, data, args.world_size)
                 config, notes = apply_new_budget(config, data.examples, args.world_size)
                 config, changes = change_length(setup.schedule(config), config)
-                notes += changes
+                planned = PlannedRun(config, setup, notes + changes)
         if idle_gpus() and args.device.type == "cuda":
-            notes.append(
+            planned.notes.append(
                 f"this runs on one of {idle_gpus() + 1} GPUs; to use all, start `accelerate launch -m hf_pcgmlm train`"
             )
         with explain_out_of_memory(config, args):
-            return _run(config, args, setup, notes, hooks or {})
+            return _run(planned, args, hooks or {})
 
 
 def _was_planned(config: PretrainConfig) -> bool:
@@ -155,6 +168,12 @@ def _card(
         data.validation_parts or data.validation_names,
         trainer.eval_dataset is not None,
     )
+    sections: dict[str, Mapping[str, object]] = {}
+    if source := config.model.model_name_or_path:
+        facts = {"name": without_root(source), "licence": license_of(source, config.hub)}
+        sections["Source model"] = facts | reshaping_facts(result.get("reshaped"))
+    sections["Masking"] = {"objective": setup.objective.name, **masking_facts(masking)}
+    sections["Training"] = training_facts(result["plan"], trainer) | init if config.trainer.do_train else {"steps": 0}
     return Card(
         Path(config.trainer.output_dir).resolve().name,
         setup.objective.pipeline,
@@ -162,10 +181,7 @@ def _card(
         config.model.model_name_or_path,
         config.data.dataset_name,
         sources | corpus_facts(result, config.max_seq_length),
-        {
-            "Masking": {"objective": setup.objective.name, **masking_facts(masking)},
-            "Training": training_facts(result["plan"], trainer) | init,
-        },
+        sections,
         metrics,
         command_line(config, trainer.args.world_size, for_card=True),
         result["learning_warnings"],
@@ -174,25 +190,34 @@ def _card(
     )
 
 
-def _run(
-    config: PretrainConfig, args: TrainingArguments, setup: PretrainingSetup, notes: list[str], hooks: Values
-) -> RunResult:
-    data, schedule = setup.data, setup.schedule(config)
-    values = schedule.trainer_values(has_validation_set=data.summary["validation_rows"] > 0)
+def _describe(planned: PlannedRun, schedule: Schedule, args: TrainingArguments) -> RunResult:
+    """The part of the result that is known before training."""
+    config, setup, data, notes = planned.config, planned.setup, planned.setup.data, planned.notes
     plan = plan_of(schedule, args, setup.parameters, data.examples, data.mean_length)
     if config.data.train_weights:
         plan["sources"] = data.mixture(plan["tokens_to_read"] or 0)
     result = RunResult(data.summary, warnings=data.summary["warnings"] + notes, plan=plan)
+    if reshaping := reshaping_of(setup):
+        result["reshaped"] = reshaping
     if (limit := config.data.max_eval_samples) and limit < data.summary["validation_rows"]:
         result["evaluated_sequences"] = limit
     if data.added_words:
         result["added_words"] = data.added_words
     if config.data.budget or (config.checkpoint and notes):
-        result["command"] = command_line(config, args.world_size)
+        result["command"] = command_line(schedule.config, args.world_size)
+    return result
+
+
+def _run(planned: PlannedRun, args: TrainingArguments, hooks: Values) -> RunResult:
+    config, setup, data = planned.config, planned.setup, planned.setup.data
+    schedule = setup.schedule(config)
+    values = schedule.trainer_values(has_validation_set=data.summary["validation_rows"] > 0)
+    result = _describe(planned, schedule, args)
     if config.run.dry_run:
         return RunResult(result, options=schedule.config.explain())
     trains = config.trainer.do_train
-    log(args, [*corpus_lines(result), *(plan_lines(plan, result.get("command")) if trains else ())])
+    command = None if planned.deadline else result.get("command")  # its total may change, so it is printed at the end
+    log(args, [*corpus_lines(result), *(plan_lines(result["plan"], command) if trains else ())])
 
     trainer, splits = setup.trainer(values, **hooks), _validation_splits(config, data)
     if trains:
@@ -207,17 +232,26 @@ def _run(
         }
 
     source = config.model.model_name_or_path
-    untrained = UntrainedParts.read(source, trainer.model, config.hub) if source and trains else None
+    untrained = UntrainedParts.read(source, trainer.model, config.hub) if source and config.saves_model else None
     before = score_splits()
+    if planned.deadline:
+        KeepToBudget(planned.deadline, schedule, trainer).attach()
     train_metrics = run_training(schedule, trainer) if trains else {}
+    if planned.deadline:
+        config, result = schedule.config, _describe(planned, schedule, args)
+        examples = trainer.state.global_step * trainer.rows_per_step()  # Trainer has counted the most that it may take
+        train_metrics["train_samples_per_second"] = round(examples / max(train_metrics["train_runtime"], 1e-9), 3)
+        log(args, fact_lines({"command": result["command"]}))
+    if source and config.model.dropout is not None:  # it was for this run, and fine-tuning wants the model's own
+        trainer.model.config.update(dropout_values(load_config(source, config.hub)))
     metrics = _evaluate(trainer, data) if trainer.eval_dataset is not None and config.trainer.do_eval else {}
-    if trains:
+    if config.saves_model:
         overall = {name.removeprefix("eval_"): value for name, value in metrics.items()}
         after = score_splits() if len(splits) > 1 else dict.fromkeys(splits, overall)
         by_file = {
             name: {"before": first, "after": {key: after[name][key] for key in first}} for name, first in before.items()
         }
-        result.update(learning_warnings=learning_warnings(metrics, config.values), by_file=by_file)
+        result.update(learning_warnings=learning_warnings(metrics, config.values) if trains else [], by_file=by_file)
         eval_results = {**metrics, "by_file": by_file} if by_file else metrics
         card = _card(config, setup, trainer, result, metrics)
         result.update(save_run(config, trainer, card, train_metrics, eval_results, untrained))

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Protocol
 
 from .options import ModelOptions, Values
-from .presets import SEQUENCE_LENGTH
+from .presets import REPLACED_VOCAB_SIZE, SEQUENCE_LENGTH
 from .trainer_options import DEFAULT_OPTIMIZER
 
 # Those that equal Trainer's own are spelt out too, so that a run's record holds them whatever Trainer's become.
@@ -95,8 +95,9 @@ def pretraining_defaults(
     length = min(SEQUENCE_LENGTH, max_positions or SEQUENCE_LENGTH)
     defaults = {**COMMON, **evaluation_defaults(chosen, during_training=True), **PRETRAINING}
     defaults |= {"objective": model.objective, "dtype": model.dtype, "max_seq_length": length}
+    new_tokenizer = {"do_lower_case": model.lower_case, "strip_accents": False, "word_rule": "letters"}
     if model.model_name_or_path:
-        return defaults
+        return {**defaults, **new_tokenizer, "vocab_size": REPLACED_VOCAB_SIZE} if model.tokenizer_type else defaults
 
     learning_rate = 1e-4
     if not model.config_name:
@@ -106,6 +107,5 @@ def pretraining_defaults(
         learning_rate = model.preset.learning_rate(str(model.model_type), str(model.init))
     defaults |= {**FROM_SCRATCH, "init": model.init, "learning_rate": learning_rate * objective.learning_rate_factor}
     if not model.tokenizer_name:
-        defaults |= {"tokenizer_type": model.tokenizer_kind, "vocab_size": model.preset.vocab_size}
-        defaults |= {"do_lower_case": model.lower_case, "strip_accents": False, "word_rule": "letters"}
+        defaults |= {"tokenizer_type": model.tokenizer_kind, "vocab_size": model.preset.vocab_size, **new_tokenizer}
     return {**defaults, **_demo_defaults(chosen, model, objective)} if on_builtin_corpus else defaults

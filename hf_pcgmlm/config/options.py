@@ -130,9 +130,16 @@ class DataOptions:
 
 @dataclass(frozen=True)
 class TokenizerOptions:
-    tokenizer_name: str | None = option(None, "By default the model's own, or one trained on the text.")
-    tokenizer_type: str | None = option(None, f"The kind to train: {', '.join(TOKENIZER_TYPES)}. By default the first.")
-    vocab_size: int | None = option(None, "The vocabulary size of a new tokenizer. By default it follows size.")
+    tokenizer_name: str | None = option(
+        None, "By default the model's own, or one trained on the text. An unrelated one replaces the model's."
+    )
+    tokenizer_type: str | None = option(
+        None,
+        f"The kind to train: {', '.join(TOKENIZER_TYPES)}. By default the first. It replaces a pretrained model's own.",
+    )
+    vocab_size: int | None = option(
+        None, "The size of a new vocabulary; by default it follows size. Alone, it trims a pretrained model's own."
+    )
     do_lower_case: bool | None = option(
         None, "Whether a new tokenizer lowercases. By default wordpiece and unigram do."
     )
@@ -174,8 +181,15 @@ class ModelOptions(TokenizerOptions):
         None, "Continue from this pretrained model. By default a new one is trained."
     )
     size: str | None = option(None, f"A new model's size: {', '.join(SIZES)}. By default tiny.")
-    num_layers: int | None = option(None, "A new model's depth. By default it follows size.")
-    dropout: float | None = option(None, "A new model's dropout. By default it follows size.")
+    num_layers: int | None = option(
+        None, "A new model's depth, which by default follows size. A pretrained model keeps its first layers."
+    )
+    dropout: float | None = option(
+        None, "A new model's dropout, which by default follows size. For a pretrained model, that of this run only."
+    )
+    freeze_encoder_steps: int | None = option(
+        None, "For this many steps, train only a pretrained model's head, and its embeddings if some are new."
+    )
     model_type: str | None = option(None, "A new model's architecture, such as modernbert. By default bert.")
     init: str | None = option(
         None, f"A new model's initialization: {', '.join(INITS)}. By default the first that fits."
@@ -206,9 +220,26 @@ class ModelOptions(TokenizerOptions):
             raise UsageError("add_tokens needs model_name_or_path; a new model gets a tokenizer made for its text")
         if self.add_tokens is not None and not (str(self.add_tokens).isdecimal() or os.path.isfile(self.add_tokens)):
             raise UsageError(f"add_tokens takes a number or a file, and {self.add_tokens} is neither")
-        of_a_preset = "size", "num_layers", "dropout", "model_type"
-        self._refuse_with("model_name_or_path", *of_a_preset, "init", "config_name", *NEW_TOKENIZER_OPTIONS)
-        self._refuse_with("config_name", *of_a_preset)
+        self._refuse_with("model_name_or_path", "size", "model_type", "init", "config_name")
+        self._refuse_with("config_name", "size", "num_layers", "dropout", "model_type")
+        check_at_least(self, freeze_encoder_steps=0)
+        if not self.model_name_or_path:
+            if self.freeze_encoder_steps:
+                raise UsageError("freeze_encoder_steps protects pretrained weights, so it needs model_name_or_path")
+            return
+        for name in ("do_lower_case", "strip_accents"):
+            if getattr(self, name) is not None and not self.tokenizer_type:
+                raise UsageError(f"{name} is for a new tokenizer; add --tokenizer_type to replace the model's own")
+        if self.add_tokens is not None and (self.vocab_size or self.tokenizer_type):
+            raise UsageError("add_tokens extends the model's vocabulary; drop it, or vocab_size and tokenizer_type")
+        if self.reshapes or self.freeze_encoder_steps:
+            self.check_can_reshape()
+
+    def check_can_reshape(self) -> None:
+        if self.objective != "mlm":
+            raise UsageError(
+                f"with the objective {self.objective}, a pretrained model keeps its vocabulary and trains all layers"
+            )
 
     @property
     def preset(self) -> Size:
@@ -218,7 +249,17 @@ class ModelOptions(TokenizerOptions):
 
     @property
     def tokenizer_source(self) -> str | None:
-        return self.tokenizer_name or self.model_name_or_path
+        """Where the run's tokenizer is stored; None if the run makes it from the text."""
+        return None if self.vocab_size or self.tokenizer_type else self.tokenizer_name or self.model_name_or_path
+
+    @property
+    def reshapes(self) -> bool:
+        """Do these options by themselves change a pretrained model's vocabulary or depth?"""
+        return bool(self.model_name_or_path and (self.vocab_size or self.tokenizer_type or self.num_layers))
+
+    @property
+    def trims(self) -> bool:
+        return bool(self.model_name_or_path and self.vocab_size and not self.tokenizer_type)
 
     @property
     def adds_words(self) -> bool:

@@ -81,5 +81,5 @@ class PreparedFolder:
             )
         if not resuming and (manifest.tokenizer == "given" or (manifest.tokenizer == "model" and not pretrained)):
             added["tokenizer_name"] = own_tokenizer
-        kept = {name: value for name, value in user.items() if name not in CONSUMED}
+        kept = {name: value for name, value in user.items() if name not in (*CONSUMED, *manifest.consumed)}
         return kept, {name: value for name, value in added.items() if name not in kept and value is not None}

@@ -56,6 +56,8 @@ BUDGET_RECIPE = {
     "weight_decay": 0.1,
 }
 SEQUENCE_LENGTH = 128
+REPLACED_VOCAB_SIZE = 8000  # of a tokenizer that replaces a pretrained model's own
+FROZEN_SHARE, MOST_FROZEN_STEPS = 0.05, 200  # the first steps, in which a new head catches up with a frozen encoder
 MAX_EPOCHS, MAX_ADAPTATION_EPOCHS = 40, 10
 MAX_EPOCHS_WITHOUT_DROPOUT, SMALL_CORPUS_DROPOUT = 8, 0.1  # with more epochs and no dropout, a model memorizes
 

@@ -140,6 +140,10 @@ class RunConfig:
         return self.sources.resume.checkpoint if self.sources.resume else None
 
     @property
+    def saves_model(self) -> bool:
+        return self.trainer.do_train
+
+    @property
     def max_seq_length(self) -> int:
         return self.values["max_seq_length"]
 
@@ -179,6 +183,11 @@ class PretrainConfig(RunConfig):
             raise UsageError("a budget is for training; drop it, or do_train false")
         if data.streaming and self.trainer.max_steps < 0 and not (data.budget or self.run.dry_run):
             raise UsageError("a stream has no known length; say how long to train with --max_steps")
+
+    @property
+    def saves_model(self) -> bool:
+        """A model that was trimmed or cut is worth saving, even without training."""
+        return self.trainer.do_train or self.model.reshapes
 
     @property
     def hub(self) -> dict[str, str | None]:

@@ -85,8 +85,19 @@ def corpus_facts(summary: Mapping[str, Any], sequence_length: int | None = None)
     }
 
 
+def reshaping_facts(reshaping: Mapping[str, Any] | None) -> dict[str, str]:
+    """How a pretrained model's vocabulary and depth were changed."""
+    if not reshaping:
+        return {}
+    names = {"parameters": "parameters", "layers": "layers", "vocab_size": "vocabulary"}
+    facts = {name: "{:,} before, {:,} now".format(*reshaping[key]) for key, name in names.items()}
+    if "split_differently" in reshaping:
+        facts["tokenization"] = f"{reshaping['split_differently']:.2%} of the corpus's tokens are now split differently"
+    return facts
+
+
 def corpus_lines(summary: Mapping[str, Any]) -> list[str]:
-    facts = corpus_facts(summary)
+    facts = corpus_facts(summary) | reshaping_facts(summary.get("reshaped"))
     if words := summary.get("added_words"):
         facts["new words"] = (
             f"{words['added']:,} added, {words['known']:,} already known; skipped {describe(words['skipped'])}"

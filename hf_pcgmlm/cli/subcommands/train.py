@@ -17,7 +17,7 @@ _FLAGS = {
     "size": None,
     "objective": None,
     "tokenizer_type": None,
-    "vocab_size": "The size of a new vocabulary. By default 4,000 at the size tiny.",
+    "vocab_size": "The size of a new vocabulary, by default 4,000 at the size tiny. It trims a pretrained model's own.",
     "max_seq_length": None,
     "max_steps": "By default 3 epochs, or for a new model on a small text about 2,000 steps.",
     "per_device_train_batch_size": "Sequences per step. By default 32, or 8 for a pretrained model.",
@@ -31,6 +31,7 @@ _FLAGS = {
 _EXAMPLES = (
     "--train_file corpus.txt --budget 10m",
     "--train_file domain.jsonl --model_name_or_path google-bert/bert-base-uncased --save_as stock",
+    "--train_file sw.txt --model_name_or_path FacebookAI/xlm-roberta-base --vocab_size 8000 --num_layers 4",
     "--output_dir ckpt --resume_from_checkpoint true",
 )
 

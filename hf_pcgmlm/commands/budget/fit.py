@@ -1,7 +1,8 @@
-"""`--budget`: a time limit becomes explicit options. The run then follows those, and never the clock."""
+"""`--budget`: a time limit becomes explicit options. Only the total number of steps follows the clock."""
 
 import math
 import time
+from dataclasses import dataclass
 
 from transformers import TrainingArguments
 
@@ -14,12 +15,23 @@ from ...utils.display import duration
 from ..build.config import check_pretraining
 from ..build.dataset import PretrainingData, find_parts
 from ..build.trainer import PretrainingSetup
+from ..run.length import with_fixed_warmup
 from .choose_model import choose_model
+from .deadline import Deadline, can_correct_total
 from .timing import Throughput, measure_throughput
 
 _TIMING_SHARE, _EVALUATION_SHARE = 0.03, 0.03  # of the budget
+_ROUGH_TIMING_SECONDS, _MOST_GROWTH = 1.0, 4  # where the total is corrected later, and how many times it may grow
 _MIN_STEPS, _MIN_EVAL_EXAMPLES, _MAX_EVALUATIONS = 10, 2048, 8
 _CLOSING_SECONDS = 3.0  # to build the model, save it, fill some masks and exit
+
+
+@dataclass(frozen=True)
+class PlannedRun:
+    config: PretrainConfig
+    setup: PretrainingSetup
+    notes: list[str]  # what the user should be told
+    deadline: Deadline | None = None  # for a run that corrects its total to keep to a budget
 
 
 def _examples_per_epoch(data: PretrainingData) -> float:
@@ -28,11 +40,11 @@ def _examples_per_epoch(data: PretrainingData) -> float:
 
 def _plan_evaluation(
     config: PretrainConfig, args: TrainingArguments, data: PretrainingData, speed: Throughput, budget: float
-) -> tuple[Values, float]:
-    """The options that keep evaluation to a small share of the budget, and the seconds that it will then take."""
+) -> tuple[Values, float, float]:
+    """The options that keep evaluation to a small share of the budget, and its seconds during and outside training."""
     examples = min(data.summary["validation_rows"], config.data.max_eval_samples or math.inf)
     if not examples or not config.trainer.do_eval:
-        return {}, 0.0
+        return {}, 0.0, 0.0
     options: dict[str, object] = {}
     affordable = max(_MIN_EVAL_EXAMPLES, int(_EVALUATION_SHARE * budget / speed.seconds_per_eval_example))
     if examples > affordable and not config.data.max_eval_samples:
@@ -48,13 +60,18 @@ def _plan_evaluation(
     else:
         options["eval_steps"] = math.ceil(1000 / during_training) / 1000
     before_and_after = 2 if data.spec.held_sources else bool(config.model.model_name_or_path)
-    return options, (1 + during_training + before_and_after) * seconds
+    return options, during_training * seconds, (1 + before_and_after) * seconds
 
 
-def fit_to_budget(
-    config: PretrainConfig, args: TrainingArguments, started: float
-) -> tuple[PretrainConfig, PretrainingSetup, list[str]]:
-    """The run that ends when the budget does, counted from `started`, and what the user should be told about it."""
+def _let_head_catch_up(config: PretrainConfig, setup: PretrainingSetup) -> PretrainConfig:
+    if not config.model.model_name_or_path or config.model.objective != "mlm" or setup.head_fits:
+        return config
+    steps = min(presets.MOST_FROZEN_STEPS, int(presets.FROZEN_SHARE * setup.schedule(config).steps))
+    return config.with_budget(freeze_encoder_steps=steps) if steps > 0 else config
+
+
+def fit_to_budget(config: PretrainConfig, args: TrainingArguments, started: float) -> PlannedRun:
+    """The run that ends when the budget does, counted from `started`."""
     budget, notes = seconds_in(str(config.data.budget)), []
 
     def seconds_left() -> float:
@@ -71,16 +88,18 @@ def fit_to_budget(
         notes.append(f"the text is small for this time, so the model gets a dropout of {presets.SMALL_CORPUS_DROPOUT}")
     setup = PretrainingSetup(config, data, args.world_size)
     if {"max_steps", "num_train_epochs"} & config.sources.user.keys():
-        return config, setup, notes
+        return PlannedRun(_let_head_catch_up(config, setup), setup, notes)
 
-    speed = measure_throughput(config, setup, min(60.0, max(2.5, _TIMING_SHARE * budget)))
-    evaluation, evaluation_seconds = _plan_evaluation(config, args, data, speed, budget)
-    overhead = speed.seconds_to_start + evaluation_seconds + _CLOSING_SECONDS
+    corrects, timing = can_correct_total(config, args), min(60.0, max(2.5, _TIMING_SHARE * budget))
+    speed = measure_throughput(config, setup, max(_ROUGH_TIMING_SECONDS, timing / 5) if corrects else timing)
+    evaluation, seconds_during, seconds_outside = _plan_evaluation(config, args, data, speed, budget)
+    overhead = speed.seconds_to_start + seconds_during + seconds_outside + _CLOSING_SECONDS
     steps = int((seconds_left() - overhead) / speed.seconds_per_step)
     epochs = presets.MAX_ADAPTATION_EPOCHS if config.model.model_name_or_path else presets.MAX_EPOCHS
-    if examples < math.inf and steps > (
-        limit := epochs * math.ceil(examples / config.global_batch_size(args.world_size))
-    ):
+    limit = _MOST_GROWTH * steps
+    if examples < math.inf:
+        limit = min(limit, epochs * math.ceil(examples / config.global_batch_size(args.world_size)))
+    if steps > limit > 0:
         steps = limit
         notes.append(
             f"the text is too small for {duration(budget)}: the run stops after {epochs} epochs, "
@@ -94,4 +113,9 @@ def fit_to_budget(
         )
     overhead = budget - seconds_left() + _CLOSING_SECONDS  # recorded, for a resume with another budget
     config = config.with_defaults(budget_overhead=round(overhead, 1))
-    return config.with_budget(**evaluation, max_steps=steps), setup, notes
+    config = _let_head_catch_up(config.with_budget(**evaluation, max_steps=steps), setup)
+    if not corrects:
+        return PlannedRun(config, setup, notes)
+    closing = _CLOSING_SECONDS + seconds_outside / (2 if config.model.model_name_or_path else 1)
+    deadline = Deadline(started + budget, budget, speed.seconds_per_step, seconds_during, closing, limit)
+    return PlannedRun(with_fixed_warmup(config, steps), setup, notes, deadline)

@@ -39,7 +39,7 @@ def _probe(config: PretrainConfig, args: TrainingArguments) -> float:
     tokenizer = named_tokenizer(config) or placeholder_tokenizer(objective.sentinels)
     model_config = model_config_for(config, tokenizer)
     model_config.vocab_size = config.model.vocab_size or model_config.vocab_size
-    model = build_model(config, model_config, tokenizer, None).to(device).train()
+    model = build_model(config, model_config, None).to(device).train()
     optimizer = torch.optim.AdamW(model.parameters(), 0.0, fused=True)  # its state takes memory too
     if device.type != "cpu" and options.optim == MUON:  # a large share of a small model's kernel launches
         optimizer = muon_for(model, args)

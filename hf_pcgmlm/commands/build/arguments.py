@@ -85,6 +85,11 @@ class Schedule:
                 self.steps = math.ceil(epochs * math.ceil(batches / trainer.gradient_accumulation_steps))
         self.config = config  # with its number of epochs: this is what a checkpoint records
 
+    def change_total(self, total: int, earlier_totals: list[int]) -> None:
+        """For a budget, which corrects its choice during the run."""
+        history = {"earlier_totals": earlier_totals} if earlier_totals else {}
+        self.config, self.steps, self._decay_basis = self.config.with_budget(max_steps=total, **history), total, total
+
     @property
     def decay_steps(self) -> int:
         return int((self.config.run.decay_share or 0) * self._decay_basis)

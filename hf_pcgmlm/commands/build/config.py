@@ -9,9 +9,10 @@ from ...config.defaults import pretraining_defaults
 from ...config.legacy import FORMAT_1_INIT
 from ...config.options import ModelOptions, build
 from ...config.resolve import PretrainConfig, Sources, hub_arguments
+from ...data.tokenizing.matching import ignores_case
 from ...errors import UsageError
 from ...model.architectures import architecture_named
-from ...model.io.loading import check_size, load_config, max_positions
+from ...model.io.loading import check_size, has_tokenizer, load_config, load_tokenizer, max_positions
 from ...objectives import objective_named
 from ...training.arguments import refuse_unsupported, sampling_strategy
 from ...training.base import HALF_WEIGHTS
@@ -44,6 +45,11 @@ def resolve_pretraining(sources: Sources) -> PretrainConfig:
         draft = build_model_config(replace(model, tokenizer_name=None), tokenizer, 1, hub)
         asked = model.init or (FORMAT_1_INIT if sources.from_format_1 else None)
         model = replace(model, init=_choose_init(asked, draft))
+    elif not model.tokenizer_source:
+        if not has_tokenizer(model.model_name_or_path):
+            raise UsageError(f"{model.model_name_or_path} holds no tokenizer, so its vocabulary cannot be changed")
+        if model.tokenizer_type and model.do_lower_case is None:
+            model = replace(model, do_lower_case=ignores_case(load_tokenizer(model.model_name_or_path, hub)))
     defaults = pretraining_defaults(chosen, model, objective, limit, sources.on_builtin_corpus)
     return PretrainConfig.resolve(replace(sources, defaults=defaults))
 

@@ -9,7 +9,7 @@ import numpy as np
 from datasets import Dataset
 from torch import Tensor
 from torch.utils.data import IterableDataset
-from transformers import PreTrainedConfig, PreTrainedTokenizerBase, TrainingArguments
+from transformers import PreTrainedTokenizerBase, TrainingArguments
 
 from ...config.options import TokenizerOptions
 from ...config.prepared import PreparedFolder
@@ -42,7 +42,7 @@ def tokenizer_spec(options: TokenizerOptions, default_vocab_size: int) -> Tokeni
 
 
 def named_tokenizer(config: PretrainConfig) -> PreTrainedTokenizerBase | None:
-    """None where the run trains a tokenizer."""
+    """None where the run trains or trims a tokenizer."""
     source = config.model.tokenizer_source
     return load_tokenizer(source, {**config.hub, "use_fast": config.model.use_fast_tokenizer}) if source else None
 
@@ -70,8 +70,9 @@ def corpus_spec(config: PretrainConfig) -> CorpusSpec:
         config.sequence.line_by_line,
         config.run.validation_split_percentage / 100,
         config.data.streaming,
-        None if config.model.tokenizer_source else spec,
+        None if config.model.tokenizer_source or config.model.trims else spec,
         config.sequence.fit_documents,
+        trim_to=config.model.vocab_size if config.model.trims else None,
     )
 
 
@@ -132,7 +133,8 @@ class PretrainingData:
 
     def _prepare(self, config: PretrainConfig, args: TrainingArguments) -> None:
         """The first process prepares the text. The others open its work, or repeat it on a node with its own disk."""
-        tokenizer = named_tokenizer(config)
+        source, trims = str(config.model.model_name_or_path), config.model.trims
+        tokenizer = load_tokenizer(source, config.hub) if trims else named_tokenizer(config)
         mixed = _parts_per_path(self.train_names, config, self.train_parts) if config.data.train_weights else ()
         if config.data.train_weights and not mixed:
             raise UsageError("with train_weights, no file may be in two of the train_file arguments")
@@ -149,14 +151,14 @@ class PretrainingData:
         key = _on_first_process(args, lambda: prepared(config.data.overwrite_cache).folder.name)
         folder = cache_folder(config.data.cache_dir, key)
         self.corpus = Corpus(folder) if folder.exists() else prepared(overwrite=False)
-        self.tokenizer = self.corpus.trained_tokenizer() if tokenizer is None else tokenizer
+        self.tokenizer = self.corpus.trained_tokenizer() if tokenizer is None or trims else tokenizer
 
     def _open_prepared(self, config: PretrainConfig, prepared: PreparedFolder) -> None:
         self.train_names, self.validation_names = prepared.manifest.train_names, prepared.manifest.validation_names
         self.corpus = Corpus(prepared.path)
         stored = self.corpus.trained_tokenizer()
         self.tokenizer = named_tokenizer(config) or stored
-        if source := config.model.model_name_or_path:
+        if (source := config.model.model_name_or_path) and prepared.manifest.tokenizer != "given":
             own = load_tokenizer(source, config.hub) if has_tokenizer(source) else stored
             if len(self.tokenizer) != len(stored) or not own.get_vocab().items() <= stored.get_vocab().items():
                 raise UsageError(f"{prepared.path} was prepared with another tokenizer than that of {source}")
@@ -212,10 +214,16 @@ class PretrainingData:
             stretches += [chunks[index].flatten().to_numpy() for index in kept]
         return np.concatenate(stretches)
 
-    def word_vectors(self, model_config: PreTrainedConfig) -> Tensor:
-        """For `--init vectors`. They are counted once, though a budget builds its model twice."""
+    def sample_sequences(self, count: int, length: int) -> list[list[int]]:
+        """The first `length` tokens of some training sequences, spread evenly over the first source."""
+        dataset: Dataset = self.split("train-0" if self.options.train_weights else "train")
+        chosen = np.unique(np.linspace(0, len(dataset), count, endpoint=False, dtype=int))
+        return [dataset.data.column("input_ids")[index].as_py()[:length] for index in chosen]
+
+    def word_vectors(self, vocab_size: int, width: int) -> Tensor:
+        """They are counted once, though a budget builds its model twice."""
         if self._vectors is None:
-            self._vectors = word_vectors(self._token_sample(), model_config.vocab_size, model_config.hidden_size)
+            self._vectors = word_vectors(self._token_sample(), vocab_size, width)
         return self._vectors
 
     def mixture(self, tokens: float) -> list[dict[str, object]]:

@@ -1,9 +1,6 @@
 """The model that a pretraining run starts from."""
 
-import copy
 import json
-import logging
-import math
 from pathlib import Path
 
 import numpy as np
@@ -16,15 +13,13 @@ from ...config.record import refuse_changes
 from ...config.resolve import PretrainConfig
 from ...errors import UsageError, as_usage_error
 from ...model.architectures import architecture_named, fastest_class, init_neighbours
-from ...model.io.loading import check_tokenizer_fits, load_config, load_model, max_positions
-from ...model.io.resize import extend_embeddings, extend_positions
+from ...model.io.loading import check_tokenizer_fits, load_config
 from ...model.speed_up import can_speed_up, speed_up
 from ...objectives import objective_named
 from ...objectives.base import Objective
 from .new_tokens import new_words
 from .pretrained import TRAINED_LENGTH, check_length, check_objective
-
-logger = logging.getLogger(__name__)
+from .source_model import changes_vocabulary, depth_values, dropout_values, vocabulary_values
 
 
 def _overrides(text: str | None, config_class: type[PreTrainedConfig], objective: Objective) -> Values:
@@ -88,17 +83,22 @@ def build_model_config(
     hub: dict[str, str | None],
     checkpoint: Path | None = None,
 ) -> PreTrainedConfig:
-    objective = objective_named(options.objective)
+    objective, weights = objective_named(options.objective), options.model_name_or_path
+    new_vocabulary = changes_vocabulary(options, tokenizer, hub)
     if source := options.config_source:
         stored = load_config(source, hub)
         config_class, values = type(stored), stored.to_dict()
-        if not options.tokenizer_source:  # the tokenizer was trained for this run
+        if new_vocabulary:
+            options.check_can_reshape()
+            values |= vocabulary_values(stored, tokenizer, options.trims)
+        elif not options.tokenizer_source:  # the tokenizer was trained for this run
             values |= {"vocab_size": len(tokenizer), "pad_token_id": tokenizer.pad_token_id}
+        values |= depth_values(stored, options.num_layers) if options.num_layers else {}
+        values |= dropout_values(stored, options.dropout)
     else:
         config_class, values = _preset_values(options, tokenizer, length)
         values = {**values, **objective.config_values(tokenizer)}
-    weights = options.model_name_or_path
-    extends = bool(weights and options.adds_words and new_words(weights, tokenizer, hub)[1])
+    extends = bool(weights and options.adds_words and not new_vocabulary and new_words(weights, tokenizer, hub)[1])
     if extends:
         values["vocab_size"] = max(values["vocab_size"], len(tokenizer))
     overrides = _overrides(options.config_overrides, config_class, objective)
@@ -118,43 +118,18 @@ def model_config_for(config: PretrainConfig, tokenizer: PreTrainedTokenizerBase)
     return build_model_config(config.model, tokenizer, config.max_seq_length, config.hub, config.checkpoint)
 
 
-def _load_and_resize(
-    source: str, config: PretrainConfig, model_config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase
-) -> PreTrainedModel:
-    """A pretrained model, with the vocabulary and the positions that `model_config` asks for."""
-    options, objective = config.model, objective_named(config.model.objective)
-    dtype = "auto" if options.dtype == "auto" else getattr(torch, options.dtype)
-    stored, as_stored = load_config(source, config.hub), copy.deepcopy(model_config)
-    first_new_id, pieces = new_words(source, tokenizer, config.hub) if options.adds_words else (0, [])
-    if pieces:
-        as_stored.vocab_size = stored.vocab_size
-    if longer := (max_positions(model_config) or 0) > (max_positions(stored) or math.inf):
-        as_stored.max_position_embeddings = stored.max_position_embeddings
-    model = load_model(
-        source, objective.model_class, as_stored, new_head=objective.takes_new_head, dtype=dtype, hub=config.hub
-    )
-    if pieces:
-        extend_embeddings(model, first_new_id, pieces)
-    if longer:
-        extend_positions(model, model_config.max_position_embeddings)
-    if model.fresh_tensors:
-        logger.warning("%s has no head for this objective, so the head is newly initialized.", source)
-    return model
-
-
 def build_model(
-    config: PretrainConfig,
-    model_config: PreTrainedConfig,
-    tokenizer: PreTrainedTokenizerBase,
-    token_counts: np.ndarray | None,
+    config: PretrainConfig, model_config: PreTrainedConfig, token_counts: np.ndarray | None
 ) -> PreTrainedModel:
-    options = config.model
-    if options.model_name_or_path:
-        model = _load_and_resize(options.model_name_or_path, config, model_config, tokenizer)
-    else:
-        model_class = fastest_class(objective_named(options.objective).model_class, model_config)
-        model = getattr(model_class, "from_config", model_class)(model_config)
-        if options.init != "normal":
-            init_neighbours(model, token_counts)
-        model = model.to(torch.float32 if options.dtype == "auto" else getattr(torch, options.dtype))
+    """A model to train from scratch, or one of a pretrained model's shape to time."""
+    options, model_class = config.model, objective_named(config.model.objective).model_class
+    model_class = fastest_class(model_class, model_config)
+    model = getattr(model_class, "from_config", model_class)(model_config)
+    if options.init not in (None, "normal"):
+        init_neighbours(model, token_counts)
+    model = model.to(torch.float32 if options.dtype == "auto" else getattr(torch, options.dtype))
+    return on_fast_path(model)
+
+
+def on_fast_path(model: PreTrainedModel) -> PreTrainedModel:
     return speed_up(model) if can_speed_up(model) else model

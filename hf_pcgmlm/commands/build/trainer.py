@@ -1,25 +1,33 @@
 """From a configuration and its prepared text to a model and a trainer."""
 
+import logging
 from typing import TypeVar
 
 from torch import nn
-from transformers import TrainingArguments, set_seed
+from transformers import PreTrainedModel, TrainingArguments, set_seed
 from transformers.integrations import get_reporting_integration_callbacks
 
 from ...config.options import Values
+from ...config.presets import SEQUENCE_LENGTH
 from ...config.resolve import PretrainConfig
 from ...config.trainer_options import MUON
 from ...errors import as_usage_error
+from ...model.init.transfer import VECTOR_WIDTH, calibrate_output_bias, refine_embeddings
 from ...model.init.vectors import init_from_vectors
 from ...model.io.loading import check_size, check_tokenizer_fits, max_positions
 from ...objectives import objective_named
+from ...training.callbacks.freeze import FreezeEncoder
 from ...training.checkpoints import CheckpointingTrainer
 from ...training.optimizers import muon_for
 from ...training.trainer import PCGMLMTrainer
 from .arguments import Schedule, training_arguments
 from .dataset import PretrainingData, build_collator
-from .model import build_model, model_config_for
+from .model import build_model, model_config_for, on_fast_path
+from .source_model import load_source_model
 
+logger = logging.getLogger(__name__)
+
+_CALIBRATION_SEQUENCES = 48
 SomeTrainer = TypeVar("SomeTrainer", bound=CheckpointingTrainer)
 
 
@@ -49,19 +57,50 @@ class PretrainingSetup:
             check_tokenizer_fits(data.tokenizer, self.model_config)
         self.parameters = check_size(self.model_config, self.objective.model_class, "the config")
         self.config, self._processes = config, processes
+        self._head_fits: bool | None = None  # known once a pretrained model has been loaded
+        self._has_new_tokens = bool(config.model.add_tokens)
 
     def schedule(self, config: PretrainConfig) -> Schedule:
         useful_steps = 0 if config.model.model_name_or_path else self.objective.useful_steps
         return Schedule(config, self._processes, self.data.examples, useful_steps)
 
+    def _new_model(self) -> PreTrainedModel:
+        config, shape = self.config, self.model_config
+        model = build_model(config, shape, self.data.corpus.token_counts)
+        if config.model.init == "vectors" and not config.checkpoint:
+            init_from_vectors(model, self.data.word_vectors(shape.vocab_size, shape.hidden_size))
+        return model
+
+    def _pretrained_model(self) -> PreTrainedModel:
+        config, data = self.config, self.data
+        source = load_source_model(config, self.model_config, data.tokenizer)
+        model = source.model
+        if model.fresh_tensors and self._head_fits is None:
+            logger.warning(
+                "%s has no head for this objective, so the head is newly initialized.", config.model.model_name_or_path
+            )
+        self._head_fits = source.head_fits
+        self._has_new_tokens |= bool(source.new_ids)
+        if source.new_ids and not config.checkpoint:
+            refine_embeddings(model, source.new_ids, data.word_vectors(model.config.vocab_size, VECTOR_WIDTH))
+        if not source.head_fits and config.model.objective == "mlm" and not config.checkpoint:
+            sequences = data.sample_sequences(_CALIBRATION_SEQUENCES, SEQUENCE_LENGTH)
+            calibrate_output_bias(model, data.tokenizer, sequences, data.corpus.token_counts)
+        return on_fast_path(model)
+
+    @property
+    def head_fits(self) -> bool:
+        """Has the pretrained model's head been trained for the vocabulary and the layers that this run has?"""
+        if self._head_fits is None:
+            return load_source_model(self.config, self.model_config, self.data.tokenizer).head_fits
+        return self._head_fits
+
     def trainer(self, values: Values, **keywords: object) -> PCGMLMTrainer:
         """A trainer with a newly built model. `values` come from a schedule."""
         config, data, args = self.config, self.data, training_arguments(values)
         set_seed(args.seed)
-        model = build_model(config, self.model_config, data.tokenizer, data.corpus.token_counts)
-        if config.model.init == "vectors" and not config.checkpoint:
-            init_from_vectors(model, data.word_vectors(self.model_config))
-        return build_trainer(
+        model = self._pretrained_model() if config.model.model_name_or_path else self._new_model()
+        trainer = build_trainer(
             PCGMLMTrainer,
             model,
             args,
@@ -74,3 +113,6 @@ class PretrainingSetup:
             data_fingerprint=data.summary["fingerprint"],
             **keywords,
         )
+        if steps := values.get("freeze_encoder_steps"):
+            trainer.add_callback(FreezeEncoder(model, steps, self._has_new_tokens))
+        return trainer

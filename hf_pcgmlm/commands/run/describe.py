@@ -10,6 +10,7 @@ from transformers import PreTrainedTokenizerBase, TrainingArguments
 
 from ...config.resolve import RunConfig
 from ...config.resume import PER_CALL, SECRETS
+from ...data.tokenizing.matching import ignores_case
 from ...reports.summary import source_facts
 from ...training.checkpoints import CheckpointingTrainer
 from ...utils.display import duration, printable
@@ -67,8 +68,7 @@ def training_facts(plan: Plan, trainer: CheckpointingTrainer) -> dict[str, objec
 
 
 def card_metadata(config: RunConfig, tokenizer: PreTrainedTokenizerBase) -> Mapping[str, object]:
-    cased = tokenizer.tokenize("The A") != tokenizer.tokenize("the a")
-    return {"license": config.run.license, "language": config.run.language, "cased": cased}
+    return {"license": config.run.license, "language": config.run.language, "cased": not ignores_case(tokenizer)}
 
 
 def program(processes: int) -> str:

@@ -33,6 +33,14 @@ def _last_common_step(one: Factor, other: Factor, up_to: int) -> int:
     return next((step for step in range(up_to + 1) if one(step) != other(step)), up_to + 1) - 1
 
 
+def with_fixed_warmup(config: Config, total: int) -> Config:
+    """Turn a warm-up that is a share of this total into steps, so that it does not move with the total."""
+    if not 0 < (share := config.values["warmup_steps"]) < 1:
+        return config
+    with_steps = config.with_budget if config.sources.origin("warmup_steps") == "budget" else config.with_user
+    return with_steps(warmup_steps=math.ceil(share * total)).with_defaults(warmup_share=share)
+
+
 def change_length(schedule: Schedule, config: Config) -> tuple[Config, list[str]]:
     """If the user has given a resumed run another total: the configuration for it, and what that means for the run."""
     resume, total = config.sources.resume, schedule.steps
@@ -44,8 +52,7 @@ def change_length(schedule: Schedule, config: Config) -> tuple[Config, list[str]
             f"the run is already at step {resume.step:,}, so it cannot end at step {total:,}; "
             f"to finish it soon, pass --max_steps {finishing_total(resume.step)}"
         )
-    if 0 < (warmup := config.values["warmup_steps"]) < 1:  # it was a share of the old total, and must not move
-        config = config.with_user(warmup_steps=math.ceil(warmup * resume.total)).with_defaults(warmup_share=warmup)
+    config = with_fixed_warmup(config, resume.total)
     history, planned_for = config.run.earlier_totals or [], _planned_for(config)
     old, new = replanned_factor(planned_for, history, resume.total), planned_for(total)
     common, change = _last_common_step(old, new, resume.step), f"the total is now {total:,} steps, not {resume.total:,}"
@@ -71,7 +78,7 @@ def change_length(schedule: Schedule, config: Config) -> tuple[Config, list[str]
 class _AdoptPlan(TrainerCallback):
     """Once the trainer has accepted the checkpoint, make it the run's latest, so that a crash keeps the new total."""
 
-    def __init__(self, checkpoint: Path, plan: dict[str, object]) -> None:
+    def __init__(self, checkpoint: Path, plan: dict[str, object] | None) -> None:
         self.checkpoint, self.plan = checkpoint, plan
 
     def on_train_begin(self, args: TrainingArguments, state: TrainerState, *_: object, **__: object) -> None:
@@ -82,17 +89,29 @@ class _AdoptPlan(TrainerCallback):
                     discard(later)
 
 
-def follow_schedule(schedule: Schedule, trainer: CheckpointingTrainer) -> None:
-    """Set the trainer up to record the plan, to follow earlier totals, and to keep the checkpoint before the decay."""
+def schedule_factor(schedule: Schedule) -> Factor:
+    config = schedule.config
+    return replanned_factor(_planned_for(config), config.run.earlier_totals or [], schedule.steps)
+
+
+def record_schedule(schedule: Schedule, trainer: CheckpointingTrainer) -> None:
+    """Tell the trainer what its checkpoints record, and which one is the last before the decay."""
     config, total = schedule.config, schedule.steps
-    resume, history = config.sources.resume, config.run.earlier_totals or []
-    trainer.plan_record = plan = {**config.record(), "steps": total}
-    if history:
-        trainer.add_callback(UseSchedule(replanned_factor(_planned_for(config), history, total)))
-    if resume and resume.options and resume.total != total and resumes_in_place(config):
-        trainer.add_callback(_AdoptPlan(resume.checkpoint, plan))
+    trainer.plan_record = {**config.record(), "steps": total}
     if config.run.decay_share and trainer.args.save_strategy != "no":
+        history = config.run.earlier_totals or []
         first_total, changed_at = history[:2] or (total, total)
         decay_steps = int(config.run.decay_share * first_total) if history else schedule.decay_steps
         trainer.kept_step = min(first_total - decay_steps, changed_at)
-        trainer.add_callback(SaveAtStep(trainer.kept_step))
+
+
+def follow_schedule(schedule: Schedule, trainer: CheckpointingTrainer) -> None:
+    """Set the trainer up to record the plan, to follow earlier totals, and to keep the checkpoint before the decay."""
+    config, resume = schedule.config, schedule.config.sources.resume
+    record_schedule(schedule, trainer)
+    if config.run.earlier_totals:
+        trainer.add_callback(UseSchedule(schedule_factor(schedule)))
+    if resume and resume.options and resume.total != schedule.steps and resumes_in_place(config):
+        trainer.add_callback(_AdoptPlan(resume.checkpoint, trainer.plan_record))
+    if trainer.kept_step is not None:
+        trainer.add_callback(SaveAtStep(lambda: trainer.kept_step))  # a budget may move it

@@ -40,7 +40,7 @@ def _refuse_to_replace(config: RunConfig) -> None:
 @contextmanager
 def lock_output_dir(config: RunConfig, args: TrainingArguments) -> Iterator[None]:
     """The system releases the lock with the process, however that ends."""
-    writes = config.trainer.do_train and not config.run.dry_run
+    writes = config.saves_model and not config.run.dry_run
     if writes:
         _refuse_to_replace(config)
     if not (writes and args.should_save):

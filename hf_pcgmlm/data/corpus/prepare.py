@@ -9,7 +9,7 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import asdict, dataclass
 from itertools import chain, compress, pairwise
 from pathlib import Path
-from typing import TypedDict
+from typing import NotRequired, TypedDict
 
 import datasets
 import numpy as np
@@ -28,6 +28,7 @@ from ..reading.sources import Part
 from ..tokenizing.coverage import Sampler, loss_warnings, measure, tokenizer_warnings, unknown_share
 from ..tokenizing.encoder import TextEncoder
 from ..tokenizing.kinds import TokenizerSpec, train_tokenizer
+from ..tokenizing.trim import share_split_differently, trim_tokenizer
 from ..tokenizing.vocabulary import special_ids
 from .holdout import Survey, choose
 from .packing import PASSAGE_CHARS, Packer, passages
@@ -50,6 +51,7 @@ class CorpusSpec:
     fit_documents: bool = False
     sources: tuple[int, ...] = ()  # the number of parts in each source, if sources are mixed by weight
     held_sources: tuple[int, ...] = ()  # the same for validation files that are also scored one by one
+    trim_to: int | None = None  # the most tokens to keep of a given tokenizer
 
     def packer(self, tokenizer: PreTrainedTokenizerBase, workers: int | None = None) -> Packer:
         return Packer(tokenizer, self.length, self.line_by_line, self.fit_documents, workers)
@@ -90,6 +92,7 @@ class CorpusSummary(TypedDict):
     lost_share: float
     marks_share: float
     learnable_tokens: int
+    split_differently: NotRequired[float]  # after trimming: the share of the old tokens, in a sample of the text
 
 
 def grouped(parts: Sequence[Part], sizes: Sequence[int]) -> list[Sequence[Part]]:
@@ -195,10 +198,14 @@ def _build(
         flags = (np.isin(each.hashes, held_out) == for_validation for each in surveys)
         return [compress(spec.surveyed(parts), keep) for parts, keep in zip(sources, flags, strict=True)]
 
-    trained = tokenizer is None
+    given = tokenizer
     if tokenizer is None:
         assert spec.tokenizer, "give a tokenizer, or the spec of one to train"
         tokenizer = tokenizer_for(chain(*split(for_validation=False)), total, spec.tokenizer)
+    elif spec.trim_to:
+        documents = _progress(chain(*split(for_validation=False)), "Counting tokens", total)
+        tokenizer = trim_tokenizer(tokenizer, documents, spec.trim_to)
+    if tokenizer is not given:
         tokenizer.save_pretrained(folder / "tokenizer")
     sampler, sizes, digests, source_tokens = Sampler(total), {}, {}, list[int]()
     packer, eval_packer = spec.packer(tokenizer, workers), spec.packer(tokenizer, workers)
@@ -218,7 +225,7 @@ def _build(
     tally.skipped["without any token"] = packer.without_tokens + eval_packer.without_tokens
     counts = packer.counts + eval_packer.counts
     coverage, unknown = measure(tokenizer, sampler.texts), unknown_share(counts, tokenizer)
-    warnings = loss_warnings(coverage, trained) + tokenizer_warnings(unknown)
+    warnings = loss_warnings(coverage, trained=given is None) + tokenizer_warnings(unknown)
     if not sizes["validation"] and spec.held_out_share:
         warnings.append("there is too little text for a validation set: all of it trains, and nothing is evaluated")
     summary = CorpusSummary(
@@ -243,6 +250,8 @@ def _build(
         marks_share=coverage["marks_share"],
         learnable_tokens=int(np.delete(packer.counts, special_ids(tokenizer)).sum()),
     )
+    if spec.trim_to:
+        summary["split_differently"] = share_split_differently(given, tokenizer, sampler.texts)
     (folder / "summary.json").write_text(json.dumps(summary))
     np.save(folder / "counts.npy", packer.counts)
     np.save(folder / "held_out.npy", held_out)

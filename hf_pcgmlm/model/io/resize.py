@@ -8,7 +8,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 
-def _indexed_by_token(model: PreTrainedModel) -> list[str]:
+def indexed_by_token(model: PreTrainedModel) -> list[str]:
     """The names of the parameters whose size follows the vocabulary's.
 
     `resize_token_embeddings` misses some (ESM's output bias), and takes a hidden layer for the decoder in DeBERTa.
@@ -28,7 +28,7 @@ def extend_embeddings(model: PreTrainedModel, first: int, pieces: Sequence[Seque
     """
     end = first + len(pieces)
     extended: dict[nn.Parameter, nn.Parameter] = {}  # so that tied parameters stay tied
-    for name in _indexed_by_token(model):
+    for name in indexed_by_token(model):
         old = model.get_parameter(name)
         if old not in extended:
             means = torch.stack([old[list(ids) or slice(first)].mean(0) for ids in pieces])

@@ -56,6 +56,14 @@ def end_notebook_bar(trainer: Trainer) -> None:
             trainer.remove_callback(callback)
 
 
+def set_bar_total(trainer: Trainer, total: int) -> None:
+    """For the terminal's bar and the notebook's."""
+    for callback in trainer.callback_handler.callbacks:
+        for name in ("training_bar", "training_tracker"):
+            if (bar := getattr(callback, name, None)) is not None:
+                bar.total = total
+
+
 def shorten_logs(trainer: Trainer) -> None:
     for upstream, shorter in ((ProgressCallback, _Bar), (PrinterCallback, _Lines)):
         if trainer.pop_callback(upstream):

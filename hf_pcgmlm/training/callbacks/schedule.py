@@ -34,18 +34,22 @@ def replanned_factor(planned_for: Callable[[int], Factor], history: Sequence[int
     return factor
 
 
+def set_factor(lr_scheduler: LambdaLR, factor: Factor) -> None:
+    scheduler = getattr(lr_scheduler, "scheduler", lr_scheduler)  # accelerate may have wrapped it
+    scheduler.lr_lambdas = [factor] * len(scheduler.lr_lambdas)
+
+
 class UseSchedule(TrainerCallback):
     def __init__(self, factor: Factor) -> None:
         self.factor = factor
 
     def on_train_begin(self, *_: object, lr_scheduler: LambdaLR, **__: object) -> None:
-        scheduler = getattr(lr_scheduler, "scheduler", lr_scheduler)  # accelerate may have wrapped it
-        scheduler.lr_lambdas = [self.factor] * len(scheduler.lr_lambdas)
+        set_factor(lr_scheduler, self.factor)
 
 
 class SaveAtStep(TrainerCallback):
-    def __init__(self, step: int) -> None:
+    def __init__(self, step: Callable[[], int | None]) -> None:
         self.step = step
 
     def on_step_end(self, args: object, state: TrainerState, control: TrainerControl, **_: object) -> None:
-        control.should_save |= state.global_step == self.step
+        control.should_save |= state.global_step == self.step()

@@ -1,0 +1,105 @@
+"""Keeping to a budget when the machine's speed changes, by correcting the total number of steps during the run.
+
+Until the learning rate begins to decay, the steps so far are those of a run planned for any total, so the total moves
+freely. A later correction is recorded in `earlier_totals`. Either way, the final flags repeat the run without a clock.
+"""
+
+import math
+import statistics
+import time
+from collections import deque
+from dataclasses import dataclass
+
+from transformers import TrainerCallback, TrainerState, TrainingArguments
+
+from ...config.resolve import PretrainConfig
+from ...training.callbacks.progress import set_bar_total
+from ...training.callbacks.schedule import set_factor
+from ...training.checkpoints import CheckpointingTrainer
+from ...training.distributed import broadcast
+from ..build.arguments import Schedule
+from ..run.length import finishing_total, record_schedule, schedule_factor
+
+_CHECK_SHARE, _TOLERATED_SHARE = 0.005, 0.01  # of the budget: the time between checks, and the miss that is left alone
+_CHECKS_PER_ESTIMATE = 7  # their median ignores a checkpoint, an evaluation or a compilation
+_TOLERATED_SHARE_OF_DECAY = 0.15  # of the steps that remain. A smaller miss may be noise, and can be corrected later
+
+
+@dataclass(frozen=True)
+class Deadline:
+    """What the budget has measured. The durations hold at the speed of `seconds_per_step`."""
+
+    ends_at: float  # by `time.monotonic`
+    budget: float
+    seconds_per_step: float
+    evaluation_seconds: float  # of all evaluations during training
+    closing_seconds: float  # after the last step
+    most_steps: int
+
+
+def can_correct_total(config: PretrainConfig, args: TrainingArguments) -> bool:
+    """Not if anything but our own schedule depends on the total, since the final flags could not repeat the run."""
+    follows_total = config.masking.final_mlm_probability is not None or args.load_best_model_at_end
+    has_own_schedule = config.run.decay_share is not None and not config.run.earlier_totals
+    return has_own_schedule and not follows_total and not args.deepspeed_plugin
+
+
+class KeepToBudget(TrainerCallback):
+    """Changes the total of `schedule` and of the trainer. The first process's clock decides for all."""
+
+    def __init__(self, deadline: Deadline, schedule: Schedule, trainer: CheckpointingTrainer) -> None:
+        self.deadline, self.schedule, self.trainer = deadline, schedule, trainer
+        self.step_times: deque[float] = deque(maxlen=_CHECKS_PER_ESTIMATE)
+        self.last_check: tuple[int, float] | None = None  # its step and its time
+        self.next_check = 1
+
+    def attach(self) -> None:
+        """Trainer fixes its number of epochs before it starts, so it is told the most steps that the run may take."""
+        self.trainer.args.max_steps = self.deadline.most_steps
+        self.trainer.callback_handler.callbacks.insert(0, self)  # the others then see the right total
+
+    def on_train_begin(self, *_: object, **__: object) -> None:
+        self._apply()
+
+    def on_step_end(self, args: TrainingArguments, state: TrainerState, *_: object, **__: object) -> None:
+        step = state.global_step
+        if step != self.next_check or step >= self.schedule.steps:
+            return
+        total, self.next_check = broadcast(self._decide(step))
+        if total != self.schedule.steps:
+            history = self.schedule.config.run.earlier_totals or []
+            if history or step > self._decay_start(min(total, self.schedule.steps)):
+                history = [*history, self.schedule.steps, step]
+            self.schedule.change_total(total, history)
+            self._apply()
+
+    def _apply(self) -> None:
+        trainer = self.trainer
+        trainer.args.max_steps = trainer.state.max_steps = self.schedule.steps
+        record_schedule(self.schedule, trainer)
+        set_factor(trainer.lr_scheduler, schedule_factor(self.schedule))
+        set_bar_total(trainer, self.schedule.steps)
+
+    def _decay_start(self, total: int) -> int:
+        return total - int((self.schedule.config.run.decay_share or 0) * total)
+
+    def _decide(self, step: int) -> tuple[int, int]:
+        """The total from here on, and the step of the next check."""
+        now, deadline, total = time.monotonic(), self.deadline, self.schedule.steps
+        if self.last_check:
+            self.step_times.append((now - self.last_check[1]) / (step - self.last_check[0]))
+        self.last_check = step, now
+        seconds = statistics.median(self.step_times or [0.0]) or deadline.seconds_per_step
+        next_check = step + math.ceil(_CHECK_SHARE * deadline.budget / seconds)
+        if len(self.step_times) < _CHECKS_PER_ESTIMATE or not any(self.step_times):
+            return total, next_check
+
+        other_work = deadline.closing_seconds + deadline.evaluation_seconds * (1 - step / total)
+        remaining = (deadline.ends_at - now) / seconds - other_work / deadline.seconds_per_step
+        is_decaying = bool(self.schedule.config.run.earlier_totals) or step > self._decay_start(total)
+        fewest = step + 1 if is_decaying else min(total, finishing_total(step))  # a run never ends without a decay
+        wanted = max(fewest, min(step + int(remaining), deadline.most_steps))
+        tolerated = _TOLERATED_SHARE * deadline.budget / seconds
+        if is_decaying or step > self._decay_start(wanted):
+            tolerated = max(tolerated, _TOLERATED_SHARE_OF_DECAY * (total - step))
+        return wanted if abs(wanted - total) > tolerated else total, next_check
