@@ -238,7 +238,7 @@ def _run(planned: PlannedRun, args: TrainingArguments, hooks: Values) -> RunResu
         KeepToBudget(planned.deadline, schedule, trainer).attach()
     train_metrics = run_training(schedule, trainer) if trains else {}
     if planned.deadline:
-        config, result = schedule.config, _describe(planned, schedule, args)
+        config, result = config.resolve(schedule.config.sources), _describe(planned, schedule, args)
         examples = trainer.state.global_step * trainer.rows_per_step()  # Trainer has counted the most that it may take
         train_metrics["train_samples_per_second"] = round(examples / max(train_metrics["train_runtime"], 1e-9), 3)
         log(args, fact_lines({"command": result["command"]}))

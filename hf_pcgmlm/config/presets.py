@@ -55,6 +55,7 @@ BUDGET_RECIPE = {
     "decay_share": 0.6,
     "weight_decay": 0.1,
 }
+ADAPTATION_RECIPE = {"mlm_probability": 0.3, "warmup_steps": 0.03, "decay_share": 0.6, "dropout": 0.0}
 SEQUENCE_LENGTH = 128
 REPLACED_VOCAB_SIZE = 8000  # of a tokenizer that replaces a pretrained model's own
 FROZEN_SHARE, MOST_FROZEN_STEPS = 0.05, 200  # the first steps, in which a new head catches up with a frozen encoder
@@ -62,10 +63,13 @@ MAX_EPOCHS, MAX_ADAPTATION_EPOCHS = 40, 10
 MAX_EPOCHS_WITHOUT_DROPOUT, SMALL_CORPUS_DROPOUT = 8, 0.1  # with more epochs and no dropout, a model memorizes
 
 
-def adaptation_preset(width: int, tokens: float) -> tuple[int, float]:
-    """The batch size and the learning rate for training a pretrained model on this many more tokens."""
+def adaptation_preset(width: int, tokens: float, is_rebuilt: bool) -> tuple[int, float]:
+    """The batch size and the learning rate for training a pretrained model on this many more tokens.
+
+    One with other layers or tokens has much to learn. One that is whole has much to lose, and gets a lower rate.
+    """
     batch_size = next((size for size in (256, 128, 64, 32, 16) if tokens >= 1000 * size * SEQUENCE_LENGTH), 8)
-    return batch_size, float(f"{0.04 / width:.1g}")
+    return batch_size, float(f"{(0.2 if is_rebuilt else 0.06) / width:.1g}")
 
 
 def finetuning_learning_rate(width: int, task_factor: float) -> float:

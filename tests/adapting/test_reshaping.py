@@ -155,7 +155,9 @@ def test_a_frozen_encoder_trains_only_after_its_steps_and_the_run_resumes(cli, t
         return {name for name in start.keys() & tensors.keys() if not tensors[name].equal(start[name])}
 
     head = {name for name in start if name.startswith("cls.") and "decoder" not in name}
-    assert {name for name in changed("ckpt/checkpoint-2") if "decoder" not in name} == head | {*[WORDS] * new_vocabulary}
+    assert {name for name in changed("ckpt/checkpoint-2") if "decoder" not in name} == head | {
+        *[WORDS] * new_vocabulary
+    }
     assert {WORDS, "bert.encoder.layer.0.output.dense.weight"} < changed("ckpt/checkpoint-3")
     cli.text("train", "--resume_from_checkpoint", "ckpt/checkpoint-1", "--output_dir", "again")
     assert_close(load_file("again/model.safetensors"), load_file("ckpt/model.safetensors"), 0)

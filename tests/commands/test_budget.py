@@ -181,11 +181,19 @@ def test_a_flag_that_is_given_wins(cli, corpus, machine):
 
 
 @pytest.mark.slow
-def test_from_given_weights_it_chooses_only_steps_batch_and_learning_rate(cli, corpus, model_dir):
-    result = cli.json("train", "--train_file", corpus, "--model_name_or_path", model_dir, "--budget", "10m")
-    chosen = flags_of(result["command"]).keys() - {"train_file", "model_name_or_path", "eval_steps", "save_as"}
-    assert chosen == {"max_steps", "per_device_train_batch_size", "learning_rate", "eval_mlm_probability"}
-    assert type(transformers.AutoModelForMaskedLM.from_pretrained("ckpt")) is transformers.BertForMaskedLM
+@pytest.mark.parametrize("flags", ["", "--tokenizer_type wordpiece", "--lr_scheduler_type cosine"])
+def test_a_pretrained_model_keeps_its_shape_and_a_new_vocabulary_gets_time_to_catch_up(
+    cli, corpus, model_dir, machine, flags
+):
+    machine(step=2.0)
+    command = ["train", "--train_file", corpus, "--model_name_or_path", model_dir, "--max_seq_length", 8]
+    chosen = flags_of(cli.json(*command, "--budget", "1m", *flags.split())["command"])
+    assert not {"vocab_size", "num_layers", "size"} & chosen.keys()
+    assert ("freeze_encoder_steps" in chosen) == ("tokenizer_type" in flags)
+    assert ("decay_share" in chosen) == ("cosine" not in flags)
+    model, source = (transformers.AutoModelForMaskedLM.from_pretrained(each) for each in ("ckpt", model_dir))
+    assert type(model) is transformers.BertForMaskedLM
+    assert model.config.hidden_dropout_prob == source.config.hidden_dropout_prob
 
 
 @pytest.mark.slow

@@ -29,6 +29,7 @@ from ...utils.workers import cores_per_process
 from ..build.arguments import is_sharded
 from ..build.config import resolve_pretraining
 from ..build.dataset import corpus_spec
+from ..build.source_model import rebuilds_model
 from .timing import estimate_tokens_per_second
 
 _PREPARED_CHARACTERS_PER_SECOND = 2e6  # on two cores
@@ -37,6 +38,7 @@ _MAX_CPU_BATCH = 32  # a CPU is no faster on more, and does not say when its mem
 _MAX_WORKERS = 4
 _MIN_GAIN_FROM_DOUBLING, _MIN_STEPS_OF_GROWN_BATCH = 1.5, 2000
 _MIN_SECONDS_TO_COMPILE = 1200
+_SCHEDULER_OPTIONS = {"lr_scheduler_type", "lr_scheduler_kwargs"}
 _BATCH, _ACCUMULATION = "per_device_train_batch_size", "gradient_accumulation_steps"
 
 
@@ -155,7 +157,7 @@ def _preset_options(
         "size num_layers dropout model_type learning_rate": config.model.config_name,
         "num_layers": "size" in given,
         "vocab_size": config.model.tokenizer_name,
-        "decay_share": {"lr_scheduler_type", "lr_scheduler_kwargs"} & given.keys(),
+        "decay_share": _SCHEDULER_OPTIONS & given.keys(),
         "model_type learning_rate mlm_probability": not objective_named(config.model.objective).fills_masks,
         "learning_rate": given.get("model_type", options["model_type"]) != options["model_type"] or "optim" in given,
     }
@@ -194,6 +196,24 @@ def _choose_preset(
     return chosen, tokens
 
 
+def _choose_adaptation(
+    config: PretrainConfig, args: TrainingArguments, seconds: float, characters: float
+) -> tuple[PretrainConfig, float]:
+    """The settings for a pretrained model, and the tokens that it would train on. Its shape is the user's to choose."""
+    if config.model.objective == "mlm":
+        recipe = dict(presets.ADAPTATION_RECIPE)
+        if _SCHEDULER_OPTIONS & config.sources.user.keys():
+            del recipe["decay_share"]
+        config = config.with_budget(**recipe)
+    tokens = seconds * estimate_tokens_per_second(config, args)
+    available = presets.MAX_ADAPTATION_EPOCHS * characters / _CHARACTERS_PER_TOKEN
+    width = load_config(str(config.model.model_name_or_path), config.hub).hidden_size
+    is_rebuilt = rebuilds_model(config.model, config.hub)
+    batch_size, learning_rate = presets.adaptation_preset(width, min(tokens, available), is_rebuilt)
+    config = config.with_budget(**_batch_options(config, args, batch_size), learning_rate=learning_rate)
+    return _fit_in_memory(config, args)[0], tokens
+
+
 def choose_model(
     config: PretrainConfig, args: TrainingArguments, parts: Sequence[Part], seconds: float
 ) -> tuple[PretrainConfig, float]:
@@ -209,11 +229,6 @@ def choose_model(
     config = config.with_budget(**choices)
     if not config.sources.prepared:
         seconds -= min(seconds / 2, (SAMPLE_CHARS if too_large else characters) / _PREPARED_CHARACTERS_PER_SECOND)
-    if not config.model.model_name_or_path:
-        return _choose_preset(config, args, parts, seconds, characters)
-    tokens = seconds * estimate_tokens_per_second(config, args)
-    available = presets.MAX_ADAPTATION_EPOCHS * characters / _CHARACTERS_PER_TOKEN
-    width = load_config(config.model.model_name_or_path, config.hub).hidden_size
-    batch_size, learning_rate = presets.adaptation_preset(width, min(tokens, available))
-    config = config.with_budget(**_batch_options(config, args, batch_size), learning_rate=learning_rate)
-    return _fit_in_memory(config, args)[0], tokens
+    if config.model.model_name_or_path:
+        return _choose_adaptation(config, args, seconds, characters)
+    return _choose_preset(config, args, parts, seconds, characters)

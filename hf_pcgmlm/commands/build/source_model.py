@@ -17,8 +17,10 @@ from ...model.io.resize import extend_embeddings, extend_positions
 from ...objectives import objective_named
 from .new_tokens import new_words
 
-_DROPOUTS = ("hidden_dropout_prob", "attention_probs_dropout_prob", "dropout", "attention_dropout", "mlp_dropout")
-_DROPOUTS += ("embedding_dropout", "dropout_rate")
+_DROPOUTS = (
+    *("hidden_dropout_prob", "attention_probs_dropout_prob"),
+    *("dropout", "attention_dropout", "mlp_dropout", "embedding_dropout", "dropout_rate"),
+)
 
 
 def changes_vocabulary(options: ModelOptions, tokenizer: PreTrainedTokenizerBase, hub: Hub) -> bool:
@@ -32,6 +34,17 @@ def changes_vocabulary(options: ModelOptions, tokenizer: PreTrainedTokenizerBase
     if own.get_vocab().items() <= tokenizer.get_vocab().items():
         return False
     return not len(own) <= len(tokenizer) <= load_config(source, hub).vocab_size or is_unrelated(own, tokenizer)
+
+
+def rebuilds_model(options: ModelOptions, hub: Hub) -> bool:
+    """Does the pretrained model lose layers, or get a vocabulary that is neither a part of its own nor an extension?"""
+    source = str(options.model_name_or_path)
+    if options.tokenizer_type or (options.num_layers or math.inf) < load_config(source, hub).num_hidden_layers:
+        return True
+    new = load_tokenizer(options.tokenizer_name, hub) if options.tokenizer_name else None
+    if new is None or not changes_vocabulary(options, new, hub):
+        return False
+    return not new.get_vocab().keys() <= load_tokenizer(source, hub).get_vocab().keys()
 
 
 def dropout_values(config: PreTrainedConfig, dropout: float | None = None) -> Values:

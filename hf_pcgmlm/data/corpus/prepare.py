@@ -205,6 +205,7 @@ def _build(
     elif spec.trim_to:
         documents = _progress(chain(*split(for_validation=False)), "Counting tokens", total)
         tokenizer = trim_tokenizer(tokenizer, documents, spec.trim_to)
+    assert tokenizer is not None
     if tokenizer is not given:
         tokenizer.save_pretrained(folder / "tokenizer")
     sampler, sizes, digests, source_tokens = Sampler(total), {}, {}, list[int]()

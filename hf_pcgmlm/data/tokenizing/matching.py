@@ -54,7 +54,7 @@ def old_pieces(old: PreTrainedTokenizerBase, new: PreTrainedTokenizerBase) -> li
     ids = {text: i for i, text in reversed(list(enumerate(old_spellings))) if _PART_OF_A_CHARACTER not in text}
     lowers = ignores_case(old)
     special, old_roles = set(special_ids(old)), role_ids(old)
-    by_role = {i: old_roles[role] for role, i in role_ids(new).items() if old_roles[role] is not None}
+    by_role = {i: old_id for role, i in role_ids(new).items() if (old_id := old_roles[role]) is not None}
 
     pieces = []
     for i, (token, text, encoded) in enumerate(

@@ -1,7 +1,6 @@
 """Keeping pretrained weights as they are while new ones catch up."""
 
-from torch import nn
-from transformers import TrainerCallback, TrainerState
+from transformers import PreTrainedModel, TrainerCallback, TrainerState
 
 
 class FreezeEncoder(TrainerCallback):
@@ -10,7 +9,7 @@ class FreezeEncoder(TrainerCallback):
     The gradients are computed and then dropped. Changing `requires_grad` on the way would break DDP and compilation.
     """
 
-    def __init__(self, model: nn.Module, steps: int, trains_embeddings: bool) -> None:
+    def __init__(self, model: PreTrainedModel, steps: int, trains_embeddings: bool) -> None:
         self.model, self.steps, self.trains_embeddings = model, steps, trains_embeddings
 
     def on_pre_optimizer_step(self, args: object, state: TrainerState, *_: object, **__: object) -> None:
