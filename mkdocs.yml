@@ -34,7 +34,9 @@ nav:
   - How-to guides:
       - trainer.md
       - budget.md
+      - starting-point.md
       - adapting.md
+      - smaller-models.md
       - new-language.md
       - proteins-and-dna.md
       - gpu.md

@@ -58,7 +58,7 @@ BUDGET_RECIPE = {
 ADAPTATION_RECIPE = {"mlm_probability": 0.3, "warmup_steps": 0.03, "decay_share": 0.6, "dropout": 0.0}
 SEQUENCE_LENGTH = 128
 REPLACED_VOCAB_SIZE = 8000  # of a tokenizer that replaces a pretrained model's own
-FROZEN_SHARE, MOST_FROZEN_STEPS = 0.05, 200  # the first steps, in which a new head catches up with a frozen encoder
+FROZEN_SHARE, MOST_FROZEN_STEPS = 0.03, 100  # the first steps, in which a new head catches up with a frozen encoder
 MAX_EPOCHS, MAX_ADAPTATION_EPOCHS = 40, 10
 MAX_EPOCHS_WITHOUT_DROPOUT, SMALL_CORPUS_DROPOUT = 8, 0.1  # with more epochs and no dropout, a model memorizes
 

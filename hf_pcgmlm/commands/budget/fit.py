@@ -12,6 +12,7 @@ from ...config.resolve import PretrainConfig
 from ...errors import UsageError
 from ...training.distributed import broadcast
 from ...utils.display import duration
+from ..build.arguments import is_sharded
 from ..build.config import check_pretraining
 from ..build.dataset import PretrainingData, find_parts
 from ..build.trainer import PretrainingSetup
@@ -63,8 +64,8 @@ def _plan_evaluation(
     return options, during_training * seconds, (1 + before_and_after) * seconds
 
 
-def _let_head_catch_up(config: PretrainConfig, setup: PretrainingSetup) -> PretrainConfig:
-    if not config.model.model_name_or_path or config.model.objective != "mlm" or setup.head_fits:
+def _let_head_catch_up(config: PretrainConfig, args: TrainingArguments, setup: PretrainingSetup) -> PretrainConfig:
+    if not config.model.model_name_or_path or config.model.objective != "mlm" or is_sharded(args) or setup.head_fits:
         return config
     steps = min(presets.MOST_FROZEN_STEPS, int(presets.FROZEN_SHARE * setup.schedule(config).steps))
     return config.with_budget(freeze_encoder_steps=steps) if steps > 0 else config
@@ -88,7 +89,7 @@ def fit_to_budget(config: PretrainConfig, args: TrainingArguments, started: floa
         notes.append(f"the text is small for this time, so the model gets a dropout of {presets.SMALL_CORPUS_DROPOUT}")
     setup = PretrainingSetup(config, data, args.world_size)
     if {"max_steps", "num_train_epochs"} & config.sources.user.keys():
-        return PlannedRun(_let_head_catch_up(config, setup), setup, notes)
+        return PlannedRun(_let_head_catch_up(config, args, setup), setup, notes)
 
     corrects, timing = can_correct_total(config, args), min(60.0, max(2.5, _TIMING_SHARE * budget))
     speed = measure_throughput(config, setup, max(_ROUGH_TIMING_SECONDS, timing / 5) if corrects else timing)
@@ -113,7 +114,7 @@ def fit_to_budget(config: PretrainConfig, args: TrainingArguments, started: floa
         )
     overhead = budget - seconds_left() + _CLOSING_SECONDS  # recorded, for a resume with another budget
     config = config.with_defaults(budget_overhead=round(overhead, 1))
-    config = _let_head_catch_up(config.with_budget(**evaluation, max_steps=steps), setup)
+    config = _let_head_catch_up(config.with_budget(**evaluation, max_steps=steps), args, setup)
     if not corrects:
         return PlannedRun(config, setup, notes)
     closing = _CLOSING_SECONDS + seconds_outside / (2 if config.model.model_name_or_path else 1)

@@ -59,6 +59,8 @@ def check_pretraining(config: PretrainConfig, args: TrainingArguments) -> None:
     objective = objective_named(config.model.objective)
     if config.data.train_weights and sampling_strategy(args) != "random":
         raise UsageError("train_weights draws sequences at random; drop train_sampling_strategy")
+    if config.model.freeze_encoder_steps and args.deepspeed_plugin:
+        raise UsageError("DeepSpeed updates its own copy of the weights; drop freeze_encoder_steps, or use FSDP")
     if config.data.streaming and sampling_strategy(args) == "group_by_length":
         raise UsageError("a stream cannot be grouped by length")
     tokenizer = named_tokenizer(config) or placeholder_tokenizer(objective.sentinels)
