@@ -22,6 +22,7 @@ NAMES += (
     "rates",
     "objectives",
     "utilization",
+    "deadline",
 )
 GROUPS = {"quality": ("budgets", "race")}
 
@@ -34,10 +35,15 @@ def main() -> None:
     parser.add_argument(
         "--no_alternatives", action="store_true", help="in `step`, time only our BERT and transformers'"
     )
-    parser.add_argument("--minutes", nargs="+", type=float, default=[1, 3, 10, 30], help="in `budgets` and `presets`")
+    parser.add_argument(
+        "--minutes", nargs="+", type=float, default=[1, 3, 10, 30], help="in `budgets`, `presets` and `deadline`"
+    )
     parser.add_argument("--limit", type=float, default=30, help="in `race`, the minutes after which a run is stopped")
     parser.add_argument("--presets", type=int, default=3, help="in `presets` and `utilization`, how many to try")
     parser.add_argument("--seconds", type=float, default=60, help="in `utilization`, the length of each whole run")
+    parser.add_argument(
+        "--dtypes", nargs="+", default=["float32", "bfloat16"], choices=["float32", "bfloat16"], help="in `utilization`"
+    )
     parser.add_argument("--threads", type=int, default=2, help="how many threads torch uses")
     options = parser.parse_args()
     if unknown := set(options.names) - set(NAMES):

@@ -89,7 +89,7 @@ def measure(preset: BudgetPreset, dtype: torch.dtype, data: Path, seconds: float
 def run(options: Namespace) -> Table:
     yield ["preset", "type", "measured GFLOP/s", "GFLOP per step", "bare step", "whole run", "tokens per second"]
     for preset in BUDGET_PRESETS[: options.presets]:
-        for name in ("float32", "bfloat16"):
+        for name in options.dtypes:
             with tempfile.TemporaryDirectory() as folder:
                 cells = measure(preset, getattr(torch, name), options.data, options.seconds, folder)
             yield [f"{preset.size}, {preset.num_layers} layers", name, *cells]
