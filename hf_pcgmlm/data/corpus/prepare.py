@@ -205,9 +205,9 @@ def _build(
     elif spec.trim_to:
         documents = _progress(chain(*split(for_validation=False)), "Counting tokens", total)
         tokenizer = trim_tokenizer(tokenizer, documents, spec.trim_to)
-    assert tokenizer is not None
     if tokenizer is not given:
         tokenizer.save_pretrained(folder / "tokenizer")
+    assert tokenizer is not None
     sampler, sizes, digests, source_tokens = Sampler(total), {}, {}, list[int]()
     packer, eval_packer = spec.packer(tokenizer, workers), spec.packer(tokenizer, workers)
     for number, (parts, documents) in enumerate(zip(sources, split(for_validation=False), strict=True)):
