@@ -41,14 +41,14 @@ def _distilbert_transform(model: PreTrainedModel, hidden: Tensor) -> Tensor:
     return model.vocab_layer_norm(model.activation(model.vocab_transform(hidden)))
 
 
-_FAMILIES = {
+FAMILIES = {
     "bert": _Family("BertForMaskedLM", bert.encode, lambda model, hidden: model.cls.predictions.transform(hidden)),
     "roberta": _Family("RobertaForMaskedLM", encode_roberta, _roberta_transform),
     "xlm-roberta": _Family("XLMRobertaForMaskedLM", encode_roberta, _roberta_transform),
     "distilbert": _Family("DistilBertForMaskedLM", encode_distilbert, _distilbert_transform),
     "modernbert": _Family("ModernBertForMaskedLM", modernbert.encode, lambda model, hidden: model.head(hidden)),
 }
-SUPPORTED_CLASSES = [family.class_name for family in _FAMILIES.values()]
+SUPPORTED_CLASSES = [family.class_name for family in FAMILIES.values()]
 
 
 def _changed_block(module: nn.Module, name: str, home: str, is_layer: bool = False) -> str | None:
@@ -127,7 +127,7 @@ class FastForward:
         if layout is None or layout.shape != inputs.shape:  # PEFT may have put a prompt in front
             layout = lay_out(inputs, Limits.of(model.config), request)
         sparse = request.for_loss and is_tied(model)
-        return _FAMILIES[model.config.model_type].encode(model.base_model, inputs, layout, False, False, sparse)
+        return FAMILIES[model.config.model_type].encode(model.base_model, inputs, layout, False, False, sparse)
 
     def __call__(self, *args: object, **kwargs: Any) -> MaskedLMOutput | tuple[Tensor, ...]:
         model = self.model
@@ -139,7 +139,7 @@ class FastForward:
         if labels is None and not self.padding_free:
             return type(model).forward(model, **kwargs)
         return_dict = kwargs.pop("return_dict", None)
-        transform, decoder = _FAMILIES[model.config.model_type].transform, model.get_output_embeddings()
+        transform, decoder = FAMILIES[model.config.model_type].transform, model.get_output_embeddings()
         inner, logits = MaskedLMOutput(), None
         if labels is not None and (model.training if skip_logits is None else skip_logits):
             if (encoded := self._encode(kwargs, loss_request(labels), layout)) is not None:

@@ -185,7 +185,7 @@ def test_a_flag_that_is_given_wins(cli, corpus, machine):
 def test_a_pretrained_model_keeps_its_shape_and_a_new_vocabulary_gets_time_to_catch_up(
     cli, corpus, model_dir, machine, flags
 ):
-    machine(step=2.0)
+    machine(step=1.0)
     command = ["train", "--train_file", corpus, "--model_name_or_path", model_dir, "--max_seq_length", 8]
     chosen = flags_of(cli.json(*command, "--budget", "1m", *flags.split())["command"])
     assert not {"vocab_size", "num_layers", "size"} & chosen.keys()

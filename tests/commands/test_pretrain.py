@@ -254,10 +254,14 @@ def test_it_goes_on_from_given_weights(cli, quick, model_dir):
 
 
 @pytest.mark.parametrize("size", [100, 150])
-def test_a_tokenizer_that_does_not_fit_is_refused_with_both_sizes(cli, quick, model_dir, size):
+def test_a_tokenizer_that_does_not_fit_is_refused_where_the_models_own_is_unknown(cli, quick, model_dir, size):
     vocab = {token.replace("w9", "v9"): i for token, i in make_tokenizer(size).get_vocab().items()}  # no extension
     transformers.BertTokenizer(vocab=vocab).save_pretrained("other")
-    message = cli.error(*quick, "--model_name_or_path", model_dir, "--tokenizer_name", "other")
+    command = [*quick, "--model_name_or_path", model_dir, "--tokenizer_name", "other"]
+    assert cli.json(*command, "--dry_run")["reshaped"]["vocab_size"] == [120, size]
+    for path in model_dir.glob("tokenizer*"):
+        path.unlink()
+    message = cli.error(*command)
     assert str(size) in message and "120" in message
 
 

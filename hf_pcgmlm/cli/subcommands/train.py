@@ -31,7 +31,6 @@ _FLAGS = {
 _EXAMPLES = (
     "--train_file corpus.txt --budget 10m",
     "--train_file domain.jsonl --model_name_or_path google-bert/bert-base-uncased --save_as stock",
-    "--train_file sw.txt --model_name_or_path FacebookAI/xlm-roberta-base --vocab_size 8000 --num_layers 4",
     "--output_dir ckpt --resume_from_checkpoint true",
 )
 
