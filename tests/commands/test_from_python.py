@@ -141,7 +141,7 @@ def test_a_result_is_a_dict_with_a_model_and_goes_wherever_a_model_does(texts):
     assert [entry["step"] for entry in run.history if "loss" in entry] == [1, 2, 3]
     saved = transformers.AutoModelForMaskedLM.from_pretrained("<b>")
     (found,), (loaded,) = (pcg.fill_mask(model, run.tokenizer, "w5 [MASK]") for model in (run.model, saved))
-    assert found == [pytest.approx(each, rel=1e-6) for each in loaded]  # weights mapped from a file round differently
+    assert found == [pytest.approx(each, abs=1e-8) for each in loaded]  # weights mapped from a file round differently
     assert pcg.preview_masks(run, "w5 w6")["rows"] == pcg.preview_masks("<b>", "w5 w6")["rows"]
     page = run._repr_html_()
     assert "<img" in page and "&lt;b&gt;" in page and "<b>" not in page
