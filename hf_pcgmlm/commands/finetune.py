@@ -33,6 +33,7 @@ from .run.describe import card_metadata, command_line, plan_of, training_facts
 from .run.length import change_length
 from .run.output_dir import lock_output_dir
 from .run.result import RunResult
+from .run.source import source_section
 from .run.train import explain_out_of_memory, run_training, save_run
 
 
@@ -163,7 +164,7 @@ def _run(
             data_sources(data.parts, data.held_parts, bool(data.held))
             | facts
             | {"sequence length": config.max_seq_length},
-            {"Training": training_facts(plan, trainer)},
+            {"Source model": source_section(name), "Training": training_facts(plan, trainer)},
             metrics,
             command_line(config, args.world_size, name, for_card=True),
             result["learning_warnings"],

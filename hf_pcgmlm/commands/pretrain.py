@@ -25,6 +25,7 @@ from ..reports.summary import (
     reshaping_facts,
 )
 from ..training.arguments import idle_gpus
+from ..training.callbacks.progress import shorten_logs
 from ..training.trainer import PCGMLMTrainer
 from ..utils.paths import Paths, Source, without_root
 from .budget.deadline import KeepToBudget
@@ -41,7 +42,7 @@ from .run.describe import card_metadata, command_line, plan_of, training_facts
 from .run.length import change_length
 from .run.output_dir import lock_output_dir
 from .run.result import RunResult
-from .run.source import license_of, reshaping_of
+from .run.source import reshaping_of, source_section
 from .run.train import explain_out_of_memory, run_training, save_run
 from .run.watch import ShowLearning
 
@@ -170,8 +171,7 @@ def _card(
     )
     sections: dict[str, Mapping[str, object]] = {}
     if source := config.model.model_name_or_path:
-        facts = {"name": without_root(source), "licence": license_of(source, config.hub)}
-        sections["Source model"] = facts | reshaping_facts(result.get("reshaped"))
+        sections["Source model"] = source_section(source, config.hub) | reshaping_facts(result.get("reshaped"))
     sections["Masking"] = {"objective": setup.objective.name, **masking_facts(masking)}
     sections["Training"] = training_facts(result["plan"], trainer) | init if config.trainer.do_train else {"steps": 0}
     return Card(
@@ -187,6 +187,7 @@ def _card(
         result["learning_warnings"],
         {without_root(name, result["by_file"]): scores for name, scores in result["by_file"].items()},
         about=dict(card_metadata(config, data.tokenizer)),
+        is_trained=config.trainer.do_train,
     )
 
 
@@ -236,6 +237,8 @@ def _run(planned: PlannedRun, args: TrainingArguments, hooks: Values) -> RunResu
     before = score_splits()
     if planned.deadline:
         KeepToBudget(planned.deadline, schedule, trainer).attach()
+    if not trains:
+        shorten_logs(trainer)
     train_metrics = run_training(schedule, trainer) if trains else {}
     if planned.deadline:
         config, result = config.resolve(schedule.config.sources), _describe(planned, schedule, args)

@@ -86,6 +86,7 @@ class Card:
     by_file: Mapping[str, Any] | None = None  # each validation file's metrics `before` and `after`
     by_label: dict[str, dict[str, float]] | None = None
     about: dict[str, Any] = field(default_factory=dict)  # its `license`, its `language`, and whether it is `cased`
+    is_trained: bool = True  # False for a pretrained model that was only trimmed or cut
 
     def _metadata(self) -> str:
         dataset, measured_on = _hub_name(self.dataset), printable(self.data["validation set"])
@@ -117,6 +118,7 @@ class Card:
         kind, auto = read_json(folder / "config.json")["model_type"], _AUTO_CLASSES[self.task]
         ours = architecture_named(kind)
         origin = f"from {markdown_text(without_root(self.base_model))}" if self.base_model else "from scratch"
+        origin = f"trained {origin}" if self.is_trained else f"derived {origin}, without training,"
         registers = ours.import_line if ours and kind != ours.upstream_type else ""
         usage = (
             f"{registers}from transformers import {auto}, AutoTokenizer\n\n"
@@ -131,7 +133,7 @@ class Card:
         blocks = [
             f"---\n{self._metadata()}\n---",
             f"# {markdown_text(self.name)}",
-            f"A {kind} model of {self.model.num_parameters():,} parameters, trained {origin} with hf-pcgmlm. "
+            f"A {kind} model of {self.model.num_parameters():,} parameters, {origin} with hf-pcgmlm. "
             f"It {'keeps' if self.about.get('cased') else 'ignores'} letter case. "
             "It reflects its training data, errors and biases included, and was measured only as shown here.",
             *(f"> **Warning.** {warning}" for warning in self.warnings),

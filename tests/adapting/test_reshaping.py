@@ -1,5 +1,6 @@
 """Trimming, replacing and cutting a pretrained model. The expected values come from plain transformers."""
 
+import html
 import json
 import math
 from pathlib import Path
@@ -173,13 +174,23 @@ def test_an_unrelated_tokenizer_and_a_prepared_folder_give_the_model_of_the_one_
         assert_close(load_file(f"{folder}/model.safetensors"), load_file("ckpt/model.safetensors"), 0)
 
 
+def test_an_extended_run_reports_the_loss_that_its_first_model_had(cli, train):
+    flags = ["--tokenizer_type", "wordpiece", "--validation_split_percentage", 30, "--max_steps", 2]
+    first = cli.json(*train, save_family("bert", "bert"), *flags)["by_file"]["held out"]
+    extended = cli.json("train", "--resume_from_checkpoint", "true", "--max_steps", 4)["by_file"]["held out"]
+    assert extended["before"] == first["before"] and extended["after"] != first["after"]
+
+
 def test_the_card_names_the_source_and_its_licence_and_the_dropout_is_for_the_run_only(cli, train):
     source = save_family("bert", "public-model", hidden_dropout_prob=0.25)
     (source / "README.md").write_text("---\nlicense: <b>mit</b>\n---\n")
     for folder, flags in {"ckpt": ["--dropout", 0], "with-dropout": []}.items():
         cli.text(*train, source, *flags, "--max_steps", 2, "--output_dir", folder)
-    section = Path("ckpt/README.md").read_text().partition("## Source model")[2].partition("##")[0]
-    assert "public-model" in section and "mit" in section and "<b>" not in section.replace("\\<", "")
+    Path("labels.csv").write_text("text,label\n" + "".join(f"{text},{text[0]}\n" for text in SENTENCES))
+    cli.text("finetune", "ckpt", "--train_file", "labels.csv", "--max_steps", 1)
+    for folder, name in {"ckpt": "public-model", "finetuned": "ckpt"}.items():
+        section = Path(folder, "README.md").read_text().partition("## Source model")[2].partition("##")[0]
+        assert f"| {name} |" in section and "| <b>mit</b> |" in html.unescape(section) and "<b>" not in section
     assert json.loads(Path("ckpt/config.json").read_text())["hidden_dropout_prob"] == 0.25
     assert not load_file("ckpt/model.safetensors")[WORDS].equal(load_file("with-dropout/model.safetensors")[WORDS])
 

@@ -81,9 +81,9 @@ class PretrainingSetup:
             )
         self._head_fits = source.head_fits
         self._has_new_tokens |= bool(source.new_ids)
-        if source.new_ids and not config.checkpoint:
+        if source.new_ids:  # also on a resume, which scores this model as the one before training
             refine_embeddings(model, source.new_ids, data.word_vectors(model.config.vocab_size, VECTOR_WIDTH))
-        if not source.head_fits and config.model.objective == "mlm" and not config.checkpoint:
+        if not source.head_fits and config.model.objective == "mlm":
             sequences = data.sample_sequences(_CALIBRATION_SEQUENCES, SEQUENCE_LENGTH)
             calibrate_output_bias(model, data.tokenizer, sequences, data.corpus.token_counts)
         return on_fast_path(model)

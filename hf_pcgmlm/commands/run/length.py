@@ -64,7 +64,8 @@ def change_length(schedule: Schedule, config: Config) -> tuple[Config, list[str]
         change += f". The run goes back to step {resume.step:,}, before its learning rate began to decay"
     decays_in_time = config.run.decay_share is not None and new(total) < 1 and config.values["warmup_steps"] < total
     if resume.step <= common and (total > resume.total or decays_in_time):
-        return config.with_user(earlier_totals=None), [f"{change}. It ends as a run planned for {total:,} steps would"]
+        effect = f"It ends as a run planned for {total:,} steps would, with the same number of warm-up steps"
+        return config.with_user(earlier_totals=None), [f"{change}. {effect}"]
 
     rate = config.trainer.learning_rate * old(resume.step)
     if total < resume.total:
