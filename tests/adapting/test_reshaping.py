@@ -186,7 +186,7 @@ def test_the_card_names_the_source_and_its_licence_and_the_dropout_is_for_the_ru
     (source / "README.md").write_text("---\nlicense: <b>mit</b>\n---\n")
     for folder, flags in {"ckpt": ["--dropout", 0], "with-dropout": []}.items():
         cli.text(*train, source, *flags, "--max_steps", 2, "--output_dir", folder)
-    Path("labels.csv").write_text("text,label\n" + "".join(f"{text},{text[0]}\n" for text in SENTENCES))
+    Path("labels.csv").write_text("text,label\n" + "".join(f"{text},{text[0]}\n" for text in SENTENCES[:9]))
     cli.text("finetune", "ckpt", "--train_file", "labels.csv", "--max_steps", 1)
     for folder, name in {"ckpt": "public-model", "finetuned": "ckpt"}.items():
         section = Path(folder, "README.md").read_text().partition("## Source model")[2].partition("##")[0]
