@@ -25,7 +25,7 @@ def training_without_padding(model: PreTrainedModel) -> Iterator[None]:
         return
     names = list(inspect.signature(base.forward).parameters)
 
-    def forward(*args: object, **kwargs: Any) -> BaseModelOutput:
+    def forward(*args: Any, **kwargs: Any) -> BaseModelOutput:
         arguments = dict(zip(names, args, strict=False)) | {k: v for k, v in kwargs.items() if k != "return_dict"}
         del base.forward  # so that it is not itself taken for a hook
         is_changed, base.forward = why_not_packed(model), forward
