@@ -1,6 +1,7 @@
 """`pcgmlm finetune`: from a labelled file to a saved classifier."""
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import cast
@@ -19,6 +20,7 @@ from ..config.defaults import COMMON, FINETUNING, evaluation_defaults
 from ..config.options import FINETUNE_OPTIONS, Values
 from ..config.presets import finetuning_learning_rate
 from ..config.resolve import FinetuneConfig, Sources
+from ..model.classifier_steps import training_without_padding
 from ..model.io.loading import check_tokenizer_fits, load_config, load_tokenizer, max_sequence_length
 from ..reports.cards import Card, data_sources
 from ..reports.summary import labelled_facts, labelled_lines, plan_lines
@@ -147,7 +149,9 @@ def _run(
     datasets = {"train_dataset": data.train, "eval_dataset": data.held or None}
     task = {"task": data.task, "tokenizer": tokenizer, "fingerprint": result["fingerprint"]}
     trainer = build_trainer(ClassifierTrainer, model, args, config.values, **task, **datasets, **hooks)
-    train_metrics = run_training(schedule, trainer, name) if trains else {}
+    # On a GPU, finding the padding would make each step wait for the device; and a compiler wants few shapes.
+    with training_without_padding(model) if args.device.type == "cpu" and not args.torch_compile else nullcontext():
+        train_metrics = run_training(schedule, trainer, name) if trains else {}
     metrics = trainer.evaluate() if data.held and config.trainer.do_eval else {}
     metrics = dict(sorted(metrics.items(), key=lambda item: "_entity_" not in item[0]))
     result["by_label"] = trainer.by_label

@@ -1,7 +1,6 @@
 """The `Trainer` of `pcgmlm finetune`."""
 
 from collections.abc import Callable
-from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -9,10 +8,8 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader
 from transformers import EvalPrediction, PreTrainedTokenizerBase
-from transformers.trainer_utils import TrainOutput
 
 from ..model.base import PackedModel
-from ..model.classifier_steps import training_without_padding
 from ..tasks.base import Task, stored_labels
 from ..tasks.results import ScoresByLabel
 from .checkpoints import CheckpointingTrainer
@@ -50,12 +47,6 @@ class ClassifierTrainer(CheckpointingTrainer):
         self._learning_warnings: list[str] | None = None
         if not isinstance(self.model, PackedModel):
             self.model_accepts_loss_kwargs = False  # transformers' classifiers take num_items_in_batch, and ignore it
-
-    def train(self, *args: Any, **kwargs: Any) -> TrainOutput:
-        """On a GPU, finding the padding would make each step wait for the device, and a compiler wants few shapes."""
-        skips_padding = self.args.device.type == "cpu" and not self.args.torch_compile
-        with training_without_padding(self.model) if skips_padding else nullcontext():
-            return super().train(*args, **kwargs)
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> DataLoader:
         """With persistent workers, Trainer would reuse the validation set's loader for any other dataset."""
