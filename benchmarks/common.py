@@ -67,21 +67,25 @@ def budgeted_run(data: Path, minutes: float, folder: str, **more: Any) -> tuple[
     return json.loads(subprocess.check_output(command)), time.perf_counter() - start
 
 
-def compared(models: Sequence[str], train_file: Path, validation_file: Path, **options: Any) -> list[ModelResult]:
-    """Each model's line of `pcgmlm compare`, without the control."""
+def compared(
+    models: Sequence[str], train_file: Path, validation_file: Path, control: bool = False, **options: Any
+) -> list[ModelResult]:
+    """Each model's line of `pcgmlm compare`, and last that of the control, if it is asked for."""
     with tempfile.TemporaryDirectory() as folder:
         files = {"train_file": train_file, "validation_file": validation_file}
-        result = compare(models, **files, control=False, output_dir=folder, **options)
+        result = compare(models, **files, control=control, output_dir=folder, **options)
     if result["failures"]:
         raise RuntimeError(result["failures"])
     return result["models"]
 
 
-def fine_tuned(data: Path, model: str, task: str, rate: float | None = None) -> list[float]:
-    """The accuracy, for each of three seeds."""
+def fine_tuned(
+    data: Path, models: Sequence[str], task: str, rate: float | None = None, control: bool = False
+) -> list[list[float]]:
+    """Each model's accuracy for each of three seeds, in the order of `compared`."""
     train, held, epochs, usual = TASKS[task]
     settings = {"num_train_epochs": epochs, "learning_rate": rate or usual}
-    return compared([model], data / train, data / held, **settings)[0]["scores"]
+    return [line["scores"] for line in compared(models, data / train, data / held, control, **settings)]
 
 
 def spread(shares: Sequence[float]) -> str:

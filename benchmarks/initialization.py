@@ -53,7 +53,7 @@ def run(options: Namespace) -> Table:
             yield [case, f"{steps:,}", str(batch_size), *(trained(options.data, case, init, folder) for init in INITS)]
             if case == "the default":
                 for task, rate in (("EWT", 1e-3), ("SST-2", 1e-3), ("SST-2", 3e-4)):
-                    scores = (spread(fine_tuned(options.data, f"{folder}/{init}", task, rate)) for init in INITS)
+                    scores = map(spread, fine_tuned(options.data, [f"{folder}/{init}" for init in INITS], task, rate))
                     yield [f"then {task} at {rate:g}, accuracy", "", "", *scores]
                 others = (trained(options.data, case, INITS[0], folder, seed) for seed in (2, 3))
                 yield ["two more seeds", f"{steps:,}", str(batch_size), " and ".join(others), ""]
