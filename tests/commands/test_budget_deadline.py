@@ -72,6 +72,12 @@ def test_a_run_whose_total_was_corrected_resumes_and_extends(cli, run_at, speed)
     assert_close(weights("ckpt"), weights("planned"), 0)
 
 
+def test_slower_steps_do_not_lengthen_the_time_kept_for_saving_and_exiting(run_at, monkeypatch):
+    monkeypatch.setattr(fit, "_CLOSING_SECONDS", 60.0)
+    _, last_step_ended = run_at("a rival from a quarter on")
+    assert last_step_ended == pytest.approx(BUDGET - 60, abs=0.05 * BUDGET)
+
+
 @pytest.mark.parametrize("flags", ["--final_mlm_probability 0.1", "--lr_scheduler_type cosine"])
 def test_a_run_with_another_schedule_keeps_its_first_total(cli, run_at, flags):
     result, _ = run_at("faster than timed", *flags.split())

@@ -27,13 +27,14 @@ _TOLERATED_SHARE_OF_DECAY = 0.15  # of the steps that remain. A smaller miss may
 
 @dataclass(frozen=True)
 class Deadline:
-    """What the budget has measured. The durations hold at the speed of `seconds_per_step`."""
+    """What the budget has measured. Evaluations are taken to slow down as the steps do."""
 
     ends_at: float  # by `time.monotonic`
     budget: float
     seconds_per_step: float
     evaluation_seconds: float  # of all evaluations during training
-    closing_seconds: float  # after the last step
+    final_evaluation_seconds: float
+    closing_seconds: float  # to save and exit. That runs on one thread, so a busy core hardly slows it
     most_steps: int
 
 
@@ -94,8 +95,9 @@ class KeepToBudget(TrainerCallback):
         if len(self.step_times) < _CHECKS_PER_ESTIMATE or not any(self.step_times):
             return total, next_check
 
-        other_work = deadline.closing_seconds + deadline.evaluation_seconds * (1 - step / total)
-        remaining = (deadline.ends_at - now) / seconds - other_work / deadline.seconds_per_step
+        evaluating = deadline.final_evaluation_seconds + deadline.evaluation_seconds * (1 - step / total)
+        seconds_left = deadline.ends_at - deadline.closing_seconds - now
+        remaining = seconds_left / seconds - evaluating / deadline.seconds_per_step
         is_decaying = bool(self.schedule.config.run.earlier_totals) or step > self._decay_start(total)
         fewest = step + 1 if is_decaying else min(total, finishing_total(step))  # a run never ends without a decay
         wanted = max(fewest, min(step + int(remaining), deadline.most_steps))

@@ -117,6 +117,13 @@ def fit_to_budget(config: PretrainConfig, args: TrainingArguments, started: floa
     config = _let_head_catch_up(config.with_budget(**evaluation, max_steps=steps), args, setup)
     if not corrects:
         return PlannedRun(config, setup, notes)
-    closing = _CLOSING_SECONDS + seconds_outside / (2 if config.model.model_name_or_path else 1)
-    deadline = Deadline(started + budget, budget, speed.seconds_per_step, seconds_during, closing, limit)
+    deadline = Deadline(
+        ends_at=started + budget,
+        budget=budget,
+        seconds_per_step=speed.seconds_per_step,
+        evaluation_seconds=seconds_during,
+        final_evaluation_seconds=seconds_outside / (2 if config.model.model_name_or_path else 1),
+        closing_seconds=_CLOSING_SECONDS,
+        most_steps=limit,
+    )
     return PlannedRun(with_fixed_warmup(config, steps), setup, notes, deadline)
