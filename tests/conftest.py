@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 import random
@@ -18,6 +19,10 @@ from hf_pcgmlm.cli.main import main  # noqa: E402
 
 settings.register_profile("quick", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("quick")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection walks all the objects of the imported libraries
 
 
 def pytest_unconfigure():

@@ -1,7 +1,9 @@
 """`pcgmlm COMMAND`. Results go to stdout, all else to stderr; a `UsageError` is one line and exit status 2."""
 
 import argparse
+import atexit
 import errno
+import gc
 import importlib
 import io
 import os
@@ -72,6 +74,8 @@ def _run(argv: list[str]) -> None:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    if argv is None:  # the process is ours: at its exit, save the second that collecting torch's objects takes
+        atexit.register(gc.freeze)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a result is not lost to an ASCII terminal
     try:
