@@ -29,6 +29,7 @@ from ..utils.paths import Paths, SavedObject, Source
 from .build.arguments import Schedule, checked_arguments, log, training_arguments
 from .build.labelled import LabelledData, build_classifier
 from .build.pretrained import check_length, length_warnings
+from .build.source_model import dropout_values
 from .build.trainer import build_trainer
 from .objects import Data, Model, library_call
 from .run.describe import card_metadata, command_line, plan_of, training_facts
@@ -136,6 +137,7 @@ def _run(
     args = training_arguments(schedule.trainer_values(has_validation_set=bool(data.held)))
     set_seed(args.seed)
     data.record_in(model_config)
+    model_config.update(dropout_values(model_config, config.task.dropout))
     model = build_classifier(source, model_config, data.task, data.names)
     result["warnings"] += changes + length_warnings(
         model, max(len(example["input_ids"]) for example in data.train + data.held)

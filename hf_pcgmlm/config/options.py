@@ -37,6 +37,11 @@ def check_at_least(options: object, **lowest: int) -> None:
             raise UsageError(f"{name} must be at least {limit}, got {value}")
 
 
+def _check_dropout(dropout: float | None) -> None:
+    if not 0 <= (dropout or 0) < 1:
+        raise UsageError(f"dropout must be at least 0 and below 1, got {dropout}")
+
+
 def seconds_in(budget: str) -> float:
     if not re.fullmatch(r"(\d+(\.\d+)?[smhd])+", str(budget)) or not re.search("[1-9]", budget):
         raise UsageError(f"budget must be a time with its unit, such as 90s, 10m or 1h30m; got {budget!r}")
@@ -212,8 +217,7 @@ class ModelOptions(TokenizerOptions):
         check_choice("init", self.init, INITS)
         check_choice("dtype", self.dtype, ("float32", "bfloat16", "float16", "auto"))
         check_at_least(self, num_layers=1)
-        if not 0 <= (self.dropout or 0) < 1:
-            raise UsageError(f"dropout must be at least 0 and below 1, got {self.dropout}")
+        _check_dropout(self.dropout)
         if self.trust_remote_code:
             raise UsageError("trust_remote_code is not supported; load that model in Python and use PCGMLMTrainer")
         if self.add_tokens is not None and not self.model_name_or_path:
@@ -309,9 +313,11 @@ class FinetuneOptions(LabelledOptions):
     problem_type: str | None = option(None, f"One of {', '.join(TASKS)}. By default it is told from the labels.")
     test_file: list[str] | None = option(None, "Labelled data to score the finished model on, once.")
     max_train_samples: int | None = option(None, "Train on this many of the training examples, drawn by the seed.")
+    dropout: float | None = option(None, "The encoder's dropout. By default, that of the model's config.")
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        _check_dropout(self.dropout)
         check_at_least(self, max_train_samples=1)
         check_choice("problem_type", self.problem_type, TASKS)
 

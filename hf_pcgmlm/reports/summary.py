@@ -108,6 +108,8 @@ def corpus_lines(summary: Mapping[str, Any]) -> list[str]:
 def labelled_facts(summary: Mapping[str, Any]) -> dict[str, object]:
     """The facts of labelled data that a card may show: nothing of its texts."""
     facts = {name: value for name, value in summary.items() if name not in _NO_FACTS}
+    if not facts.get("test_examples"):
+        facts.pop("test_examples", None)
     facts |= {"labels": ", ".join(summary["labels"]), "skipped": describe(summary["skipped"])}
     facts["columns"] = ", ".join(f"{name!r} as the {role}" for role, name in summary["columns"].items())
     facts["unknown_share"] = f"{summary['unknown_share']:.2%}"

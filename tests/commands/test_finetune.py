@@ -4,7 +4,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import transformers
-from helpers import labelled_texts, small_model
+from helpers import MODERN, labelled_texts, small_model
 from huggingface_hub import ModelCard
 
 from hf_pcgmlm import PCGBertForSequenceClassification, PCGBertForTokenClassification
@@ -176,3 +176,42 @@ def test_a_dash_is_a_class_unless_it_cannot_be_one(cli, base, labels, names, ski
     result = cli.json("finetune", base, "--train_file", "a.csv", "--dry_run")
     assert result["labels"] == names and result["documents"] == 3 * len(labels) - skipped
     assert result["skipped"] == ({"without a label": skipped} if skipped else {})
+
+
+@pytest.mark.parametrize("architecture", ["bert", "modernbert", "distilbert"])
+def test_dropout_trains_as_a_config_with_that_dropout_does(cli, tok, architecture):
+    fields = {
+        "bert": ("hidden_dropout_prob", "attention_probs_dropout_prob"),
+        "modernbert": ("embedding_dropout", "mlp_dropout", "attention_dropout"),
+        "distilbert": ("dropout", "attention_dropout"),
+    }[architecture]
+    shape = {**MODERN, "hidden_dim": 24} if architecture == "distilbert" else MODERN
+    for folder, dropout in (("without", 0.0), ("with", 0.3)):
+        transformers.set_seed(0)
+        config = transformers.AutoConfig.for_model(architecture, **shape, **dict.fromkeys(fields, dropout))
+        transformers.AutoModelForMaskedLM.from_config(config).save_pretrained(folder)
+        tok.save_pretrained(folder)
+    Path("a.csv").write_text(FILES["a.csv"])
+
+    def loss(model, *flags):
+        run = ["--train_file", "a.csv", "--max_steps", 2, "--overwrite_output_dir"]
+        return cli.json("finetune", model, *run, *flags)["train_loss"]
+
+    assert loss("without") != loss("with") == loss("without", "--dropout", 0.3)
+    assert "--dropout 0.3" in Path("finetuned/README.md").read_text()
+
+
+def test_a_dropout_that_cannot_take_effect_is_refused(cli, base, tok):
+    Path("a.csv").write_text(FILES["a.csv"])
+    assert "below 1" in cli.error("finetune", base, "--train_file", "a.csv", "--dropout", 1)
+    config = transformers.GPT2Config(vocab_size=len(tok), n_embd=8, n_layer=1, n_head=1, pad_token_id=0)
+    transformers.GPT2Model(config).save_pretrained("other")
+    tok.save_pretrained("other")
+    assert "dropout cannot be set" in cli.error("finetune", "other", "--train_file", "a.csv", "--dropout", 0.1)
+
+
+def test_test_examples_are_counted_only_where_there_are_some(cli, base):
+    Path("a.csv").write_text(FILES["a.csv"])
+    flags = ["--train_file", "a.csv", "--dry_run"]
+    assert "test examples" not in cli.text("finetune", base, *flags)
+    assert "test examples" in cli.text("finetune", base, *flags, "--test_file", "a.csv")

@@ -49,7 +49,10 @@ def rebuilds_model(options: ModelOptions, hub: Hub) -> bool:
 
 def dropout_values(config: PreTrainedConfig, dropout: float | None = None) -> Values:
     """The encoder's dropout under each of its names in this config: as it is, or set to `dropout`."""
-    return {n: getattr(config, n) if dropout is None else dropout for n in _DROPOUTS if n in config.to_dict()}
+    names = [name for name in _DROPOUTS if name in config.to_dict()]
+    if dropout is not None and not names:
+        raise UsageError(f"dropout cannot be set: a {config.model_type} config has none of {', '.join(_DROPOUTS)}")
+    return {name: getattr(config, name) if dropout is None else dropout for name in names}
 
 
 def vocabulary_values(stored: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase, trims: bool) -> Values:
