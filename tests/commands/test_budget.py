@@ -9,7 +9,7 @@ import datasets
 import pytest
 import torch
 import transformers
-from helpers import assert_close, launcher, run_python
+from helpers import MODERN, assert_close, launcher, run_python
 from safetensors.torch import load_file
 
 from hf_pcgmlm import PCGModernBertForMaskedLM
@@ -163,6 +163,28 @@ def test_a_cpu_trains_our_encoders_in_bfloat16_where_that_is_native(
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {instructions: True})
     result = cli.json("train", "--train_file", corpus, "--budget", "1m", "--dry_run", *flags)
     assert result["plan"]["precision"] == precision
+
+
+@pytest.mark.parametrize(
+    ("instructions", "model_type", "flags", "precision"),
+    [
+        ("avx512_bf16", "bert", [], "bfloat16 on float32 weights"),
+        ("amx_bf16", "modernbert", ["--num_layers", 1], "bfloat16 on float32 weights"),
+        ("avx2", "bert", [], "float32"),
+        ("avx512_bf16", "bert", ["--bf16", "false"], "float32"),
+        ("avx512_bf16", "roberta", [], "float32"),
+    ],
+)
+def test_a_pretrained_model_gets_the_precision_that_a_new_one_of_its_type_does(
+    cli, corpus, tok, machine, monkeypatch, instructions, model_type, flags, precision
+):
+    config = transformers.AutoConfig.for_model(model_type, **MODERN)
+    transformers.AutoModelForMaskedLM.from_config(config).save_pretrained("source")
+    tok.save_pretrained("source")
+    machine(step=1.0)
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {instructions: True})
+    run = ["--model_name_or_path", "source", "--train_file", corpus, "--budget", "1m", "--dry_run"]
+    assert cli.json("train", *run, *flags)["plan"]["precision"] == precision
 
 
 def test_a_flag_that_is_given_wins(cli, corpus, machine):

@@ -20,7 +20,7 @@ from ...data.corpus.prepare import SAMPLE_CHARS
 from ...data.reading.lines import COMPRESSED_ENDINGS
 from ...data.reading.sources import Part
 from ...data.tokenizing.kinds import suitable_kind
-from ...model.architectures import architecture_named
+from ...model.architectures import Architecture, architecture_named, architecture_of
 from ...model.io.loading import load_config
 from ...objectives import objective_named
 from ...training.arguments import sampling_strategy
@@ -84,14 +84,12 @@ def _fit_in_memory(config: PretrainConfig, args: TrainingArguments) -> tuple[Pre
     return config, speed
 
 
-def _cpu_prefers_bfloat16(config: PretrainConfig, args: TrainingArguments) -> bool:
+def _cpu_prefers_bfloat16(config: PretrainConfig, args: TrainingArguments, architecture: Architecture | None) -> bool:
     """Where bfloat16 is native, and for our encoders only: on a CPU, transformers' attention is slower in it."""
-    given = config.sources.user
-    if args.device.type != "cpu" or args.fp16 or "dtype" in given or config.model.config_name:
+    if args.device.type != "cpu" or args.fp16 or "dtype" in config.sources.user or config.model.config_name:
         return False
-    ours = architecture_named(given.get("model_type", presets.BUDGET_RECIPE["model_type"])) is not None
     native = any(map(torch.cpu.get_capabilities().get, ("avx512_bf16", "amx_bf16")))
-    return ours and native and objective_named(config.model.objective).fills_masks
+    return architecture is not None and native and objective_named(config.model.objective).fills_masks
 
 
 def _device_options(config: PretrainConfig, args: TrainingArguments) -> Values:
@@ -149,7 +147,7 @@ def _preset_options(
     if sample is not None:
         options["tokenizer_type"] = suitable_kind(sample, given.get("vocab_size", vocab_size))
     options["learning_rate"] = preset.learning_rate
-    if _cpu_prefers_bfloat16(config, args):
+    if _cpu_prefers_bfloat16(config, args, architecture_named(given.get("model_type", options["model_type"]))):
         options["bf16"] = True
     if is_sharded(args) or args.optim_args:
         options["optim"] = DEFAULT_OPTIMIZER
@@ -205,11 +203,13 @@ def _choose_adaptation(
         if _SCHEDULER_OPTIONS & config.sources.user.keys():
             del recipe["decay_share"]
         config = config.with_budget(**recipe)
+    source = load_config(str(config.model.model_name_or_path), config.hub)
+    if _cpu_prefers_bfloat16(config, args, architecture_of(source)):
+        config = config.with_budget(bf16=True)
     tokens = seconds * estimate_tokens_per_second(config, args)
     available = presets.MAX_ADAPTATION_EPOCHS * characters / _CHARACTERS_PER_TOKEN
-    width = load_config(str(config.model.model_name_or_path), config.hub).hidden_size
     is_rebuilt = rebuilds_model(config.model, config.hub)
-    batch_size, learning_rate = presets.adaptation_preset(width, min(tokens, available), is_rebuilt)
+    batch_size, learning_rate = presets.adaptation_preset(source.hidden_size, min(tokens, available), is_rebuilt)
     config = config.with_budget(**_batch_options(config, args, batch_size), learning_rate=learning_rate)
     return _fit_in_memory(config, args)[0], tokens
 
