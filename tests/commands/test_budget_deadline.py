@@ -25,10 +25,16 @@ SPEEDS = {  # the seconds that a step takes, at each share of the budget
 
 
 @pytest.fixture
-def run_at(cli, corpus, monkeypatch):
+def clock(monkeypatch):
+    now = [0.0]
+    monkeypatch.setattr("time.monotonic", lambda: now[0])
+    return now
+
+
+@pytest.fixture
+def run_at(cli, corpus, clock, monkeypatch):
     """Train within the budget. Returns the result, and the time at which it ended."""
-    clock, training_step = [0.0], PCGMLMTrainer.training_step
-    monkeypatch.setattr("time.monotonic", lambda: clock[0])
+    training_step = PCGMLMTrainer.training_step
     monkeypatch.setattr(fit, "measure_throughput", lambda *_: Throughput(TIMED_STEP, 1e-9))
     monkeypatch.setattr(choose_model, "estimate_tokens_per_second", lambda *_: 1.0)
 
@@ -76,6 +82,28 @@ def test_slower_steps_do_not_lengthen_the_time_kept_for_saving_and_exiting(run_a
     monkeypatch.setattr(fit, "_CLOSING_SECONDS", 60.0)
     _, last_step_ended = run_at("a rival from a quarter on")
     assert last_step_ended == pytest.approx(BUDGET - 60, abs=0.05 * BUDGET)
+
+
+@pytest.mark.parametrize("slowdown", [1, 3.5])
+def test_the_run_ends_in_time_if_evaluation_slows_down_less_or_more_than_the_steps(
+    run_at, clock, monkeypatch, slowdown
+):
+    examples, seconds_per_example = 20, 3.0
+
+    def taking_time(method):
+        def timed(trainer, *dataset):
+            count = len(dataset[0]) if dataset else examples
+            clock[0] += count * seconds_per_example * (1 if clock[0] < BUDGET / 4 else slowdown)
+            return method(trainer, *dataset)
+
+        return timed
+
+    for name in ("evaluate", "measure"):
+        monkeypatch.setattr(PCGMLMTrainer, name, taking_time(getattr(PCGMLMTrainer, name)))
+    monkeypatch.setattr(fit, "measure_throughput", lambda *_: Throughput(TIMED_STEP, seconds_per_example))
+    monkeypatch.setattr(fit, "_RETIMED_EVAL_EXAMPLES", 1)
+    _, ended = run_at("a rival from a quarter on", "--max_eval_samples", examples)
+    assert ended == pytest.approx(BUDGET, rel=0.05)
 
 
 @pytest.mark.parametrize("flags", ["--final_mlm_probability 0.1", "--lr_scheduler_type cosine"])

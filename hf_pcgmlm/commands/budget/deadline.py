@@ -10,24 +10,26 @@ import time
 from collections import deque
 from dataclasses import dataclass
 
+from datasets import Dataset
 from transformers import TrainerCallback, TrainerState, TrainingArguments
 
 from ...config.resolve import PretrainConfig
 from ...training.callbacks.progress import set_bar_total
 from ...training.callbacks.schedule import set_factor
-from ...training.checkpoints import CheckpointingTrainer
 from ...training.distributed import broadcast
+from ...training.trainer import PCGMLMTrainer
 from ..build.arguments import Schedule
 from ..run.length import finishing_total, record_schedule, schedule_factor
 
 _CHECK_SHARE, _TOLERATED_SHARE = 0.005, 0.01  # of the budget: the time between checks, and the miss that is left alone
 _CHECKS_PER_ESTIMATE = 7  # their median ignores a checkpoint, an evaluation or a compilation
 _TOLERATED_SHARE_OF_DECAY = 0.15  # of the steps that remain. A smaller miss may be noise, and can be corrected later
+_LARGE_SPEED_CHANGE = 1.5  # a factor. Beyond it, evaluation cannot be assumed to follow the steps, and is timed again
 
 
 @dataclass(frozen=True)
 class Deadline:
-    """What the budget has measured. Evaluations are taken to slow down as the steps do."""
+    """What the budget has measured."""
 
     ends_at: float  # by `time.monotonic`
     budget: float
@@ -36,6 +38,8 @@ class Deadline:
     final_evaluation_seconds: float
     closing_seconds: float  # to save and exit. That runs on one thread, so a busy core hardly slows it
     most_steps: int
+    evaluation_sample: Dataset | None  # None if evaluation cannot be timed cheaply during the run
+    seconds_per_eval_example: float
 
 
 def can_correct_total(config: PretrainConfig, args: TrainingArguments) -> bool:
@@ -48,11 +52,12 @@ def can_correct_total(config: PretrainConfig, args: TrainingArguments) -> bool:
 class KeepToBudget(TrainerCallback):
     """Changes the total of `schedule` and of the trainer. The first process's clock decides for all."""
 
-    def __init__(self, deadline: Deadline, schedule: Schedule, trainer: CheckpointingTrainer) -> None:
+    def __init__(self, deadline: Deadline, schedule: Schedule, trainer: PCGMLMTrainer) -> None:
         self.deadline, self.schedule, self.trainer = deadline, schedule, trainer
         self.step_times: deque[float] = deque(maxlen=_CHECKS_PER_ESTIMATE)
         self.last_check: tuple[int, float] | None = None  # its step and its time
         self.next_check = 1
+        self.evaluation_slowdown, self.step_time_at_evaluation = 1.0, deadline.seconds_per_step
 
     def attach(self) -> None:
         """Trainer fixes its number of epochs before it starts, so it is told the most steps that the run may take."""
@@ -66,7 +71,10 @@ class KeepToBudget(TrainerCallback):
         step = state.global_step
         if step != self.next_check or step >= self.schedule.steps:
             return
-        total, self.next_check = broadcast(self._decide(step))
+        seconds = self._time_steps(step)
+        if self.deadline.evaluation_sample is not None and broadcast(self._speed_has_changed(seconds)):
+            self._time_evaluation(self.deadline.evaluation_sample, step, seconds)
+        total, self.next_check = broadcast(self._decide(step, seconds))
         if total != self.schedule.steps:
             history = self.schedule.config.run.earlier_totals or []
             if history or step > self._decay_start(min(total, self.schedule.steps)):
@@ -84,20 +92,36 @@ class KeepToBudget(TrainerCallback):
     def _decay_start(self, total: int) -> int:
         return total - int((self.schedule.config.run.decay_share or 0) * total)
 
-    def _decide(self, step: int) -> tuple[int, int]:
-        """The total from here on, and the step of the next check."""
-        now, deadline, total = time.monotonic(), self.deadline, self.schedule.steps
+    def _time_steps(self, step: int) -> float:
+        """The seconds that a step has taken lately."""
+        now = time.monotonic()
         if self.last_check:
             self.step_times.append((now - self.last_check[1]) / (step - self.last_check[0]))
         self.last_check = step, now
-        seconds = statistics.median(self.step_times or [0.0]) or deadline.seconds_per_step
+        return statistics.median(self.step_times or [0.0]) or self.deadline.seconds_per_step
+
+    def _speed_has_changed(self, seconds: float) -> bool:
+        change = seconds / self.step_time_at_evaluation
+        return len(self.step_times) == _CHECKS_PER_ESTIMATE and max(change, 1 / change) > _LARGE_SPEED_CHANGE
+
+    def _time_evaluation(self, sample: Dataset, step: int, seconds_per_step: float) -> None:
+        start = time.monotonic()
+        with self.trainer.accelerator.autocast():
+            self.trainer.measure(sample)
+        now = time.monotonic()
+        self.evaluation_slowdown = (now - start) / len(sample) / self.deadline.seconds_per_eval_example
+        self.step_time_at_evaluation, self.last_check = seconds_per_step, (step, now)
+
+    def _decide(self, step: int, seconds: float) -> tuple[int, int]:
+        """The total from here on, and the step of the next check, if a step takes this many seconds."""
+        deadline, total = self.deadline, self.schedule.steps
         next_check = step + math.ceil(_CHECK_SHARE * deadline.budget / seconds)
         if len(self.step_times) < _CHECKS_PER_ESTIMATE or not any(self.step_times):
             return total, next_check
 
         evaluating = deadline.final_evaluation_seconds + deadline.evaluation_seconds * (1 - step / total)
-        seconds_left = deadline.ends_at - deadline.closing_seconds - now
-        remaining = seconds_left / seconds - evaluating / deadline.seconds_per_step
+        seconds_left = deadline.ends_at - deadline.closing_seconds - time.monotonic()
+        remaining = seconds_left / seconds - evaluating * self.evaluation_slowdown / self.step_time_at_evaluation
         is_decaying = bool(self.schedule.config.run.earlier_totals) or step > self._decay_start(total)
         fewest = step + 1 if is_decaying else min(total, finishing_total(step))  # a run never ends without a decay
         wanted = max(fewest, min(step + int(remaining), deadline.most_steps))

@@ -19,12 +19,13 @@ from ..build.trainer import PretrainingSetup
 from ..run.length import with_fixed_warmup
 from .choose_model import choose_model
 from .deadline import Deadline, can_correct_total
-from .timing import Throughput, measure_throughput
+from .timing import Throughput, evaluation_starts_slowly, measure_throughput
 
 _TIMING_SHARE, _EVALUATION_SHARE = 0.03, 0.03  # of the budget
 _ROUGH_TIMING_SECONDS, _MOST_GROWTH = 1.0, 4  # where the total is corrected later, and how many times it may grow
 _MIN_STEPS, _MIN_EVAL_EXAMPLES, _MAX_EVALUATIONS = 10, 2048, 8
-_CLOSING_SECONDS = 3.0  # to build the model, save it, fill some masks and exit
+_RETIMED_EVAL_EXAMPLES = 128
+_BUILDING_SECONDS, _CLOSING_SECONDS = 2.0, 1.0  # to build the model; to save it, fill some masks and exit
 
 
 @dataclass(frozen=True)
@@ -94,7 +95,7 @@ def fit_to_budget(config: PretrainConfig, args: TrainingArguments, started: floa
     corrects, timing = can_correct_total(config, args), min(60.0, max(2.5, _TIMING_SHARE * budget))
     speed = measure_throughput(config, setup, max(_ROUGH_TIMING_SECONDS, timing / 5) if corrects else timing)
     evaluation, seconds_during, seconds_outside = _plan_evaluation(config, args, data, speed, budget)
-    overhead = speed.seconds_to_start + seconds_during + seconds_outside + _CLOSING_SECONDS
+    overhead = speed.seconds_to_start + seconds_during + seconds_outside + _BUILDING_SECONDS + _CLOSING_SECONDS
     steps = int((seconds_left() - overhead) / speed.seconds_per_step)
     epochs = presets.MAX_ADAPTATION_EPOCHS if config.model.model_name_or_path else presets.MAX_EPOCHS
     limit = _MOST_GROWTH * steps
@@ -112,11 +113,12 @@ def fit_to_budget(config: PretrainConfig, args: TrainingArguments, started: floa
             f"starting took {duration(budget - seconds_left())}, and a step takes {speed.seconds_per_step:.2g} s. "
             "Give more time; the prepared text is kept"
         )
-    overhead = budget - seconds_left() + _CLOSING_SECONDS  # recorded, for a resume with another budget
+    overhead = budget - seconds_left() + _BUILDING_SECONDS + _CLOSING_SECONDS  # for a resume with another budget
     config = config.with_defaults(budget_overhead=round(overhead, 1))
     config = _let_head_catch_up(config.with_budget(**evaluation, max_steps=steps), args, setup)
     if not corrects:
         return PlannedRun(config, setup, notes)
+    can_retime = seconds_outside > 0 and not evaluation_starts_slowly(args) and not is_sharded(args)
     deadline = Deadline(
         ends_at=started + budget,
         budget=budget,
@@ -125,5 +127,7 @@ def fit_to_budget(config: PretrainConfig, args: TrainingArguments, started: floa
         final_evaluation_seconds=seconds_outside / (2 if config.model.model_name_or_path else 1),
         closing_seconds=_CLOSING_SECONDS,
         most_steps=limit,
+        evaluation_sample=data.split("validation", _RETIMED_EVAL_EXAMPLES * args.world_size) if can_retime else None,
+        seconds_per_eval_example=speed.seconds_per_eval_example,
     )
     return PlannedRun(with_fixed_warmup(config, steps), setup, notes, deadline)

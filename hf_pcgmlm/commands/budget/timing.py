@@ -120,10 +120,14 @@ class _Stopwatch(TrainerCallback):
         self.eval_times.append(_now(args.device))
 
 
+def evaluation_starts_slowly(args: TrainingArguments) -> bool:
+    return args.dataloader_num_workers > 0 or args.device.type != "cpu"
+
+
 def _time_evaluation(trainer: PCGMLMTrainer, setup: PretrainingSetup, stopwatch: _Stopwatch) -> tuple[float, float]:
     """The seconds for each example, and those that an evaluation takes besides."""
     args, examples = trainer.args, _TIMED_EVAL_EXAMPLES
-    if starts_slowly := args.dataloader_num_workers > 0 or args.device.type != "cpu":
+    if starts_slowly := evaluation_starts_slowly(args):
         examples = max(examples, _TIMED_EVAL_BATCHES * args.eval_batch_size)
     if not (sample := setup.data.split("validation", examples * args.world_size)):
         return 0.0, 0.0
