@@ -42,7 +42,7 @@ class BudgetPreset:
 BUDGET_PRESETS = (
     BudgetPreset(0, "tiny", 2, 4000, 16, 6e-3),
     BudgetPreset(4e6, "tiny", 4, 8000, 32, 6e-3),
-    BudgetPreset(30e6, "mini", 4, 8000, 64, 3e-3),
+    BudgetPreset(20e6, "mini", 4, 8000, 64, 3e-3),
     BudgetPreset(150e6, "mini", 8, 16000, 128, 2e-3),
     BudgetPreset(600e6, "small", 8, 16000, 256, 1.5e-3),
     BudgetPreset(3e9, "base", 16, 32000, 1024, 1e-3),
