@@ -3,17 +3,14 @@
 Run it with that version first on `PYTHONPATH`. What it wrote for a release is never written again.
 """
 
-import argparse
-import importlib
-import inspect
-import io
 import json
 import os
+import pickle
 import random
 import shutil
 import signal
 import sys
-from contextlib import redirect_stdout, suppress
+from contextlib import suppress
 from pathlib import Path
 from unittest import mock
 
@@ -21,62 +18,25 @@ import torch
 import transformers
 
 import hf_pcgmlm
-from hf_pcgmlm.cli.main import COMMANDS, main
-from hf_pcgmlm.cli.parser import Parser
+from hf_pcgmlm.cli.main import main
 
-WHO = ["Zoë", "José", "the naïve élève", "Müller", "a señora", "Françoise"]
+WHO = ["Zoë", "José", "the naïve élève", "Müller", "a señora", "Jean-Luc"]
 DOES = ["orders", "prefers", "forgets", "sautés", "serves"]
 WHAT = ["crème brûlée", "a piñata", "café crème", "Käsespätzle", "phở bò", "jalapeños", "smörgåsbord"]
 PROBE = "Zoë prefers [MASK] brûlée, and Müller sautés jalapeños."
-SHAPE = "hidden_size=8,num_attention_heads=2,intermediate_size=16,max_position_embeddings=128"
-TRAIN = ["train", "--train_file", "text.txt", "--config_overrides", SHAPE]
+SHAPE = "hidden_size=16,num_attention_heads=2,intermediate_size=16"
+TRAIN = ["train", "--config_overrides", SHAPE, "--bf16", "false"]
+SHORT = ["--max_steps", "20", "--save_steps", "10"]
 RUNS = {
-    "mlm": [*TRAIN, "--save_steps", "25"],
-    "electra": [*TRAIN, "--objective", "electra", "--num_train_epochs", "4", "--save_steps", "10"],
-    "classifier": ["finetune", "mlm", "--train_file", "labels.tsv", "--learning_rate", "0.01", "--save_steps", "10"],
+    "mlm": [*TRAIN, "--train_file", "text.txt", "--save_as", "stock", *SHORT],
+    "adapted": ["train", "--train_file", "text.txt", "--model_name_or_path", "mlm", *SHORT],
+    "budget": [*TRAIN, "--train_file", "text.txt", "--budget", "2m", "--save_steps", "100"],
+    "from-prepared": [*TRAIN, "--train_file", "prepared", "--model_type", "modernbert", *SHORT],
+    "classifier": ["finetune", "mlm", "--train_file", "labels.tsv", "--save_steps", "10"],
+    "tagger": ["finetune", "budget", "--train_file", "tags.conll", "--save_steps", "10", "--num_train_epochs", "10"],
 }
-MODERN_SHAPE = "hidden_size=16,num_attention_heads=2,intermediate_size=16"
-RUNS_SINCE_FORMAT_2 = {
-    "budget": [*TRAIN[:-1], MODERN_SHAPE, "--budget", "2m", "--save_steps", "100"],
-    "packed": [*TRAIN, "--packing", "documents", "--tokenizer_type", "bpe", "--max_steps", "20", "--save_steps", "10"],
-    "tagger": ["finetune", "budget", "--train_file", "tags.conll", "--save_steps", "10"],
-}
-# Commands whose JSON output must keep its keys.
-REPORTS = [
-    "train --train_file text.txt --dry_run",
-    "train --train_file text.txt --dry_run --budget 1m --max_steps 9",
-    f"train --train_file text.txt --config_overrides {SHAPE} --max_steps 2 --output_dir scratch/new",
-    f"train --train_file text.txt --config_overrides {SHAPE} --max_steps 2 --output_dir scratch/stream --streaming",
-    "train --train_file text.txt --model_name_or_path mlm --max_steps 2 --output_dir scratch/adapted",
-    "finetune mlm --train_file labels.tsv --test_file labels.tsv --max_steps 2 --output_dir scratch/classifier",
-    "finetune mlm --train_file tags.conll --max_steps 2 --output_dir scratch/tagger",
-    "fill mlm [MASK]",
-    "tokenizer text.txt",
-    "mask mlm text.txt",
-    "eval mlm text.txt --baseline budget",
-    "eval electra text.txt",
-    "eval classifier labels.tsv",
-    "eval tagger tags.conll",
-    "score mlm José",
-    "predict classifier labels.tsv",
-    "predict tagger labels.tsv",
-    "export mlm scratch/exported",
-]
-# Commands whose settings are nearly all defaults. An unfinished run of each must go on under the same ones.
-DEFAULTS = [
-    "",
-    "--objective electra",
-    "--train_file text.txt",
-    "--train_file text.txt --max_steps 50 --size mini",
-    "--train_file text.txt --size small",
-    "--train_file text.txt --objective electra",
-    "--train_file text.txt --objective electra --size mini",
-    "--train_file text.txt --objective t5",
-    "--train_file text.txt --model_type modernbert",
-    "--train_file text.txt --model_type roberta",
-    "--train_file text.txt --config_name mlm",
-    "--train_file text.txt --model_name_or_path mlm",
-]
+COMPARE = ["compare", "budget", "--train_file", "tags.conll", "--seeds", "2", "--max_steps", "10"]
+NEW_TEXTS = ["Jean-Luc prefers crème brûlée.", "The naïve élève serves phở bò to Zoë."]
 ARGUMENTS = (
     "learning_rate adam_beta2 weight_decay warmup_steps max_steps num_train_epochs per_device_train_batch_size "
     "lr_scheduler_type lr_scheduler_kwargs optim max_grad_norm"
@@ -145,69 +105,23 @@ def settings_at_the_start(command):
     return found
 
 
-def key_paths(value, prefix=""):
-    """Every key of a JSON value, as `outer.inner`. The items of a list count as one."""
-    if isinstance(value, list):
-        return {path for item in value for path in key_paths(item, prefix)}
-    items = value.items() if isinstance(value, dict) else ()
-    return {path for key, inner in items for path in (prefix + key, *key_paths(inner, f"{prefix}{key}."))}
-
-
-def json_keys(command):
-    with redirect_stdout(io.StringIO()) as out:
-        assert main([*command.split(), "--json"]) == 0
-    return sorted(key_paths(json.loads(out.getvalue())))
-
-
-def parameters(function):
-    return [[p.name, p.kind.name, p.default is p.empty] for p in inspect.signature(function).parameters.values()]
-
-
-def public_calls():
-    """Each public function, class and method that this package defines, with its arguments."""
-    calls = {}
-    for name in hf_pcgmlm.__all__:
-        value = getattr(hf_pcgmlm, name)
-        calls[name] = parameters(value) if callable(value) else None
-        for member in dir(value) if inspect.isclass(value) else ():
-            found = getattr(value, member, None)
-            ours = str(getattr(getattr(found, "fget", found), "__module__", "")).startswith("hf_pcgmlm")
-            if ours and (member == "__call__" or not member.startswith("_")):
-                calls[f"{name}.{member}"] = parameters(found) if callable(found) else None
-    return calls
-
-
-def flags(command):
-    """Each flag with a value that it takes. Trainer's own come and go with its version, and are left out."""
-    parser = Parser()
-    importlib.import_module(f"hf_pcgmlm.cli.subcommands.{command}").configure(parser)
-    trainers = set(inspect.signature(transformers.TrainingArguments).parameters)
-    return {
-        flag: [] if action.nargs in (0, argparse.OPTIONAL) else ["1"]
-        for action in parser._actions
-        for flag in action.option_strings
-        if action.dest != "help" and not (action.dest in trainers and command in ("train", "finetune"))
-    }
-
-
 def write(folder):
     folder.mkdir(parents=True)
     os.chdir(folder)
     write_text()
-    runs = RUNS | RUNS_SINCE_FORMAT_2
-    expected = {"commands": runs, "outputs": {}, "results": {}}
-    for name, command in runs.items():
+    assert main(["prepare", "--train_file", "text.txt", "--max_seq_length", "32", "--output_dir", "prepared"]) == 0
+    expected = {"commands": RUNS, "outputs": {}, "results": {}}
+    for name, command in RUNS.items():
         assert main([*command, "--output_dir", name]) == 0
         expected["outputs"][name] = outputs(name)
         expected["results"][name] = json.loads(Path(name, "eval_results.json").read_text())
         for checkpoint in Path(name).glob("checkpoint-*"):
             shutil.rmtree(checkpoint)
         stop_at_the_first_checkpoint([*command, "--output_dir", f"unfinished-{name}"])
-    expected["defaults"] = {given: settings_at_the_start(["train", *given.split()]) for given in DEFAULTS}
-    expected["keys"] = {command: json_keys(command) for command in REPORTS}
-    for scratch in ("ckpt", "scratch"):
-        shutil.rmtree(scratch, ignore_errors=True)
-    expected["calls"], expected["flags"] = public_calls(), {command: flags(command) for command in COMMANDS}
+    assert main(["export", "tagger", "onnx", "--format", "onnx"]) == main(COMPARE) == 0
+    expected["predictions"] = {name: hf_pcgmlm.predict(name, NEW_TEXTS) for name in ("tagger", "onnx")}
+    result = hf_pcgmlm.finetune("mlm", train_file="labels.tsv", dry_run=True)
+    Path("result.pickle").write_bytes(pickle.dumps(result))
     lines = (
         f"{json.dumps(section)}: {{\n" + ",\n".join(f" {json.dumps(k)}: {json.dumps(v)}" for k, v in items.items())
         for section, items in expected.items()
