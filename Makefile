@@ -5,17 +5,20 @@ DEVICE ?= cuda
 BIN = $(VENV)/bin
 PIP = $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test test-quick lint docs gpu bench
+.PHONY: demo test test-all test-quick lint docs gpu bench
 
 # Trains into ckpt, or into ckpt-2, ckpt-3, ... where that is taken.
 demo: $(VENV)/.core
 	@dir=ckpt; n=1; while [ -e $$dir ]; do n=$$((n + 1)); dir=ckpt-$$n; done; $(BIN)/pcgmlm train --output_dir $$dir
 
 test: $(VENV)/.dev
+	$(BIN)/pytest --numprocesses 2 --dist worksteal -m "not (extended or hub)" $(ARGS)
+
+test-all: $(VENV)/.dev
 	$(BIN)/pytest --numprocesses 2 --dist worksteal $(ARGS)
 
 test-quick: $(VENV)/.dev
-	$(BIN)/pytest --numprocesses 2 --dist worksteal -m "not (slow or distributed or hub)" $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist worksteal -m "not (slow or distributed or extended or hub)" $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -8,6 +8,7 @@ from hf_pcgmlm import evaluate_mlm, pretrain
 from .common import GOOGLE, QUIET, Table, compared, spread
 
 SETTINGS = {"num_train_epochs": 5, "learning_rate": 3e-4, "per_device_train_batch_size": 32, **QUIET}
+SETTINGS |= {"mlm_probability": 0.15, "warmup_steps": 0.1, "lr_scheduler_type": "linear", "dropout": 0.1}
 
 
 def run(options: Namespace) -> Table:

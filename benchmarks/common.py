@@ -21,10 +21,10 @@ import torch
 import transformers
 
 from hf_pcgmlm import PCGBertConfig, PCGBertForMaskedLM, PCGMLMTrainer, compare
-from hf_pcgmlm.commands.build.arguments import checked_arguments
-from hf_pcgmlm.commands.build.config import resolve_pretraining
-from hf_pcgmlm.commands.build.dataset import PretrainingData, find_parts
-from hf_pcgmlm.commands.build.trainer import PretrainingSetup
+from hf_pcgmlm.commands.common.arguments import checked_arguments
+from hf_pcgmlm.commands.pretrain.config import resolve_pretraining
+from hf_pcgmlm.commands.pretrain.dataset import PretrainingData, find_parts
+from hf_pcgmlm.commands.pretrain.setup import PretrainingSetup
 from hf_pcgmlm.config.options import PRETRAIN_OPTIONS
 from hf_pcgmlm.config.presets import BudgetPreset
 from hf_pcgmlm.config.resolve import Sources
@@ -36,6 +36,9 @@ GOOGLE = "google/bert_uncased_L-2_H-128_A-2"
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 SIZES = {"tiny": (2, 128, 16), "mini": (4, 256, 16), "base": (12, 768, 8)}  # layers, width, batch size
 QUIET = {"save_strategy": "no", "eval_strategy": "no", "overwrite_output_dir": True}
+# The comparisons of BERT's initializations and objectives train as transformers' users do.
+BERT_WITH_ADAMW = {"model_type": "bert", "optim": "adamw_torch_fused", "weight_decay": 0.01, "mlm_probability": 0.15}
+BERT_WITH_ADAMW |= {"warmup_steps": 0.1, "decay_share": 0.3, "dropout": 0.0}
 TASKS = {  # the files, the epochs and the learning rate
     "EWT": ("en_ewt-ud-dev.conllu", "en_ewt-ud-test.conllu", 5, 1e-3),
     "SST-2": ("sst2-train.txt", "sst2-dev.txt", 2, 3e-4),
@@ -83,9 +86,9 @@ def fine_tuned(
     data: Path, models: Sequence[str], task: str, rate: float | None = None, control: bool = False
 ) -> list[list[float]]:
     """Each model's accuracy for each of three seeds, in the order of `compared`."""
-    train, held, epochs, usual = TASKS[task]
+    train, validation, epochs, usual = TASKS[task]
     settings = {"num_train_epochs": epochs, "learning_rate": rate or usual}
-    return [line["scores"] for line in compared(models, data / train, data / held, control, **settings)]
+    return [line["scores"] for line in compared(models, data / train, data / validation, control, **settings)]
 
 
 def spread(shares: Sequence[float]) -> str:

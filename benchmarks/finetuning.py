@@ -2,11 +2,11 @@
 
 import tempfile
 from argparse import Namespace
+from contextlib import nullcontext
+from unittest import mock
 
-from transformers import BertConfig
-
-from hf_pcgmlm import PCGBertConfig
-from hf_pcgmlm.commands.finetune import run_finetuning
+from hf_pcgmlm import finetune
+from hf_pcgmlm.model.io import loading
 
 from .common import MINILM, Table
 
@@ -24,16 +24,10 @@ def run(options: Namespace) -> Table:
     yield ["task", "transformers' accuracy", "our accuracy", "transformers, s", "ours, s", "speed"]
     for task, (train, validation, settings) in TASKS.items():
         results = []
-        for config in (BertConfig, PCGBertConfig):
-            with tempfile.TemporaryDirectory() as folder:
-                files = {
-                    "train_file": options.data / train,
-                    "validation_file": options.data / validation,
-                    "output_dir": folder,
-                }
-                results.append(
-                    run_finetuning(MINILM, config.from_pretrained(MINILM), {**files, **settings, "save_strategy": "no"})
-                )
+        files = {"train_file": options.data / train, "validation_file": options.data / validation}
+        for classes in (mock.patch.object(loading, "fastest_class", lambda model_class, _: model_class), nullcontext()):
+            with classes, tempfile.TemporaryDirectory() as folder:
+                results.append(finetune(MINILM, **files, **settings, save_strategy="no", output_dir=folder))
         seconds = [result["train_runtime"] for result in results]
         yield [
             task,

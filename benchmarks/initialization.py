@@ -8,7 +8,7 @@ from typing import Any
 
 from hf_pcgmlm import pretrain
 
-from .common import QUIET, Table, fine_tuned, spread, wikipedia
+from .common import BERT_WITH_ADAMW, QUIET, Table, fine_tuned, spread, wikipedia
 
 INITS = ("neighbours", "normal")
 
@@ -41,7 +41,7 @@ def trained(data: Path, case: str, init: str, folder: str, seed: int = 1) -> str
     steps, batch_size, settings = CASES[case]
     settings = {**settings, "max_steps": steps, "per_device_train_batch_size": batch_size, "init": init, "seed": seed}
     text = settings.pop("text")(data, folder) if "text" in settings else wikipedia(data)
-    result = pretrain(**text, **settings, **QUIET, output_dir=f"{folder}/{init}")
+    result = pretrain(**text, **settings, **BERT_WITH_ADAMW, **QUIET, output_dir=f"{folder}/{init}")
     auc = f", ROC AUC {result['eval_discriminator_auc']:.3f}" if "eval_discriminator_auc" in result else ""
     return f"{result['eval_unigram_loss'] - result['eval_blank_loss']:.2f}{auc}"
 

@@ -10,7 +10,7 @@ from transformers import AutoTokenizer, TrainerCallback
 
 from hf_pcgmlm import PCGBertConfig, PCGBertModel, finetune
 
-from .common import Table, pretraining_setup
+from .common import BERT_WITH_ADAMW, Table, pretraining_setup
 
 SECONDS, DECAY_SHARE = 120, 0.3
 SEEDS, RATES = (1, 2, 3), (2e-3, 4e-3)
@@ -33,7 +33,8 @@ class Clock(TrainerCallback):
 
 
 def pretrain_by_the_clock(settings: dict[str, Any]) -> list[str]:
-    _, build_trainer = pretraining_setup(**settings | {"max_steps": 10**6, "lr_scheduler_type": "constant"})
+    by_the_clock = {"max_steps": 10**6, "lr_scheduler_type": "constant", "decay_share": None, "dropout": 0.0}
+    _, build_trainer = pretraining_setup(**settings | BERT_WITH_ADAMW | by_the_clock)
     trainer = build_trainer()
     trainer.add_callback(clock := Clock())
     trainer.train()

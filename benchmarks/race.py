@@ -19,11 +19,11 @@ from matplotlib.figure import Figure
 from transformers import DataCollatorForLanguageModeling, Trainer, TrainerCallback, TrainingArguments
 
 from hf_pcgmlm import PCGMLMCollator
-from hf_pcgmlm.commands.build.trainer import PretrainingSetup
+from hf_pcgmlm.commands.pretrain.setup import PretrainingSetup
 from hf_pcgmlm.model.bert.checkpoint import upstream_config
 from hf_pcgmlm.objectives.mlm import OBJECTIVE
 
-from .common import QUIET, Table, budgeted_run, pretraining_setup, wikipedia
+from .common import BERT_WITH_ADAMW, QUIET, Table, budgeted_run, pretraining_setup, wikipedia
 
 RATES, TRIAL_SHARE = {"pcg-bert": (1e-3, 2e-3, 4e-3), "modernbert": (2e-3, 4e-3, 8e-3)}, 1 / 15
 SCHEDULE = {"max_steps": 10**8, "lr_scheduler_type": "constant_with_warmup", "warmup_steps": 100}
@@ -110,7 +110,8 @@ def run(options: Namespace) -> Table:
     limit, curves = 60 * options.limit, {}
     with tempfile.TemporaryDirectory() as folder:
         result, seconds = budgeted_run(options.data, 1, folder)
-        same = {**wikipedia(options.data), **QUIET, **SCHEDULE, "tokenizer_name": result["output_dir"]}
+        same = {**wikipedia(options.data), **QUIET, **BERT_WITH_ADAMW, **SCHEDULE, "decay_share": None}
+        same["tokenizer_name"] = result["output_dir"]
         jobs = {
             kind: pretraining_setup(**same | {"model_type": kind, "output_dir": f"{folder}/{kind}"})
             for kind in ("bert", "modernbert")

@@ -5,7 +5,7 @@ from argparse import Namespace
 
 from hf_pcgmlm import pretrain
 
-from .common import MINILM, QUIET, TASKS, Table, compared, wikipedia
+from .common import BERT_WITH_ADAMW, MINILM, QUIET, TASKS, Table, compared, wikipedia
 
 
 def sweep(options: Namespace, model: str, task: str, seeds: int) -> list[str]:
@@ -28,7 +28,7 @@ def sweep(options: Namespace, model: str, task: str, seeds: int) -> list[str]:
 def run(options: Namespace) -> Table:
     yield ["model", "task", "with the default", "with others", "behind the best"]
     with tempfile.TemporaryDirectory() as folder:
-        pretrain(train_file=wikipedia(options.data)["train_file"], output_dir=folder, **QUIET)
+        pretrain(train_file=wikipedia(options.data)["train_file"], output_dir=folder, **QUIET, **BERT_WITH_ADAMW)
         for name, model, seeds in (("the default run's", folder, 3), (MINILM, MINILM, 1)):
             for task in TASKS:
                 yield [name, task, *sweep(options, model, task, seeds)]

@@ -14,7 +14,7 @@ from torch import Tensor
 from transformers import ModernBertConfig
 
 from hf_pcgmlm import PCGMLMTrainer
-from hf_pcgmlm.config.presets import BUDGET_PRESETS, BUDGET_RECIPE, SEQUENCE_LENGTH, BudgetPreset
+from hf_pcgmlm.config.presets import BUDGET_PRESETS, SEQUENCE_LENGTH, BudgetPreset
 from hf_pcgmlm.model.ops.internals import HAS_ONEDNN_LINEAR, onednn_linear
 from hf_pcgmlm.training.optimizers import muon_for
 
@@ -59,7 +59,7 @@ def bare_step_seconds(trainer: PCGMLMTrainer, batches: list[dict[str, Tensor]]) 
 
 
 def measure(preset: BudgetPreset, dtype: torch.dtype, data: Path, seconds: float, folder: str) -> list[str]:
-    flags = {**wikipedia(data), **BUDGET_RECIPE, **preset_flags(preset), **QUIET, "output_dir": folder}
+    flags = {**wikipedia(data), **preset_flags(preset), **QUIET, "output_dir": folder}
     flags |= {"max_seq_length": SEQUENCE_LENGTH, "dropout": 0.0, "use_cpu": True, "bf16": dtype == torch.bfloat16}
 
     def new_trainer(steps: int) -> PCGMLMTrainer:

@@ -1,17 +1,17 @@
-"""A tiny ModernBERT from each of its initializations, after 1,000 steps at batch size 16 with `--budget`'s recipe."""
+"""A tiny ModernBERT from each of its initializations, after 1,000 steps at batch size 16."""
 
 import tempfile
 from argparse import Namespace
 
 from hf_pcgmlm import pretrain
-from hf_pcgmlm.config.presets import BUDGET_PRESETS, BUDGET_RECIPE
+from hf_pcgmlm.config.presets import BUDGET_PRESETS
 
 from .common import QUIET, Table, preset_flags, wikipedia
 
 
 def run(options: Namespace) -> Table:
-    settings = {**wikipedia(options.data), **QUIET, **BUDGET_RECIPE, **preset_flags(BUDGET_PRESETS[0])}
-    settings |= {"max_steps": 1000, "eval_mlm_probability": 0.15, "dropout": 0.0}
+    settings = {**wikipedia(options.data), **QUIET, **preset_flags(BUDGET_PRESETS[0])}
+    settings |= {"max_steps": 1000}
     yield ["`--init`", "nats below unigram, on three seeds"]
     with tempfile.TemporaryDirectory() as folder:
         for init in ("vectors", "neighbours"):

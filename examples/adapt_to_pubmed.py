@@ -15,9 +15,7 @@ result = pretrain(
     validation_file=[domain_test, general_test],
     max_eval_samples=256,
     num_train_epochs=1,
-    learning_rate=3e-4,  # for a narrow model; one of base size wants 5e-5
     eval_strategy="no",
-    save_as="stock",
     output_dir="pubmed",
 )
 for file, scores in result["by_file"].items():

@@ -3,11 +3,13 @@
 `__init__.pyi` lists the public names. Each is imported when it is first used, since Trainer alone takes seconds.
 """
 
+import sys
+from importlib import import_module
 from pathlib import Path
 
 import lazy_loader
 
-from . import import_hooks
+from .moved_modules import MovedModules
 
 __version__ = "0.3.0"
 MASKED_LM_METRIC = str(Path(__file__).parent / "objectives" / "metric.py")  # for `evaluate.load`
@@ -15,4 +17,9 @@ MASKED_LM_METRIC = str(Path(__file__).parent / "objectives" / "metric.py")  # fo
 __getattr__, __dir__, _lazy_names = lazy_loader.attach_stub(__name__, __file__)
 __all__ = ["MASKED_LM_METRIC", *_lazy_names]
 
-import_hooks.install()
+sys.meta_path.insert(0, MovedModules())
+
+# The command line answers `--help` and typos without torch. It registers the Auto classes when it first loads a model.
+_program = sys.orig_argv[-len(sys.argv)] if sys.argv[0] == "-m" else Path(sys.argv[0]).name
+if _program not in ("pcgmlm", "pcgmlm.exe", __name__):
+    import_module(".model.architectures", __name__)

@@ -9,12 +9,14 @@ import shlex
 from pathlib import Path
 
 import pytest
-from helpers import ROOT, launcher, run_python
+import torch
+from helpers import ROOT, launcher, run_python, twins
 
 import hf_pcgmlm
 from hf_pcgmlm.cli.main import command_parser
 
 DOCS = ROOT / "docs"
+RELEASED = ROOT / "tests" / "release" / "format3" / "manual"  # the programs of the last release must still run
 SET_UP = ("pip", "make")  # they build the environment that these tests run in
 SMALLER = {"train": ["--max_steps", 4], "compare": ["--max_steps", 2, "--seeds", 2]}
 SHORT_BUDGET = "1m"
@@ -62,18 +64,24 @@ def assert_shows_what_is_printed(page, printed):
 
 @pytest.mark.slow
 @pytest.mark.distributed
-def test_the_readme_runs(cli, corpus, model_dir):
-    printed = follow(ROOT / "README.md", cli, {"google-bert/bert-base-uncased": model_dir})
-    assert_shows_what_is_printed(ROOT / "README.md", printed)
+@pytest.mark.parametrize("page", [ROOT / "README.md", pytest.param(RELEASED / "README.md", marks=pytest.mark.extended)])
+def test_the_readme_runs(cli, corpus, tok, page):
+    twins(dtype=torch.float32)[1].save_pretrained("public")
+    tok.save_pretrained("public")
+    printed = follow(page, cli, {"google-bert/bert-base-uncased": "public"})
+    assert_shows_what_is_printed(page, printed)
     assert all(Path(folder, "model.safetensors").exists() for folder in ("ckpt", "mine", "adapted", "scaled"))
     assert json.loads(Path("adapted/config.json").read_text())["model_type"] == "bert"
     assert "2 x cpu" in Path("scaled/README.md").read_text()
 
 
 @pytest.mark.slow
-def test_the_tutorial_runs(cli):
-    printed = follow(DOCS / "tutorial.md", cli, {})
-    assert_shows_what_is_printed(DOCS / "tutorial.md", printed)
+@pytest.mark.parametrize(
+    "page", [DOCS / "tutorial.md", pytest.param(RELEASED / "tutorial.md", marks=pytest.mark.extended)]
+)
+def test_the_tutorial_runs(cli, page):
+    printed = follow(page, cli, {})
+    assert_shows_what_is_printed(page, printed)
     assert "entities" in json.loads(printed["predict"]) and "entity f1" in printed["eval"]
     assert Path("tagger/model.safetensors").exists() and Path("tagger-int8/model.onnx").exists()
 

@@ -51,6 +51,7 @@ def test_adapt_then_classify(example, model_dir, corpus, tmp_path):
 
 
 @pytest.mark.hub
+@pytest.mark.extended
 def test_adapt_to_pubmed(example):
     files = map(shared_data, ("pubmed-train.jsonl", "pubmed-test.jsonl", "wikitext2-valid.txt", "wikitext2-test.txt"))
     domain, general, interval = example("adapt_to_pubmed.py", "google/bert_uncased_L-2_H-128_A-2", *files).splitlines()[
@@ -77,6 +78,7 @@ def test_embedder(example, model_dir, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.extended
 def test_reranker(example, tok, tmp_path):
     init_neighbours(small_model(initializer_range=0.1)).save_pretrained(tmp_path / "start")
     tok.save_pretrained(tmp_path / "start")
@@ -93,6 +95,7 @@ def test_lora(example, model_dir, corpus):
 
 
 @pytest.mark.distributed
+@pytest.mark.extended
 def test_the_loop_gives_the_same_losses_on_one_process_and_two(model_dir, corpus, tmp_path):
     script = [EXAMPLES / "accelerate_loop.py", model_dir, corpus]
     one, two = (figures(run_python(*start, *script, cwd=tmp_path)) for start in ([], launcher()))

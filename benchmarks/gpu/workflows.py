@@ -20,7 +20,7 @@ import torch
 from safetensors.torch import load_file
 
 import hf_pcgmlm as pcg
-from hf_pcgmlm.commands.build.pretrained import load_pretrained
+from hf_pcgmlm.commands.common.pretrained import load_pretrained
 from hf_pcgmlm.utils.devices import has_native_bfloat16
 
 from .models import documents

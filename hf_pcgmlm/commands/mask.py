@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
@@ -18,7 +18,8 @@ from ..model.io.loading import load_tokenizer
 from ..objectives import objective_named
 from ..reports.mask_page import page
 from ..utils.paths import Source
-from .run.result import RunResult
+from .common.objects import as_source
+from .common.result import RunResult
 
 
 def _documents(texts: Sequence[Source], read: ReadOptions, tally: ReadCounts) -> Iterator[Document]:
@@ -52,9 +53,7 @@ def preview_masks(
         raise UsageError(
             "mask shows one mask rate; give mlm_probability, not final_mlm_probability or eval_mlm_probability"
         )
-    if isinstance(tokenizer, str | os.PathLike):
-        tokenizer = load_tokenizer(tokenizer)
-    tokenizer = cast(PreTrainedTokenizerBase, tokenizer.tokenizer if isinstance(tokenizer, RunResult) else tokenizer)
+    tokenizer = load_tokenizer(as_source(tokenizer))
     collator = objective_named(settings.objective).collator(tokenizer, vars(masking), seed=settings.seed)
     collator.set_epoch(settings.epoch)
     packer, tally = Packer(tokenizer, settings.max_seq_length, line_by_line=True), ReadCounts()

@@ -14,10 +14,11 @@ from ..errors import UsageError, as_usage_error
 from ..utils.atomic import STAGING_PREFIX, publish, writing
 from ..utils.paths import Paths, Source, as_list, without_root
 from .budget.choose_model import choose_model, count_characters
-from .build.arguments import checked_arguments
-from .build.config import check_pretraining, resolve_pretraining
-from .build.dataset import PretrainingData, find_parts
-from .objects import Data, library_call
+from .common.arguments import checked_arguments
+from .common.objects import Data, as_options, restoring_process_state
+from .pretrain.config import check_pretraining, resolve_pretraining
+from .pretrain.dataset import PretrainingData, find_parts
+from .pretrain.plan import choose_tokenizer
 
 
 class PreparedSummary(CorpusSummary):
@@ -52,7 +53,7 @@ def _manifest(config: PretrainConfig, data: PretrainingData, characters: float, 
     )
 
 
-@library_call(data=("train_file", "validation_file"), models=("model_name_or_path",))
+@restoring_process_state()
 def prepare(
     *,
     output_dir: Source,
@@ -79,13 +80,19 @@ def prepare(
         >>> prepare(train_file="corpus.txt", vocab_size=8000, output_dir="prepared")
         >>> pretrain(train_file="prepared", budget="1h")
     """
-    options |= {"train_file": train_file, "vocab_size": vocab_size, "max_seq_length": max_seq_length}
+    named = {
+        "train_file": train_file,
+        "train_dataset": train_dataset,
+        "vocab_size": vocab_size,
+        "max_seq_length": max_seq_length,
+    }
+    options = as_options(options | named)
     if unknown := [name for name in options if name not in PREPARE_OPTIONS]:
         raise UsageError(f"prepare has no option {unknown[0]!r}{suggestion(unknown[0], PREPARE_OPTIONS)}")
     target = Path(as_list(output_dir)[0])
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise UsageError(f"{target} exists and is not an empty folder; choose another --output_dir")
-    if train_file is None and not options.get("dataset_name"):
+    if not {"train_file", "dataset_name"} & options.keys():
         raise UsageError("prepare needs text; give it with --train_file or --dataset_name")
     sources = Sources.read("train", {**options, "dry_run": True, "streaming": False}, PRETRAIN_OPTIONS)
     if sources.prepared:
@@ -96,11 +103,12 @@ def prepare(
     parts = find_parts(config, args)
     if config.data.budget:
         config, _ = choose_model(config, args, parts[0], seconds_in(config.data.budget))
+    config = choose_tokenizer(config, parts[0])
     data = PretrainingData(config, args, parts)
 
     with as_usage_error("output_dir", OSError):
         target.parent.mkdir(parents=True, exist_ok=True)
-    with TemporaryDirectory(prefix=STAGING_PREFIX, dir=target.parent) as holder, writing(target, Path(holder)):
+    with TemporaryDirectory(prefix=STAGING_PREFIX, dir=target.parent) as holder, writing(target):
         staged = Path(shutil.copytree(data.corpus.folder, Path(holder, "prepared")))
         if config.model.tokenizer_source:
             data.tokenizer.save_pretrained(staged / "tokenizer")

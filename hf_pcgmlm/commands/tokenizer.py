@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NotRequired, TypedDict, cast
+from typing import NotRequired, TypedDict
 
 from ..config.options import TOKENIZER_OPTIONS, TokenizerOptions, TokenizerOutput, build, check_known
 from ..config.presets import SIZES
@@ -15,8 +15,8 @@ from ..data.tokenizing.coverage import Sampler, loss_warnings, measure
 from ..errors import UsageError
 from ..model.io.loading import load_tokenizer
 from ..utils.paths import Paths
-from .build.dataset import tokenizer_spec
-from .objects import Data, library_call
+from .common.objects import Data, as_data, as_options, restoring_process_state
+from .pretrain.dataset import tokenizer_spec
 
 
 class TokenizerReport(TypedDict):
@@ -31,7 +31,7 @@ class TokenizerReport(TypedDict):
     output_dir: NotRequired[str]
 
 
-@library_call(data=("files",))
+@restoring_process_state()
 def inspect_tokenizer(files: Paths | Data, **options: object) -> TokenizerReport:
     """Train or load a tokenizer, and measure how well it fits a text. Runs `pcgmlm tokenizer`.
 
@@ -46,8 +46,7 @@ def inspect_tokenizer(files: Paths | Data, **options: object) -> TokenizerReport
     Examples:
         >>> inspect_tokenizer("corpus.txt", tokenizer_type="bpe", output_dir="tokenizer")["lost_share"]
     """
-    files = cast(Paths, files)  # `library_call` has turned objects into these
-    check_known(options, *TOKENIZER_OPTIONS)
+    check_known(options := as_options(options), *TOKENIZER_OPTIONS)
     settings, output, read = (
         build(options, TokenizerOptions),
         build(options, TokenizerOutput),
@@ -55,7 +54,7 @@ def inspect_tokenizer(files: Paths | Data, **options: object) -> TokenizerReport
     )
     if output.output_dir and any(Path(output.output_dir).glob("*")):
         raise UsageError(f"{output.output_dir} is not empty; choose another --output_dir")
-    parts, tally = file_parts(files, read), ReadCounts()
+    parts, tally = file_parts(as_data(files), read), ReadCounts()
 
     def text(counted: ReadCounts | None = None) -> Iterator[Document]:
         return passages(read_documents(parts, read.text_column, counted or ReadCounts()))

@@ -1,10 +1,11 @@
 """The options of `pcgmlm compare`, beside those that it passes on to each fine-tuning run."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from ..errors import UsageError
+from .options import listed
 from .reading import option
 
 _NOT_FOR_A_COMPARISON = {
@@ -14,10 +15,6 @@ _NOT_FOR_A_COMPARISON = {
     "push_to_hub": "upload the folder of the best model afterwards",
     "dry_run": "`pcgmlm finetune --dry_run` shows how the data is read",
 }
-
-
-def _listed(value: object) -> list[object]:
-    return list(value) if isinstance(value, Sequence) and not isinstance(value, str) else [value]
 
 
 @dataclass(frozen=True)
@@ -42,7 +39,7 @@ class CompareOptions:
     def learning_rates(self) -> list[float | None]:
         """Each one once, with None for the model's default."""
         rates: list[float | None] = []
-        for value in _listed(self.learning_rate) or [None]:
+        for value in listed(self.learning_rate) or [None]:
             try:
                 rate = None if value in (None, "default") else float(str(value))
             except ValueError:
@@ -55,7 +52,7 @@ class CompareOptions:
     def sample_sizes(self) -> list[int | None]:
         """Each one once, the largest first, with None for all examples."""
         sizes: set[int | None] = set()
-        for value in _listed(self.train_samples) or [None]:
+        for value in listed(self.train_samples) or [None]:
             if value not in (None, "all") and not (str(value).isdecimal() and int(str(value))):
                 raise UsageError(f"train_samples takes whole numbers above 0 and the word all, got {value!r}")
             sizes.add(None if value in (None, "all") else int(str(value)))

@@ -42,6 +42,10 @@ def _check_dropout(dropout: float | None) -> None:
         raise UsageError(f"dropout must be at least 0 and below 1, got {dropout}")
 
 
+def listed(value: object) -> list[object]:
+    return list(value) if isinstance(value, list | tuple) else [value]
+
+
 def seconds_in(budget: str) -> float:
     if not re.fullmatch(r"(\d+(\.\d+)?[smhd])+", str(budget)) or not re.search("[1-9]", budget):
         raise UsageError(f"budget must be a time with its unit, such as 90s, 10m or 1h30m; got {budget!r}")
@@ -78,13 +82,13 @@ class RunOptions:
     )
     validation_split_percentage: float = option(5.0, "The size of that split, where there is no validation_file.")
     overwrite_output_dir: bool = option(False, "Replace the model and the checkpoints in output_dir.")
-    save_as: str = option(
-        "pcg", "'stock' saves a BERT in transformers' class, which opens without this package; 'pcg' in ours."
+    save_as: str | None = option(
+        None, "'stock' saves a pcg-bert as transformers' BERT, which opens without this package."
     )
     license: str | None = option(None, "For the card, by its name on the Hub, such as apache-2.0.")
     language: list[str] | None = option(None, "For the card: ISO 639 codes, such as en.")
     decay_share: float | None = option(
-        None, "Keep the learning rate constant, and decay it over this last share of the run."
+        None, "Hold the learning rate, then decay it over this last share of the run; 0.6 in train."
     )
     earlier_totals: list[int] | None = option(
         None, "Pairs of TOTAL STEP: until STEP, the run was planned for TOTAL steps. A changed total sets this."
@@ -92,7 +96,7 @@ class RunOptions:
     dry_run: bool = option(False, "Prepare the data, print the plan and where each option comes from, and stop.")
 
     def __post_init__(self) -> None:
-        check_choice("save_as", self.save_as, ("pcg", "stock"))
+        check_choice("save_as", self.save_as, ("stock",))
         if not 0 <= self.validation_split_percentage <= 50:
             raise UsageError(f"validation_split_percentage must be 0 to 50, got {self.validation_split_percentage}")
         if len(self.earlier_totals or ()) % 2:
@@ -104,7 +108,7 @@ class RunOptions:
 @dataclass(frozen=True)
 class DataOptions:
     budget: str | None = option(
-        None, "A time such as 90s, 10m or 8h. Chooses every option that is not given, for the best model in that time."
+        None, "A time such as 90s, 10m or 8h. Chooses the size and the number of steps that fill it on this machine."
     )
     train_weights: list[float] | None = option(
         None, "Each train_file's share of the sequences. An epoch is one pass over the first."
@@ -140,7 +144,7 @@ class TokenizerOptions:
     )
     tokenizer_type: str | None = option(
         None,
-        f"The kind to train: {', '.join(TOKENIZER_TYPES)}. By default the first. It replaces a pretrained model's own.",
+        f"The kind to train: {', '.join(TOKENIZER_TYPES)}. By default it suits the text, or is the model's own.",
     )
     vocab_size: int | None = option(
         None, "The size of a new vocabulary; by default it follows size. Alone, it trims a pretrained model's own."
@@ -190,12 +194,12 @@ class ModelOptions(TokenizerOptions):
         None, "A new model's depth, which by default follows size. A pretrained model keeps its first layers."
     )
     dropout: float | None = option(
-        None, "A new model's dropout, which by default follows size. For a pretrained model, that of this run only."
+        None, "By default 0, or 0.1 beyond eight epochs. A pretrained model gets its own back after the run."
     )
     freeze_encoder_steps: int | None = option(
         None, "For this many steps, train only a pretrained model's head, and its embeddings if some are new."
     )
-    model_type: str | None = option(None, "A new model's architecture, such as modernbert. By default bert.")
+    model_type: str | None = option(None, "A new model's architecture, such as bert. By default modernbert.")
     init: str | None = option(
         None, f"A new model's initialization: {', '.join(INITS)}. By default the first that fits."
     )
@@ -248,8 +252,7 @@ class ModelOptions(TokenizerOptions):
     @property
     def preset(self) -> Size:
         size = SIZES[self.size or "tiny"]
-        dropout = size.dropout if self.dropout is None else self.dropout
-        return replace(size, layers=self.num_layers or size.layers, dropout=dropout)
+        return replace(size, layers=self.num_layers or size.layers)
 
     @property
     def tokenizer_source(self) -> str | None:
@@ -270,6 +273,12 @@ class ModelOptions(TokenizerOptions):
         return bool(self.add_tokens or self.tokenizer_name)
 
     @property
+    def source(self) -> str:
+        """The pretrained model of a run that has one. From Python it may be an object in memory."""
+        assert self.model_name_or_path
+        return self.model_name_or_path
+
+    @property
     def config_source(self) -> str | None:
         return self.model_name_or_path or self.config_name
 
@@ -278,9 +287,11 @@ class ModelOptions(TokenizerOptions):
 class MaskingOptions:
     """None leaves the collator's default."""
 
-    mlm_probability: float | None = option(None, "The mask rate: the share of tokens to predict. By default 0.15.")
+    mlm_probability: float | None = option(
+        None, "The mask rate: the share of tokens to predict. By default 0.3 in train, else 0.15."
+    )
     final_mlm_probability: float | None = option(None, "Move the mask rate linearly to this one during training.")
-    eval_mlm_probability: float | None = option(None, "The mask rate in evaluation. By default mlm_probability.")
+    eval_mlm_probability: float | None = option(None, "The mask rate in evaluation. By default 0.15 in train.")
     mask_replace_prob: float | None = option(None, "The share of selected tokens replaced by [MASK]. By default 0.8.")
     random_replace_prob: float | None = option(
         None, "The share replaced by a random token. By default 0.1, or what is left."

@@ -8,7 +8,6 @@ class Size:
     layers: int
     width: int
     vocab_size: int
-    dropout: float
     learning_rates: dict[str, float]  # for `--init normal`, and by model type where another init allows a higher one
 
     def learning_rate(self, model_type: str, init: str) -> float:
@@ -16,16 +15,16 @@ class Size:
 
     @property
     def initializer_range(self) -> float:
-        """BERT's 0.02 suits its width of 768, and stalls a narrower model."""
+        """The deviation of new weights. BERT's 0.02 suits its width of 768, and stalls a narrower model."""
         return round(0.02 * max(1.0, 768 / self.width) ** 0.6, 3)
 
 
 SIZES = {
-    "tiny": Size(2, 128, 4000, 0.0, {"normal": 2e-3, "bert": 3e-3, "modernbert": 6e-3}),
-    "mini": Size(4, 256, 8000, 0.1, {"normal": 1e-3, "modernbert": 3e-3}),
-    "small": Size(4, 512, 16000, 0.1, {"normal": 5e-4, "modernbert": 1.5e-3}),
-    "base": Size(12, 768, 30522, 0.1, {"normal": 1e-4}),
-    "large": Size(24, 1024, 30522, 0.1, {"normal": 1e-4}),
+    "tiny": Size(2, 128, 4000, {"normal": 2e-3, "bert": 3e-3, "modernbert": 6e-3}),
+    "mini": Size(4, 256, 8000, {"normal": 1e-3, "modernbert": 3e-3}),
+    "small": Size(4, 512, 16000, {"normal": 5e-4, "modernbert": 1.5e-3}),
+    "base": Size(12, 768, 30522, {"normal": 1e-4}),
+    "large": Size(24, 1024, 30522, {"normal": 1e-4}),
 }
 
 
@@ -47,15 +46,6 @@ BUDGET_PRESETS = (
     BudgetPreset(600e6, "small", 8, 16000, 256, 1.5e-3),
     BudgetPreset(3e9, "base", 16, 32000, 1024, 1e-3),
 )
-BUDGET_RECIPE = {
-    "model_type": "modernbert",
-    "optim": "muon",
-    "mlm_probability": 0.3,
-    "warmup_steps": 0.03,
-    "decay_share": 0.6,
-    "weight_decay": 0.1,
-}
-ADAPTATION_RECIPE = {"mlm_probability": 0.3, "warmup_steps": 0.03, "decay_share": 0.6, "dropout": 0.0}
 SEQUENCE_LENGTH = 128
 REPLACED_VOCAB_SIZE = 8000  # of a tokenizer that replaces a pretrained model's own
 FROZEN_SHARE, MOST_FROZEN_STEPS = 0.03, 100  # the first steps, in which a new head catches up with a frozen encoder
@@ -63,13 +53,9 @@ MAX_EPOCHS, MAX_ADAPTATION_EPOCHS = 40, 10
 MAX_EPOCHS_WITHOUT_DROPOUT, SMALL_CORPUS_DROPOUT = 8, 0.1  # with more epochs and no dropout, a model memorizes
 
 
-def adaptation_preset(width: int, tokens: float, is_rebuilt: bool) -> tuple[int, float]:
-    """The batch size and the learning rate for training a pretrained model on this many more tokens.
-
-    One with other layers or tokens has much to learn. One that is whole has much to lose, and gets a lower rate.
-    """
-    batch_size = next((size for size in (256, 128, 64, 32, 16) if tokens >= 1000 * size * SEQUENCE_LENGTH), 8)
-    return batch_size, float(f"{(0.2 if is_rebuilt else 0.06) / width:.1g}")
+def adaptation_learning_rate(width: int, is_rebuilt: bool) -> float:
+    """Return a pretrained model's learning rate. One with other layers or tokens has more to learn and less to lose."""
+    return float(f"{(0.2 if is_rebuilt else 0.06) / width:.1g}")
 
 
 def finetuning_learning_rate(width: int, task_factor: float) -> float:

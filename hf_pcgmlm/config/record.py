@@ -11,13 +11,13 @@ from ..utils.stored_json import check_format, read_json
 from .options import Values
 
 RECORD, STATE = "pcgmlm_run.json", "trainer_state.json"
-RECORD_FORMAT = 2
+RECORD_FORMAT = 3
 logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Record:
-    """docs/reproducibility.md describes each field."""
+    """The file pcgmlm_run.json of a checkpoint. docs/reproducibility.md describes each field."""
 
     pcgmlm_format: int = RECORD_FORMAT
     settings: Values = field(default_factory=dict)  # what the trainer checks: the masking, the data and the seeds
@@ -42,7 +42,7 @@ class Record:
 
 
 def list_checkpoints(output_dir: str | Path) -> list[Path]:
-    """Oldest first."""
+    """Return a run's checkpoints, oldest first."""
     found = [path for path in Path(output_dir).glob("checkpoint-*") if re.fullmatch(r"checkpoint-\d+", path.name)]
     return sorted(found, key=step_of)
 
@@ -56,7 +56,7 @@ def last_checkpoint(output_dir: str | Path) -> Path | None:
 
 
 def find_checkpoint(output_dir: str | Path, wanted: str | Path | bool) -> Path:
-    """The checkpoint that `wanted` names, or with True the last whole one."""
+    """Return the checkpoint that `wanted` names, or with True the last whole one."""
     if wanted is True:
         if (last := last_checkpoint(output_dir)) is None:
             raise UsageError(f"{output_dir} holds no checkpoint to resume from")

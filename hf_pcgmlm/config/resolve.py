@@ -1,7 +1,7 @@
 """One frozen configuration for a training command.
 
-An option takes its value from the last of these that has one: the defaults, the budget's choice, the record of the
-resumed run, and the user.
+An option takes its value from the last of these that has one: the defaults, what the run chose to suit its budget
+or its data, the record of the resumed run, and the user.
 """
 
 import os
@@ -12,7 +12,7 @@ from typing import Self, get_type_hints
 
 from ..errors import UsageError
 from ..utils.paths import as_list
-from .defaults import LOWER_IS_BETTER
+from .defaults import COMMON, LOWER_IS_BETTER
 from .legacy import format_1_defaults
 from .options import (
     DataOptions,
@@ -41,8 +41,9 @@ class Sources:
     command: str
     user: Values
     resume: ResumeState | None = None
-    budget: Values = field(default_factory=dict)
+    choices: Values = field(default_factory=dict)  # what the run chose to suit its budget or its data
     defaults: Values = field(default_factory=dict)
+    state: Values = field(default_factory=dict)  # no options, but needed on a resume: `warmup_share`, `budget_overhead`
     prepared: PreparedFolder | None = None
     from_prepared: frozenset[str] = frozenset()  # options that count as the user's, who gave them to `prepare`
 
@@ -55,24 +56,35 @@ class Sources:
         if output_dir.exists() and not output_dir.is_dir():
             raise UsageError(f"output_dir {output_dir} is a file")
         resume = read_resume_state(command, user, output_dir)
-        recorded = resume.options if resume else {}
-        if "warmup_share" in recorded and user.get("warmup_steps") == recorded["warmup_share"]:
+        recorded, state = (resume.options, resume.state) if resume else ({}, {})
+        if "warmup_share" in state and user.get("warmup_steps") == state["warmup_share"]:
             del user["warmup_steps"]  # it is a share of the run's first total, and the record has it in steps
         prepared = PreparedFolder.find({**recorded, **user}.get("train_file")) if command == "train" else None
         if prepared is None:
-            return cls(command, user, resume)
+            return cls(command, user, resume, state=state)
         kept, added = prepared.apply(user, resuming=bool(recorded))
-        return cls(command, {**kept, **added}, resume, prepared=prepared, from_prepared=frozenset(added))
+        return cls(command, {**kept, **added}, resume, state=state, prepared=prepared, from_prepared=frozenset(added))
+
+    def defaulting_to(self, defaults: Values) -> Self:
+        """Add a command's defaults. A resumed run keeps those that it began with, whatever they have become since."""
+        if self.from_format_1:
+            defaults = format_1_defaults(self.command, defaults, self.on_builtin_corpus)
+        return replace(self, defaults=COMMON if self.recorded else {**COMMON, **defaults})
+
+    @property
+    def recorded(self) -> Values:
+        """The options of the run that is resumed."""
+        return self.resume.options if self.resume else {}
 
     @property
     def flags(self) -> Values:
-        """What the user and the budget set, in this call and in those that it resumes."""
-        return {**self.budget, **(self.resume.flags if self.resume else {}), **self.user}
+        """What the user set and the run chose, in this call and in those that it resumes."""
+        return {**self.choices, **(self.resume.flags if self.resume else {}), **self.user}
 
     @property
     def chosen(self) -> Values:
         """Everything but this call's defaults."""
-        return {**self.budget, **(self.resume.options if self.resume else {}), **self.flags}
+        return {**self.choices, **self.recorded, **self.flags}
 
     @property
     def from_format_1(self) -> bool:
@@ -83,15 +95,13 @@ class Sources:
         return not {"train_file", "dataset_name"} & self.chosen.keys()
 
     def origin(self, name: str) -> str:
-        recorded = self.resume.options if self.resume else {}
-        layers = {"prepared": self.from_prepared, "user": self.user, "record": recorded, "budget": self.budget}
+        layers = {"prepared": self.from_prepared, "user": self.user, "record": self.recorded}
+        layers["budget" if "budget" in self.user else "data"] = self.choices
         return next((origin for origin, values in layers.items() if name in values), "default")
 
     def merged(self) -> Values:
-        defaults, chosen = self.defaults, self.chosen
-        if self.from_format_1:
-            defaults = format_1_defaults(self.command, defaults, self.on_builtin_corpus)
-        values = {**defaults, **chosen}
+        chosen = self.chosen
+        values = {**self.defaults, **chosen}
         if {"lr_scheduler_type", "lr_scheduler_kwargs"} & chosen.keys():
             if self.flags.get("decay_share") is not None:
                 raise UsageError("decay_share is a schedule of its own; drop it, or the lr_scheduler options")
@@ -127,9 +137,12 @@ class RunConfig:
         """Add defaults that are known only once the data has been read."""
         return self.resolve(replace(self.sources, defaults={**self.sources.defaults, **values}))
 
-    def with_budget(self, **values: object) -> Self:
-        """Add choices of the budget on which no default depends."""
-        return self.resolve(replace(self.sources, budget={**self.sources.budget, **values}))
+    def with_choices(self, **values: object) -> Self:
+        """Add what the run chose to suit its budget or its data, where no default depends on it."""
+        return self.resolve(replace(self.sources, choices={**self.sources.choices, **values}))
+
+    def with_state(self, **values: object) -> Self:
+        return self.resolve(replace(self.sources, state={**self.sources.state, **values}))
 
     def with_user(self, **values: object) -> Self:
         """Add the options that follow from the new total that the user has given a resumed run."""
@@ -151,16 +164,17 @@ class RunConfig:
         return self.trainer.per_device_train_batch_size * self.trainer.gradient_accumulation_steps * processes
 
     def record(self) -> dict[str, object]:
-        """What each checkpoint stores, so that a resume needs no flags."""
+        """Return what each checkpoint stores, so that a resume needs no flags."""
         return {
             "command": self.sources.command,
             "started_in": os.path.relpath(Path.cwd(), Path(self.trainer.output_dir).resolve()),
             "flags": recordable(self.sources.flags),
             "options": recordable(self.values),
+            "state": self.sources.state,
         }
 
     def explain(self) -> dict[str, dict[str, object]]:
-        """Each option's value and origin, for `--dry_run`."""
+        """Return each option's value and origin, for `--dry_run`."""
         values = recordable(self.values)
         return {name: {"value": values[name], "origin": self.sources.origin(name)} for name in sorted(values)}
 
@@ -186,7 +200,7 @@ class PretrainConfig(RunConfig):
 
     @property
     def saves_model(self) -> bool:
-        """A model that was trimmed or cut is worth saving, even without training."""
+        """Whether the run saves a model. One that was trimmed or cut is saved even without training."""
         return self.trainer.do_train or self.model.reshapes
 
     @property
@@ -205,6 +219,6 @@ class FinetuneConfig(RunConfig):
 
 
 def hub_arguments(values: Values) -> dict[str, str | None]:
-    """The keywords of `from_pretrained` that say how to reach the Hub."""
+    """Return the keywords of `from_pretrained` that say how to reach the Hub."""
     revision = values.get("model_revision", "main")
     return {"cache_dir": values.get("cache_dir"), "revision": revision, "token": values.get("token")}

@@ -8,8 +8,9 @@ from enum import Enum
 from pathlib import Path
 
 from ..errors import UsageError
-from ..utils.paths import SavedObject, as_list
+from ..utils.paths import InMemory, as_list
 from ..utils.stored_json import read_json
+from .legacy import migrated_plan
 from .options import ModelOptions, Values, field_names
 from .record import STATE, Record, find_checkpoint, last_checkpoint, refuse_changes
 
@@ -31,6 +32,7 @@ class ResumeState:
     record_format: int | None = None  # None for a checkpoint that a plain Trainer wrote
     flags: Values = field(default_factory=dict)  # what the user gave, and what a budget chose
     options: Values = field(default_factory=dict)  # those and the defaults
+    state: Values = field(default_factory=dict)  # see `Sources.state`
     step: int = 0
     total: int = 0  # the steps that the run was planned for
     seconds: float = 0.0  # that its steps have taken
@@ -39,20 +41,19 @@ class ResumeState:
 def _json_value(value: object) -> object:
     if isinstance(value, Enum):
         return value.value
-    if isinstance(value, os.PathLike):
-        return os.fspath(value)
+    if isinstance(value, os.PathLike | InMemory):
+        return str(value)
     return value.item() if hasattr(value, "item") else value.to_dict() if hasattr(value, "to_dict") else vars(value)
 
 
 def recordable(options: Values) -> Values:
-    """The options that belong in a record, as JSON values."""
+    """Return the options that belong in a record, as JSON values."""
     kept = {name: value for name, value in options.items() if name not in _NOT_RECORDED}
-    kept |= {name: value.label for name, value in kept.items() if isinstance(value, SavedObject)}
     return json.loads(json.dumps(kept, default=_json_value))
 
 
 def _rebase_paths(options: Values, started_in: Path) -> Values:
-    """Paths are recorded as they were typed, and the resume may be started in another folder."""
+    """Make recorded paths, which are as they were typed, valid in the folder that the resume is started in."""
 
     def rebased(name: str) -> str:
         exists = not os.path.isabs(name) and (os.path.lexists(started_in / name) or any(started_in.glob(name)))
@@ -66,7 +67,7 @@ def _rebase_paths(options: Values, started_in: Path) -> Values:
 
 
 def read_resume_state(command: str, given: Values, output_dir: Path) -> ResumeState | None:
-    """The run that `resume_from_checkpoint` names, if any. An option that cannot change on a resume is refused."""
+    """Read the run that `resume_from_checkpoint` names, if any. An option that cannot change on a resume is refused."""
     wanted = given.get("resume_from_checkpoint")
     wanted = {"true": True, "false": None, "auto": last_checkpoint(output_dir)}.get(str(wanted).lower(), wanted)
     if not wanted:
@@ -78,7 +79,8 @@ def read_resume_state(command: str, given: Values, output_dir: Path) -> ResumeSt
     if record.plan["command"] != command:
         raise UsageError(f"{checkpoint} belongs to a run of `pcgmlm {record.plan['command']}`")
     started_in = checkpoint.resolve().parent / record.plan["started_in"]
-    flags, options = (dict(_rebase_paths(record.plan[part], started_in)) for part in ("flags", "options"))
+    plan = migrated_plan(record.plan)
+    flags, options = (dict(_rebase_paths(plan[part], started_in)) for part in ("flags", "options"))
     for name in options.keys() & set(_PATHS) - given.keys():
         if match := re.fullmatch(r"(\[')?<(\w+)>('\])?", str(options[name])):
             raise UsageError(f"the run in {checkpoint} was given its {match[2]} as a Python object; pass it again")
@@ -89,4 +91,4 @@ def read_resume_state(command: str, given: Values, output_dir: Path) -> ResumeSt
         options["max_steps"] = -1
     state = read_json(checkpoint / STATE)
     progress = state["global_step"], record.plan.get("steps", state["max_steps"]), record.spent.get("seconds", 0.0)
-    return ResumeState(checkpoint, record.pcgmlm_format, flags, options, *progress)
+    return ResumeState(checkpoint, record.pcgmlm_format, flags, options, plan["state"], *progress)

@@ -10,7 +10,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from ..errors import UsageError
 from .bert import models as bert
-from .bert.config import AUTO_CLASSES, PCGBertConfig, check_config, read_upstream_config
+from .bert.config import AUTO_CLASSES, PCGBertConfig, check_config
 from .init.bert import init_bert
 from .init.modernbert import init_modernbert, missing_for_init
 from .modernbert import models as modern
@@ -25,8 +25,6 @@ class Architecture:
     check: Callable[[PreTrainedConfig], None]  # raises a UsageError for a config that our classes do not support
     classes: dict[str, type[PreTrainedModel]]  # by the name of the Auto class that each stands in for
     init_neighbours: Callable[[PreTrainedModel, ArrayLike | None], None]
-    read_upstream: Callable[[dict], PreTrainedConfig | None] | None = None  # where our config is a class of its own
-    import_line: str = ""  # what a script needs before the Auto classes open what we save
     missing_for_init: Callable[[PreTrainedConfig], str | None] = lambda config: None  # for `init_neighbours`
     shape: Callable[[int, float], dict[str, object]] = lambda width, dropout: {}  # where its presets differ from BERT's
     takes_vectors: bool = False  # does `init_neighbours` leave the embedding matrix free for word vectors?
@@ -39,8 +37,6 @@ ARCHITECTURES = [
         check_config,
         {auto: getattr(bert, ours) for auto, ours in AUTO_CLASSES.items() if auto != "AutoConfig"},
         init_bert,
-        read_upstream_config,
-        "import hf_pcgmlm  # registers the model type\n",
     ),
     Architecture(
         "modernbert",
@@ -60,12 +56,11 @@ def architecture_named(model_type: str | None) -> Architecture | None:
 
 
 def architecture_of(config: PreTrainedConfig) -> Architecture | None:
-    """The architecture of this config; None if only transformers' classes can run it."""
-    for architecture in ARCHITECTURES:
-        if isinstance(config, architecture.config_class):
-            with suppress(ValueError):
-                architecture.check(config)
-                return architecture
+    """Return the architecture of this config, or None if only transformers' classes can run it."""
+    if architecture := architecture_named(config.model_type):
+        with suppress(ValueError):
+            architecture.check(config)
+            return architecture
     return None
 
 

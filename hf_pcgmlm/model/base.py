@@ -1,6 +1,7 @@
 """What all of our Hugging Face classes share, whatever their architecture and head."""
 
 from dataclasses import replace
+from os import PathLike
 from typing import Any
 
 import torch
@@ -45,9 +46,12 @@ class PackedModel(PreTrainedModel):
             owner._init_rng = PCG32(seed).substream("init")
         return owner._init_rng
 
-    def save_pretrained(self, *args: Any, **kwargs: Any) -> None:
-        """Write the current tensor names, even for weights that came as `gamma` and `beta`."""
-        super().save_pretrained(*args, **{"save_original_format": False, **kwargs})
+    def save_pretrained(self, save_directory: str | PathLike[str], is_main_process: bool = True, **kwargs: Any) -> None:
+        """Write the current tensor names, even for weights that came as `gamma` and `beta`, and the config's format."""
+        super().save_pretrained(save_directory, is_main_process, **{"save_original_format": False, **kwargs})
+        self.config.architectures = [saved_class_name(self)]
+        if getattr(self, "should_save_on_this_rank", bool)(is_main_process):
+            self.config.save_pretrained(save_directory)
 
     @classmethod
     def register_for_auto_class(cls, auto_class: object = None) -> None:
@@ -71,6 +75,13 @@ class PackedModel(PreTrainedModel):
     def _output(self, kind: type, encoded: Encoded, options: dict, **values: Tensor | None) -> ModelOutput:
         output = kind(hidden_states=encoded.hidden_states, attentions=encoded.attentions, **values)
         return output if self._option("return_dict", options) else output.to_tuple()
+
+
+def saved_class_name(model: PreTrainedModel) -> str:
+    """Return the class for config.json. With a config of transformers, it is the class of transformers too."""
+    name = type(model).__name__.removeprefix("FSDP")
+    is_upstream = isinstance(model, PackedModel) and type(model.config).__module__.startswith("transformers.")
+    return name.removeprefix("PCG") if is_upstream and name.startswith(("PCGBert", "PCGModernBert")) else name
 
 
 def first_positions(inputs: Inputs) -> Tensor:

@@ -98,8 +98,9 @@ class Objective(ABC):
 
     @torch.no_grad()
     def score(self, model: nn.Module, batch: Batch, mask_id: int | None, sums: MetricSums) -> None:
-        """Add a batch's metrics to `sums`."""
+        """Add a batch's metrics to `sums`. The model is run unless the batch holds its `logits` already."""
         selected = batch["labels"] != IGNORE
         masked = None if mask_id is None or self.sentinels else batch["input_ids"][selected] == mask_id
-        sums.add_predictions(self._predict(model, batch, selected, sums), batch["labels"][selected], masked)
+        logits = batch["logits"][selected] if "logits" in batch else self._predict(model, batch, selected, sums)
+        sums.add_predictions(logits, batch["labels"][selected], masked)
         sums.add(examples=len(selected))

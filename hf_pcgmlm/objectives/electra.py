@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from ..data.collators.mlm import PCGMLMCollator
+from ..model.architectures import architecture_named, architecture_of
 from ..model.bert.electra import ELECTRA_FIELDS, PCGElectraForPreTraining, prepare
 from ..model.packed.inputs import Inputs, Limits
 from .base import Batch, HostWork, Objective, real_tokens
@@ -62,7 +63,7 @@ class Electra(Objective):
     owns_loss = True
 
     def fits(self, config: PreTrainedConfig) -> bool:
-        return isinstance(config, self.model_class.config_class)
+        return architecture_of(config) is architecture_named("bert")
 
     def trains(self, model: nn.Module) -> bool:
         return isinstance(model, self.model_class)

@@ -21,7 +21,7 @@ class MaskedLanguageModeling(Objective):
     pipeline = "fill-mask"
     collator_class = PCGMLMCollator
     model_class = AutoModelForMaskedLM
-    model_type = "bert"
+    model_type = "modernbert"
     needs = "a masked LM"
     fills_masks = True
 

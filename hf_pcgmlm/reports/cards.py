@@ -16,14 +16,13 @@ from transformers import PreTrainedModel
 
 from .. import __version__
 from ..data.reading.documents import names_of
-from ..model.architectures import ARCHITECTURES, architecture_named
 from ..utils.display import code_block, markdown_text, number, printable
 from ..utils.paths import without_root
-from ..utils.stored_json import read_json
-from .curve import loss_curve
+from .plots import loss_curve
 from .summary import before_and_after, metric_name
 
 CURVE = "loss.svg"
+_IMPORT_LINE = "import hf_pcgmlm  # registers the model type\n"
 _TIMINGS = ("runtime", "per_second", "preparation_time", "epoch")
 _BASELINE_NOTE = (
     "The loss and the accuracy cover all tokens selected for masking, some of which the model sees unchanged. "
@@ -107,7 +106,7 @@ class Card:
             library_name="transformers",
             pipeline_tag=self.task,
             tags=["hf-pcgmlm"],
-            base_model=_public_base(self.base_model),
+            base_model=_public_base(self.base_model and str(self.base_model)),
             license=self.about.get("license"),
             language=self.about.get("language"),
             datasets=[dataset] if dataset else None,
@@ -115,13 +114,11 @@ class Card:
         ).to_yaml()
 
     def write(self, folder: Path, history: Sequence[dict[str, Any]]) -> None:
-        kind, auto = read_json(folder / "config.json")["model_type"], _AUTO_CLASSES[self.task]
-        ours = architecture_named(kind)
+        kind, auto = self.model.config.model_type, _AUTO_CLASSES[self.task]
         origin = f"from {markdown_text(without_root(self.base_model))}" if self.base_model else "from scratch"
         origin = f"trained {origin}" if self.is_trained else f"derived {origin}, without training,"
-        registers = ours.import_line if ours and kind != ours.upstream_type else ""
         usage = (
-            f"{registers}from transformers import {auto}, AutoTokenizer\n\n"
+            f"{_IMPORT_LINE * (kind == 'pcg-bert')}from transformers import {auto}, AutoTokenizer\n\n"
             f'tokenizer = AutoTokenizer.from_pretrained("path/to/this/folder")\n'
             f'model = {auto}.from_pretrained("path/to/this/folder")'
         )
@@ -154,9 +151,6 @@ class Card:
 
 def exported_card(card: bytes, architecture: str) -> bytes:
     """A run's card, rewritten for its export as one of transformers' own classes."""
-    for ours in ARCHITECTURES:
-        card = card.replace(ours.import_line.encode(), b"")
-        before, after = (f"A {name} model".encode() for name in (ours.config_class.model_type, ours.upstream_type))
-        card = card.replace(before, after)
+    card = card.replace(_IMPORT_LINE.encode(), b"").replace(b"A pcg-bert model", b"A bert model")
     note = f"This folder is an export of that run's model as a `{architecture}`, which needs only transformers."
     return card.rstrip() + f"\n\n{note}\n".encode()

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 
 from ..config.options import Values
 from ..utils.display import duration, number, printable
-from .curve import loss_curve
+from .plots import loss_curve
 
 _METRICS = {
     "eval_loss": "validation loss",

@@ -112,7 +112,7 @@ class Task(ABC):
         """A row for each example, such that `headline_score` gives the headline metric of any choice of the rows."""
 
     @abstractmethod
-    def uselessness(self, predictions: np.ndarray, labels: np.ndarray, names: list[str]) -> str | None:
+    def why_no_better_than_constant(self, predictions: np.ndarray, labels: np.ndarray, names: list[str]) -> str | None:
         """How the model fails to beat a constant answer, to follow "the model"; None if it does beat it."""
 
     @abstractmethod
@@ -120,7 +120,7 @@ class Task(ABC):
         """One answer for each example, in order."""
 
     def learning_warnings(self, predictions: np.ndarray, labels: np.ndarray, names: list[str]) -> list[str]:
-        how = self.uselessness(predictions, labels, names)
+        how = self.why_no_better_than_constant(predictions, labels, names)
         advice = "fine-tune with a lower --learning_rate, or for more steps (--num_train_epochs)"
         return [f"the model {how}; {advice}"] if how else []
 

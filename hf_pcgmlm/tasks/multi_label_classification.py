@@ -47,7 +47,7 @@ class MultiLabelClassification(SequenceTask):
     ) -> np.ndarray:
         return np.column_stack([(predictions * labels).sum(1), predictions.sum(1), labels.sum(1)])
 
-    def uselessness(self, predictions: np.ndarray, labels: np.ndarray, names: list[str]) -> str | None:
+    def why_no_better_than_constant(self, predictions: np.ndarray, labels: np.ndarray, names: list[str]) -> str | None:
         if (predictions == labels).all():
             return None
         if (predictions == predictions[0]).all():

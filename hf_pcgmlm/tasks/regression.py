@@ -51,7 +51,7 @@ class Regression(SequenceTask):
         """NaN where the predictions or the labels are constant."""
         return float(np.corrcoef(statistics.T)[0, 1]) if np.ptp(statistics, axis=0).all() else math.nan
 
-    def uselessness(self, predictions: np.ndarray, labels: np.ndarray, names: list[str]) -> str | None:
+    def why_no_better_than_constant(self, predictions: np.ndarray, labels: np.ndarray, names: list[str]) -> str | None:
         error, variance = np.mean((predictions - labels) ** 2), labels.var()
         if error < variance or variance == 0:
             return None

@@ -55,7 +55,7 @@ def class_scores(predictions: np.ndarray, labels: np.ndarray, names: list[str]) 
     return {"accuracy": float((predictions == labels).mean()), "macro_f1": macro_f1}, by_label
 
 
-def class_uselessness(predictions: np.ndarray, labels: np.ndarray, names: list[str]) -> str | None:
+def why_no_better_than_majority(predictions: np.ndarray, labels: np.ndarray, names: list[str]) -> str | None:
     """How predicted label ids fail to beat always answering the most frequent label."""
     accuracy, majority = (predictions == labels).mean(), np.bincount(labels).max() / len(labels)
     if accuracy > majority or accuracy == 1:

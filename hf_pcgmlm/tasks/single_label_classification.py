@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..data.labelled import Example
 from .base import ExampleEncoder, Sequences, SequenceTask
-from .results import Prediction, Scores, class_scores, class_uselessness
+from .results import Prediction, Scores, class_scores, why_no_better_than_majority
 
 
 class SingleLabelClassification(SequenceTask):
@@ -31,8 +31,8 @@ class SingleLabelClassification(SequenceTask):
     ) -> np.ndarray:
         return np.column_stack([predictions == labels, np.ones(len(labels))])
 
-    def uselessness(self, predictions: np.ndarray, labels: np.ndarray, names: list[str]) -> str | None:
-        return class_uselessness(predictions, labels, names)
+    def why_no_better_than_constant(self, predictions: np.ndarray, labels: np.ndarray, names: list[str]) -> str | None:
+        return why_no_better_than_majority(predictions, labels, names)
 
     def _prediction(self, logits: Tensor | None, names: list[str]) -> Prediction:
         if logits is None:

@@ -16,7 +16,7 @@ from ..data.tokenizing.encoder import TextEncoder
 from ..errors import UsageError
 from ..masking.recipe import IGNORE
 from .base import ExampleEncoder, Forward, Sequences, Task
-from .results import Entity, LabelSummary, Prediction, Scores, class_scores, class_uselessness, f1_scores
+from .results import Entity, LabelSummary, Prediction, Scores, class_scores, f1_scores, why_no_better_than_majority
 
 _WINDOW = 126  # tokens: taggers learn from sentences, and miss entities far into a sequence of 512
 SENTENCE = "sentence"  # in a sequence, the number of its example: a long sentence takes several sequences
@@ -161,11 +161,11 @@ class TokenClassification(Task):
         counts = ((predictions == labels) & is_word).sum(1), is_word.sum(1)
         return np.column_stack([np.bincount(numbers, count) for count in counts])
 
-    def uselessness(self, predictions: np.ndarray, labels: np.ndarray, names: list[str]) -> str | None:
+    def why_no_better_than_constant(self, predictions: np.ndarray, labels: np.ndarray, names: list[str]) -> str | None:
         """Most words are outside any entity, so a useful tagger of entities may have a lower accuracy than `O` has."""
         predictions, labels = predictions[labels != IGNORE], labels[labels != IGNORE]
         if not marks_entities(names):
-            return class_uselessness(predictions, labels, names)
+            return why_no_better_than_majority(predictions, labels, names)
         is_inside = np.array([entity_type(name) is not None for name in names])
         if len(np.unique(predictions)) == 1 and (predictions != labels).any():
             return f"predicts {names[predictions[0]]!r} for everything"

@@ -1,13 +1,18 @@
 """What the trainers read from `TrainingArguments`, and which settings they refuse."""
 
+import logging
 import os
 from typing import Self
 
 import torch
 from transformers import TrainingArguments
 
+from ..config.defaults import LOWER_IS_BETTER
 from ..errors import UsageError
 from ..objectives.base import Objective
+
+HALF_WEIGHTS = "float16 weights cannot be trained: Adam's sums underflow in them. Keep them float32, and pass --fp16"
+logger = logging.getLogger(__name__)
 
 
 class OneGpuArguments(TrainingArguments):
@@ -44,6 +49,16 @@ def sampling_strategy(args: TrainingArguments) -> str:
 
 def data_seed(args: TrainingArguments) -> int:
     return args.seed if args.data_seed is None else args.data_seed
+
+
+def set_direction_of_best_metric(args: TrainingArguments, eval_dataset: object) -> None:
+    """Correct `greater_is_better` for this package's metrics. `TrainingArguments` sets it for all but a loss."""
+    name = (args.metric_for_best_model or "").removeprefix("eval_")
+    prefixes = ["", *(f"{key}_" for key in eval_dataset)] if isinstance(eval_dataset, dict) else [""]
+    if any(name.removeprefix(prefix) in LOWER_IS_BETTER[1:] for prefix in prefixes):
+        args.greater_is_better = False
+    elif args.greater_is_better and name.endswith(LOWER_IS_BETTER[1:]) and "neg" not in name:
+        logger.warning("A higher %s counts as better; if it is not, set greater_is_better=False.", name)
 
 
 def refuse_unsupported(args: TrainingArguments, objective: Objective, custom_loss: bool = False) -> None:

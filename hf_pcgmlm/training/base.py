@@ -1,34 +1,59 @@
-"""The checks and counters that the pretraining and fine-tuning trainers share."""
+"""What the pretraining and the fine-tuning trainer share: the checks of a run, atomic checkpoints and exact resumes.
 
-import logging
+Every private method of `Trainer` that this package uses is named in this file. tests/training/test_resume.py fails if
+one of them moves.
+"""
+
+import pickle
+import shutil
 import time
-from collections.abc import Callable
+from collections.abc import Iterator
 from contextlib import nullcontext
-from functools import partial
+from itertools import islice
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import Trainer, TrainingArguments
+from transformers import PreTrainedModel, Trainer, TrainingArguments
 from transformers.trainer_utils import EvalLoopOutput, TrainOutput
 
-from ..config.defaults import LOWER_IS_BETTER
+from ..config.record import STATE, Record, check_same_run, find_checkpoint, refuse_changes
 from ..errors import UsageError
+from ..model.io.tensor_names import complete_state_dict
 from ..model.ops.linear import limited_onednn_caches
 from ..objectives.base import Batch, real_tokens
+from ..utils.atomic import STAGING_PREFIX, publish, writing
 from ..utils.attributes import replaced
-from .arguments import Secret
-from .callbacks.finite_check import FiniteCheck
+from ..utils.stored_json import read_json
+from .arguments import HALF_WEIGHTS, Secret, set_direction_of_best_metric
 from .callbacks.interrupts import SaveOnSignal
-from .callbacks.loss_tracker import LossTracker
+from .callbacks.progress import closing_bars
+from .checkpoints import OnResume, check_weights, delete_old_checkpoints, optimizer_settings
+from .distributed import keep_tied_tensors_together
 from .loader import is_filler
+from .loss import LossTracker
 
-HALF_WEIGHTS = "float16 weights cannot be trained: Adam's sums underflow in them. Keep them float32, and pass --fp16"
-logger = logging.getLogger(__name__)
+_MPS_GENERATOR = "rng_state_mps.pth"
+
+# Subclasses often override these to change the data loaders. Trainer's own loaders are then used.
+_LOADER_HOOKS = (
+    "_get_dataloader",
+    "_remove_unused_columns",
+    "_set_signature_columns_if_needed",
+    "_get_collator_with_removed_columns",
+)
+TRAIN_LOADER_HOOKS = ("_get_train_sampler", *_LOADER_HOOKS)
+EVAL_LOADER_HOOKS = ("_get_eval_sampler", *_LOADER_HOOKS)
 
 
 class BaseTrainer(Trainer):
-    """Stops at a value that is not finite, counts its loss and tokens, and saves on Ctrl-C and SIGTERM."""
+    """Stops at a value that is not finite, saves atomically, also on Ctrl-C and SIGTERM, and checks each resume."""
+
+    plan_record: dict[str, Any] | None = None  # a command puts its plan here, to be stored in each checkpoint
+    kept_step: int | None = None  # this step's checkpoint is kept, and does not count against save_total_limit
+    _staging: Path | None = None  # the folder that a checkpoint is being written to
+    _filters_nan = False  # the user's `logging_nan_inf_filter`, while training has turned it off
 
     def __init__(
         self, model: nn.Module | None = None, args: TrainingArguments | None = None, *more: Any, **kwargs: Any
@@ -38,80 +63,105 @@ class BaseTrainer(Trainer):
             super().__init__(model, args, *more, **kwargs)
         if isinstance(self.args.hub_token, str):
             self.args.hub_token = Secret(self.args.hub_token)
-        self._set_direction_of_best_metric()
-        self._signals = SaveOnSignal()
-        self._finite_check = FiniteCheck(scaled=getattr(self.accelerator, "scaler", None) is not None)
-        self._losses = LossTracker(lambda loss: self.accelerator.reduce(loss, "mean"))
-        for callback in (self._losses, self._signals, self._finite_check):  # the check must follow a save request
+        set_direction_of_best_metric(self.args, self.eval_dataset)
+        self._let_each_node_save(self.model)
+        if self.is_fsdp_enabled and self.accelerator.is_fsdp2:
+            keep_tied_tensors_together(self.accelerator)
+        self.signals, self._losses = SaveOnSignal(), LossTracker(self.accelerator)
+        for callback in (self._losses, self.signals, OnResume):
             self.add_callback(callback)
-        self._spent_before: dict[str, float] = {}
         self._tokens: Tensor | int = 0
-        self._eval_filters_nan = False
 
-    def _set_direction_of_best_metric(self) -> None:
-        """`TrainingArguments` sets `greater_is_better` for every name but a loss, even for the metrics added here."""
-        name = (self.args.metric_for_best_model or "").removeprefix("eval_")
-        prefixes = ["", *(f"{key}_" for key in self.eval_dataset)] if isinstance(self.eval_dataset, dict) else [""]
-        if any(name.removeprefix(prefix) in LOWER_IS_BETTER[1:] for prefix in prefixes):
-            self.args.greater_is_better = False
-        elif self.args.greater_is_better and name.endswith(LOWER_IS_BETTER[1:]) and "neg" not in name:
-            logger.warning("A higher %s counts as better; if it is not, set greater_is_better=False.", name)
+    def _let_each_node_save(self, model: PreTrainedModel) -> PreTrainedModel:
+        if self.args.save_on_each_node:  # newer models write on the first rank alone, whatever Trainer asks
+            model.should_save_on_this_rank = bool
+        return model
 
-    def train(self, *args: Any, **kwargs: Any) -> TrainOutput:
+    def call_model_init(self, trial: object = None) -> PreTrainedModel:
+        return self._let_each_node_save(super().call_model_init(trial))
+
+    def _overrides(self, *methods: str) -> bool:
+        """Return whether the user has replaced one of these methods, in a subclass or by assignment."""
+        ours = next(kind for kind in type(self).__mro__ if kind.__module__.startswith(f"{__package__}."))
+        return any(
+            name in vars(self) or getattr(type(self), name, None) is not getattr(ours, name, None) for name in methods
+        )
+
+    def _batch_size(self) -> int:
+        return self._train_batch_size  # `auto_find_batch_size` lowers this one, not the argument
+
+    def global_batch_size(self) -> int:
+        return self._batch_size() * self.args.gradient_accumulation_steps * self.args.world_size
+
+    # Training
+
+    def train(self, resume_from_checkpoint: str | bool | None = None, *args: Any, **kwargs: Any) -> TrainOutput:
         parameters = () if self.model is None else self.model.parameters()  # None between the trials of a search
         if any(p.requires_grad and p.dtype == torch.float16 for p in parameters) and not self.is_deepspeed_enabled:
             raise UsageError(HALF_WEIGHTS)
-        self._started, self._tokens = time.monotonic(), 0
-        step = partial(self._tracked_step, self.training_step)  # around any override, which need not call super()
-        with (
-            self._signals.listening(),
-            limited_onednn_caches(),
-            replaced(self, training_step=step, _eval_filters_nan=self.args.logging_nan_inf_filter),
-            replaced(self.args, logging_nan_inf_filter=False),  # it hides NaN, and waits for the device in each step
-        ):
-            output = super().train(*args, **kwargs)
+        record, state = Record(), dict[str, Any](global_step=0, log_history=[])
+        if resume_from_checkpoint:
+            checkpoint = find_checkpoint(self.args.output_dir, resume_from_checkpoint)
+            check_same_run(checkpoint, self._run_settings())
+            state, record = read_json(checkpoint / STATE), Record.read(checkpoint) or record
+            resume_from_checkpoint = str(checkpoint)
+        self._losses.restore(state["global_step"], record.losses, state["log_history"])
+        self._spent_before, self._started, self._tokens = record.spent, time.monotonic(), 0
+        # Trainer's filter waits for the device in each step. Only a user's `training_step` may rely on it.
+        self._filters_nan = self.args.logging_nan_inf_filter
+        unfiltered = replaced(self.args, logging_nan_inf_filter=self._filters_nan and self._overrides("training_step"))
+        try:
+            with closing_bars(self), self.signals.listening(), limited_onednn_caches(), unfiltered:
+                output = super().train(resume_from_checkpoint, *args, **kwargs)
+        finally:
+            self.callback_handler.train_dataloader = None  # ends persistent workers now; later it takes seconds each
         self.spent = self._total_spent()
         return output._replace(training_loss=output.metrics["train_loss"])
 
-    def _run_step(self, step: Callable[[], Tensor], inputs: Batch) -> Tensor:
-        return step()
+    def _next_batches(self, epoch_iterator: Iterator[Batch], count: int) -> list[Batch]:
+        """Take a step's batches, and count their tokens. A resume of a finished run gets none, and so adds no step."""
+        batches = list(islice(epoch_iterator, 0 if self.control.should_training_stop else count))
+        self._tokens += sum(real_tokens(each).sum() for each in batches if "input_ids" in each and not is_filler(each))
+        return batches
 
-    def _tracked_step(
-        self, training_step: Callable[..., Tensor], model: nn.Module, inputs: Batch, *args: object
-    ) -> Tensor:
-        step = partial(training_step, model, inputs, *args)
-        if is_filler(inputs):
-            backward = self.accelerator.backward
-            with replaced(self.accelerator, backward=lambda loss, **options: backward(loss * 0, **options)):
-                loss = torch.zeros_like(self._run_step(step, inputs))
-        else:
-            if "input_ids" in inputs:
-                self._tokens += real_tokens(inputs).sum()
-            loss = self._run_step(step, inputs)
-        self._finite_check.note(loss, self.state.global_step)
-        self._losses.add(loss)
-        return loss
+    def get_batch_samples(self, epoch_iterator: Iterator[Batch], num_batches: int, device: torch.device) -> Any:
+        return super().get_batch_samples(iter(self._next_batches(epoch_iterator, num_batches)), num_batches, device)
+
+    def _maybe_log_save_evaluate(
+        self, tr_loss: Tensor, grad_norm: Tensor | float | None, *args: Any, **kwargs: Any
+    ) -> None:
+        """Take over the step's loss, and stop a run that is no longer finite before anything of it is saved."""
+        self._losses.add(tr_loss, grad_norm, self.state.global_step)
+        tr_loss.zero_()
+        control = self.control
+        is_due = control.should_log or control.should_evaluate or control.should_save or control.should_training_stop
+        if is_due and not self.state.is_hyper_param_search:  # a trial that diverges must fail alone, by its objective
+            self._losses.check_finite(self.args)
+        super()._maybe_log_save_evaluate(tr_loss, grad_norm, *args, **kwargs)
 
     def log(self, logs: dict[str, float], start_time: float | None = None, *args: object, **kwargs: object) -> None:
-        if "loss" in logs and "learning_rate" in logs and start_time is not None:  # Trainer's call, not the user's
-            logs["loss"] = self._losses.mean_since_last_log(self.state.global_step)
-        elif "train_loss" in logs and "train_runtime" in logs:
-            logs["train_loss"] = self._losses.mean_of_run(self.state.global_step)
+        if self._losses.step == self.state.global_step:  # not so where a subclass keeps the steps' losses to itself
+            if "loss" in logs and "learning_rate" in logs and start_time is not None:  # Trainer's call, not the user's
+                logs["loss"] = self._losses.mean_since_last_log()
+            elif "train_loss" in logs and "train_runtime" in logs:
+                logs["train_loss"] = self._losses.mean_of_run()
         super().log(logs, start_time, *args, **kwargs)
 
     def _total_spent(self) -> dict[str, float]:
-        """The tokens and seconds of the whole run, including those before a resume. Every rank must call this."""
+        """Return the tokens and seconds of the run, including those before a resume. Every rank must call this."""
         self.tokens_read = int(self.accelerator.reduce(torch.as_tensor(self._tokens, device=self.args.device), "sum"))
         now = {"tokens": self.tokens_read, "seconds": time.monotonic() - self._started}
         return {name: self._spent_before.get(name, 0) + amount for name, amount in now.items()}
 
+    # Evaluation
+
     def evaluation_loop(self, *args: Any, **kwargs: Any) -> EvalLoopOutput:
-        """For a full evaluation in 16 bits `Trainer` casts the model in place, so its tensors are restored after."""
+        """Run `Trainer`'s loop, and undo its cast of the model to 16 bits for `bf16_full_eval` or `fp16_full_eval`."""
         casts = self.args.bf16_full_eval or self.args.fp16_full_eval
         parameters = [(parameter, parameter.data) for parameter in self.model.parameters() if casts]
         buffers = [(m, *named) for m in self.model.modules() for named in m.named_buffers(recurse=False) if casts]
+        filters_nan = self._filters_nan if self.is_in_train else self.args.logging_nan_inf_filter
         try:
-            filters_nan = self._eval_filters_nan or self.args.logging_nan_inf_filter
             with limited_onednn_caches(), replaced(self.args, logging_nan_inf_filter=filters_nan):
                 return super().evaluation_loop(*args, **kwargs)
         finally:
@@ -119,3 +169,103 @@ class BaseTrainer(Trainer):
                 parameter.data = values
             for module, name, buffer in buffers:
                 setattr(module, name, buffer)
+
+    def _determine_best_metric(self, metrics: dict[str, float], trial: object) -> bool:
+        name = (self.args.metric_for_best_model or "").removeprefix("eval_")
+        if name and f"eval_{name}" not in metrics:
+            found = ", ".join(key.removeprefix("eval_") for key in metrics)
+            raise UsageError(f"metric_for_best_model is {name!r}, but this run measures only {found}")
+        return super()._determine_best_metric(metrics, trial)
+
+    # Saving
+
+    def _run_settings(self) -> dict[str, object]:
+        """Return the settings that a resume must not change. Their names are stored in checkpoints."""
+        raise NotImplementedError
+
+    def save_whole(self, output_dir: str | None) -> None:
+        """Save the full model without pushing it. With sharded checkpoints, `save_model` would write nothing."""
+        if self.is_fsdp_enabled:
+            self.accelerator.state.fsdp_plugin.set_state_dict_type("FULL_STATE_DICT")
+        self.save_model(output_dir, _internal_call=True)
+
+    def _get_output_dir(self, trial: object) -> str:
+        return str(self._staging) if self._staging else super()._get_output_dir(trial)
+
+    def _save_checkpoint(self, model: nn.Module, trial: object) -> None:
+        """Let Trainer write into a hidden folder, and rename that once every rank is done."""
+        args, state, run_dir = self.args, self.state, Path(self._get_output_dir(trial))
+        checkpoint, staging = run_dir / f"checkpoint-{state.global_step}", run_dir / f"{STAGING_PREFIX}checkpoint"
+        for leftover in run_dir.glob(f"{STAGING_PREFIX}*") if args.should_save else ():
+            shutil.rmtree(leftover, ignore_errors=True)
+        self.accelerator.wait_for_everyone()
+        record = Record(
+            settings=self._run_settings(),
+            plan=self.plan_record,
+            losses=self._losses.totals(),
+            spent=self._total_spent(),
+        )
+        self._staging, staged = staging, staging / checkpoint.name
+        try:
+            with writing(checkpoint, "; earlier checkpoints are untouched"):
+                super()._save_checkpoint(model, trial)
+                self.accelerator.wait_for_everyone()
+                if state.best_model_checkpoint == str(staged):
+                    state.best_model_checkpoint = str(checkpoint)
+                if args.should_save:
+                    state.save_to_json(str(staged / STATE))
+                    record.write(staged)
+                    publish(staged, checkpoint)
+                    delete_old_checkpoints(
+                        checkpoint, args.save_total_limit, state.best_model_checkpoint, self.kept_step
+                    )
+            self.accelerator.wait_for_everyone()
+        finally:
+            self._staging = None
+            if args.local_process_index == 0:  # each node may have a disk of its own
+                shutil.rmtree(staging, ignore_errors=True)
+        if args.push_to_hub:
+            self._push_from_checkpoint(str(checkpoint))
+
+    def _push_from_checkpoint(self, checkpoint_folder: str) -> None:
+        """Push only a finished checkpoint, along with the module that opens a pcg-bert, which Trainer leaves out."""
+        if not self._staging:
+            for module in Path(checkpoint_folder).glob("*.py") if self.args.should_save else ():
+                shutil.copy(module, self.args.output_dir)
+            super()._push_from_checkpoint(checkpoint_folder)
+
+    def _save_rng_state(self, output_dir: str) -> None:
+        super()._save_rng_state(output_dir)
+        if self.args.device.type == "mps":  # Trainer leaves out this generator, which draws the dropout there
+            torch.save(torch.mps.get_rng_state(), Path(output_dir, _MPS_GENERATOR))
+
+    # Resuming
+
+    def _load_rng_state(self, checkpoint: str | None) -> None:
+        super()._load_rng_state(checkpoint)
+        if checkpoint and self.args.device.type == "mps" and (path := Path(checkpoint, _MPS_GENERATOR)).is_file():
+            torch.mps.set_rng_state(torch.load(path, weights_only=True))
+
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: nn.Module | None = None) -> None:
+        """Rename old tensors, and refuse missing ones. Trainer would skip both."""
+        if not self.is_fsdp_enabled:
+            check_weights(Path(resume_from_checkpoint), self.model)
+        with self.model.register_load_state_dict_pre_hook(complete_state_dict):
+            super()._load_from_checkpoint(resume_from_checkpoint, model)
+
+    def _load_best_model(self) -> None:
+        with self.model.register_load_state_dict_pre_hook(complete_state_dict):
+            super()._load_best_model()
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        if self.args.device.type == "cpu":  # older Trainers ask torch to load onto "cpu:0", which it cannot
+            self.args._setup_devices = torch.device("cpu")
+        requested = optimizer_settings(self.optimizer)
+        try:
+            super()._load_optimizer_and_scheduler(checkpoint)
+        except torch.OutOfMemoryError:
+            raise
+        except (pickle.UnpicklingError, RuntimeError, EOFError, OSError) as error:
+            raise UsageError(f"optimizer.pt or scheduler.pt in {checkpoint} is damaged or unsafe to load") from error
+        if checkpoint:
+            refuse_changes(checkpoint, optimizer_settings(self.optimizer), requested)

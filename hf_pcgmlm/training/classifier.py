@@ -12,13 +12,13 @@ from transformers import EvalPrediction, PreTrainedTokenizerBase
 from ..model.base import PackedModel
 from ..tasks.base import Task, stored_labels
 from ..tasks.results import ScoresByLabel
-from .checkpoints import CheckpointingTrainer
+from .base import BaseTrainer
 from .loader import Collate
 
 _FEW_EXAMPLES, _CHECKED_EXAMPLES = 10, 256
 
 
-class ClassifierTrainer(CheckpointingTrainer):
+class ClassifierTrainer(BaseTrainer):
     """Reports the task's metrics. `by_label` holds each label's scores on the validation set."""
 
     def __init__(
@@ -89,4 +89,4 @@ class ClassifierTrainer(CheckpointingTrainer):
         return self._task.learning_warnings(self._decoded(result.predictions), result.label_ids, names)
 
     def _run_settings(self) -> dict[str, object]:
-        return {"data fingerprint": self._fingerprint, "seed": self.args.seed, "rows a step": self.rows_per_step()}
+        return {"data fingerprint": self._fingerprint, "seed": self.args.seed, "rows a step": self.global_batch_size()}

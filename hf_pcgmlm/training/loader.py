@@ -6,20 +6,29 @@ The main process specifies each batch: its examples and its position in the run.
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass, replace
 from itertools import count, islice
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import datasets
 import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset
-from transformers import DataCollator, TrainingArguments
+from transformers import DataCollator, DataCollatorForLanguageModeling, TrainingArguments
+from transformers.trainer_pt_utils import get_length_grouped_indices
 
-from ..data.collators.base import TrainingPosition, at_position
+from ..data.collators.base import SeededCollator, TrainingPosition, at_position
+from ..data.collators.flattening import LENGTHS
+from ..data.collators.padding import HELPER_COLUMNS
 from ..data.collators.seeding import EVAL_EPOCH
+from ..data.corpus.mixing import MixedDataset
 from ..errors import UsageError
 from ..model.ops.internals import tensor_version
 from ..model.packed.layout import send
 from ..objectives.base import Batch, HostWork
+from ..pcg32 import hash_ints, permutation
 from ..utils.workers import leave_signals_to_the_parent
+from .arguments import data_seed, sampling_strategy
+
+Order = Callable[[int], Iterable[int]]  # from an epoch to the indices of its examples
+Progress = Callable[[int], float]  # from a step to its place in the run, 0 to 1
 
 
 class BatchSpec(NamedTuple):
@@ -38,8 +47,8 @@ class BatchSampler:
     rank: int = 0
     world_size: int = 1
     epoch: int = EVAL_EPOCH  # the fields from here on are for training
-    order: Callable[[int], Iterable[int]] | None = None  # the indices of an epoch
-    progress: Callable[[int], float] | None = None  # maps a batch's number in the run to 0..1
+    order: Order | None = None
+    progress: Progress | None = None
     accumulation: int = 1
     drop_last: bool = False
 
@@ -47,6 +56,18 @@ class BatchSampler:
         self.global_batch_size = self.batch_size * self.world_size
         self.training = self.progress is not None
         self.iterable = isinstance(self.dataset, IterableDataset | Iterator)
+
+    @classmethod
+    def for_training(
+        cls, dataset: Any, batch_size: int, args: TrainingArguments, order: Order, progress: Progress
+    ) -> Self:
+        ranks, accumulation = (args.process_index, args.world_size), args.gradient_accumulation_steps
+        sampler = cls(
+            dataset, batch_size, args.seed, *ranks, 0, order, progress, accumulation, args.dataloader_drop_last
+        )
+        if isinstance(dataset, Sized) and len(sampler) == 0:
+            raise UsageError(f"{len(dataset)} training examples make no batch of {sampler.global_batch_size}")
+        return sampler
 
     def __len__(self) -> int:
         size = len(self.dataset)  # type: ignore[arg-type]  # a TypeError tells Trainer that there is no length
@@ -80,7 +101,9 @@ class BatchSampler:
             first = number
             for batch in self._global_batches(epoch):
                 own = batch[self.rank * self.batch_size :][: self.batch_size]
-                position = TrainingPosition(self.seed, epoch, self.progress(number) if self.progress else 0.0)
+                position = TrainingPosition(
+                    self.seed, epoch, self.progress(self.step_of(number)) if self.progress else 0.0
+                )
                 yield BatchSpec(own or batch[:1], position, filler=not own)
                 number += 1
             if self.training and number == first:
@@ -90,13 +113,38 @@ class BatchSampler:
                 number += 1
 
 
+def epoch_order(dataset: Any, args: TrainingArguments, global_batch_size: int, epoch: int) -> Iterable[int]:
+    """Return the indices of an epoch's examples, in an order that depends on the seed and the epoch alone."""
+    if isinstance(dataset, MixedDataset):
+        return dataset.order(epoch)
+    if sampling_strategy(args) == "sequential":
+        return range(len(dataset))
+    if sampling_strategy(args) == "random":
+        return permutation(len(dataset), data_seed(args), epoch)
+    if args.length_column_name in (getattr(dataset, "column_names", None) or ()):
+        lengths = list(dataset[args.length_column_name])
+    else:
+        lengths = [len(dataset[i]["input_ids"]) for i in range(len(dataset))]
+    generator = torch.Generator().manual_seed(hash_ints(data_seed(args), epoch))
+    return get_length_grouped_indices(lengths, global_batch_size, generator=generator)
+
+
+def collator_columns(collator: DataCollator) -> set[str]:
+    """Return the columns that a collator reads, besides those that the model takes."""
+    if isinstance(collator, SeededCollator):
+        return {*HELPER_COLUMNS, *([LENGTHS] if getattr(collator, "padding_free", False) else [])}
+    if type(collator) is DataCollatorForLanguageModeling:
+        return {"offset_mapping", "special_tokens_mask"} if collator.whole_word_mask else set()
+    return {"label", "label_ids", *HELPER_COLUMNS}  # the user's own collator may wrap one of this package's
+
+
 class PreparedBatch(dict[str, Any]):
     precomputed: Mapping[str, object] = {}  # further arguments for the model, which a worker made from this batch
     filler = False
 
 
 def is_filler(batch: object) -> bool:
-    """Does this batch only keep a rank in step with the others? Its weight is then zero."""
+    """Return whether this batch only keeps a rank in step with the others, and so has a weight of zero."""
     return isinstance(batch, PreparedBatch) and batch.filler
 
 
@@ -180,7 +228,7 @@ def _unchanged(batch: Any) -> PreparedBatch:
 
 
 def make_loader(sampler: BatchSampler, collate: Collate, args: TrainingArguments | None = None) -> DataLoader:
-    """Without `args`, the loader has no workers."""
+    """Return a loader of the sampler's batches. It has workers only if `args` asks for them."""
     workers = args and {
         "num_workers": args.dataloader_num_workers,
         "pin_memory": args.dataloader_pin_memory and args.device.type == "cuda",

@@ -1,7 +1,5 @@
-"""Directory writes that a crash or a full disk cannot leave half done."""
+"""Writes that a kill or a full disk cannot leave half done: files are staged, and then renamed."""
 
-import ctypes
-import errno
 import filecmp
 import os
 import re
@@ -11,40 +9,33 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from ..errors import FileError
+from safetensors import SafetensorError
+
+from ..errors import FileError, UsageError
 
 STAGING_PREFIX = ".pcgmlm-partial-"
-_WEIGHT_FILES = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
-_FULL = (errno.ENOSPC, errno.EFBIG, getattr(errno, "EDQUOT", errno.ENOSPC))
-_AT_FDCWD, _RENAME_EXCHANGE = -100, 2
-
-
-def _why_full(folder: Path) -> str | None:
-    """torch and others report a failed write without the system's reason, so the write is tried once more."""
-    files = [path for path in folder.rglob("*") if path.is_file()]
-    try:
-        with max(files, key=lambda path: path.stat().st_size, default=folder / "probe").open("ab") as file:
-            file.write(bytes(1 << 20))
-    except OSError as error:
-        return error.strerror if error.errno in _FULL else None
-    return None
+NEW_MODEL = "pcgmlm-new-model"  # a whole copy of a model, for as long as its files are replacing another's
+# A file of these that the new model lacks would be taken for a part of it.
+_MODEL_FILES = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?|modeling_pcg_bert\.py|modules\.json")
 
 
 @contextmanager
-def writing(target: Path, staged: Path, advice: str = "") -> Iterator[None]:
-    """Turn a full disk into a `FileError` that names `target`. `staged` is the temporary folder being written."""
+def writing(target: Path, advice: str = "") -> Iterator[None]:
+    """Turn a failed write into a `FileError` that names `target`."""
     try:
         yield
-    except Exception as error:  # each library has its own, and `tokenizers` a bare one
-        full = isinstance(error, OSError) and error.errno in _FULL
-        if cause := os.strerror(error.errno) if full else _why_full(staged):  # type: ignore[attr-defined]
-            raise FileError(f"could not write {target}: {cause}{advice}") from error
-        raise
+    except Exception as error:  # torch raises a plain RuntimeError, and `tokenizers` a plain Exception
+        failed = isinstance(error, OSError | SafetensorError) or type(error) in (RuntimeError, Exception)
+        if not failed or isinstance(error, UsageError):
+            raise
+        free = shutil.disk_usage(next(path for path in target.absolute().parents if path.exists())).free
+        cause = getattr(error, "strerror", None) or error
+        raise FileError(f"could not write {target}: {cause} (the disk has {free >> 20:,} MB free){advice}") from error
 
 
-def flush(path: Path) -> None:
-    """Force a file, or a directory's list of names, onto the disk."""
-    if os.name == "posix":
+def flush(*paths: Path) -> None:
+    """Force files, or directories' lists of names, onto the disk."""
+    for path in paths if os.name == "posix" else ():
         descriptor = os.open(path, os.O_RDONLY)
         try:
             os.fsync(descriptor)
@@ -52,82 +43,50 @@ def flush(path: Path) -> None:
             os.close(descriptor)
 
 
-def flush_tree(folder: Path) -> None:
-    for path in [*folder.rglob("*"), folder]:
-        flush(path)
-
-
-def _exchange(one: Path, other: Path) -> bool:
-    """Swap two directories in one step, where the system can (Linux)."""
-    rename = getattr(ctypes.CDLL(None), "renameat2", None) if os.name == "posix" else None
-    return bool(rename and rename(_AT_FDCWD, os.fsencode(one), _AT_FDCWD, os.fsencode(other), _RENAME_EXCHANGE) == 0)
-
-
 def discard(folder: Path) -> None:
-    """Delete a directory so that it is never found half deleted under its name."""
-    with tempfile.TemporaryDirectory(prefix=STAGING_PREFIX, dir=folder.parent) as trash:
-        folder.rename(Path(trash, "old"))
+    """Delete a directory, if it exists, so that it is never found half deleted under its name."""
+    if folder.exists():
+        with tempfile.TemporaryDirectory(prefix=STAGING_PREFIX, dir=folder.parent) as trash:
+            folder.rename(Path(trash, "old"))
 
 
 def publish(staged: Path, target: Path) -> None:
-    """Rename a finished directory to `target`, replacing any directory of that name."""
-    flush_tree(staged)
-    if target.exists() and _exchange(staged, target):
-        shutil.rmtree(staged)
-    else:
-        if target.exists():
-            discard(target)
-        staged.rename(target)
+    """Rename a finished directory to `target`. One that had the name is kept as NAME.replaced until that is done."""
+    flush(*staged.rglob("*"), staged)
+    replaced = target.with_name(f"{target.name}.replaced")
+    if target.exists():
+        discard(replaced)
+        target.rename(replaced)
+    staged.rename(target)
     flush(target.parent)
-
-
-def _swap_in(staged: Path, target: Path, stale: list[str]) -> bool:
-    """Replace `target` in one step by a copy with the new files, and hard links to the files that stay."""
-    if Path.cwd().is_relative_to(target):
-        return False
-    replaced = {*os.listdir(staged), *stale, staged.name}
-    try:
-        with tempfile.TemporaryDirectory(prefix=STAGING_PREFIX, dir=target.parent) as holder:
-            merged = Path(holder, "merged")
-            shutil.copytree(staged, merged, copy_function=os.link)
-            shutil.copytree(
-                target,
-                merged,
-                symlinks=True,
-                ignore=lambda folder, _: replaced if Path(folder) == target else (),
-                copy_function=os.link,
-                dirs_exist_ok=True,
-            )
-            flush(merged)
-            swapped = _exchange(merged, target)
-            flush(target.parent)
-            return swapped
-    except OSError:  # a mount point, a read-only parent, no hard links
-        return False
+    discard(replaced)
 
 
 @contextmanager
 def model_directory(directory: str | os.PathLike[str]) -> Iterator[Path]:
-    """Yield an empty folder. The files written there then replace those of `directory`; its other files stay."""
+    """Yield an empty folder. The files written there then replace those of `directory`; its other files stay.
+
+    A folder opens as a model only while it has a config.json. So that is removed first and written last, and a kill
+    never leaves a mixture of two models. In between, the whole new model is in the subfolder `NEW_MODEL`.
+    """
     target = Path(directory).resolve()
     target.mkdir(parents=True, exist_ok=True)
     for leftover in target.glob(f"{STAGING_PREFIX}model-*"):
         shutil.rmtree(leftover, ignore_errors=True)
-    staged = Path(tempfile.mkdtemp(prefix=f"{STAGING_PREFIX}model-", dir=target))
-    try:
-        with writing(Path(directory), staged):
-            yield staged
-        flush_tree(staged)
+    with tempfile.TemporaryDirectory(prefix=f"{STAGING_PREFIX}model-", dir=target) as holder, writing(Path(directory)):
+        (staged := Path(holder, "model")).mkdir()
+        yield staged
+        flush(*staged.rglob("*"))
         new, old = set(os.listdir(staged)), set(os.listdir(target))
-        stale = [name for name in old - new if _WEIGHT_FILES.fullmatch(name)]
-        changed = [n for n in new if n not in old or not filecmp.cmp(staged / n, target / n, shallow=False)]
-        if "config.json" in old and len(changed) + len(stale) > 1 and _swap_in(staged, target, stale):
-            return
-        for name in sorted(changed, key="config.json".__eq__):  # a folder is a model once it has its config
-            move = publish if (staged / name).is_dir() else os.replace
-            move(staged / name, target / name)
+        stale = [name for name in old - new if _MODEL_FILES.fullmatch(name)]
+        changed = [name for name in new if name not in old or not filecmp.cmp(staged / name, target / name, False)]
+        if "config.json" in old and len(changed) + len(stale) > 1:
+            publish(Path(shutil.copytree(staged, Path(holder, "copy"))), target / NEW_MODEL)
+            (target / "config.json").unlink()
+            changed = [*{*changed, "config.json"}]
         for name in stale:
             (target / name).unlink()
+        for name in sorted(changed, key="config.json".__eq__):
+            (publish if (staged / name).is_dir() else os.replace)(staged / name, target / name)
         flush(target)
-    finally:
-        shutil.rmtree(staged, ignore_errors=True)
+        discard(target / NEW_MODEL)

@@ -3,42 +3,33 @@
 import glob
 import os
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import Any
 
 from ..errors import MissingFileError
 
-Source = str | os.PathLike[str]  # a directory, or a name on the Hub
-Paths = Source | Sequence[Source]
 _FILE_ENDINGS = (".txt", ".csv", ".tsv", ".json", ".jsonl", ".parquet", ".conll", ".conllu", ".gz", ".zst", ".zip")
 
 
-class InMemory(str):
-    """Stands where a file's name would, for data that was given as a Python object. It reads `<train_dataset>`."""
+@dataclass(frozen=True, eq=False)
+class InMemory:
+    """A Python object that was given in place of a path: data, a model, a tokenizer or a config."""
 
-    data: Iterable[object]
+    label: str  # stands for it in messages, cards and records, such as `<train_dataset>`
+    value: Any
+    tokenizer: Any = None  # of a model
 
-    @classmethod
-    def named(cls, keyword: str, data: Iterable[object]) -> Self:
-        name = cls(f"<{keyword}>")
-        name.data = data
-        return name
+    def __str__(self) -> str:
+        return self.label
 
 
-class SavedObject(str):
-    """The temporary folder of a model or a tokenizer that was given as a Python object. It is shown by its `label`."""
-
-    label: str
-
-    @classmethod
-    def named(cls, class_name: str, folder: str) -> Self:
-        path = cls(folder)
-        path.label = f"<{class_name}>"
-        return path
+Source = str | os.PathLike[str]  # a directory, or a name on the Hub
+Paths = Source | Sequence[Source]
 
 
 def looks_like_path(text: str) -> bool:
-    """For an argument that may be a text or a path. A missing file counts, so that a typo is not taken for text."""
+    """Return whether an argument is a path rather than a text. A missing file counts, so a typo is not read as text."""
     if os.path.exists(text):
         return True
     if not text or any(map(str.isspace, text)):
@@ -47,12 +38,14 @@ def looks_like_path(text: str) -> bool:
     return is_glob or text.startswith(("./", "../", "/", "~/")) or Path(text).suffix.lower() in _FILE_ENDINGS
 
 
-def as_list(paths: Paths) -> list[str]:
+def as_list(paths: Paths | InMemory) -> list[str]:
+    if isinstance(paths, InMemory):
+        return [paths.label]
     return [os.path.expanduser(path) for path in ([paths] if isinstance(paths, str | os.PathLike) else paths)]
 
 
 def matches(name: str) -> list[str]:
-    """The path itself, or those of a glob in sorted order."""
+    """Return the path itself, or the sorted matches of a glob."""
     found = [name] if os.path.lexists(name) else sorted(glob.glob(name, recursive=True))
     if not found:
         raise MissingFileError(f"{name} does not exist" + (" and matches no file" if glob.has_magic(name) else ""))
@@ -69,15 +62,13 @@ def check_source(source: Source) -> None:
 
 
 def from_here(name: object) -> str:
-    """An absolute path within the working directory as a relative one. Any other name is returned as it is."""
-    if isinstance(name, SavedObject):
-        return name.label
+    """Make an absolute path within the working directory relative. Any other name is returned as it is."""
     path = Path(str(name))
     return str(path.relative_to(Path.cwd())) if path.is_relative_to(Path.cwd()) else str(name)
 
 
 def without_root(name: object, others: Iterable[object] = ()) -> str:
-    """A name to publish. Of an absolute path, only as many last parts are kept as tell it from the `others`."""
+    """Shorten an absolute path for publishing, to as many last parts as tell it from the `others`."""
     path = Path(from_here(name))
     if not path.is_absolute():
         return from_here(name)

@@ -15,7 +15,7 @@ from safetensors.torch import load_file
 from scipy import stats
 
 import hf_pcgmlm as pcg
-from hf_pcgmlm.commands.inference.baseline import difference
+from hf_pcgmlm.commands.evaluate.baseline import difference
 from hf_pcgmlm.data.tokenizing.domain_words import add_whole_words
 
 WORDS, BIAS = "bert.embeddings.word_embeddings.weight", "cls.predictions.bias"
@@ -114,7 +114,7 @@ def test_each_validation_file_is_reported_by_itself_before_and_after(cli, adapt,
         for when, model in {"before": model_dir, "after": "ckpt"}.items():
             expected = cli.json("eval", model, name, "--max_seq_length", 16)["eval_loss"]
             assert found[name][when]["loss"] == pytest.approx(expected, abs=1e-5) and f"{expected:.3f} {when}" in out
-    assert set(names) <= {text.text for text in ElementTree.parse("ckpt/loss.svg").findall("{*}text")}
+    assert set(names) <= {text.text for text in ElementTree.parse("ckpt/loss.svg").findall(".//{*}text")}
 
 
 def test_a_baseline_is_scored_on_the_same_sequences_and_masks(cli, adapt, corpus, model_dir):

@@ -184,7 +184,7 @@ def test_an_extended_run_reports_the_loss_that_its_first_model_had(cli, train):
 def test_the_card_names_the_source_and_its_licence_and_the_dropout_is_for_the_run_only(cli, train):
     source = save_family("bert", "public-model", hidden_dropout_prob=0.25)
     (source / "README.md").write_text("---\nlicense: <b>mit</b>\n---\n")
-    for folder, flags in {"ckpt": ["--dropout", 0], "with-dropout": []}.items():
+    for folder, flags in {"ckpt": [], "with-dropout": ["--dropout", 0.1]}.items():
         cli.text(*train, source, *flags, "--max_steps", 2, "--output_dir", folder)
     Path("labels.csv").write_text("text,label\n" + "".join(f"{text},{text[0]}\n" for text in SENTENCES[:9]))
     cli.text("finetune", "ckpt", "--train_file", "labels.csv", "--max_steps", 1)

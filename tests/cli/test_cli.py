@@ -78,7 +78,7 @@ def test_only_a_users_mistake_loses_its_traceback(cli, quick, monkeypatch):
     assert "wandb" in cli.error(*quick, "--report_to", "wandb")
     assert "bitsandbytes" in cli.error(*quick, "--optim", "adamw_8bit")
     assert "lr_scheduler_kwargs" in cli.error(*quick, "--lr_scheduler_type", "cosine_with_min_lr")
-    monkeypatch.setattr("hf_pcgmlm.commands.pretrain.plan_of", lambda *_: int("a bug"))
+    monkeypatch.setattr("hf_pcgmlm.commands.pretrain.command.plan_of", lambda *_: int("a bug"))
     with pytest.raises(ValueError, match="a bug"):
         main(list(map(str, quick)))
 

@@ -251,6 +251,7 @@ def test_a_budget_that_cannot_be_kept_is_refused(cli, corpus, machine, time, cau
 
 
 @pytest.mark.distributed
+@pytest.mark.extended
 def test_two_ranks_share_one_plan_and_muon_gives_them_one_processs_weights(cli, corpus):
     flags = ["--train_file", corpus, "--max_seq_length", 16, "--dropout", 0, "--adam_epsilon", 0.01, "--bf16=false"]
     two = json.loads(

@@ -16,7 +16,7 @@ from scipy import stats
 
 import hf_pcgmlm as pcg
 from hf_pcgmlm.commands.compare import runs
-from hf_pcgmlm.commands.compare.control import write_control
+from hf_pcgmlm.commands.compare.control import untrained_control
 from hf_pcgmlm.reports.comparison import conclusion
 
 QUICK = {"train_file": "train.jsonl", "validation_file": "dev.jsonl", "max_steps": 6, "learning_rate": 0.01}
@@ -98,7 +98,9 @@ def test_each_score_is_that_of_the_matching_finetune_run_at_the_models_own_learn
     assert a["learning_rate"] != b["learning_rate"] and a["difference"] is None
     assert b["difference"]["mean"] == pytest.approx(b["mean"] - a["mean"])
     assert result["examples"] == alone[0]["validation_rows"]
-    write_control("a", 1, tmp_path / "control")
+    control = untrained_control("a", 1)
+    for part in (control.value, control.tokenizer):
+        part.save_pretrained("control")
     assert control["scores"][1] == finetune("control", **options, seed=1)["eval_accuracy"]
     assert json.loads((tmp_path / "comparison/comparison.json").read_text()) == result
 
@@ -139,7 +141,7 @@ def test_the_control_has_the_weights_that_train_starts_from(kind, init, corpus, 
         save(small_model(init_seed=None), "first")
     options = {"max_steps": 1, "learning_rate": 0.0, "max_seq_length": 16, "do_eval": False}
     pcg.pretrain(train_file=corpus, config_name="first", tokenizer_name="first", init=init, seed=1, **options)
-    write_control("first", 1, tmp_path / "control")
+    untrained_control("first", 1).value.save_pretrained(tmp_path / "control")
     expected, found = load_file("ckpt/model.safetensors"), load_file("control/model.safetensors")
     if kind == "modernbert":  # train counts this from the corpus, and no classifier reads it
         del expected["decoder.bias"], found["decoder.bias"]
@@ -147,10 +149,7 @@ def test_the_control_has_the_weights_that_train_starts_from(kind, init, corpus, 
 
 
 def test_the_control_is_drawn_for_each_seed_even_where_the_config_has_a_seed(tmp_path):
-    for seed in (0, 1):
-        write_control("a", seed, tmp_path / str(seed))
-    tables = [load_file(f"{name}/model.safetensors")["bert.embeddings.word_embeddings.weight"] for name in "01"]
-    assert not torch.equal(*tables)
+    assert not torch.equal(*(untrained_control("a", seed).value.get_input_embeddings().weight for seed in (0, 1)))
 
 
 @pytest.mark.slow
@@ -181,8 +180,8 @@ def test_train_samples_gives_a_table_for_each_size_and_their_curves(cli, tmp_pat
     assert (few["train_samples"], most["train_samples"], len(trained)) == (30, 120, 4)  # 500 would repeat all
     assert most["models"] == result["models"]
     assert few["models"][0]["scores"] == [finetune("a", **QUICK, seed=0, max_train_samples=30)["eval_accuracy"]]
-    curves = ElementTree.parse(tmp_path / "comparison/comparison.svg").findall("{*}polyline")
-    assert [len(curve.get("points").split()) for curve in curves] == [2, 2]
+    texts = ElementTree.parse(tmp_path / "comparison/comparison.svg").findall(".//{*}text")
+    assert {"30", "120", "training examples", *(model["name"] for model in few["models"])} <= {t.text for t in texts}
     lines = cli.text(*arguments).splitlines()
     assert "With 30 training examples:" in lines and lines[-1] == result["conclusion"]
 
@@ -283,7 +282,7 @@ def test_a_models_name_stays_text_in_every_report(cli, tmp_path):
     assert "\x1b" not in cli.text("compare", name, *flags(QUICK), "--seeds", 1, "--no_control")
     page = (tmp_path / "comparison/comparison.md").read_text()
     assert not any(text in page for text in ("<b>", "[x]", "\x1b"))
-    texts = ElementTree.parse(tmp_path / "comparison/comparison.svg").findall("{*}text")
+    texts = ElementTree.parse(tmp_path / "comparison/comparison.svg").findall(".//{*}text")
     assert "<b>|[x](y)\\x1b[31m&" in [text.text for text in texts]
 
 

@@ -10,22 +10,22 @@ from runs import Signal
 from safetensors.torch import load_file
 
 import hf_pcgmlm as pcg
-from hf_pcgmlm.commands.build.arguments import Schedule
-from hf_pcgmlm.commands.build.config import resolve_pretraining
+from hf_pcgmlm.commands.common.arguments import Schedule
+from hf_pcgmlm.commands.pretrain.config import resolve_pretraining
 from hf_pcgmlm.config import defaults, presets
 from hf_pcgmlm.config.options import PRETRAIN_OPTIONS
 from hf_pcgmlm.config.resolve import Sources
 from hf_pcgmlm.data.corpus import prepare as preparation
-from hf_pcgmlm.training.checkpoints import CheckpointingTrainer
+from hf_pcgmlm.training.base import BaseTrainer
 
 RESUME = ["--resume_from_checkpoint", "true"]
 
 
 def stop_early(cli, monkeypatch, *command, step=2):
-    train = CheckpointingTrainer.train
+    train = BaseTrainer.train
     with monkeypatch.context() as patch:
         stop = Signal(signal.SIGINT, step)
-        patch.setattr(CheckpointingTrainer, "train", lambda self, *a: self.add_callback(stop) or train(self, *a))
+        patch.setattr(BaseTrainer, "train", lambda self, *a: self.add_callback(stop) or train(self, *a))
         cli._run(command, 130)
 
 
@@ -65,7 +65,7 @@ def test_a_configuration_cannot_be_changed_and_its_schedule_follows_the_dataset_
         config.values["seed"] = 1
     found = [Schedule(config, 1, examples, 2000) for examples in (65, 6400, 64_000)]
     assert [schedule.steps for schedule in found] == [40 * 2, 20 * 100, 3 * 1000]
-    assert found[1].trainer_values(True)["lr_scheduler_kwargs"] == {"num_decay_steps": 600}
+    assert found[1].trainer_values(True)["lr_scheduler_kwargs"] == {"num_decay_steps": 1200}
 
 
 def test_a_dry_run_shows_where_each_value_comes_from(cli, corpus, monkeypatch):
@@ -128,7 +128,7 @@ def test_a_resume_needs_no_flags_and_heeds_neither_new_defaults_nor_the_folder(c
     monkeypatch.setattr(defaults, "SEQUENCE_LENGTH", 8)
     monkeypatch.setattr(defaults, "FROM_SCRATCH", {"decay_share": 1})
     monkeypatch.setattr(defaults, "COMMON", {"max_grad_norm": 1e-3, "optim": "sgd"})
-    monkeypatch.setattr("hf_pcgmlm.commands.build.arguments.MAX_EPOCHS", 5)
+    monkeypatch.setattr("hf_pcgmlm.commands.common.arguments.MAX_EPOCHS", 5)
     monkeypatch.chdir("whole")
     cli.text("train", "--output_dir", "../ckpt", *RESUME)
     assert_close(load_file("../ckpt/model.safetensors"), load_file("model.safetensors"), 0)

@@ -205,6 +205,7 @@ def test_the_main_parameters_are_typed_and_documented(function):
 
 
 @pytest.mark.slow
+@pytest.mark.extended
 def test_the_example_notebook_runs_in_a_real_kernel(tmp_path):
     nbformat, nbclient = pytest.importorskip("nbformat"), pytest.importorskip("nbclient")
     notebook = nbformat.read(ROOT / "examples" / "from_text_to_predictions.ipynb", 4)

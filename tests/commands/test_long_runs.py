@@ -13,7 +13,7 @@ from runs import Signal
 from safetensors.torch import load_file
 
 from hf_pcgmlm.commands.budget import timing
-from hf_pcgmlm.training.checkpoints import CheckpointingTrainer
+from hf_pcgmlm.training.base import BaseTrainer
 
 RESUME = ["--resume_from_checkpoint", "true"]
 SHAPE = "hidden_size=16,num_attention_heads=2,intermediate_size=16"
@@ -38,10 +38,10 @@ def train(corpus):
 
 def interrupt(cli, monkeypatch, step, *command):
     """Press Ctrl-C during this step."""
-    train = CheckpointingTrainer.train
+    train = BaseTrainer.train
     with monkeypatch.context() as patch:
         stop = Signal(signal.SIGINT, step - 1)
-        patch.setattr(CheckpointingTrainer, "train", lambda self, *a: self.add_callback(stop) or train(self, *a))
+        patch.setattr(BaseTrainer, "train", lambda self, *a: self.add_callback(stop) or train(self, *a))
         cli._run(command, 130)
 
 

@@ -11,7 +11,7 @@ import transformers
 from helpers import ROOT, assert_close, make_batch, make_tokenizer, modern_twins, twins
 
 import hf_pcgmlm as pcg
-from hf_pcgmlm.commands import export_onnx
+from hf_pcgmlm.commands.export import onnx as export_onnx
 
 TAGS = {"id2label": {0: "O", 1: "B-X", 2: "I-X"}, "label2id": {"O": 0, "B-X": 1, "I-X": 2}}
 pytestmark = pytest.mark.slow

@@ -17,8 +17,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import hf_pcgmlm as pcg
-from hf_pcgmlm.commands.inference import predict as predicting
-from hf_pcgmlm.commands.inference.evaluate_classifier import example_statistics
+from hf_pcgmlm.commands import predict as predicting
 from hf_pcgmlm.data.reading import lines
 
 TAGS = ["O", "B-x", "I-x", "B-y"]
@@ -174,8 +173,8 @@ def test_a_tagger_scores_alike_on_each_format_and_trains_again_on_its_own_output
     trained = cli.json("finetune", model_dir, "--train_file", name, *flags)
     assert trained["label_counts"] == {"x": 2, "y": 2}
     for file in entity_files(SENTENCES):
-        found = example_statistics("finetuned", file)
-        assert found.report["eval_entity_f1"] == 1 and found.statistics.tolist() == [[2] * 3, [2] * 3, [0] * 3], file
+        found = pcg.evaluate_classifier("finetuned", file)
+        assert found["eval_entity_f1"] == 1 and [row["support"] for row in found["by_label"].values()] == [2, 2], file
     Path("new.txt").write_text("\n".join(" ".join(words) for words, _ in SENTENCES))
     Path("answers.jsonl").write_text(cli.text("predict", "finetuned", "new.txt"))
     again, given = (
@@ -197,6 +196,6 @@ def test_a_classifier_agrees_with_its_own_output(cli, tok, problem):
     tok.save_pretrained("model")
     Path("a.txt").write_text("\n".join(text for _, text in labelled_texts()[:9]))
     Path("answers.jsonl").write_text(cli.text("predict", "model", "a.txt"))
-    task, statistics, report = example_statistics("model", "answers.jsonl")
-    assert len(statistics) == 9
-    assert task.headline_score(statistics) == report[f"eval_{task.headline_metric}"] == pytest.approx(1, abs=1e-4)
+    report = pcg.evaluate_classifier("model", "answers.jsonl")
+    assert report["documents"] == 9
+    assert report["eval_pearson" if problem == "regression" else "eval_accuracy"] == pytest.approx(1, abs=1e-4)

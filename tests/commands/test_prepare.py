@@ -57,6 +57,7 @@ def test_a_prepared_folder_alone_gives_the_one_step_runs_model(cli, corpus, mode
 
 @pytest.mark.slow
 @pytest.mark.distributed
+@pytest.mark.extended
 def test_two_processes_train_from_a_prepared_folder(cli, corpus):
     flags = [*SHAPE.split(), "--max_steps", 3, "--optim", "sgd", "--per_device_train_batch_size"]
     cli.text("train", "--train_file", corpus, *flags, 8, "--output_dir", "one")

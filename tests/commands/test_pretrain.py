@@ -18,6 +18,7 @@ import hf_pcgmlm as pcg
 
 
 @pytest.mark.slow
+@pytest.mark.extended
 def test_the_default_run_learns_from_context(cli):
     out = cli.text("train")
     results = json.loads(Path("ckpt/eval_results.json").read_text())
@@ -28,6 +29,7 @@ def test_the_default_run_learns_from_context(cli):
 
 
 @pytest.mark.slow
+@pytest.mark.extended
 def test_wikitext_beats_its_baseline(cli):
     result = cli.json(
         "train", "--train_file", shared_data("wikitext2-valid.txt"), "--max_seq_length", 16, "--max_steps", 1000
@@ -55,7 +57,9 @@ def test_the_card_has_valid_metadata_and_its_command_repeats_the_run(cli, quick)
         "(loss.svg)",
     ):
         assert fact in card.text
-    assert len(ElementTree.parse("ckpt/loss.svg").findall("{*}polyline")) == 2
+    assert {"training", "validation"} <= {
+        text.text for text in ElementTree.parse("ckpt/loss.svg").findall(".//{*}text")
+    }
     assert not any(b"hf_secret" in path.read_bytes() for path in Path("ckpt").iterdir() if path.is_file())
     command = next(line for line in card.text.splitlines() if line.startswith("pcgmlm "))
     cli.text(*shlex.split(command)[1:], "--output_dir", "again")
@@ -297,6 +301,7 @@ def test_a_mistake_gets_one_message(cli, corpus, model_dir, flags, cause):
 
 
 @pytest.mark.distributed
+@pytest.mark.extended
 def test_accelerate_launch_gives_the_run_of_one_process(cli, quick, tmp_path):
     flags = [*quick, "--optim", "sgd", "--learning_rate", 0.1, "--max_steps", 20, "--cache_dir", "cache"]
     two = json.loads(run_python(*launcher(), "-m", "hf_pcgmlm", *flags, "--per_device_train_batch_size", 16, "--json"))

@@ -26,7 +26,7 @@ from benchmarks.gpu.models import SMALL as SMALL_MODEL
 from benchmarks.gpu.models import build, half_type
 from hf_pcgmlm.commands.budget import choose_model, fit
 from hf_pcgmlm.commands.budget.timing import Throughput
-from hf_pcgmlm.commands.build.pretrained import load_pretrained
+from hf_pcgmlm.commands.common.pretrained import load_pretrained
 from hf_pcgmlm.model.ops import kernels
 from hf_pcgmlm.training.optimizers import _orthogonalize
 

@@ -9,7 +9,9 @@ HERE = Path(__file__).parent
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("device", ["a100", "t4", "two", "mps"])
+@pytest.mark.parametrize(
+    "device", ["a100", *(pytest.param(name, marks=pytest.mark.extended) for name in ("t4", "two", "mps"))]
+)
 def test_the_commands_run_on_a_simulated_device(device, tmp_path):
     arguments = [HERE / "on_device.py", "-q", "-p", "no:cacheprovider", "--basetemp", tmp_path / "inner"]
     with started(HERE / "simulated_device.py", device, "pytest", *arguments, cwd=ROOT) as process:

@@ -12,7 +12,6 @@ from safetensors.torch import load_file, save_file
 
 import hf_pcgmlm as pcg
 from hf_pcgmlm.model.bert import checkpoint
-from hf_pcgmlm.utils import atomic
 
 CFG = pcg.BertConfig(VOCAB, 64, 32, 4, 2, 48)
 IDS = make_batch()["input_ids"]
@@ -122,7 +121,11 @@ def test_a_save_that_dies_at_any_step_leaves_one_whole_model(tmp_path, monkeypat
 
     def watch(function):
         def watched(*args, **kwargs):
-            found.append(pcg.load_bert(folder).cls.predictions.bias)
+            try:
+                model = pcg.load_bert(folder)
+            except pcg.UsageError as error:
+                model = pcg.load_bert(str(error).split("the whole model is in ")[1])
+            found.append(model.cls.predictions.bias)
             assert (folder / "notes.txt").read_text() == "mine"
             return function(*args, **kwargs)
 
@@ -132,7 +135,6 @@ def test_a_save_that_dies_at_any_step_leaves_one_whole_model(tmp_path, monkeypat
         (os, "replace"),
         (os, "rename"),
         (os, "unlink"),
-        (atomic, "_exchange"),
         (checkpoint, "save_file"),
     ]:
         monkeypatch.setattr(owner, name, watch(getattr(owner, name)))

@@ -134,6 +134,7 @@ def padded_batches(tok, model, count):
 @pytest.mark.parametrize("backend", ["rounded"], indirect=True)
 @pytest.mark.parametrize("kind", PAIRS)
 @pytest.mark.slow
+@pytest.mark.extended
 def test_200_padded_batches_have_few_shapes_and_compile_the_whole_encoder_at_most_8_times(tok, backend, kind):
     model, graphs = PAIRS[kind]()[0].float(), []
     torch.compiler.reset()

@@ -2,7 +2,6 @@ import copy
 import functools
 import inspect
 import pickle
-from contextlib import nullcontext
 from types import SimpleNamespace
 
 import peft
@@ -13,10 +12,12 @@ from helpers import MODERN, SMALL, VOCAB, assert_close, assert_same_gradients, m
 from runs import make_trainer, outcome
 
 from hf_pcgmlm import UsageError, speed_up
-from hf_pcgmlm.training.fast_path import fast_path, why_not_fast
+from hf_pcgmlm.model.speed_up import FastForward
+from hf_pcgmlm.training.fast_path import FastPath
+from hf_pcgmlm.utils.attributes import replaced
 
 FAMILIES = ["bert", "roberta", "xlm-roberta", "distilbert", "modernbert"]
-NO_AUTOCAST = SimpleNamespace(autocast=nullcontext)  # stands for an Accelerator, whose state is global
+
 LENGTHS = (40, 5, 33, 1, 17)
 
 
@@ -174,7 +175,7 @@ def test_concatenated_sequences_do_not_attend_to_each_other_in_transformers_mode
     expected = torch.cat([model(torch.tensor([ids])).logits for ids in sequences], 1)
     batch = transformers.DataCollatorWithFlattening()([{"input_ids": ids} for ids in sequences])
     labels = batch.pop("labels")
-    with fast_path(model, NO_AUTOCAST, padding_free=True):
+    with replaced(model, forward=FastForward(model, padding_free=True)):
         assert_close(model(**batch, labels=labels).loss, torch.nn.functional.cross_entropy(expected[0], labels[0]))
         assert_close(model(**batch).logits, expected)
         model.model.layers[0].register_forward_hook(print)
@@ -190,9 +191,13 @@ def test_a_compiled_model_follows_the_fast_path_in_and_out_without_compiling_aga
     counts = []
     for _ in range(2):
         expected = compiled(**batch)
-        with fast_path(model, NO_AUTOCAST):
+        with replaced(model, forward=FastForward(model)):
             found = compiled(**batch)
         assert found.logits is None and expected.logits is not None
         assert_close(found.loss, expected.loss, 1e-5)
         counts.append(len(graphs))
     assert counts[0] == counts[1]
+
+
+def why_not_fast(model):
+    return FastPath(SimpleNamespace(model=model, data_collator=None, compute_loss_func=None), True).why_off()

@@ -9,7 +9,7 @@ from helpers import assert_close
 from safetensors.torch import load_file
 from transformers import AutoTokenizer
 
-from hf_pcgmlm.commands.build import dataset as text
+from hf_pcgmlm.commands.pretrain import dataset as text
 from hf_pcgmlm.model.init import vectors
 from hf_pcgmlm.model.init.vectors import word_vectors
 

@@ -22,7 +22,7 @@ def test_a_pretraining_card_names_each_figure_once_and_in_words(cli, quick, mode
     lines = lines_of("ckpt")
     assert (lines["learning rate"], lines["mask rate"], lines["loss"]) == (
         "0.002",
-        "0.15",
+        "0.15" if "electra" in flags else "0.3",
         f"{result['eval_loss']:.4f}",
     )
     assert lines["loss on masked tokens (nats)"] == f"{result['eval_blank_loss']:.4f}"

@@ -10,7 +10,6 @@ import datasets
 import numpy as np
 import optuna
 import pytest
-import scipy.special
 import torch
 import transformers
 from helpers import SMALL, VOCAB, assert_close, make_rows, make_tokenizer, small_model
@@ -284,77 +283,6 @@ def test_transformers_own_collator_gets_the_columns_that_trainer_would_give_it(t
     assert trainer.train().global_step == 4 and trainer.fast_path
 
 
-def per_token(prediction):
-    pairs = [pair for sequence in zip(*prediction, strict=True) for pair in zip(*sequence, strict=True)]
-    return {"score": np.mean([np.argmax(logits) == label for logits, label in pairs if label != -100])}
-
-
-def of_labelled(function):
-    return lambda p: {"score": function(p.predictions[p.label_ids != -100], p.label_ids[p.label_ids != -100])}
-
-
-FOR_LOGITS = {
-    "argmax": accuracy_from_logits,
-    "np.argmax": lambda p: accuracy_from_logits(p, lambda logits: np.argmax(logits, axis=2)),
-    "np.asarray": lambda p: accuracy_from_logits(p, lambda logits: np.asarray(logits).argmax(-1)),
-    "torch": lambda p: accuracy_from_logits(p, lambda logits: torch.tensor(logits).argmax(-1).numpy()),
-    "softmax": lambda p: accuracy_from_logits(p, lambda logits: scipy.special.softmax(logits, -1).argmax(-1)),
-    "per token": per_token,
-    "labelled first": of_labelled(lambda logits, labels: (logits.argmax(1) == labels).mean()),
-    "top 5": of_labelled(lambda logits, labels: (np.argsort(logits)[:, -5:] == labels[:, None]).any(1).mean()),
-    "cross-entropy": of_labelled(
-        lambda logits, labels: float(torch.nn.functional.cross_entropy(torch.tensor(logits), torch.tensor(labels)))
-    ),
-}
-
-
-@pytest.fixture(scope="module")
-def trained(tmp_path_factory):
-    trainer = build(Trainer, tmp_path_factory.mktemp("trained"), learning_rate=0.5, max_steps=9)
-    trainer.train()
-    return trainer.model
-
-
-@pytest.mark.parametrize("name", FOR_LOGITS)
-def test_a_compute_metrics_written_for_logits_gives_trainers_score(tmp_path, trained, name):
-    assert max(len(each["input_ids"]) for each in MASKED) == len(MASKED)  # so a wrong axis broadcasts without an error
-    upstream, trainer = (
-        build(kind, tmp_path, lambda: trained, options=metrics(FOR_LOGITS[name])) for kind in (Trainer, PCGMLMTrainer)
-    )
-    expected = upstream.evaluate()["eval_score"]
-    assert expected > 0.3
-    found = trainer.evaluate()["eval_score"], trainer.evaluate()["eval_score"]
-    assert [*found, trainer.predict(MASKED).metrics["test_score"]] == pytest.approx([expected] * 3)
-
-
-FOR_IDS = {
-    "equality": lambda p: {"score": (p[0] == p[1])[p[1] != -100].mean()},
-    "either kind": lambda p: {"score": p[0].ndim + ((p[0].argmax(-1) if p[0].ndim == 3 else p[0]) == p[1]).sum()},
-    "commonest id": lambda p: {"score": np.bincount(p[0][p[1] != -100]).argmax()},
-    "first hit": lambda p: {"score": (p[0] == p[1]).argmax(-1).sum()},
-}
-
-
-@pytest.mark.parametrize("name", FOR_IDS)
-def test_a_compute_metrics_written_for_ids_still_gets_ids(tmp_path, trained, name):
-    logits, labels, _ = build(Trainer, tmp_path, lambda: trained).predict(MASKED)
-    expected = FOR_IDS[name]((np.where(logits[..., 0] == -100, -100, logits.argmax(-1)), labels))["score"]
-    trainer = build(PCGMLMTrainer, tmp_path, lambda: trained, options=metrics(FOR_IDS[name]))
-    assert [trainer.evaluate()["eval_score"] for _ in range(2)] == pytest.approx([expected] * 2)
-
-
-def test_the_ids_that_predict_returns_stand_in_for_logits_or_say_how_to_get_them(tmp_path, trained):
-    logits, ids = (build(kind, tmp_path, lambda: trained).predict(MASKED)[0] for kind in (Trainer, PCGMLMTrainer))
-    assert ids.shape == logits.shape[:2] and np.array_equal(ids.argmax(-1), logits.argmax(-1))
-    with pytest.raises(ValueError, match="not logits.*preprocess_logits_for_metrics"):
-        ids.argmax(1)
-
-
-def test_an_error_in_compute_metrics_is_raised(tmp_path):
-    with pytest.raises(IndexError, match="tuple index"):
-        build(PCGMLMTrainer, tmp_path, options=metrics(lambda prediction: prediction[5])).evaluate()
-
-
 # The best checkpoint and the best trial
 
 
@@ -500,6 +428,14 @@ def test_padding_free_gives_the_padded_run_with_transformers_models(tmp_path, mo
         found.append((trainer.model.state_dict(), [*losses, trainer.predict(EXAMPLES).metrics["test_loss"]]))
     assert_close(found[0][0], found[1][0], 1e-5)
     assert found[0][1] == pytest.approx(found[1][1], rel=1e-4)
+
+
+def test_padding_free_is_refused_for_a_step_that_would_mix_the_sequences(tmp_path):
+    kind = type("Subclass", (PCGMLMTrainer,), own_training_step(PCGMLMTrainer))
+    trainer = masking_trainer(tmp_path, bert(), kind, {"padding_free": True})
+    with pytest.raises(ValueError, match="compute_loss_context_manager"):
+        trainer.train()
+    assert trainer.state.global_step == 0
 
 
 def test_padding_free_is_refused_where_sequences_would_attend_to_each_other(tmp_path):

@@ -14,7 +14,7 @@ from runs import __file__ as SCRIPT
 from safetensors.torch import load_file, save_file
 
 from hf_pcgmlm import PCGElectraForPreTraining
-from hf_pcgmlm.training.checkpoints import EVAL_LOADER_HOOKS, TRAIN_LOADER_HOOKS, CheckpointingTrainer
+from hf_pcgmlm.training.base import EVAL_LOADER_HOOKS, TRAIN_LOADER_HOOKS, BaseTrainer
 
 
 def names(folder):
@@ -87,8 +87,8 @@ def test_a_resume_with_other_settings_names_the_difference(tmp_path):
     (tmp_path / "checkpoint-1" / "optimizer.pt").write_bytes(b"cut")
     with pytest.raises(ValueError, match="optimizer.pt"):
         make_trainer(tmp_path).train(True)
-    (tmp_path / "checkpoint-1" / "pcgmlm_run.json").write_text('{"pcgmlm_format": 3}')
-    with pytest.raises(ValueError, match="format version 3"):
+    (tmp_path / "checkpoint-1" / "pcgmlm_run.json").write_text('{"pcgmlm_format": 4}')
+    with pytest.raises(ValueError, match="format version 4"):
         make_trainer(tmp_path).train(True)
 
 
@@ -137,7 +137,7 @@ def test_ctrl_c_saves_and_then_interrupts(tmp_path):
     assert names(tmp_path) == ["checkpoint-3"] and signal.getsignal(signal.SIGINT) is before
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("number", [signal.SIGINT, pytest.param(signal.SIGTERM, marks=pytest.mark.extended)])
 @pytest.mark.slow
 def test_a_signal_to_the_command_and_its_workers_saves_and_resumes_exactly(cli, corpus, tmp_path, number):
     flags = [
@@ -171,6 +171,16 @@ def test_the_private_methods_that_the_trainers_use_are_still_there():
         "_save_checkpoint": ["model", "trial"],
         "_load_from_checkpoint": ["resume_from_checkpoint", "model"],
         "_load_best_model": [],
+        "_maybe_log_save_evaluate": [
+            "tr_loss",
+            "grad_norm",
+            "model",
+            "trial",
+            "epoch",
+            "ignore_keys_for_eval",
+            "start_time",
+            "learning_rate",
+        ],
         "_save_rng_state": ["output_dir"],
         "_load_rng_state": ["checkpoint"],
         "_determine_best_metric": ["metrics", "trial"],
@@ -179,6 +189,4 @@ def test_the_private_methods_that_the_trainers_use_are_still_there():
     }
     assert all(hasattr(transformers.Trainer, name) for name in (*TRAIN_LOADER_HOOKS, *EVAL_LOADER_HOOKS))
     assert {n: list(inspect.signature(getattr(transformers.Trainer, n)).parameters)[1:] for n in used} == used
-    assert {n for n in vars(CheckpointingTrainer) if n[0] == "_" != n[1] and hasattr(transformers.Trainer, n)} < set(
-        used
-    )
+    assert {n for n in vars(BaseTrainer) if n[0] == "_" != n[1] and hasattr(transformers.Trainer, n)} == set(used)

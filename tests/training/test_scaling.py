@@ -11,7 +11,7 @@ import transformers
 from helpers import ROOT, assert_close, launcher, run_python, started
 from safetensors.torch import load_file
 
-from hf_pcgmlm.commands.build import arguments
+from hf_pcgmlm.commands.common import arguments
 
 FLAGS = ["--max_seq_length", 16, "--max_steps", 4, "--save_steps", 2, "--adam_epsilon", 0.01, "--eval_steps", 4]
 HALF = ["--per_device_train_batch_size", 16]
@@ -27,8 +27,8 @@ def weights(folder):
     ("config", "start", "model", "tolerance"),
     [
         ("ddp.yaml", ["-m", "hf_pcgmlm"], "bert", 2e-3),  # in bfloat16
-        ("fsdp.yaml", [SHARDED], "bert", 2e-3),
-        ("fsdp.yaml", [*SHARDS, SHARDED], "modernbert", 1e-5),
+        pytest.param("fsdp.yaml", [SHARDED], "bert", 2e-3, marks=pytest.mark.extended),
+        pytest.param("fsdp.yaml", [*SHARDS, SHARDED], "modernbert", 1e-5, marks=pytest.mark.extended),
     ],
     ids=["ddp", "fsdp", "fsdp with sharded checkpoints"],
 )
@@ -42,13 +42,14 @@ def test_it_trains_saves_resumes_and_opens(cli, corpus, config, start, model, to
         *launcher(config), *start, "train", "--resume_from_checkpoint", "ckpt/checkpoint-2", "--output_dir", "again"
     )
     assert_close(weights("again"), weights("ckpt"), 0)
-    cli.text(*flags, "--output_dir", "one")
+    cli.text(*flags, "--output_dir", "one", "--optim", "muon" if config == "ddp.yaml" else "adamw_torch_fused")
     opened, expected = (transformers.AutoModelForMaskedLM.from_pretrained(name) for name in ("ckpt", "one"))
     assert_close(opened.state_dict(), expected.state_dict(), tolerance)
 
 
 @pytest.mark.slow
 @pytest.mark.distributed
+@pytest.mark.extended
 def test_two_launchers_with_folders_and_caches_of_their_own_act_as_two_nodes(cli, corpus):
     def on_both(*flags):
         start = [*launcher("nodes.yaml"), "--mixed_precision", "no", "--machine_rank"]
@@ -72,6 +73,7 @@ def test_two_launchers_with_folders_and_caches_of_their_own_act_as_two_nodes(cli
 
 @pytest.mark.slow
 @pytest.mark.distributed
+@pytest.mark.extended
 def test_when_one_of_two_processes_is_killed_the_other_exits_and_the_resume_gives_the_same_bits(cli, corpus):
     """Without a launcher, which would end the other itself."""
     flags = ["train", "--train_file", corpus, "--max_seq_length", 16, "--max_steps", 40, "--save_steps", 4]

@@ -160,9 +160,9 @@ def test_evaluation_runs_a_transformers_decoder_on_labelled_positions_only(tmp_p
     assert make_trainer(tmp_path, upstream).evaluate()["eval_tokens"] == sum(sizes)
 
 
-def test_compute_metrics_and_predict_get_ids_on_the_same_masks(tmp_path):
+def test_compute_metrics_and_predict_see_the_same_masks(tmp_path):
     def accuracy(result):
-        return {"own": (result.predictions == result.label_ids)[result.label_ids != -100].mean()}
+        return {"own": (result.predictions.argmax(-1) == result.label_ids)[result.label_ids != -100].mean()}
 
     trainer = make_trainer(tmp_path, trainer={"compute_metrics": accuracy}, learning_rate=1.0)
     metrics = outcome(trainer)["metrics"]

@@ -168,10 +168,10 @@ CONSTRUCTOR = """
 """.split()  # noqa: SIM905
 OVERRIDDEN = """
     call_model_init compute_loss evaluation_loop get_batch_samples get_eval_dataloader get_test_dataloader
-    get_train_dataloader hyperparameter_search log prediction_step train training_step
+    get_train_dataloader hyperparameter_search log prediction_step train training_step compute_loss_context_manager
 """.split()  # noqa: SIM905
 INHERITED = """
-    add_callback autocast_smart_context_manager compute_loss_context_manager create_accelerator_and_postprocess
+    add_callback autocast_smart_context_manager create_accelerator_and_postprocess
     create_model_card create_optimizer create_optimizer_and_scheduler create_scheduler end evaluate floating_point_ops
     get_cp_size get_decay_parameter_names get_learning_rates get_num_trainable_parameters get_optimizer_cls_and_kwargs
     get_optimizer_group get_resumed_dataloader get_sp_size get_total_train_batch_size get_tp_size init_hf_repo

@@ -15,8 +15,8 @@ def configure(parser: Parser) -> None:
 
 
 def run(options: Options) -> Values:
-    from ...commands.inference.evaluate_classifier import evaluate_classifier
-    from ...commands.inference.evaluate_mlm import evaluate_mlm
+    from ...commands.evaluate.classifier import evaluate_classifier
+    from ...commands.evaluate.masked_lm import evaluate_mlm
     from ...model.io.loading import load_config
     from ...tasks import saved_task
 

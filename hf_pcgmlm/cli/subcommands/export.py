@@ -16,7 +16,7 @@ def configure(parser: Parser) -> None:
 
 
 def run(options: Options) -> Values:
-    from ...commands.export import export
+    from ...commands.export.command import export
 
     result = export(**options)
     return {"architecture": result, "directory": options["directory"]} if isinstance(result, str) else result

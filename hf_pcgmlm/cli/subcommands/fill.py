@@ -12,8 +12,8 @@ def configure(parser: Parser) -> None:
 
 
 def run(options: Options) -> Values:
-    from ...commands.build.pretrained import load_pretrained
-    from ...commands.inference.fill import fill_mask
+    from ...commands.common.pretrained import load_pretrained
+    from ...commands.fill import fill_mask
 
     model, tokenizer = load_pretrained(options["model"])
     return {"text": options["text"], "masks": fill_mask(model, tokenizer, options["text"], options["top_k"])}

@@ -37,7 +37,7 @@ def configure(parser: Parser) -> None:
 
 
 def run(options: Options) -> Values:
-    from ...commands.finetune import finetune
+    from ...commands.finetune.command import finetune
 
     return finetune(**options)
 

@@ -12,7 +12,7 @@ def configure(parser: Parser) -> None:
 
 
 def run(options: Options) -> Values:
-    from ...commands.inference.predict import stream_predictions
+    from ...commands.predict import stream_predictions
 
     return {"predictions": stream_predictions(**options)}
 

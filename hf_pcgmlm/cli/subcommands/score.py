@@ -19,7 +19,7 @@ def configure(parser: Parser) -> None:
 
 
 def run(options: Options) -> Values:
-    from ...commands.inference.score import score_pairs, score_texts
+    from ...commands.score import score_pairs, score_texts
 
     if options.pop("pairs"):
         return score_pairs(files=options.pop("text"), **options)

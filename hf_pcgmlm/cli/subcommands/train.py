@@ -21,7 +21,7 @@ _FLAGS = {
     "max_seq_length": None,
     "max_steps": "By default 3 epochs, or for a new model on a small text about 2,000 steps.",
     "per_device_train_batch_size": "Sequences per step. By default 32, or 8 for a pretrained model.",
-    "learning_rate": "By default it follows size, or is 5e-5 for a pretrained model.",
+    "learning_rate": "By default it follows size, or a pretrained model's width.",
     "mlm_probability": None,
     "whole_word_mask": None,
     "seed": "Decides the weights, the masks and the order of the data. By default 42.",
@@ -30,7 +30,7 @@ _FLAGS = {
 }
 _EXAMPLES = (
     "--train_file corpus.txt --budget 10m",
-    "--train_file domain.jsonl --model_name_or_path google-bert/bert-base-uncased --save_as stock",
+    "--train_file domain.jsonl --model_name_or_path google-bert/bert-base-uncased",
     "--output_dir ckpt --resume_from_checkpoint true",
 )
 
@@ -44,7 +44,7 @@ def configure(parser: Parser) -> None:
 
 
 def run(options: Options) -> Values:
-    from ...commands.pretrain import run_pretraining
+    from ...commands.pretrain.command import run_pretraining
 
     started = options.pop("started")
     return run_pretraining(options, started)

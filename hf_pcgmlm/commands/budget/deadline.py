@@ -18,8 +18,8 @@ from ...training.callbacks.progress import set_bar_total
 from ...training.callbacks.schedule import set_factor
 from ...training.distributed import broadcast
 from ...training.trainer import PCGMLMTrainer
-from ..build.arguments import Schedule
-from ..run.length import finishing_total, record_schedule, schedule_factor
+from ..common.arguments import Schedule
+from ..common.length import finishing_total, record_schedule, schedule_factor
 
 _CHECK_SHARE, _TOLERATED_SHARE = 0.005, 0.01  # of the budget: the time between checks, and the miss that is left alone
 _CHECKS_PER_ESTIMATE = 7  # their median ignores a checkpoint, an evaluation or a compilation
@@ -43,7 +43,7 @@ class Deadline:
 
 
 def can_correct_total(config: PretrainConfig, args: TrainingArguments) -> bool:
-    """Not if anything but our own schedule depends on the total, since the final flags could not repeat the run."""
+    """Return whether the step total may change mid-run. It may not if anything but our own schedule depends on it."""
     follows_total = config.masking.final_mlm_probability is not None or args.load_best_model_at_end
     has_own_schedule = config.run.decay_share is not None and not config.run.earlier_totals
     return has_own_schedule and not follows_total and not args.deepspeed_plugin
@@ -60,7 +60,7 @@ class KeepToBudget(TrainerCallback):
         self.evaluation_slowdown, self.step_time_at_evaluation = 1.0, deadline.seconds_per_step
 
     def attach(self) -> None:
-        """Trainer fixes its number of epochs before it starts, so it is told the most steps that the run may take."""
+        """Join the trainer, and tell it the most steps that the run may take, since it fixes its epochs early."""
         self.trainer.args.max_steps = self.deadline.most_steps
         self.trainer.callback_handler.callbacks.insert(0, self)  # the others then see the right total
 

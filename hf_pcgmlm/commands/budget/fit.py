@@ -1,8 +1,7 @@
-"""`--budget`: a time limit becomes explicit options. Only the total number of steps follows the clock."""
+"""What `--budget` chooses once the text is prepared: the number of steps, and how much to evaluate."""
 
 import math
 import time
-from dataclasses import dataclass
 
 from transformers import TrainingArguments
 
@@ -12,12 +11,10 @@ from ...config.resolve import PretrainConfig
 from ...errors import UsageError
 from ...training.distributed import broadcast
 from ...utils.display import duration
-from ..build.arguments import is_sharded
-from ..build.config import check_pretraining
-from ..build.dataset import PretrainingData, find_parts
-from ..build.trainer import PretrainingSetup
-from ..run.length import with_fixed_warmup
-from .choose_model import choose_model
+from ..common.arguments import is_sharded
+from ..common.length import with_fixed_warmup
+from ..pretrain.dataset import PretrainingData
+from ..pretrain.setup import PretrainingSetup
 from .deadline import Deadline, can_correct_total
 from .timing import Throughput, evaluation_starts_slowly, measure_throughput
 
@@ -28,22 +25,10 @@ _RETIMED_EVAL_EXAMPLES = 128
 _BUILDING_SECONDS, _CLOSING_SECONDS = 2.0, 1.0  # to build the model; to save it, fill some masks and exit
 
 
-@dataclass(frozen=True)
-class PlannedRun:
-    config: PretrainConfig
-    setup: PretrainingSetup
-    notes: list[str]  # what the user should be told
-    deadline: Deadline | None = None  # for a run that corrects its total to keep to a budget
-
-
-def _examples_per_epoch(data: PretrainingData) -> float:
-    return data.examples or (math.inf if data.summary["head_of_stream_only"] else data.summary["train_rows"])
-
-
 def _plan_evaluation(
     config: PretrainConfig, args: TrainingArguments, data: PretrainingData, speed: Throughput, budget: float
 ) -> tuple[Values, float, float]:
-    """The options that keep evaluation to a small share of the budget, and its seconds during and outside training."""
+    """Return options that keep evaluation to a small share of the budget, and its seconds in and outside training."""
     examples = min(data.summary["validation_rows"], config.data.max_eval_samples or math.inf)
     if not examples or not config.trainer.do_eval:
         return {}, 0.0, 0.0
@@ -54,43 +39,25 @@ def _plan_evaluation(
     seconds = speed.seconds_to_start_eval + examples * speed.seconds_per_eval_example
     during_training: float = min(_MAX_EVALUATIONS, int(_EVALUATION_SHARE * budget / seconds))
     if {"eval_strategy", "eval_steps", "load_best_model_at_end"} & config.sources.user.keys():
-        per_epoch = _examples_per_epoch(data) / config.global_batch_size(args.world_size) + 1
+        per_epoch = data.epoch_size / config.global_batch_size(args.world_size) + 1
         interval = {"steps": args.eval_steps, "epoch": per_epoch, "no": math.inf}[args.eval_strategy.value]
         during_training = 1 / interval if interval < 1 else budget / (interval * speed.seconds_per_step + seconds)
     elif during_training < 2:
         options["eval_strategy"], during_training = "no", 0
     else:
         options["eval_steps"] = math.ceil(1000 / during_training) / 1000
-    before_and_after = 2 if data.spec.held_sources else bool(config.model.model_name_or_path)
+    before_and_after = 2 if data.spec.validation_sources else bool(config.model.model_name_or_path)
     return options, during_training * seconds, (1 + before_and_after) * seconds
 
 
-def _let_head_catch_up(config: PretrainConfig, args: TrainingArguments, setup: PretrainingSetup) -> PretrainConfig:
-    if not config.model.model_name_or_path or config.model.objective != "mlm" or is_sharded(args) or setup.head_fits:
-        return config
-    steps = min(presets.MOST_FROZEN_STEPS, int(presets.FROZEN_SHARE * setup.schedule(config).steps))
-    return config.with_budget(freeze_encoder_steps=steps) if steps > 0 else config
-
-
-def fit_to_budget(config: PretrainConfig, args: TrainingArguments, started: float) -> PlannedRun:
-    """The run that ends when the budget does, counted from `started`."""
-    budget, notes = seconds_in(str(config.data.budget)), []
+def fit_steps(
+    config: PretrainConfig, args: TrainingArguments, setup: PretrainingSetup, ends_at: float, notes: list[str]
+) -> tuple[PretrainConfig, Deadline | None]:
+    """Choose the steps and the evaluations that fill the time until `ends_at`. Any warning is added to `notes`."""
+    budget, data, examples = seconds_in(str(config.data.budget)), setup.data, setup.data.epoch_size
 
     def seconds_left() -> float:
-        return broadcast(started + budget - time.monotonic())
-
-    check_pretraining(config, args)
-    parts = find_parts(config, args)
-    config, tokens = choose_model(config, args, parts[0], seconds_left())
-    data = PretrainingData(config, args, parts)
-    examples = _examples_per_epoch(data)
-    memorizes = tokens > presets.MAX_EPOCHS_WITHOUT_DROPOUT * examples * data.mean_length
-    if memorizes and config.sources.origin("dropout") == "budget":
-        config = config.with_budget(dropout=presets.SMALL_CORPUS_DROPOUT)
-        notes.append(f"the text is small for this time, so the model gets a dropout of {presets.SMALL_CORPUS_DROPOUT}")
-    setup = PretrainingSetup(config, data, args.world_size)
-    if {"max_steps", "num_train_epochs"} & config.sources.user.keys():
-        return PlannedRun(_let_head_catch_up(config, args, setup), setup, notes)
+        return broadcast(ends_at - time.monotonic())
 
     corrects, timing = can_correct_total(config, args), min(60.0, max(2.5, _TIMING_SHARE * budget))
     speed = measure_throughput(config, setup, max(_ROUGH_TIMING_SECONDS, timing / 5) if corrects else timing)
@@ -114,13 +81,12 @@ def fit_to_budget(config: PretrainConfig, args: TrainingArguments, started: floa
             "Give more time; the prepared text is kept"
         )
     overhead = budget - seconds_left() + _BUILDING_SECONDS + _CLOSING_SECONDS  # for a resume with another budget
-    config = config.with_defaults(budget_overhead=round(overhead, 1))
-    config = _let_head_catch_up(config.with_budget(**evaluation, max_steps=steps), args, setup)
+    config = config.with_state(budget_overhead=round(overhead, 1)).with_choices(**evaluation, max_steps=steps)
     if not corrects:
-        return PlannedRun(config, setup, notes)
-    can_retime = seconds_outside > 0 and not evaluation_starts_slowly(args) and not is_sharded(args)
+        return config, None
+    can_retime = seconds_outside > 0 and not evaluation_starts_slowly(args) and not is_sharded(config.values)
     deadline = Deadline(
-        ends_at=started + budget,
+        ends_at=ends_at,
         budget=budget,
         seconds_per_step=speed.seconds_per_step,
         evaluation_seconds=seconds_during,
@@ -130,4 +96,4 @@ def fit_to_budget(config: PretrainConfig, args: TrainingArguments, started: floa
         evaluation_sample=data.split("validation", _RETIMED_EVAL_EXAMPLES * args.world_size) if can_retime else None,
         seconds_per_eval_example=speed.seconds_per_eval_example,
     )
-    return PlannedRun(with_fixed_warmup(config, steps), setup, notes, deadline)
+    return with_fixed_warmup(config, steps), deadline

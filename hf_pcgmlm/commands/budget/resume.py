@@ -7,18 +7,18 @@ from ...config.options import seconds_in
 from ...config.resolve import PretrainConfig
 from ...errors import UsageError
 from ...utils.display import duration
-from ..run.length import finishing_total
+from ..common.length import finishing_total
 
 
 def apply_new_budget(config: PretrainConfig, examples: int | None, processes: int) -> tuple[PretrainConfig, list[str]]:
-    """The configuration with the steps that a run of this budget would take, and what the user should be told."""
+    """Return the configuration with the steps that a run of this budget would take, and notes for the user."""
     resume, budget = config.sources.resume, config.data.budget
     if not (resume and resume.options and budget) or {"max_steps", "num_train_epochs"} & config.sources.user.keys():
         return config, []
     if resume.options.get("budget") and seconds_in(resume.options["budget"]) == seconds_in(budget):
         return config, []
     seconds_per_step = max(resume.seconds, 1e-9) / resume.step
-    steps = int((seconds_in(budget) - resume.options.get("budget_overhead", 0)) / seconds_per_step)
+    steps = int((seconds_in(budget) - resume.state.get("budget_overhead", 0)) / seconds_per_step)
     if steps < resume.step:
         raise UsageError(
             f"the run has already trained for {duration(resume.seconds)}, which leaves nothing of {budget}; "

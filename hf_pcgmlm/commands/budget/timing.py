@@ -13,15 +13,14 @@ from transformers import PrinterCallback, TrainerCallback, TrainerControl, Train
 from ...config.resolve import PretrainConfig
 from ...config.trainer_options import MUON
 from ...objectives import objective_named
-from ...training.callbacks.interrupts import SaveOnSignal
 from ...training.distributed import broadcast, max_over_ranks
-from ...training.fast_path import FastPathLog
+from ...training.fast_path import FastPath
 from ...training.optimizers import muon_for
 from ...training.trainer import PCGMLMTrainer
-from ..build.dataset import named_tokenizer, placeholder_tokenizer
-from ..build.model import build_model, model_config_for
-from ..build.trainer import PretrainingSetup
-from ..run.train import is_out_of_memory
+from ..common.train import is_out_of_memory
+from ..pretrain.dataset import named_tokenizer, placeholder_tokenizer
+from ..pretrain.model import build_model, model_config_for
+from ..pretrain.setup import PretrainingSetup
 
 _CPU_PROBE_BATCH, _WARMUP_STEPS, _MIN_TIMED_STEPS, _TIMED_EVAL_EXAMPLES = 16, 2, 3, 64
 _CPU_PROBE_STEPS, _ACCELERATOR_PROBE_STEPS, _TIMED_EVAL_BATCHES = 2, 5, 8
@@ -70,7 +69,7 @@ def _probe(config: PretrainConfig, args: TrainingArguments) -> float:
 
 
 def estimate_tokens_per_second(config: PretrainConfig, args: TrainingArguments) -> float:
-    """Over all processes, from a few steps on made-up sequences. It is 0 if a batch does not fit in memory."""
+    """Time a few steps on made-up sequences, over all processes. Returns 0 if a batch does not fit in memory."""
     try:
         speed = _probe(config, args)
     except RuntimeError as error:
@@ -89,7 +88,7 @@ class Throughput:
 
 
 class _Stopwatch(TrainerCallback):
-    """It waits for the device only at the two ends, since the host of a real run works ahead of it."""
+    """Times the steps. It waits for the device only at the start and the end, as the host of a real run works ahead."""
 
     def __init__(self, seconds: float) -> None:
         self.seconds, self.start, self.seconds_per_step = seconds, 0.0, 0.0
@@ -154,8 +153,8 @@ def measure_throughput(config: PretrainConfig, setup: PretrainingSetup, seconds:
     with tempfile.TemporaryDirectory() as folder:
         trainer, stopwatch = setup.trainer({**values, "output_dir": folder}), _Stopwatch(seconds)
         trainer.remove_callback(PrinterCallback)
-        trainer.remove_callback(FastPathLog)
-        trainer.pop_callback(SaveOnSignal).enabled = False  # there is nothing to save yet
+        trainer.remove_callback(FastPath)
+        trainer.signals.enabled = False  # there is nothing to save yet
         trainer.add_callback(stopwatch)
         trainer.train()
         evaluation = _time_evaluation(trainer, setup, stopwatch)

@@ -4,19 +4,19 @@ import os
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import cast
 
 from ...config.comparison import CompareOptions, check_run_options
-from ...config.options import FINETUNE_OPTIONS, Values, build, check_known, field_names
+from ...config.options import FINETUNE_OPTIONS, Values, build, check_known, field_names, listed
 from ...config.reading import ReadOptions
 from ...config.trainer_options import trainer_option_names
 from ...data.reading.sources import file_parts, saved_validation_parts
 from ...errors import UsageError
-from ...model.io.loading import load_config
-from ...reports.comparison import PLOT_FILE, Comparison, markdown, plot
+from ...model.io.loading import ModelSource, load_config
+from ...reports.comparison import PLOT_FILE, Comparison, markdown
+from ...reports.plots import comparison_plot
 from ...utils.display import json_text
-from ...utils.paths import SavedObject, Source
-from ..objects import Model, library_call
+from ...utils.paths import InMemory
+from ..common.objects import Model, as_models, as_options, restoring_process_state
 from .runs import Candidate, Runner, Trial, log
 from .store import BEST_FOLDER, RUNS_FOLDER, RunStore, content_key, model_digest
 from .summary import best_trial, summarize
@@ -45,7 +45,7 @@ def _settings_key(options: Values, needs_validation: bool) -> str:
     return content_key([settings, {name: [part.digest() for part in found] for name, found in parts.items()}])
 
 
-def _candidates(sources: dict[str, Source], control: bool, runner: Runner) -> list[Candidate]:
+def _candidates(sources: dict[str, ModelSource], control: bool, runner: Runner) -> list[Candidate]:
     """The models that can be opened, then the control. The others are recorded as failures."""
     candidates = []
     for name, source in sources.items():
@@ -60,11 +60,11 @@ def _candidates(sources: dict[str, Source], control: bool, runner: Runner) -> li
     return candidates
 
 
-def _named(sources: Sequence[Source]) -> dict[str, Source]:
+def _named(sources: Sequence[ModelSource]) -> dict[str, ModelSource]:
     """The models by their names in the table. A model object has its class and its place in the list."""
-    named: dict[str, Source] = {}
+    named: dict[str, ModelSource] = {}
     for place, source in enumerate(sources, 1):
-        name = f"{source.label} {place}" if isinstance(source, SavedObject) else str(source)
+        name = f"{source.label} {place}" if isinstance(source, InMemory) else str(source)
         if name in named:
             raise UsageError(f"{name} is given twice")
         named[name] = source
@@ -73,9 +73,11 @@ def _named(sources: Sequence[Source]) -> dict[str, Source]:
     return named
 
 
-def _check_outside(sources: Iterable[Source], output_dir: Path) -> None:
+def _check_outside(sources: Iterable[ModelSource], output_dir: Path) -> None:
     for source in sources:
-        if any(Path(source).resolve().is_relative_to(output_dir.resolve() / own) for own in (BEST_FOLDER, RUNS_FOLDER)):
+        if any(
+            Path(str(source)).resolve().is_relative_to(output_dir.resolve() / own) for own in (BEST_FOLDER, RUNS_FOLDER)
+        ):
             raise UsageError(f"this comparison would replace the model {source}; choose another --output_dir")
 
 
@@ -88,7 +90,7 @@ def _publish_best(runner: Runner) -> Path:
     return runner.store.publish_best(runner.key(trial, seed))
 
 
-@library_call(data=_DATA_OPTIONS, models=("models",))
+@restoring_process_state()
 def compare(models: Model | Sequence[Model], **options: object) -> Comparison:
     """Fine-tune several models on one task with several seeds, and report how they differ. This is `pcgmlm compare`.
 
@@ -108,8 +110,8 @@ def compare(models: Model | Sequence[Model], **options: object) -> Comparison:
         >>> result = compare(["ckpt", "google/bert_uncased_L-2_H-128_A-2"], train_file="reviews.csv")
         >>> print(result["conclusion"])
     """
-    sources = _named(cast(list[Source], models if isinstance(models, list) else [models]))  # objects are folders by now
-    options = {name: value for name, value in options.items() if value is not None}
+    sources = _named(as_models(listed(models), options))
+    options = as_options(options)
     check_known(options, CompareOptions, *FINETUNE_OPTIONS, also=trainer_option_names())
     settings = build(options, CompareOptions)
     shared = {name: value for name, value in options.items() if name not in field_names(CompareOptions)}
@@ -133,5 +135,5 @@ def compare(models: Model | Sequence[Model], **options: object) -> Comparison:
         result = summarize(runner, next(iter(sources)), _publish_best(runner))
         store.write_report("comparison.json", json_text(result))
         store.write_report("comparison.md", markdown(result))
-        store.write_report(PLOT_FILE, plot(result))
+        store.write_report(PLOT_FILE, comparison_plot(result))
     return result

@@ -1,18 +1,16 @@
 """The control of a comparison: a model's architecture and tokenizer, with weights that have learnt nothing."""
 
-from pathlib import Path
-
 import torch
 from transformers import AutoModel, set_seed
 
 from ...model.architectures import architecture_named, fastest_class, init_neighbours
-from ...model.io.loading import load_config, load_tokenizer, quiet_transformers
+from ...model.io.loading import ModelSource, load_config, load_tokenizer
 from ...objectives import saved_objective
-from ...utils.paths import Source
+from ...utils.paths import InMemory
 
 
-def write_control(source: Source, seed: int, folder: Path) -> None:
-    """Save the weights that `pcgmlm train --config_name SOURCE --seed SEED` starts from, less all that it counts.
+def untrained_control(source: ModelSource, seed: int) -> InMemory:
+    """Build the model that `pcgmlm train --config_name SOURCE --seed SEED` starts from, without any corpus's counts.
 
     That is `--init neighbours` where the architecture allows it, and `--init normal` elsewhere. The token frequencies
     and the embeddings of `--init vectors` are learnt from a corpus, so they are part of what pretraining earns.
@@ -28,6 +26,4 @@ def write_control(source: Source, seed: int, folder: Path) -> None:
     architecture = architecture_named(config.model_type)
     if architecture and not architecture.missing_for_init(config):
         init_neighbours(model)
-    with quiet_transformers():
-        model.save_pretrained(folder)
-    load_tokenizer(source).save_pretrained(folder)
+    return InMemory("untrained-control", model, load_tokenizer(source))

@@ -10,12 +10,12 @@ import torch
 from ...config.defaults import FINETUNING
 from ...config.options import Values
 from ...errors import UsageError
+from ...model.io.loading import ModelSource
 from ...tasks.base import stored_labels
 from ...utils.display import describe
-from ...utils.paths import Source
-from ..finetune import finetune
-from ..inference.evaluate_classifier import load_classifier, predictions_and_labels
-from ..run.result import RunResult
+from ..common.result import RunResult
+from ..evaluate.classifier import load_classifier, predictions_and_labels
+from ..finetune.command import finetune
 from .store import RunRecord
 
 
@@ -34,7 +34,7 @@ def _hardware(device: torch.device) -> str:
     return f"cpu with {torch.get_num_threads()} threads" if device.type == "cpu" else device.type
 
 
-def fine_tune_and_measure(source: Source, options: Values) -> tuple[RunRecord, np.ndarray]:
+def fine_tune_and_measure(source: ModelSource, options: Values) -> tuple[RunRecord, np.ndarray]:
     """Returns the run's record, and a line of the task's statistics for each test or else validation example."""
     start = time.perf_counter()
     result = finetune(source, **options)

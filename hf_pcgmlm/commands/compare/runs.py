@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 from statistics import fmean
 
 from ...errors import UsageError
+from ...model.io.loading import ModelSource
 from ...reports.comparison import Failure
 from ...utils.display import duration, printable
-from ...utils.paths import Source
-from .control import write_control
+from .control import untrained_control
 from .measure import fine_tune_and_measure
 from .store import RunRecord, RunStore, content_key
 
@@ -20,7 +20,7 @@ class Candidate:
     """A model to compare. The control has the source whose architecture it takes."""
 
     name: str
-    source: Source = field(compare=False)
+    source: ModelSource = field(compare=False)
     digest: str
     relative_cost: int  # layers times the squared width, for the estimate of the time
     is_control: bool = False
@@ -93,7 +93,7 @@ class Runner:
         with self.store.scratch() as scratch:
             source, output_dir = trial.candidate.source, scratch / "best"  # the card's title is the folder's name
             if trial.candidate.is_control:
-                write_control(trial.candidate.source, seed, source := scratch / "untrained-control")
+                source = untrained_control(source, seed)
             options = {**self.options, **trial.options(seed), "output_dir": str(output_dir)}
             record, statistics = fine_tune_and_measure(source, options)
             self.store.add(self.key(trial, seed), record, statistics, output_dir)

@@ -18,9 +18,11 @@ from filelock import FileLock, Timeout
 from transformers.utils import cached_file
 
 from ... import __version__
+from ...data.tokenizing.encoder import TextEncoder
 from ...errors import FileError, UsageError, as_usage_error
+from ...model.io.loading import ModelSource
 from ...utils.atomic import STAGING_PREFIX, discard, publish, writing
-from ...utils.paths import Source
+from ...utils.paths import InMemory
 
 RUNS_FOLDER, BEST_FOLDER = "finished-runs", "best"
 _FORMAT = 1  # part of every key, so a run that was stored in another format is not found
@@ -61,8 +63,11 @@ class RunRecord:
         return self.score if self.validation_score is None else self.validation_score
 
 
-def model_digest(source: Source) -> str:
-    """A hash of a folder's config, weights and tokenizer, or the commit of a model on the Hub."""
+def model_digest(source: ModelSource) -> str:
+    """Return a hash of a model's config, weights and tokenizer, or the commit of a model on the Hub."""
+    if isinstance(source, InMemory):
+        parts = source.value.config.to_json_string(), source.value.state_dict(), TextEncoder(source.tokenizer).digest()
+        return Hasher.hash(parts)
     if not Path(source).is_dir():
         return Path(cached_file(source, "config.json")).parent.name
     digests = {}
@@ -122,8 +127,7 @@ class RunStore:
         return self.folder / key / _MODEL
 
     def drop_model(self, key: str) -> None:
-        if self.model(key).exists():
-            discard(self.model(key))
+        discard(self.model(key))
 
     @contextmanager
     def scratch(self) -> Iterator[Path]:
@@ -132,7 +136,7 @@ class RunStore:
 
     def add(self, key: str, record: RunRecord, statistics: np.ndarray, model: Path) -> None:
         """Store a run. Its model's folder is moved into the store."""
-        with self.scratch() as scratch, writing(self.folder / key, scratch):
+        with self.scratch() as scratch, writing(self.folder / key):
             (staged := scratch / key).mkdir()
             (staged / _RECORD).write_text(json.dumps(asdict(record), indent=2))
             np.save(staged / _STATISTICS, statistics)
@@ -142,11 +146,11 @@ class RunStore:
     def publish_best(self, key: str) -> Path:
         """Copy a run's model to the folder that the user takes it from."""
         best = self.output_dir / BEST_FOLDER
-        with self.scratch() as scratch, writing(best, scratch):
+        with self.scratch() as scratch, writing(best):
             publish(Path(shutil.copytree(self.model(key), scratch / BEST_FOLDER)), best)
         return best
 
     def write_report(self, name: str, text: str) -> None:
-        with self.scratch() as scratch, writing(self.output_dir / name, scratch):
+        with self.scratch() as scratch, writing(self.output_dir / name):
             (scratch / name).write_text(text, encoding="utf-8")
             os.replace(scratch / name, self.output_dir / name)

@@ -50,7 +50,7 @@ class CorpusSpec:
     tokenizer: TokenizerSpec | None = None  # the tokenizer to train, if none is given
     fit_documents: bool = False
     sources: tuple[int, ...] = ()  # the number of parts in each source, if sources are mixed by weight
-    held_sources: tuple[int, ...] = ()  # the same for validation files that are also scored one by one
+    validation_sources: tuple[int, ...] = ()  # the same for validation files that are also scored one by one
     trim_to: int | None = None  # the most tokens to keep of a given tokenizer
 
     def packer(self, tokenizer: PreTrainedTokenizerBase, workers: int | None = None) -> Packer:
@@ -219,7 +219,7 @@ def _build(
             raise UsageError(f"{names_of(parts)} gives no token to train on with this tokenizer")
     documents = spec.surveyed(validation) if validation else chain(*split(for_validation=True))
     sizes["validation"], digests["validation"] = _write_sequences(eval_packer, documents, folder / "validation.arrow")
-    for number, parts in enumerate(grouped(validation, spec.held_sources) if spec.held_sources else ()):
+    for number, parts in enumerate(grouped(validation, spec.validation_sources) if spec.validation_sources else ()):
         path = folder / f"validation-{number}.arrow"
         sizes[path.stem], _ = _write_sequences(spec.packer(tokenizer, workers), spec.surveyed(parts), path)
 
@@ -283,7 +283,7 @@ def prepare(
             shutil.rmtree(staged, ignore_errors=True)
             staged.mkdir()
             try:
-                with writing(folder, staged, "; free some space, or choose another --cache_dir"):
+                with writing(folder, "; free some space, or choose another --cache_dir"):
                     _build(train, validation, tokenizer, spec, staged, workers)
                 if _cache_key(train, validation, tokenizer_digest, spec) != key:
                     raise UsageError(f"{names_of([*train, *validation])} changed while it was being read; run again")

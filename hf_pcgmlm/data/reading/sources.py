@@ -136,10 +136,10 @@ def _saved_splits(folder: Path) -> tuple[list[Part], list[Part]]:
     return _splits(name, found, True) if isinstance(found, dict) else ([DatasetPart(name, found, True)], [])
 
 
-def _memory_splits(name: InMemory) -> tuple[list[Part], list[Part]]:
-    if not isinstance(name.data, Mapping):
-        return [MemoryPart(str(name), name.data)], []
-    train, validation = _splits(name, name.data, False)
+def _memory_splits(data: InMemory) -> tuple[list[Part], list[Part]]:
+    if not isinstance(data.value, Mapping):
+        return [MemoryPart(data.label, data.value)], []
+    train, validation = _splits(data.label, data.value, False)
     in_memory: list[Part] = [MemoryPart(str(part), vars(part)["dataset"]) for part in train + validation]
     return in_memory[:1], in_memory[1:]
 
@@ -157,13 +157,14 @@ def _parts_at(path: Path, options: ReadOptions, labelled: bool) -> list[Part]:
     return [part for inner in visible for part in _parts_at(inner, options, labelled)]
 
 
-def file_parts(paths: Paths, options: ReadOptions, validation: bool = False, labelled: bool = False) -> list[Part]:
+def file_parts(
+    paths: Paths | InMemory, options: ReadOptions, validation: bool = False, labelled: bool = False
+) -> list[Part]:
     """Every file that the paths name, in sorted order within a folder or a glob, and each once."""
+    if isinstance(paths, InMemory):
+        return _memory_splits(paths)[0]
     parts: dict[str, Part] = {}
     for name in as_list(paths):
-        if isinstance(name, InMemory):
-            parts[name] = _memory_splits(name)[0][0]
-            continue
         with as_usage_error(f"{name} cannot be read", OSError, BadZipFile):
             found = [part for path in matches(name) for part in _parts_at(Path(path), options, labelled)]
         if not found:
@@ -175,7 +176,7 @@ def file_parts(paths: Paths, options: ReadOptions, validation: bool = False, lab
     return list(parts.values())
 
 
-def saved_validation_parts(paths: Paths) -> list[Part]:
+def saved_validation_parts(paths: Paths | InMemory) -> list[Part]:
     """The validation splits of those paths that are saved datasets, or of a `DatasetDict` in memory."""
     if isinstance(paths, InMemory):
         return _memory_splits(paths)[1]

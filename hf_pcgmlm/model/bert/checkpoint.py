@@ -11,11 +11,10 @@ from torch import Tensor, nn
 
 from ...errors import UsageError
 from ...utils.atomic import model_directory
-from ..io.loading import load_model
+from ..base import saved_class_name
+from ..io.loading import load_config, load_model
 from ..io.tensor_names import complete_state_dict, modern_name
-from . import models
-from .config import HEADS, PCGBertConfig
-from .electra import ELECTRA_FIELDS
+from .config import PCGBertConfig
 from .models import PCGBertForMaskedLM, PCGBertModel, PCGBertPreTrainedModel
 from .plain import BertEncoder, BertForMLM
 
@@ -23,13 +22,7 @@ _EMBEDDINGS = [f"embeddings.{kind}_embeddings.weight" for kind in ("word", "posi
 _LAYER_PARTS = [f"attention.self.{name}" for name in ("query", "key", "value")]
 _LAYER_PARTS += ["attention.output.dense", "attention.output.LayerNorm"]
 _LAYER_PARTS += ["intermediate.dense", "output.dense", "output.LayerNorm"]
-EXPORTED_AS = {  # by the end of a checkpoint's class name
-    **{f"For{head}": getattr(models, f"PCGBertFor{head}") for head in HEADS},
-    "BertForPreTraining": PCGBertForMaskedLM,
-    "BertModel": PCGBertModel,
-    "PCGElectraForPreTraining": PCGBertModel,
-}
-_OURS_ONLY = ("model_type", "auto_map", "init_seed", "architectures", *ELECTRA_FIELDS)
+_OURS_ONLY = ("model_type", "auto_map", "init_seed", "pcgmlm_format")
 
 
 def hf_bert_encoder_sd(sd: Mapping[str, Tensor], n_layers: int) -> dict[str, Tensor]:
@@ -91,16 +84,8 @@ def load_hf_bert(model: nn.Module, sd: Mapping[str, Tensor]) -> nn.Module:
     return model
 
 
-def write_weights(model: nn.Module, config: transformers.PreTrainedConfig, folder: os.PathLike[str]) -> None:
-    """`config.json` and `model.safetensors`, with each tied tensor once."""
-    tensors = {name: parameter.detach().cpu().contiguous() for name, parameter in model.named_parameters()}
-    config.dtype = next(iter(tensors.values())).dtype
-    save_file(tensors, os.path.join(folder, "model.safetensors"), metadata={"format": "pt"})
-    config.save_pretrained(folder)
-
-
 def save_bert(model: nn.Module, dir: str | os.PathLike[str]) -> None:
-    """Save our BERT for `from_pretrained` and `load_bert`. A crash leaves the old model or the new one.
+    """Save our BERT for `from_pretrained` and `load_bert`. A crash never loses both the old and the new model.
 
     Args:
         model: any of this package's BERT classes.
@@ -113,9 +98,12 @@ def save_bert(model: nn.Module, dir: str | os.PathLike[str]) -> None:
         raise TypeError(f"save_bert saves this package's models, not a {type(model).__name__}")
     config = copy.deepcopy(model.config)
     plain = "PCGBertForMaskedLM" if isinstance(model, BertForMLM) else "PCGBertModel"
-    config.architectures = [type(model).__name__ if isinstance(model, PCGBertPreTrainedModel) else plain]
+    config.architectures = [saved_class_name(model) if isinstance(model, PCGBertPreTrainedModel) else plain]
+    tensors = {name: parameter.detach().cpu().contiguous() for name, parameter in model.named_parameters()}
+    config.dtype = next(iter(tensors.values())).dtype
     with model_directory(dir) as staged:
-        write_weights(model, config, staged)
+        save_file(tensors, staged / "model.safetensors", metadata={"format": "pt"})
+        config.save_pretrained(staged)
 
 
 def load_bert(dir: str | os.PathLike[str]) -> BertForMLM:
@@ -130,14 +118,16 @@ def load_bert(dir: str | os.PathLike[str]) -> BertForMLM:
     Examples:
         >>> model = load_bert("ckpt")
     """
-    source = load_model(dir, PCGBertForMaskedLM, dtype="auto")
+    load_config(dir)  # names a config that is missing or damaged
+    source = load_model(dir, PCGBertForMaskedLM, PCGBertConfig.from_pretrained(dir), dtype="auto")
     with torch.device("meta"):
         model = BertForMLM(source.config)
     model.load_state_dict(source.state_dict(keep_vars=True), assign=True)
     return model.eval()
 
 
-def upstream_config(config: PCGBertConfig) -> transformers.BertConfig:
-    return transformers.BertConfig(
-        **{k: v for k, v in config.to_dict().items() if k not in _OURS_ONLY and not k.startswith("pcgmlm")}
-    )
+def upstream_config(config: transformers.PreTrainedConfig) -> transformers.PreTrainedConfig:
+    """Return a pcg-bert config as transformers' `BertConfig`, and any other as it is."""
+    if not isinstance(config, PCGBertConfig):
+        return config
+    return transformers.BertConfig(**{name: x for name, x in config.to_dict().items() if name not in _OURS_ONLY})

@@ -14,7 +14,6 @@ HEADS = ("MaskedLM", "SequenceClassification", "TokenClassification", "QuestionA
 AUTO_CLASSES = {"AutoConfig": "PCGBertConfig", "AutoModel": "PCGBertModel"}
 AUTO_CLASSES |= {f"AutoModelFor{head}": f"PCGBertFor{head}" for head in HEADS}
 _LOADER = "modeling_pcg_bert"
-LOADER_FILE = f"{_LOADER}.py"
 # Settings of transformers' BERT of which we implement one value.
 FIXED = {
     "hidden_act": "gelu",
@@ -95,7 +94,7 @@ class PCGBertConfig(PreTrainedConfig):
         self.auto_map = {auto: f"{_LOADER}.{ours}" for auto, ours in AUTO_CLASSES.items()}
         names = "".join(f"    {name},\n" for name in AUTO_CLASSES.values())
         Path(save_directory).mkdir(parents=True, exist_ok=True)
-        Path(save_directory, LOADER_FILE).write_text(
+        Path(save_directory, f"{_LOADER}.py").write_text(
             f'"""Needs the hf-pcgmlm package."""\n\nfrom hf_pcgmlm import (  # noqa: F401\n{names})\n'
         )
         super().save_pretrained(save_directory, *args, **kwargs)
@@ -103,14 +102,6 @@ class PCGBertConfig(PreTrainedConfig):
     @classmethod
     def register_for_auto_class(cls, auto_class: object = None) -> None:
         """Nothing to do. The inherited method would make later saves copy this file out of its package."""
-
-
-def read_upstream_config(settings: dict[str, Any]) -> PCGBertConfig | None:
-    """None for settings that only transformers' classes support, such as another activation."""
-    try:
-        return PCGBertConfig(**settings)
-    except ValueError:
-        return None
 
 
 def check_config(config: PreTrainedConfig) -> None:

@@ -144,7 +144,7 @@ class PCGElectraForPreTraining(PCGBertPreTrainedModel):
 
     def __init__(self, config: PCGBertConfig) -> None:
         super().__init__(config)
-        seed = torch.initial_seed() if config.init_seed is None else config.init_seed
+        seed = torch.initial_seed() if getattr(config, "init_seed", None) is None else config.init_seed
         for name, default in zip(ELECTRA_FIELDS, (0.25, 50.0, seed), strict=True):
             setattr(config, name, getattr(config, name, default))
         self.bert = PCGBertModel(config, add_pooling_layer=False)

@@ -1,9 +1,11 @@
 """Opening a model directory strictly: a damaged file is named, nothing is filled at random, and no code is run."""
 
 import copy
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 import torch
 import transformers
@@ -15,9 +17,11 @@ from transformers.utils import cached_file
 
 from ...config.record import last_checkpoint
 from ...errors import FileError, MissingFileError, UsageError
-from ...utils.paths import Source, check_source
+from ...utils.atomic import NEW_MODEL
+from ...utils.paths import InMemory, Source, check_source
 from ...utils.stored_json import check_format, read_json
-from ..architectures import architecture_named, fastest_class
+from ..architectures import fastest_class
+from ..base import saved_class_name
 from .onnx_runtime import is_onnx_folder
 
 MAX_PARAMETERS = 20_000_000_000
@@ -30,6 +34,7 @@ _POSITIONS_AFTER_PAD = (
     *("data2vec-text", "ibert", "longformer", "luke", "mpnet"),
 )
 
+ModelSource = Source | InMemory
 Hub = dict[str, str | None]  # `cache_dir`, `revision` and `token`
 
 
@@ -53,8 +58,10 @@ def local_folder(source: Source, hub: Hub | None = None) -> Path:
         return Path(cached_file(source, "config.json", **hub or {})).parent
 
 
-def local_file(source: Source, name: str, hub: Hub | None = None) -> Path | None:
-    """One of a model's files, downloaded if need be. None if the model has no such file."""
+def local_file(source: ModelSource, name: str, hub: Hub | None = None) -> Path | None:
+    """Return one of a model's files, downloaded if need be, or None if the model has no such file."""
+    if isinstance(source, InMemory):
+        return None
     if Path(source).is_dir():
         return Path(source, name) if Path(source, name).is_file() else None
     with _hub_errors(source), suppress(EntryNotFoundError):
@@ -71,16 +78,23 @@ def check_size(config: PreTrainedConfig, model_class: type[PreTrainedModel], sou
         with torch.device("meta"):
             model_class, config = fastest_class(model_class, config), copy.deepcopy(config)  # building one changes it
             count = getattr(model_class, "from_config", model_class)(config).num_parameters()
-    except (RuntimeError, TypeError, AssertionError, ArithmeticError) as error:
+    except (RuntimeError, TypeError, ValueError, AssertionError, ArithmeticError) as error:
         raise UsageError(f"{source} describes a model that cannot be built: {str(error).splitlines()[0]}") from error
     if count > MAX_PARAMETERS:
         raise UsageError(f"{source} asks for {count:,} parameters; the limit is {MAX_PARAMETERS:,}")
     return count
 
 
-def load_config(source: Source, hub: Hub | None = None) -> PreTrainedConfig:
-    """Load a model's config. A transformers config becomes our own config class, if that supports its settings."""
+def load_config(source: ModelSource, hub: Hub | None = None) -> PreTrainedConfig:
+    """Load a model's config, or copy that of an object in memory."""
+    if isinstance(source, InMemory):
+        config = copy.deepcopy(getattr(source.value, "config", source.value))
+        if isinstance(source.value, PreTrainedModel):
+            config.architectures, config.dtype = [saved_class_name(source.value)], source.value.dtype
+        return config
     if Path(source).is_dir() and not Path(source, "config.json").is_file():
+        if Path(source, NEW_MODEL).is_dir():
+            raise MissingFileError(f"saving {source} was interrupted; the whole model is in {Path(source, NEW_MODEL)}")
         if latest := last_checkpoint(str(source)):
             raise MissingFileError(
                 f"{source} holds an unfinished run and no final model; its latest checkpoint is {latest}"
@@ -96,9 +110,6 @@ def load_config(source: Source, hub: Hub | None = None) -> PreTrainedConfig:
         if isinstance(settings.get(name), int) and settings[name] > limit:
             raise UsageError(f"{path} asks for {name}={settings[name]:,}; the limit is {limit:,}")
     try:
-        ours = architecture_named(settings.get("model_type"))
-        if ours and ours.read_upstream and (config := ours.read_upstream(settings)) is not None:
-            return config
         return AutoConfig.from_pretrained(source, trust_remote_code=False, **hub or {})
     except (ValueError, TypeError, StrictDataclassError) as error:
         raise UsageError(f"{path}: {' '.join(str(error).split())}") from error
@@ -177,14 +188,26 @@ def _missed_deberta_head(config: PreTrainedConfig, missing: Iterable[str], unexp
     )
 
 
+def _from_pretrained(source: ModelSource, model_class: type[PreTrainedModel], hub: Hub | None, **options: Any) -> Any:
+    if not isinstance(source, InMemory):
+        with _hub_errors(source):
+            return model_class.from_pretrained(source, **options, **hub or {})
+    if not issubclass(model_class, PreTrainedModel):  # an Auto class needs a name, so find the class that it stands for
+        with torch.device("meta"):
+            model_class = type(model_class.from_config(copy.deepcopy(options["config"])))
+    tensors = {name: tensor.to("cpu", copy=True) for name, tensor in source.value.state_dict().items()}
+    return model_class.from_pretrained(None, state_dict=tensors, **options)
+
+
 def load_model(
-    source: Source,
+    source: ModelSource,
     model_class: type[PreTrainedModel],
     config: PreTrainedConfig | None = None,
     *,
     new_head: bool = False,
     dtype: torch.dtype | str = torch.float32,
     hub: Hub | None = None,
+    **options: object,
 ) -> PreTrainedModel:
     """`model_class.from_pretrained`, where every tensor must come from the checkpoint.
 
@@ -192,23 +215,21 @@ def load_model(
     """
     config = config or load_config(source, hub)
     model_class = fastest_class(model_class, config)
-    if (needed := getattr(model_class, "config_class", None)) and not isinstance(config, needed):
-        config = needed.from_pretrained(source, **hub or {})  # raises, with the reason
-    settings, weights = Path(source, "config.json"), Path(source, "model.safetensors")
+    settings, weights = Path(str(source), "config.json"), Path(str(source), "model.safetensors")
     count = check_size(config, model_class, settings)
     if hasattr(config, "transformers_weights"):
         raise UsageError(f"{settings} names its own weights file; only model.safetensors and its shards are opened")
-    if Path(source).is_dir():
+    if not isinstance(source, InMemory) and Path(source).is_dir():
         stored = sum(torch.Size(shape).numel() for shape in weight_shapes(Path(source)).values())
         if count > 2 * stored + 100_000_000:  # loading would allocate all the rest
             raise UsageError(f"{settings} asks for {count:,} parameters, but {weights} holds {stored:,}")
-    options = {"weights_only": True, "ignore_mismatched_sizes": True, "output_loading_info": True}  # checked below
+    options |= {"weights_only": True, "ignore_mismatched_sizes": True, "output_loading_info": True}  # checked below
     options["use_kernels"] = False  # on a GPU, transformers would otherwise download kernels from the Hub
-    with _hub_errors(source), quiet_transformers():
-        model, report = model_class.from_pretrained(source, config=config, dtype=dtype, **options, **hub or {})
+    with quiet_transformers():
+        model, report = _from_pretrained(source, model_class, hub, config=config, dtype=dtype, **options)
     if _missed_deberta_head(config, report["missing_keys"], report["unexpected_keys"]):
         config.legacy = False
-        return load_model(source, model_class, config, new_head=new_head, dtype=dtype, hub=hub)
+        return load_model(source, model_class, config, new_head=new_head, dtype=dtype, hub=hub, **options)
     encoder = "" if model.base_model is model else f"{model.base_model_prefix}."
 
     def in_encoder(name: str) -> bool:
@@ -222,25 +243,19 @@ def load_model(
         more = f" and {len(missing) - 1} more" if len(missing) > 1 else ""
         hint = "" if in_encoder(missing[0]) else f"; it has no head for a {type(model).__name__}"
         raise UsageError(f"{weights} lacks the tensor {missing[0]}{more}{hint}")
-    if extra := [name for name in report["unexpected_keys"] if ".layer." in name or ".layers." in name]:
+    if extra := [name for name in report["unexpected_keys"] if re.search(r"^(?!generator\.).*\.layers?\.", name)]:
         raise UsageError(f"{weights} holds {min(extra)}, for which config.json has no place")
     model.fresh_tensors = sorted([*missing, *(name for name, *_ in report["mismatched_keys"])])
     return model
 
 
-def saved_class(config: PreTrainedConfig) -> type[PreTrainedModel]:
-    """The class of transformers that wrote a checkpoint."""
-    name = (config.architectures or ["AutoModel"])[0]
-    if not hasattr(transformers, name):
-        raise UsageError(f"config.json names the class {name}, which transformers does not have")
-    return getattr(transformers, name)
+def has_tokenizer(source: ModelSource) -> bool:
+    return not (folder := Path(str(source))).is_dir() or any(any(folder.glob(pattern)) for pattern in _TOKENIZER_FILES)
 
 
-def has_tokenizer(source: Source) -> bool:
-    return not Path(source).is_dir() or any(any(Path(source).glob(pattern)) for pattern in _TOKENIZER_FILES)
-
-
-def load_tokenizer(source: Source, hub: Mapping[str, object] | None = None) -> PreTrainedTokenizerBase:
+def load_tokenizer(source: ModelSource, hub: Mapping[str, object] | None = None) -> PreTrainedTokenizerBase:
+    if isinstance(source, InMemory):
+        return copy.deepcopy(source.tokenizer)
     if not has_tokenizer(source):
         raise MissingFileError(f"{source} holds no tokenizer (no tokenizer.json or vocabulary file)")
     with _hub_errors(source):

@@ -10,7 +10,6 @@ from transformers import AutoModel, PreTrainedConfig, PreTrainedModel
 from transformers.modeling_outputs import MaskedLMOutput
 
 from ...errors import UsageError, as_usage_error
-from ...utils.paths import Source
 
 ONNX_FILE = "model.onnx"
 
@@ -20,9 +19,9 @@ def require_onnx_extra(*packages: str) -> None:
         raise UsageError(f"ONNX needs {', '.join(missing)}; run `pip install {' '.join(missing)}`")
 
 
-def is_onnx_folder(source: Source) -> bool:
+def is_onnx_folder(source: object) -> bool:
     """Whether the folder's only weights are ONNX. Many folders from the Hub hold both kinds, and PyTorch's win."""
-    folder = Path(source)
+    folder = Path(str(source))
     return (folder / ONNX_FILE).is_file() and not any([*folder.glob("*.safetensors"), *folder.glob("pytorch_model*")])
 
 
@@ -71,9 +70,9 @@ class OnnxModel(nn.Module):
         """The decoder is inside the graph, so it cannot be run on the masked positions alone."""
 
 
-def load_onnx_model(folder: Source, config: PreTrainedConfig) -> OnnxModel:
+def load_onnx_model(folder: object, config: PreTrainedConfig) -> OnnxModel:
     """Open the classifier or the masked LM in an ONNX folder."""
-    model = OnnxModel(Path(folder, ONNX_FILE), config)
+    model = OnnxModel(Path(str(folder), ONNX_FILE), config)
     if model.session.get_outputs()[0].name != "logits":
         raise UsageError(f"{model.path} is an encoder without a head, so it has no logits to predict from")
     return model

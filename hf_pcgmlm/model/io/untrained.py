@@ -4,6 +4,7 @@ import json
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from huggingface_hub import snapshot_download
 from safetensors.torch import load_file, save_file
@@ -11,20 +12,25 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from ...errors import UsageError, as_usage_error
-from ...utils.paths import Source
+from ...utils.paths import InMemory
 from ...utils.stored_json import read_json
-from .loading import WEIGHTS_INDEX, Hub, local_file, local_folder, read_tensors, weight_shapes
+from .loading import WEIGHTS_INDEX, Hub, ModelSource, local_file, local_folder, read_tensors, weight_shapes
 from .tensor_names import modern_name
 
-EMBEDDER_MODULES = "modules.json"  # makes a folder a sentence-transformers model
+_EMBEDDER_MODULES = "modules.json"  # makes a folder a sentence-transformers model
 _EMBEDDER_SETTINGS = ("sentence_bert_config.json", "config_sentence_transformers.json")
 # Old checkpoints' buffers, DeBERTa's second copy of its embeddings, and the generator that only ELECTRA training uses.
 _NOT_KEPT = re.compile(r"\.layers?\.|(position|token_type)_ids$|\._weight$|^generator\.")
 
 
-def _unused_tensors(folder: Path, model: PreTrainedModel) -> dict[str, Tensor]:
+def _unused_tensors(source: ModelSource, model: PreTrainedModel, hub: Hub | None) -> dict[str, Tensor]:
     """The checkpoint's tensors that the model has no place for, under the names that they would have in it."""
-    stored, prefix = weight_shapes(folder), f"{model.base_model_prefix}."
+    prefix = f"{model.base_model_prefix}."
+    stored: dict[str, Any] = (
+        source.value.state_dict()
+        if isinstance(source, InMemory)
+        else weight_shapes(folder := local_folder(source, hub))
+    )
     is_bare_encoder = not any(name.startswith(prefix) for name in stored)
     if model.base_model is model:  # it has no head, so it keeps no other head either
         names = {name: name.removeprefix(prefix) for name in stored if is_bare_encoder or name.startswith(prefix)}
@@ -32,19 +38,24 @@ def _unused_tensors(folder: Path, model: PreTrainedModel) -> dict[str, Tensor]:
         names = {name: prefix * is_bare_encoder + name for name in stored}
     used = {*map(modern_name, model.state_dict()), *(name for name, _ in model.named_buffers())}
     unused = [old for old, new in names.items() if modern_name(new) not in used and not _NOT_KEPT.search(new)]
-    return {modern_name(names[name]): tensor for name, tensor in read_tensors(folder, unused).items()}
+    tensors = (
+        {name: stored[name].to("cpu", copy=True) for name in unused}
+        if isinstance(source, InMemory)
+        else read_tensors(folder, unused)
+    )
+    return {modern_name(names[name]): tensor for name, tensor in tensors.items()}
 
 
-def _embedder_files(source: Source, hub: Hub) -> dict[str, bytes]:
+def _embedder_files(source: ModelSource, hub: Hub) -> dict[str, bytes]:
     """The files that sentence-transformers keeps beside the encoder: pooling, dense layers, the maximum length."""
-    if (listing := local_file(source, EMBEDDER_MODULES, hub)) is None:
+    if (listing := local_file(source, _EMBEDDER_MODULES, hub)) is None:
         return {}
     with as_usage_error(f"{listing} is not a list of modules", ValueError, TypeError, KeyError):
         modules = [Path(module["path"]) for module in json.loads(listing.read_bytes()) if module["path"]]
     if outside := [module for module in modules if module.is_absolute() or ".." in module.parts or not module.parts]:
         raise UsageError(f"{listing} names the module folder {outside[0]}, which is not inside the model's folder")
     root = listing.parent
-    if not Path(source).is_dir():
+    if not Path(str(source)).is_dir():
         with as_usage_error(f"the Hub did not give the sentence-transformers files of {source}", OSError):
             patterns = [*_EMBEDDER_SETTINGS, *(f"{module.as_posix()}/*" for module in modules)]
             snapshot_download(str(source), allow_patterns=patterns, **hub)
@@ -61,10 +72,9 @@ class UntrainedParts:
     files: dict[str, bytes] = field(default_factory=dict)
 
     @classmethod
-    def read(cls, source: Source, model: PreTrainedModel, hub: Hub | None = None) -> "UntrainedParts":
+    def read(cls, source: ModelSource, model: PreTrainedModel, hub: Hub | None = None) -> "UntrainedParts":
         """Collect what `model` left behind when it was loaded from `source`."""
-        folder = local_folder(source, hub)
-        return cls(_unused_tensors(folder, model), _embedder_files(source, hub or {}))
+        return cls(_unused_tensors(source, model, hub), _embedder_files(source, hub or {}))
 
     def write(self, folder: Path) -> None:
         """Add the parts to a model that has been saved in `folder`."""

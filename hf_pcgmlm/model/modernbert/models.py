@@ -1,7 +1,6 @@
 """ModernBERT's Hugging Face classes, with transformers' config, arguments, outputs and checkpoints."""
 
 import math
-from os import PathLike
 from typing import Any
 
 from torch import Tensor, nn
@@ -64,13 +63,6 @@ class PCGModernBertPreTrainedModel(PackedModel):
             std /= math.sqrt(2 * self.config.num_hidden_layers)
         if next(module.parameters(recurse=False), None) is not None:
             initialize(module, self._init_stream(), std)
-
-    def save_pretrained(self, save_directory: str | PathLike[str], *args: object, **kwargs: object) -> None:
-        """Save under transformers' class name, so that nothing in the checkpoint needs this package."""
-        super().save_pretrained(save_directory, *args, **kwargs)
-        self.config.architectures = [name.removeprefix("PCG") for name in self.config.architectures]
-        if getattr(self, "should_save_on_this_rank", bool)(args[0] if args else kwargs.get("is_main_process", True)):
-            self.config.save_pretrained(save_directory)
 
 
 class PCGModernBertModel(PCGModernBertPreTrainedModel, PackedEncoder):

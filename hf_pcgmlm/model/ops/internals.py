@@ -52,3 +52,7 @@ def checkpoint_function(layer: GradientCheckpointingLayer) -> Callable | None:
 def is_loaded(parameter: Tensor) -> bool:
     """Has `from_pretrained` filled this parameter from a checkpoint?"""
     return getattr(parameter, "_is_hf_initialized", False)
+
+
+def uses_flash_attention(model: nn.Module) -> bool:
+    return "flash" in str(getattr(model.config, "_attn_implementation", ""))

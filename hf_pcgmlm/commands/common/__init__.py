@@ -1,0 +1,1 @@
+"""What several commands share: their arguments, their output folder, training, and the final save."""

@@ -1,0 +1,1 @@
+"""`pcgmlm eval`: the scores of a saved masked LM or classifier."""

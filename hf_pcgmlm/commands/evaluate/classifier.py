@@ -1,0 +1,113 @@
+"""A saved classifier's scores on labelled files: what `pcgmlm eval` runs for a classifier."""
+
+from collections.abc import Iterator
+from typing import TypedDict, cast
+
+import numpy as np
+import torch
+from torch.nn.utils.rnn import pad_sequence
+from transformers import PreTrainedModel
+from transformers import PreTrainedTokenizerBase as Tokenizer
+
+from ...config.options import CLASSIFY_OPTIONS, ClassifyOptions, build, check_known
+from ...config.reading import ReadOptions
+from ...data.labelled import read_examples
+from ...data.labelled.labels import without_dashes
+from ...data.reading.documents import ReadCounts
+from ...data.reading.sources import file_parts
+from ...errors import UsageError
+from ...masking.recipe import IGNORE
+from ...model.io.loading import ModelSource, check_tokenizer_fits, load_config, load_tokenizer, max_sequence_length
+from ...tasks import saved_task
+from ...tasks.base import ExampleEncoder, Sequences, Task, stored_labels
+from ...tasks.results import ScoresByLabel
+from ...utils.paths import Paths
+from ..common.objects import Data, Model, as_data, as_models, restoring_process_state
+from ..common.pretrained import check_length, length_warnings, load_for_inference
+from ..fill import eval_mode
+from ..finetune.data import saved_hints
+
+
+class ClassifierReport(TypedDict):
+    by_label: ScoresByLabel
+    documents: int
+    rows: int  # the number of sequences
+    row_length: int  # the maximum sequence length
+    skipped: dict[str, int]
+    warnings: list[str]
+
+
+def load_classifier(source: ModelSource) -> tuple[PreTrainedModel, Tokenizer, Task]:
+    config = load_config(source)
+    if (task := saved_task(config)) is None:
+        raise UsageError(f"{source} is not a classifier; make one of it with `pcgmlm finetune`")
+    model, tokenizer = load_for_inference(source, task.model_class, config), load_tokenizer(source)
+    check_tokenizer_fits(tokenizer, config)
+    return model, tokenizer, task
+
+
+def sequence_logits(model: PreTrainedModel, tokenizer: Tokenizer, data: Sequences, size: int) -> Iterator[torch.Tensor]:
+    """The logits of each sequence, from batches of `size`: (labels,), or (tokens, labels) without the padding."""
+    with eval_mode(model):
+        for at in range(0, len(data), size):
+            some = [{k: v for k, v in s.items() if k in tokenizer.model_input_names} for s in data[at : at + size]]
+            batch = tokenizer.pad(some, return_tensors="pt", return_attention_mask=True, verbose=False)
+            real, logits = batch["attention_mask"] != 0, model(**batch.to(model.device)).logits.float().cpu()
+            yield from (each[kept] if each.ndim > 1 else each for each, kept in zip(logits, real, strict=True))
+
+
+def _stacked(rows: list[torch.Tensor]) -> np.ndarray:
+    """One array, padded as `Trainer` pads the predictions and the labels of a tagger."""
+    return (pad_sequence(rows, True, IGNORE) if rows[0].ndim else torch.stack(rows)).numpy()
+
+
+def predictions_and_labels(
+    model: PreTrainedModel, tokenizer: Tokenizer, task: Task, data: Sequences, batch_size: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """The two arrays that a task scores."""
+    predictions = [task.decode(logits) for logits in sequence_logits(model, tokenizer, data, batch_size)]
+    return _stacked(predictions), _stacked([torch.tensor(sequence["labels"]) for sequence in data])
+
+
+@restoring_process_state()
+def evaluate_classifier(model: Model, files: Paths | Data, **options: object) -> ClassifierReport:
+    """Run `pcgmlm eval` on a classifier or a tagger.
+
+    Args:
+        model: a classifier's directory, its name on the Hub, a model object or the result of `finetune`.
+        files: labelled files, folders, globs, `save_to_disk` directories, or data in memory.
+        **options: the command's flags, such as `label_column`, `batch_size` or `truncate`.
+
+    Returns:
+        Each of the task's metrics under `eval_` and its name, each label's scores, and what was read and skipped.
+
+    Examples:
+        >>> evaluate_classifier("finetuned", "test.conll")["eval_entity_f1"]
+        0.84
+    """
+    (source,), data = as_models([model], options), as_data(files)
+    check_known(options, *CLASSIFY_OPTIONS)
+    settings, read = build(options, ClassifyOptions), build(options, ReadOptions)
+    network, tokenizer, task = load_classifier(source)
+    check_length(network.config, length := settings.max_seq_length or max_sequence_length(network.config))
+    columns, counts = (read.text_column, settings.text_pair_column, settings.label_column), ReadCounts()
+    names, hints = stored_labels(network.config), saved_hints(network.config, task, tokenizer)
+    examples = read_examples(file_parts(data, read, labelled=True), *columns, counts, hints)
+    task.prepare_examples(examples := without_dashes(examples, names, counts.skipped))
+    names = task.align(examples, names)
+    sequences = task.encode(examples, ExampleEncoder(names, tokenizer, length, settings.truncate, counts.skipped))
+    if not sequences:
+        raise UsageError(f"{examples[0].where}: the model's tokenizer gives no token for any word of the data")
+
+    predictions, labels = predictions_and_labels(network, tokenizer, task, sequences, settings.batch_size)
+    metrics, by_label = task.score(predictions, labels, sequences, names)
+    warnings = length_warnings(network, max(len(sequence["input_ids"]) for sequence in sequences))
+    report: ClassifierReport = {
+        "by_label": by_label,
+        "documents": len(examples),
+        "rows": len(sequences),
+        "row_length": length,
+        "skipped": dict(+counts.skipped),
+        "warnings": warnings + counts.warnings() + task.learning_warnings(predictions, labels, names),
+    }
+    return cast(ClassifierReport, {f"eval_{name}": value for name, value in metrics.items()} | report)

@@ -1,0 +1,1 @@
+"""`pcgmlm export`: a folder that opens with transformers alone, or with ONNX Runtime."""

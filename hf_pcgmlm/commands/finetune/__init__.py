@@ -1,0 +1,1 @@
+"""`pcgmlm finetune`: from a labelled file to a saved classifier. Start at command.py."""

@@ -1,0 +1,190 @@
+"""The labelled data of a fine-tuning run, and the classifier that is trained on it."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
+
+from ...config.options import FinetuneOptions, RunOptions
+from ...config.reading import ReadOptions
+from ...data.corpus.holdout import Survey, choose
+from ...data.corpus.prepare import tokenizer_warnings, unknown_share
+from ...data.labelled import Example, read_examples
+from ...data.labelled.labels import dash_is_a_class, label_warnings, without_dashes
+from ...data.labelled.layout import TAGGING, Hints
+from ...data.labelled.words import WordSplitter
+from ...data.reading.documents import ReadCounts, names_of
+from ...data.reading.records import plain_name
+from ...data.reading.sources import Part, file_parts, saved_validation_parts
+from ...data.tokenizing.coverage import loss_warnings, measure
+from ...data.tokenizing.encoder import TextEncoder
+from ...errors import UsageError, as_usage_error
+from ...model.io.loading import ModelSource, load_model, max_sequence_length
+from ...pcg32 import permutation
+from ...tasks import find_task, task_named
+from ...tasks.base import ExampleEncoder, SequenceTask, Task, stored_labels
+from ...tasks.token_classification import SENTENCE, default_splitter
+
+_MANY_LABELS = 20
+_FOUND_BY_ITSELF = {"text": ("text", "tokens"), "label": ("label", "labels"), "pair": ()}
+# Fields of a classifier's config. Each is written only where it differs from what `saved_hints` assumes.
+_COLUMNS, _WORDS = "pcgmlm_columns", "pcgmlm_words"
+
+
+def saved_hints(config: PreTrainedConfig, task: Task, tokenizer: PreTrainedTokenizerBase) -> Hints:
+    """How a trained classifier's data was read, to read new data in the same way."""
+    words = getattr(config, _WORDS, None)
+    with as_usage_error(f"{_COLUMNS} or {_WORDS} in the model's config.json", TypeError, ValueError):
+        splitter = default_splitter(TextEncoder(tokenizer)) if words is None else WordSplitter(**words)
+        return Hints(task.name, dict(getattr(config, _COLUMNS, {})), splitter)
+
+
+def _split(
+    train: list[Example], given_validation: list[Example], share: float, counts: ReadCounts
+) -> tuple[list[Example], ...]:
+    """The training and the validation examples. No text is in both."""
+    surveys = [Survey.of(repr((e.text, e.pair)) for e in examples) for examples in (train, given_validation)]
+    is_validation = np.isin(surveys[0].hashes, surveys[1].hashes if given_validation else choose(surveys[0], share))
+    if is_validation.all():
+        raise UsageError("every training example is also in the validation data; give other data, or none")
+    if given_validation:
+        counts.skipped["also in the validation data"] = int(is_validation.sum())
+    return [train[i] for i in np.flatnonzero(~is_validation)], given_validation or [
+        train[i] for i in np.flatnonzero(is_validation)
+    ]
+
+
+def _check_labels(task: Task, names: list[str], examples: int, parts: Sequence[Part], resuming: bool) -> None:
+    if len(names) < task.min_labels:
+        raise UsageError(f"{names_of(parts)} has only the labels {names}; a classifier needs more")
+    if len(names) > max(_MANY_LABELS, examples / 2) and task.name == "single_label_classification" and not resuming:
+        raise UsageError(
+            f"{names_of(parts)} has {len(names):,} labels in {examples:,} examples, too few of each to learn. "
+            "If these are queries and their answers, train an embedder or a reranker: see examples/embedder.py"
+        )
+
+
+class LabelledData:
+    """The data of a run.
+
+    Attributes:
+        task: the task that the user named, or that the labels suggest.
+        names: the labels, in the order of their ids.
+        train, validation, test: the training, validation and test sequences.
+        summary: what was understood, as `finetune` reports it.
+    """
+
+    def __init__(
+        self,
+        settings: FinetuneOptions,
+        run: RunOptions,
+        read: ReadOptions,
+        config: PreTrainedConfig,
+        tokenizer: PreTrainedTokenizerBase,
+        resuming: bool,
+        seed: int,
+    ) -> None:
+        self.parts = file_parts(run.train_file or (), read, labelled=True)
+        self.validation_parts = file_parts(run.validation_file or (), read, validation=True, labelled=True)
+        self.validation_parts = self.validation_parts or saved_validation_parts(run.train_file or ())
+        test_parts = file_parts(settings.test_file or (), read, validation=True, labelled=True)
+        columns, counts = (read.text_column, settings.text_pair_column, settings.label_column), ReadCounts()
+        self._default_splitter = default_splitter(TextEncoder(tokenizer))
+        self._hints = Hints(settings.problem_type, splitter=self._default_splitter)
+        examples = read_examples(self.parts, *columns, counts, self._hints)
+        if isinstance(examples[0].text, list):
+            splitter = WordSplitter.learn(example.text for example in examples if isinstance(example.text, list))
+            self._hints = Hints(settings.problem_type or TAGGING, splitter=splitter)
+        validation_counts = ReadCounts(notes=counts.notes)
+        given_validation, tested = (
+            read_examples(parts, *columns, validation_counts, self._hints) if parts else []
+            for parts in (self.validation_parts, test_parts)
+        )
+        stored = {role: counts.roles[role] for role in _FOUND_BY_ITSELF if role in counts.roles}
+        self._hints = replace(self._hints, columns=stored)
+
+        self.task = task = (
+            task_named(settings.problem_type) if settings.problem_type else find_task(examples + given_validation)
+        )
+        classes = {example.label for example in examples if isinstance(example.label, str)}
+        classes = classes if task.name != "regression" and dash_is_a_class(classes) else set()
+        examples, given_validation, tested = (
+            without_dashes(each, classes, counts.skipped) for each in (examples, given_validation, tested)
+        )
+        task.prepare_examples(examples + given_validation)
+        task.prepare_examples(tested)
+        self.names = task.label_names(examples)
+        _check_labels(task, self.names, len(examples), self.parts, resuming)
+        if set(self.names) == set(config.id2label.values()):
+            self.names = stored_labels(config)
+        self.names = task.align(tested, task.align(given_validation, self.names))
+
+        max_length = settings.max_seq_length or max_sequence_length(config)
+        encoder = ExampleEncoder(self.names, tokenizer, max_length, settings.truncate, counts.skipped)
+        training, validation = _split(examples, given_validation, run.validation_split_percentage / 100, counts)
+        if settings.max_train_samples:  # for one seed, a larger sample contains every smaller one
+            training = [training[i] for i in sorted(permutation(len(training), seed)[: settings.max_train_samples])]
+        self.train, self.validation, self.test = (
+            task.encode(split, encoder) for split in (training, validation, tested)
+        )
+        if not self.train:
+            raise UsageError(f"the model's tokenizer gives no token for any word of {names_of(self.parts)}")
+        ids = np.bincount(
+            [i for each in self.train + self.validation for i in each["input_ids"]], minlength=len(tokenizer)
+        )
+        unknown, some = unknown_share(ids, tokenizer), examples[:: 1 + len(examples) // 2000]
+        found = measure(tokenizer, [e.text if isinstance(e.text, str) else " ".join(e.text) for e in some])
+        warnings = loss_warnings(found, trained=False) + tokenizer_warnings(unknown)
+        self.summary: dict[str, Any] = {
+            "problem_type": task.name,
+            "columns": counts.roles,
+            "labels": self.names,
+            **task.describe_labels(examples),
+            "example": task.describe_example(examples),
+            "documents": len(examples) + len(given_validation) + len(tested),
+            "tokens": int(ids.sum()),
+            "train_examples": len(training),
+            "validation_examples": len(validation),
+            "test_examples": len(tested),
+            "train_rows": len(self.train),
+            "validation_rows": len(self.validation),
+            "skipped": dict(counts.skipped + validation_counts.skipped),
+            "unknown_share": unknown,
+            "fingerprint": self._fingerprint(),
+            "warnings": warnings + label_warnings(self.names) + counts.warnings(),
+        }
+
+    def _fingerprint(self) -> str:
+        plain = [
+            [{k: v for k, v in s.items() if k != SENTENCE} for s in split] for split in (self.train, self.validation)
+        ]
+        return hashlib.sha256(repr((self.names, *plain)).encode()).hexdigest()[:32]
+
+    def record_in(self, config: PreTrainedConfig) -> None:
+        """Store in a classifier's config the columns and the word splitting, which `predict` and `eval` follow."""
+        columns = {
+            role: name
+            for role, name in self._hints.columns.items()
+            if plain_name(name) not in _FOUND_BY_ITSELF[role] and not name.isdecimal()  # a place is no name
+        }
+        words = self._hints.splitter.settings() if self._hints.splitter != self._default_splitter else None
+        for field, value in ((_COLUMNS, columns or None), (_WORDS, words)):
+            vars(config).pop(field, None)  # of the checkpoint that this run starts from
+            if value is not None:
+                setattr(config, field, value)
+
+
+def build_classifier(source: ModelSource, config: PreTrainedConfig, task: Task, names: list[str]) -> PreTrainedModel:
+    """A head that the checkpoint has is kept if the task can use it, and replaced if not."""
+    keeps_head = task.name == "regression" or names == stored_labels(config)
+    config.id2label, config.label2id = dict(enumerate(names)), {name: i for i, name in enumerate(names)}
+    config.problem_type = task.name if isinstance(task, SequenceTask) else None
+    model = load_model(source, task.model_class, config, new_head=True)
+    if not keeps_head and not any(name.startswith("classifier.") for name in model.fresh_tensors):
+        for name, parameter in model.named_parameters():
+            if name.startswith("classifier."):
+                parameter.data.normal_(0, 0.02 if parameter.ndim > 1 else 0)
+    return model

@@ -1,1 +1,0 @@
-"""The commands that run a saved model: `fill`, `score`, `eval` and `predict`."""
