@@ -155,7 +155,8 @@ class PCGMLMTrainer(BaseTrainer):
         **kwargs: object,
     ) -> TrainOutput:
         """Train as `Trainer.train` does. A resume that would change the masks, the data or the optimizer fails."""
-        if self.compute_metrics and not self.args.prediction_loss_only and not self.args.batch_eval_metrics:
+        gathers = self.compute_metrics and not self.args.prediction_loss_only and not self.args.batch_eval_metrics
+        if gathers and self.model is not None:  # it is None between the trials of a search
             for dataset in self.eval_dataset.values() if isinstance(self.eval_dataset, dict) else [self.eval_dataset]:
                 self._check_logits_fit(dataset)
         self._epochs.sampler, self._epochs.collator = None, self.data_collator

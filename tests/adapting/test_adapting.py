@@ -155,8 +155,7 @@ def test_a_model_saved_for_transformers_opens_without_this_package_and_export_co
     assert_close(weights("ckpt"), weights("ours"), 0)
     Path("labels.txt").write_text("".join(f"{i % 2} w{i}\n" for i in range(5, 45)))
     tune = ["finetune", "ckpt", "--train_file", "labels.txt", "--max_steps", 1]
-    assert "--save_as stock" in cli.text(*tune, "--output_dir", "tuned")  # `ckpt` is a BERT of transformers
-    assert "--save_as stock" not in cli.text(*tune, "--save_as", "stock")
+    assert "--save_as stock" not in cli.text(*tune)
     cli.text("train", "--train_file", corpus, "--max_steps", 1, "--model_type", "modernbert", "--output_dir", "modern")
     assert cli.json("export", "modern", "copy")["architecture"] == "ModernBertForMaskedLM"
     assert_close(weights("copy"), weights("modern"), 0)

@@ -63,7 +63,7 @@ def test_train_takes_the_step_that_transformers_takes(cli, source, documents):
     sgd = ["--optim", "sgd", "--learning_rate", 0.5, "--warmup_steps", 0, "--max_grad_norm", 0, "--weight_decay", 0]
     result = cli.json(*adapt(source, *sgd, "--per_device_train_batch_size", len(documents)))
     model, tokenizer = plain(source)
-    loss = model.requires_grad_()(**masked_batch(tokenizer, documents, 0)).loss
+    loss = model.requires_grad_()(**masked_batch(tokenizer, documents, 0, mlm_probability=0.3)).loss
     loss.backward()
     torch.optim.SGD(model.parameters(), 0.5).step()
     assert result["train_loss"] == pytest.approx(loss.item(), abs=1e-5)

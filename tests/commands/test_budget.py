@@ -190,7 +190,7 @@ def test_a_pretrained_model_gets_the_precision_that_a_new_one_of_its_type_does(
 def test_a_flag_that_is_given_wins(cli, corpus, machine):
     machine(step=1.0)
     given = {"model_type": "bert", "size": "mini", "optim": "sgd", "mlm_probability": "0.2", "max_steps": "2"}
-    given |= {"per_device_train_batch_size": "3", "vocab_size": "50", "lr_scheduler_type": "cosine"}
+    given |= {"per_device_train_batch_size": "3", "vocab_size": "50", "lr_scheduler_type": "cosine", "save_as": "stock"}
     result = cli.json("train", "--train_file", corpus, "--budget", "1m", *(f"--{k}={v}" for k, v in given.items()))
     assert given.items() <= flags_of(result["command"]).items() and result["vocab_size"] == 50
     config = json.loads(Path("ckpt/config.json").read_text())
@@ -212,9 +212,9 @@ def test_a_pretrained_model_keeps_its_shape_and_a_new_vocabulary_gets_time_to_ca
     chosen = flags_of(cli.json(*command, "--budget", "1m", *flags.split())["command"])
     assert not {"vocab_size", "num_layers", "size"} & chosen.keys()
     assert ("freeze_encoder_steps" in chosen) == ("tokenizer_type" in flags)
-    assert ("decay_share" in chosen) == ("cosine" not in flags)
+    assert ("warmup_steps" in chosen) == ("cosine" not in flags)  # fixed, since the total may move
     model, source = (transformers.AutoModelForMaskedLM.from_pretrained(each) for each in ("ckpt", model_dir))
-    assert type(model) is transformers.BertForMaskedLM
+    assert type(model) is type(source)
     assert model.config.hidden_dropout_prob == source.config.hidden_dropout_prob
 
 
@@ -223,7 +223,7 @@ def test_a_pretrained_model_keeps_its_shape_and_a_new_vocabulary_gets_time_to_ca
 def test_the_other_objectives_take_a_budget(cli, corpus, objective):
     flags = ["--objective", objective, "--max_train_samples", 1, "--max_seq_length", 16]
     assert cli.json("train", "--train_file", corpus, "--budget", "5m", *flags)["plan"]["steps"] == 40
-    assert transformers.AutoConfig.from_pretrained("ckpt").model_type == {"electra": "bert", "t5": "t5"}[objective]
+    assert transformers.AutoConfig.from_pretrained("ckpt").model_type == {"electra": "pcg-bert", "t5": "t5"}[objective]
 
 
 def test_evaluation_stays_at_15_percent_and_gives_bits_per_character(cli, corpus, machine):
@@ -234,7 +234,7 @@ def test_evaluation_stays_at_15_percent_and_gives_bits_per_character(cli, corpus
         "train", "--train_file", corpus, "--validation_file", "held.txt", "--budget", "1m", "--bf16=false"
     )
     plain = cli.json("eval", "ckpt", "held.txt")
-    assert result["eval_tokens"] == plain["eval_tokens"] and flags_of(result["command"])["mlm_probability"] == "0.3"
+    assert result["eval_tokens"] == plain["eval_tokens"] and "| mask rate | 0.3 |" in Path("ckpt/README.md").read_text()
     bits = 900 * plain["eval_blank_loss"] * math.log2(math.e)
     assert result["eval_bits_per_character"] == pytest.approx(bits / sum(map(len, lines)), rel=1e-5)
 

@@ -67,6 +67,7 @@ def test_the_run_ends_in_time_with_a_full_decay_and_its_final_flags_repeat_it(cl
 
 
 @pytest.mark.parametrize("speed", ["faster than timed", "a rival from a quarter on"])
+@pytest.mark.extended
 def test_a_run_whose_total_was_corrected_resumes_and_extends(cli, run_at, speed):
     result, _ = run_at(speed, "--save_steps", 5, "--save_total_limit", 3)
     total = result["plan"]["steps"]

@@ -98,8 +98,8 @@ def test_each_score_is_that_of_the_matching_finetune_run_at_the_models_own_learn
     assert a["learning_rate"] != b["learning_rate"] and a["difference"] is None
     assert b["difference"]["mean"] == pytest.approx(b["mean"] - a["mean"])
     assert result["examples"] == alone[0]["validation_rows"]
-    control = untrained_control("a", 1)
-    for part in (control.value, control.tokenizer):
+    untrained = untrained_control("a", 1)
+    for part in (untrained.value, untrained.tokenizer):
         part.save_pretrained("control")
     assert control["scores"][1] == finetune("control", **options, seed=1)["eval_accuracy"]
     assert json.loads((tmp_path / "comparison/comparison.json").read_text()) == result

@@ -11,6 +11,7 @@ from safetensors.torch import load_file
 
 import hf_pcgmlm as pcg
 from hf_pcgmlm.commands.common.arguments import Schedule
+from hf_pcgmlm.commands.pretrain import config as recipe
 from hf_pcgmlm.commands.pretrain.config import resolve_pretraining
 from hf_pcgmlm.config import defaults, presets
 from hf_pcgmlm.config.options import PRETRAIN_OPTIONS
@@ -71,8 +72,8 @@ def test_a_configuration_cannot_be_changed_and_its_schedule_follows_the_dataset_
 def test_a_dry_run_shows_where_each_value_comes_from(cli, corpus, monkeypatch):
     command = ["train", "--train_file", corpus, "--budget", "1m", "--max_steps", 4, "--max_seq_length", 16]
     options = cli.json(*command, "--dry_run")["options"]
-    origins = {name: options[name]["origin"] for name in ("adam_beta1", "optim", "max_steps")}
-    assert origins == {"adam_beta1": "default", "optim": "budget", "max_steps": "user"}
+    origins = {name: options[name]["origin"] for name in ("adam_beta1", "size", "max_steps")}
+    assert origins == {"adam_beta1": "default", "size": "budget", "max_steps": "user"}
     stop_early(cli, monkeypatch, *command)
     lines = cli.text("train", *RESUME, "--logging_steps", 3, "--dry_run").splitlines()
     assert {'record   --optim "muon"', "record   --adam_beta1 0.9", "user     --logging_steps 3.0"} <= set(lines)
@@ -109,7 +110,7 @@ def test_the_dry_run_the_run_the_card_and_the_record_tell_one_plan(cli, corpus, 
     assert foreseen["parameters"] == sum(tensor.numel() for tensor in load_file("ckpt/model.safetensors").values())
     assert f"| steps | {steps} |" in Path("ckpt/README.md").read_text()
     record = json.loads(Path(f"ckpt/checkpoint-{steps}/pcgmlm_run.json").read_text())
-    assert record["pcgmlm_format"] == 2 and record["plan"]["options"]["learning_rate"] == foreseen["learning_rate"]
+    assert record["pcgmlm_format"] == 3 and record["plan"]["options"]["learning_rate"] == foreseen["learning_rate"]
 
 
 @pytest.mark.slow
@@ -122,12 +123,10 @@ def test_a_resume_needs_no_flags_and_heeds_neither_new_defaults_nor_the_folder(c
     stop_early(cli, monkeypatch, *command)
     for name, size in presets.SIZES.items():
         rates = dict.fromkeys(size.learning_rates, 0.5)
-        monkeypatch.setitem(
-            presets.SIZES, name, dataclasses.replace(size, vocab_size=20, dropout=0.5, learning_rates=rates)
-        )
-    monkeypatch.setattr(defaults, "SEQUENCE_LENGTH", 8)
-    monkeypatch.setattr(defaults, "FROM_SCRATCH", {"decay_share": 1})
-    monkeypatch.setattr(defaults, "COMMON", {"max_grad_norm": 1e-3, "optim": "sgd"})
+        monkeypatch.setitem(presets.SIZES, name, dataclasses.replace(size, vocab_size=20, learning_rates=rates))
+    monkeypatch.setattr(recipe, "SEQUENCE_LENGTH", 8)
+    monkeypatch.setattr(recipe, "FROM_SCRATCH", {"decay_share": 1, "whole_word_mask": True, "max_predictions": 1})
+    monkeypatch.setitem(defaults.COMMON, "max_grad_norm", 1e-3)
     monkeypatch.setattr("hf_pcgmlm.commands.common.arguments.MAX_EPOCHS", 5)
     monkeypatch.chdir("whole")
     cli.text("train", "--output_dir", "../ckpt", *RESUME)

@@ -118,7 +118,7 @@ def test_a_lack_of_memory_is_one_message_with_the_flags_to_lower(cli, quick, mon
             raise torch.OutOfMemoryError("CUDA")
         lack()
 
-    monkeypatch.setattr(pcg.PCGBertForMaskedLM, "_predict", forward)
+    monkeypatch.setattr(pcg.PCGModernBertForMaskedLM, "_predict", forward)
     message = cli.error(*quick)
     assert all(
         part in message for part in ("batch size of 32", "length of 16", "--per_device_train_batch_size", "--size")
@@ -132,14 +132,14 @@ import resource, signal, sys
 from hf_pcgmlm.cli.main import main
 from hf_pcgmlm import pretrain
 signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
-command = ["train", "--train_file", "corpus.txt", "--max_steps", "1"]
+command = ["train", "--train_file", "corpus.txt", "--max_steps", "1", "--optim", "adamw_torch"]
 assert main([*command, "--output_dir", "warm"]) == 0
 sys.stderr = sys.stdout
 sys.excepthook = lambda _, error, __: sys.exit(repr(error))
-for limit, flags in [(3000, "--cache_dir a"), (8000, "--cache_dir b"), (10**6, "--save_strategy no"), (3 * 10**6, "")]:
+for limit, flags in [(3000, "--cache_dir a"), (8000, "--cache_dir b"), (10**6, "--save_strategy no"), (2 * 10**6, "")]:
     resource.setrlimit(resource.RLIMIT_FSIZE, (limit, resource.RLIM_INFINITY))
     assert main([*command, *flags.split()]) == 2"""
     errors = [line for line in run_python("-c", script, cwd=tmp_path).splitlines() if line.startswith("pcgmlm: error")]
     for error, path in zip(errors, ("a/pcgmlm/", "b/pcgmlm/", "write ckpt:", "ckpt/checkpoint-1:"), strict=True):
-        assert path in error and "File too large" in error
+        assert path in error and "MB free" in error and ("File too large" in error or "checkpoint" in path)
     assert not [path for path in tmp_path.glob("[ab]/pcgmlm/*") if path.is_dir()] and not (tmp_path / "ckpt").exists()

@@ -154,7 +154,7 @@ def test_a_result_is_a_dict_with_a_model_and_goes_wherever_a_model_does(texts):
     Path("new.txt").write_text("w5 w11\nw6\n")
     expected = pcg.predict("finetuned", ["new.txt"])
     assert pcg.predict(tuned, ["w5 w11", "w6"]) == pcg.predict(tuned.model, pd.Series(["w5 w11", "w6"])) == expected
-    assert pcg.export(tuned, "exported") == "BertForSequenceClassification"
+    assert pcg.export(tuned, "exported") == "ModernBertForSequenceClassification"
     pcg.finetune(run, train_dataset=LABELLED, max_steps=1, seed=1, overwrite_output_dir=True)
     assert pcg.predict(tuned, ["w5 w11", "w6"]) == expected != pcg.predict("finetuned", "new.txt")
     shutil.rmtree("finetuned")

@@ -104,7 +104,7 @@ def test_a_smaller_total_decays_from_where_the_run_is(cli, train, monkeypatch, s
     assert learning_rates()[stopped_at:] == pytest.approx([there * share for share in (1, 0.75, 0.5, 0.25)])
     assert_the_card_repeats_the_run(cli)
     cli.text("train", *RESUME, "--max_steps", 30)
-    cli.text(*flags, "--max_steps", 30, "--warmup_steps", 2, "--output_dir", "planned")
+    cli.text(*flags, "--max_steps", 30, "--warmup_steps", 1, "--output_dir", "planned")
     assert_same_weights("planned")
 
 
@@ -134,7 +134,7 @@ def test_a_new_budget_becomes_steps_at_the_runs_own_speed(cli, train):
     cli.text(*train, "--budget", "1m", "--max_steps", 10)
     record = Path("ckpt/checkpoint-10/pcgmlm_run.json")
     stored = json.loads(record.read_text())
-    stored["spent"]["seconds"], stored["plan"]["options"]["budget_overhead"] = 50, 10
+    stored["spent"]["seconds"], stored["plan"]["state"]["budget_overhead"] = 50, 10
     record.write_text(json.dumps(stored))
     assert "leaves nothing of 30s" in cli.error("train", *RESUME, "--budget", "30s")
     assert "too small for 9h" in " ".join(cli.json("train", *RESUME, "--budget", "9h", "--dry_run")["warnings"])

@@ -71,7 +71,7 @@ def test_what_contradicts_or_damages_a_prepared_folder_is_refused(cli, corpus, m
     train = ["train", "--train_file", "prepared"]
     for flags, cause in {
         "--max_seq_length 64": "prepared with --max_seq_length 128",
-        "--vocab_size 50": "prepared with --vocab_size 4000",
+        "--vocab_size 50": "prepared with --vocab_size 1000",
         "--validation_file corpus.txt": "prepared with no --validation_file",
         "--streaming": "--streaming",
         "--model_name_or_path model": "a tokenizer of its own",

@@ -88,7 +88,7 @@ def test_a_finished_model_is_replaced_only_when_asked(cli, quick):
     assert Path("ckpt/model.safetensors").read_bytes() == before
     cli.text(*quick, "--overwrite_output_dir")
     assert Path("ckpt/model.safetensors").read_bytes() != before
-    assert [path.name for path in Path("ckpt").iterdir() if path.is_dir()] == ["checkpoint-3"]
+    assert sorted(path.name for path in Path("ckpt").iterdir() if path.is_dir()) == ["checkpoint-2", "checkpoint-3"]
 
 
 def test_a_resume_on_changed_text_is_refused(cli, quick, corpus):
@@ -237,7 +237,8 @@ EFFECTS = [
 def test_the_flags_take_effect_the_loss_falls_and_eval_opens_the_result(
     cli, quick, corpus, seen, flags, kind, took_effect
 ):
-    trained = cli.json(*quick, *flags.split(), "--eval_on_start", "--learning_rate", 3e-4)
+    bert = ["--model_type", "bert"] * (kind == "pcg-bert")
+    trained = cli.json(*quick, *bert, *flags.split(), "--eval_on_start", "--learning_rate", 3e-4)
     assert seen.config.model_type == kind and took_effect(seen)
     assert trained["eval_loss"] < seen.trainer.state.log_history[0]["eval_loss"]
     assert math.isfinite(cli.json("eval", "ckpt", corpus)["eval_loss"])

@@ -71,7 +71,7 @@ def test_a_tagger_reports_entities_first_and_finds_them_all_in_a_text_longer_tha
     tags = {"w7": "B-x", "w8": "I-x", "w9": "B-y"}
     lines = corpus.read_text().splitlines()
     Path("a.conll").write_text("\n".join("".join(f"{w} {tags.get(w, 'O')}\n" for w in line.split()) for line in lines))
-    cli.text("train", "--train_file", corpus, "--max_steps", 1, "--max_seq_length", 16)
+    cli.text("train", "--train_file", corpus, "--max_steps", 1, "--max_seq_length", 16, "--model_type", "bert")
     out = cli.text("finetune", "ckpt", "--train_file", "a.conll", "--max_steps", 60)
     assert out.split()[:3] == ["entity", "precision", "1.0000"] and "16 positions" in cli.err
     assert cli.json("eval", "finetuned", "a.conll")["eval_entity_f1"] == 1

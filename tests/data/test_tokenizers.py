@@ -52,6 +52,7 @@ def written(lines, name="a.txt"):
 @pytest.mark.parametrize("kind", TOKENIZER_TYPES)
 def test_each_kind_trains_opens_in_plain_transformers_and_keeps_words_with_other_marks_apart(cli, kind):
     flags = ["--train_file", written([*english(), *MARKED]), "--tokenizer_type", kind, "--vocab_size", 600]
+    flags += ["--model_type", "bert"]
     result = cli.json("train", *flags, "--max_steps", 1, "--whole_word_mask", "--validation_split_percentage", 0)
     tok = transformers.AutoTokenizer.from_pretrained("ckpt")
     assert result["lost_share"] == 0 and len(tok) == result["vocab_size"] <= 600

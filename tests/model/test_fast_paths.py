@@ -143,6 +143,7 @@ def test_lora_equals_transformers_and_saves_loads_and_merges(shortcuts, tmp_path
 
 
 @pytest.mark.slow
+@pytest.mark.extended
 def test_every_layer_is_compiled_and_gives_transformers_gradients():
     (ours, upstream), ran = twins(), []
 

@@ -56,16 +56,17 @@ def test_another_architecture_is_refused(cli, quick):
 
 def test_the_command_starts_where_a_script_does_and_transformers_opens_the_result(cli, quick):
     for init, start in {"normal": lambda model: model, "neighbours": init_neighbours}.items():
-        cli.text(*quick, "--init", init, "--learning_rate", 0, "--output_dir", init)
+        cli.text(*quick, "--model_type", "bert", "--init", init, "--learning_rate", 0, "--output_dir", init)
         transformers.set_seed(42)
         expected = dict(start(PCGBertForMaskedLM(PCGBertConfig.from_pretrained(init))).named_parameters())
         assert_close(load_file(f"{init}/model.safetensors"), expected, 0)
-    cli.text(*quick)
+    cli.text(*quick, "--model_type", "bert")
     ours, upstream = (kind.from_pretrained("ckpt") for kind in (PCGBertForMaskedLM, transformers.BertForMaskedLM))
     assert_close(ours(IDS % 50).logits, upstream(IDS % 50).logits, 1e-5)
 
 
 @pytest.mark.slow
+@pytest.mark.extended
 def test_on_128_tokens_the_default_init_learns_from_context_and_a_run_that_does_not_says_so(cli):
     """Each of 40 words has two that may follow it, so a neighbour is worth about 3 nats, and the counts nothing."""
     rng, words = random.Random(0), [0]

@@ -96,6 +96,8 @@ def test_they_count_only_rows_that_train_and_a_long_text_from_end_to_end(cli, tu
 
 
 def test_a_model_that_cannot_take_them_is_told_its_best_start(cli, quick):
-    assert "needs a ModernBERT; pass --init neighbours" in cli.error(*quick, "--init", "vectors")
+    assert "needs a ModernBERT; pass --init neighbours" in cli.error(
+        *quick, "--model_type", "bert", "--init", "vectors"
+    )
     modern = [*quick, "--model_type", "modernbert", "--config_overrides", "attention_bias=false"]
     assert "needs attention_bias=true; pass --init normal" in cli.error(*modern, "--init", "vectors")

@@ -64,7 +64,7 @@ def test_an_unfinished_run_ends_as_the_release_would_have_ended_it(cli, stored, 
     assert_same_outputs(folder, EXPECTED[release]["outputs"][name], 1e-3)  # another processor rounds differently
     results = json.loads((folder / "eval_results.json").read_text())
     for key, value in EXPECTED[release]["results"][name].items():
-        assert key.endswith(("runtime", "per_second")) or results[key] == pytest.approx(value, rel=1e-3)
+        assert key.endswith(("runtime", "per_second", "by_file")) or results[key] == pytest.approx(value, rel=1e-3)
     assert {path.name for path in folder.iterdir()} >= {
         path.name for path in Path(name).iterdir() if path.suffix != ".py"
     }

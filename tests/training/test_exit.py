@@ -26,5 +26,6 @@ for pair in range(10):
 
 @pytest.mark.slow
 @pytest.mark.distributed
+@pytest.mark.extended
 def test_ranks_that_exit_right_after_a_collective_do_not_abort(tmp_path):
     assert run_python("-c", PAIRS, cwd=tmp_path).split() == ["0"] * 20

@@ -95,9 +95,9 @@ def test_predict_gives_trainers_arrays(tmp_path, make, hidden_states):
     assert_close(found[:2], expected[:2], 0)
 
 
-def test_the_best_checkpoint_by_a_top_5_helper_is_trainers():
-    best = {"eval_strategy": "steps", "eval_steps": 1, "save_strategy": "steps", "save_steps": 1, "learning_rate": 0.01}
-    options = with_metric(STYLES["top 5 through a helper"])
+def test_the_best_checkpoint_by_the_users_metric_is_trainers():
+    best = {"eval_strategy": "steps", "eval_steps": 1, "save_strategy": "steps", "save_steps": 1}
+    options = with_metric(lambda prediction: STYLES["reciprocal rank"](prediction))
     ours = assert_same_as_trainer(options=options, load_best_model_at_end=True, metric_for_best_model="score", **best)
     assert ours.state.best_global_step > 1
 

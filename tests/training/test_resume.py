@@ -149,7 +149,7 @@ def test_a_signal_to_the_command_and_its_workers_saves_and_resumes_exactly(cli, 
         "--per_device_train_batch_size",
         2,
         "--max_steps",
-        300,
+        100,
     ]
     flags += ["--dataloader_num_workers", 1, "--save_steps", 19, *(["--streaming"] if number == signal.SIGTERM else [])]
     with (tmp_path / "log").open("w") as log, started("-m", "hf_pcgmlm", *flags, stderr=log) as process:

@@ -199,7 +199,7 @@ class PretrainingData:
 
     @property
     def epoch_size(self) -> float:
-        """The same for a stream that was read to its end, and infinite for a longer one."""
+        """The training sequences in an epoch; infinite for a stream that was not read to its end."""
         return self.examples or (math.inf if self.summary["head_of_stream_only"] else self.summary["train_rows"])
 
     @property

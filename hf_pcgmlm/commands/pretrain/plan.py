@@ -55,9 +55,7 @@ def _protect_encoder(config: PretrainConfig, setup: PretrainingSetup) -> Pretrai
     """Freeze a pretrained encoder for the first steps, if its head has yet to catch up with it."""
     steps = min(presets.MOST_FROZEN_STEPS, int(presets.FROZEN_SHARE * setup.schedule(config).steps))
     can_freeze = config.model.model_name_or_path and config.model.objective == "mlm" and not is_sharded(config.values)
-    return (
-        config.with_choices(freeze_encoder_steps=steps) if can_freeze and steps > 0 and not setup.head_fits else config
-    )
+    return config.with_choices(freeze_encoder_steps=steps) if can_freeze and not setup.head_fits else config
 
 
 def _plan_resume(config: PretrainConfig, args: TrainingArguments, data: PretrainingData) -> PlannedRun:
@@ -84,9 +82,12 @@ def plan_run(config: PretrainConfig, args: TrainingArguments, started: float) ->
         steps = pretraining_schedule(config, data, args.world_size).steps
         tokens = steps * min(config.global_batch_size(args.world_size), data.epoch_size) * data.mean_length
     repeats_text = tokens > presets.MAX_EPOCHS_WITHOUT_DROPOUT * data.epoch_size * data.mean_length
-    if repeats_text and config.model.dropout == 0 and "dropout" not in config.sources.user:
-        config = config.with_choices(dropout=presets.SMALL_CORPUS_DROPOUT)
-        notes.append(f"the text is small for this run, so the model gets a dropout of {presets.SMALL_CORPUS_DROPOUT}")
+    if config.model.dropout is not None and "dropout" not in config.sources.user:
+        # It is a choice even at 0, so that the card's command keeps it when the run's length changes.
+        config = config.with_choices(dropout=presets.SMALL_CORPUS_DROPOUT * repeats_text)
+        notes += [
+            f"the text is small for this run, so the model gets a dropout of {config.model.dropout}"
+        ] * repeats_text
     setup = PretrainingSetup(config, data, args.world_size)
     if follows_clock:
         config, deadline = fit_steps(config, args, setup, ends_at, notes)
