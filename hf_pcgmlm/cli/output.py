@@ -5,19 +5,20 @@ import shlex
 from collections.abc import Iterator
 
 from ..config.options import Values
-from ..utils.display import duration, number, printable
+from ..reports.summary import described_metrics, label_cells
+from ..utils.display import duration, printable
 
 
 def metric_lines(result: Values, leave_out: tuple[str, ...] = ()) -> Iterator[str]:
-    shown = [name for name in result if name.startswith("eval_") or (name.startswith("test_") and name != "test_file")]
-    for name in sorted(shown, key=lambda name: (name[0], "_entity_" not in name)):
-        if name not in leave_out and not name.endswith(("runtime", "per_second", "_time")):
-            yield f"{name.removeprefix('eval_').replace('_', ' '):<24}{number(result[name])}"
-    if table := result.get("by_label"):
-        yield f"{'':<24}{'precision':>10}{'recall':>10}{'f1':>10}{'support':>10}"
-        yield from (
-            f"{printable(name):<24}" + "".join(f"{number(x):>10}" for x in row.values()) for name, row in table.items()
-        )
+    hidden = (*leave_out, "test_examples", "runtime", "per_second", "_time")
+    metrics = {
+        name: x for name, x in result.items() if name.startswith(("eval_", "test_")) and not name.endswith(hidden)
+    }
+    for name, text in described_metrics(metrics, result).items():
+        yield f"{name.removeprefix('eval_').replace('_', ' '):<24}{text}"
+    if result.get("by_label"):
+        for name, cells in [("", ["precision", "recall", "f1", "support"]), *label_cells(result).items()]:
+            yield f"{printable(name):<24}" + "".join(f"{cell:>10}" for cell in cells)
 
 
 def option_lines(result: Values) -> Iterator[str]:

@@ -7,7 +7,7 @@ from typing import cast
 
 from torch import Tensor
 
-from ..config.options import CLASSIFY_OPTIONS, ClassifyOptions, build, check_known
+from ..config.options import PREDICT_OPTIONS, ClassifyOptions, PredictOptions, build, check_known
 from ..config.reading import ReadOptions
 from ..data.labelled import Example
 from ..data.labelled.inputs import Fields, read_inputs
@@ -16,11 +16,12 @@ from ..errors import UsageError
 from ..model.io.loading import ModelSource, max_sequence_length
 from ..tasks.base import ExampleEncoder, Sequences, stored_labels
 from ..tasks.results import Prediction
+from ..training.classifier import sequence_logits
 from ..utils.display import describe
 from ..utils.paths import InMemory, Paths
 from .common.objects import Data, Model, as_data, as_models, restoring_process_state
 from .common.pretrained import TRAINED_LENGTH, check_length, length_warnings
-from .evaluate.classifier import load_classifier, sequence_logits
+from .evaluate.classifier import load_classifier
 from .finetune.data import saved_hints
 
 _CHUNK_RECORDS, _CHUNK_CHARACTERS = 1024, 1 << 18  # that are held in memory at a time
@@ -55,17 +56,19 @@ def _with_fields(prediction: Prediction, fields: Fields) -> Prediction:
 
 def stream_predictions(model: ModelSource, files: Paths | InMemory, **options: object) -> Iterator[Prediction]:
     """What `predict` returns, one answer at a time, in memory that does not grow with the input."""
-    check_known(options, *CLASSIFY_OPTIONS)
+    check_known(options, *PREDICT_OPTIONS)
     settings, read = build(options, ClassifyOptions), build(options, ReadOptions)
     if settings.label_column:
         raise UsageError("predict reads no labels; to score against them, run `pcgmlm eval`")
     network, tokenizer, task = load_classifier(model)
+    if (all_scores := build(options, PredictOptions).all_scores) and not task.name.endswith("label_classification"):
+        raise UsageError(f"all_scores is for a model that gives labels to whole texts, and this one does {task.name}")
     length = max_sequence_length(network.config)
     if task.splits_long_texts:  # no sequence has to be longer than those that the model was trained on
         length = getattr(network.config, TRAINED_LENGTH, length)
     check_length(network.config, length := settings.max_seq_length or length)
     names, hints = stored_labels(network.config), saved_hints(network.config, task, tokenizer)
-    encoder = ExampleEncoder(names, tokenizer, length, settings.truncate, Counter(), hints.splitter)
+    encoder = ExampleEncoder(names, tokenizer, length, settings.truncate, Counter(), hints.splitter, all_scores)
     columns, tags = (read.text_column, settings.text_pair_column), names if task.splits_long_texts else ()
     lengths = {0}
 
@@ -89,7 +92,7 @@ def predict(model: Model, files: Paths | Data, **options: object) -> list[Predic
     Args:
         model: a classifier's directory, its name on the Hub, a model object or the result of `finetune`.
         files: files, folders, globs, `save_to_disk` directories, or data in memory.
-        **options: the command's flags, such as `text_column`, `batch_size` or `truncate`.
+        **options: the command's flags, such as `text_column`, `all_scores` or `truncate`.
 
     Returns:
         One dict for each record, in order, empty records too. It has the record's own fields, and then `label` and

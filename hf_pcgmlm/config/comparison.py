@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from ..errors import UsageError
+from .defaults import LOWER_IS_BETTER
 from .options import listed
 from .reading import option
 
@@ -64,6 +65,10 @@ def check_run_options(options: Mapping[str, object]) -> None:
     for name, remedy in _NOT_FOR_A_COMPARISON.items():
         if options.get(name) is not None and options[name] is not False:
             raise UsageError(f"compare does not take {name}: {remedy}")
+    if str(metric := options.get("metric_for_best_model")).endswith(LOWER_IS_BETTER):
+        raise UsageError(
+            f"compare ranks by a score of which more is better, such as macro_f1 or pearson; not by {metric}"
+        )
     for name in ("do_train", "do_eval"):
         if not options.get(name, True):
             raise UsageError(f"compare trains and evaluates every model; drop {name}")

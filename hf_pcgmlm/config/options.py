@@ -37,9 +37,9 @@ def check_at_least(options: object, **lowest: int) -> None:
             raise UsageError(f"{name} must be at least {limit}, got {value}")
 
 
-def _check_dropout(dropout: float | None) -> None:
+def _check_dropout(dropout: float | None, name: str = "dropout") -> None:
     if not 0 <= (dropout or 0) < 1:
-        raise UsageError(f"dropout must be at least 0 and below 1, got {dropout}")
+        raise UsageError(f"{name} must be at least 0 and below 1, got {dropout}")
 
 
 def listed(value: object) -> list[object]:
@@ -324,12 +324,26 @@ class FinetuneOptions(LabelledOptions):
     problem_type: str | None = option(None, f"One of {', '.join(TASKS)}. By default it is told from the labels.")
     test_file: list[str] | None = option(None, "Labelled data to score the finished model on, once.")
     max_train_samples: int | None = option(None, "Train on this many of the training examples, drawn by the seed.")
-    dropout: float | None = option(None, "The encoder's dropout. By default, that of the model's config.")
+    dropout: float | None = option(None, "The encoder's dropout. By default 0.1, or the model's own if it has one.")
+    token_dropout: float | None = option(
+        None, "The share of input tokens that training masks. By default 0.15 for a tagger."
+    )
+    class_balance: float | None = option(
+        None,
+        "How far training favours rare labels, from 0 (not at all) to 1 (as if all were equally common). By default 0.5.",
+    )
+    standardize_labels: bool | None = option(None, "Learn a regression's labels standardized, as is the default.")
+    early_stopping_patience: int | None = option(
+        None, "Stop after this many evaluations without a better model. By default 4, unless you set the run's length."
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
         _check_dropout(self.dropout)
-        check_at_least(self, max_train_samples=1)
+        _check_dropout(self.token_dropout, "token_dropout")
+        check_at_least(self, max_train_samples=1, early_stopping_patience=1)
+        if not 0 <= (self.class_balance or 0) <= 1:
+            raise UsageError(f"class_balance must be 0 to 1, got {self.class_balance}")
         check_choice("problem_type", self.problem_type, TASKS)
 
 
@@ -340,6 +354,11 @@ class ClassifyOptions(LabelledOptions):
     def __post_init__(self) -> None:
         super().__post_init__()
         check_at_least(self, batch_size=1)
+
+
+@dataclass(frozen=True)
+class PredictOptions:
+    all_scores: bool = option(False, "Add every label's score to each answer of a classifier.")
 
 
 @dataclass(frozen=True)
@@ -370,6 +389,7 @@ PRETRAIN_OPTIONS = (RunOptions, DataOptions, SequenceOptions, ReadOptions, Model
 FINETUNE_OPTIONS = (FinetuneOptions, RunOptions, ReadOptions)
 EVAL_OPTIONS = (EvalOptions, SequenceOptions, ReadOptions, MaskingOptions)
 CLASSIFY_OPTIONS = (ClassifyOptions, ReadOptions)
+PREDICT_OPTIONS = (PredictOptions, *CLASSIFY_OPTIONS)
 TOKENIZER_OPTIONS = (TokenizerOptions, TokenizerOutput, ReadOptions)
 PREVIEW_OPTIONS = (PreviewOptions, MaskingOptions, ReadOptions)
 

@@ -56,8 +56,3 @@ MAX_EPOCHS_WITHOUT_DROPOUT, SMALL_CORPUS_DROPOUT = 8, 0.1  # with more epochs an
 def adaptation_learning_rate(width: int, is_rebuilt: bool) -> float:
     """Return a pretrained model's learning rate. One with other layers or tokens has more to learn and less to lose."""
     return float(f"{(0.2 if is_rebuilt else 0.06) / width:.1g}")
-
-
-def finetuning_learning_rate(width: int, task_factor: float) -> float:
-    """A narrow model needs a far higher learning rate. From a width of 768 on, it is Trainer's default."""
-    return 5e-5 if width >= 768 else task_factor * float(f"{5e-5 * (768 / max(width, 64)) ** 1.67:.1e}")

@@ -19,7 +19,7 @@ from ..data.reading.documents import names_of
 from ..utils.display import code_block, markdown_text, number, printable
 from ..utils.paths import without_root
 from .plots import loss_curve
-from .summary import before_and_after, metric_name
+from .summary import before_and_after, described_metrics, label_cells, metric_name
 
 CURVE = "loss.svg"
 _IMPORT_LINE = "import hf_pcgmlm  # registers the model type\n"
@@ -65,8 +65,8 @@ def _public_base(source: str | None) -> str | None:
     return _hub_name(source)
 
 
-def _table_by_label(table: dict[str, dict[str, float]]) -> str:
-    rows = (f"| {markdown_text(name)} | {' | '.join(map(number, row.values()))} |" for name, row in table.items())
+def _table_by_label(result: Mapping[str, Any]) -> str:
+    rows = (f"| {markdown_text(name)} | {' | '.join(cells)} |" for name, cells in label_cells(result).items())
     return "\n".join(["| | precision | recall | F1 | support |", "|---" * 5 + "|", *rows])
 
 
@@ -83,7 +83,7 @@ class Card:
     command: str
     warnings: Sequence[str] = ()
     by_file: Mapping[str, Any] | None = None  # each validation file's metrics `before` and `after`
-    by_label: dict[str, dict[str, float]] | None = None
+    result: Mapping[str, Any] = field(default_factory=dict)  # of `finetune`, with each label's scores and the intervals
     about: dict[str, Any] = field(default_factory=dict)  # its `license`, its `language`, and whether it is `cased`
     is_trained: bool = True  # False for a pretrained model that was only trimmed or cut
 
@@ -126,7 +126,9 @@ class Card:
         versions = {"hf-pcgmlm": __version__} | {name: version(name) for name in libraries}
         versions["Python"] = platform.python_version()
         by_file = {without_root(name): losses for name, losses in before_and_after(self.by_file or {}).items()}
-        results = {metric_name(key): value for key, value in results_only(self.metrics).items()}
+        results = {
+            metric_name(key): text for key, text in described_metrics(results_only(self.metrics), self.result).items()
+        }
         blocks = [
             f"---\n{self._metadata()}\n---",
             f"# {markdown_text(self.name)}",
@@ -139,7 +141,7 @@ class Card:
             _table(results) if results else "Nothing was evaluated.",
             *([_BASELINE_NOTE] if "eval_unigram_loss" in self.metrics else []),
             *([f"### Before and after training\n\n{_table(by_file)}"] if by_file else []),
-            *([f"### By label\n\n{_table_by_label(self.by_label)}"] if self.by_label else []),
+            *([f"### By label\n\n{_table_by_label(self.result)}"] if self.result.get("by_label") else []),
             f"![Loss against training steps]({CURVE})",
             *(f"## {title}\n\n{_table(rows)}" for title, rows in {"Data": self.data, **self.sections}.items()),
             f"## Reproduce\n\n{code_block(self.command, 'sh')}",

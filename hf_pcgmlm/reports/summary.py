@@ -1,13 +1,14 @@
 """A run's data, plan and outcome in a few lines, for the terminal and the card."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from ..utils.display import describe, number
 
 _LEAST_GAIN = 0.5  # nats below the unigram baseline
 _SHOWN_WORDS, _SHOWN_CHARACTERS = 40, 200  # of an example
+_SHOWN_LABELS = 100
 _NO_FACTS = ("example", "warnings", "plan", "options")
 _METRIC_NAMES = {
     "tokens": "tokens predicted",
@@ -17,7 +18,6 @@ _METRIC_NAMES = {
     "mlm_loss": "generator loss",
     "pearson": "Pearson correlation",
     "spearman": "Spearman correlation",
-    "matthews": "Matthews correlation",
     "mse": "mean squared error",
 }
 _MASKING_NAMES = {
@@ -42,6 +42,49 @@ def metric_name(key: str) -> str:
         r"\b(f1|auc)\b", lambda match: match[0].upper(), metric.replace("_", " ")
     )
     return name if split == "eval" else f"{name} on the {split} set"
+
+
+def score_text(value: object, examples: int | None) -> str:
+    """Write a score with no more decimals than this many examples can bear."""
+    if not (examples and isinstance(value, float) and (0.01 <= abs(value) < 100 or value == 0)):
+        return number(value)
+    return f"{value:.{min(4, max(2, len(str(examples))))}f}"
+
+
+def described_metrics(metrics: Mapping[str, object], result: Mapping[str, Any]) -> dict[str, str]:
+    """Write out a result's metrics, each with its interval if it has one. The keys name a tagger's metrics over words."""
+    described = {}
+    for key, value in metrics.items():
+        split, _, name = key.partition("_")
+        examples = (
+            result.get("validation_examples" if split == "eval" else "test_examples") if "intervals" in result else None
+        )
+        text = score_text(value, examples)
+        if interval := result.get("intervals", {}).get(key):
+            low, high = (score_text(bound, examples) for bound in interval)
+            text += f" (95% interval: {low} to {high}, on {examples:,} examples)"
+        is_over_words = name in ("accuracy", "macro_f1") and f"{split}_entity_f1" in metrics
+        described[f"{split}_word_{name}" if is_over_words else key] = text
+    return described
+
+
+def label_cells(result: Mapping[str, Any]) -> dict[str, list[str]]:
+    """Write out each label's precision, recall, F1 and support."""
+    return {
+        name: [score_text(x, result["validation_examples"]) for x in row.values()]
+        for name, row in result["by_label"].items()
+    }
+
+
+def chosen_step(result: Mapping[str, Any]) -> str:
+    """Say which step of a fine-tuning run gave the saved model."""
+    steps, planned = result["trained_steps"], result["plan"]["steps"]
+    if not result["chosen_by"]:
+        return f"the last step, {steps:,}"
+    stop = f"; the run stopped early, at step {steps:,}" if steps < planned else ""
+    return (
+        f"step {result['chosen_step']:,} of {planned:,}, the best by {metric_name('eval_' + result['chosen_by'])}{stop}"
+    )
 
 
 def masking_facts(settings: Mapping[str, object]) -> dict[str, str]:
@@ -105,16 +148,22 @@ def corpus_lines(summary: Mapping[str, Any]) -> list[str]:
     return fact_lines(facts, summary["warnings"])
 
 
+def _first_of(items: Sequence[str]) -> str:
+    return ", ".join(items[:_SHOWN_LABELS]) + f", and {len(items) - _SHOWN_LABELS:,} more" * (
+        len(items) > _SHOWN_LABELS
+    )
+
+
 def labelled_facts(summary: Mapping[str, Any]) -> dict[str, object]:
     """The facts of labelled data that a card may show: nothing of its texts."""
     facts = {name: value for name, value in summary.items() if name not in _NO_FACTS}
     if not facts.get("test_examples"):
         facts.pop("test_examples", None)
-    facts |= {"labels": ", ".join(summary["labels"]), "skipped": describe(summary["skipped"])}
+    facts |= {"labels": _first_of(summary["labels"]), "skipped": describe(summary["skipped"])}
     facts["columns"] = ", ".join(f"{name!r} as the {role}" for role, name in summary["columns"].items())
     facts["unknown_share"] = f"{summary['unknown_share']:.2%}"
     if counts := summary.get("label_counts"):
-        facts["label_counts"] = ", ".join(f"{name}: {count:,}" for name, count in counts.items())
+        facts["label_counts"] = _first_of([f"{name}: {count:,}" for name, count in counts.items()])
     if values := summary.get("label_range"):
         facts["label_range"] = "{min:g} to {max:g}, with a mean of {mean:.3g}".format(**values)
     return {name.replace("_rows", "_sequences").replace("_", " "): value for name, value in facts.items()}

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from transformers import PreTrainedConfig
 
 from ..data.labelled import Example
-from .base import Task, stored_labels
+from .base import Task
 from .multi_label_classification import MultiLabelClassification
 from .regression import Regression
 from .single_label_classification import SingleLabelClassification
@@ -25,4 +25,4 @@ def find_task(examples: Sequence[Example]) -> Task:
 
 def saved_task(config: PreTrainedConfig) -> Task | None:
     """The task that a model was trained for, or None if the model is not a classifier."""
-    return next((task.with_labels(stored_labels(config)) for task in _TASKS if task.matches_config(config)), None)
+    return next((task.for_model(config) for task in _TASKS if task.matches_config(config)), None)

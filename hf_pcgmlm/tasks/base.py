@@ -2,22 +2,26 @@
 
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+import torch
+import torch.nn.functional as F
 from torch import Tensor
-from transformers import AutoModelForSequenceClassification, DataCollatorWithPadding, PreTrainedConfig
+from transformers import AutoModelForSequenceClassification, DataCollator, DataCollatorWithPadding, PreTrainedConfig
 from transformers import PreTrainedTokenizerBase as Tokenizer
 
 from ..data.corpus.packing import passages
 from ..data.labelled import Example
 from ..data.labelled.cells import as_number
 from ..data.labelled.words import WordSplitter
+from ..data.reading.documents import ReadCounts
 from ..data.tokenizing.encoder import TextEncoder
 from ..errors import UsageError
-from .results import LabelSummary, Prediction, Scores
+from ..masking.recipe import IGNORE
+from .results import LabelSummary, Prediction, ScoresByLabel, scores_by_label
 
 _LONG_TEXT = 1 << 17  # characters
 Sequences = Sequence[Mapping[str, list[int]]]  # tokenized examples
@@ -38,18 +42,17 @@ class ExampleEncoder:
     truncate: bool
     skipped: Counter[str]
     splitter: WordSplitter = field(default_factory=WordSplitter)  # of a text that a tagger predicts on
+    all_scores: bool = False  # whether a prediction lists every label's score
 
     def __post_init__(self) -> None:
         self._ids = {name: i for i, name in enumerate(self.names)}
         self.text_encoder = TextEncoder(self.tokenizer)
 
     def label_ids(self, example: Example) -> list[int]:
-        if unknown := [name for name in example.labels if name not in self._ids]:
-            raise UsageError(f"{example.where}: the label {unknown[0]!r} never occurs in the training data")
         return [self._ids[name] for name in example.labels]
 
     def _beginning(self, text: str) -> str:
-        """Of a very long text, enough to overfill a sequence. Tokenizing all of it could take gigabytes."""
+        """Return enough of a very long text to overfill a sequence. Tokenizing all of it could take gigabytes."""
         if len(text) <= _LONG_TEXT or self.tokenizer.truncation_side == "left":
             return text
         characters, tokens = 0, 0
@@ -77,13 +80,12 @@ class Task(ABC):
     """Everything that differs between tasks: the model's head, the labels, the metrics and the predictions."""
 
     name: str
-    headline_metric: str  # the one by which models are compared; higher is better
+    headline_metric: str  # it chooses the best step and ranks models. Higher is better, and no constant answer wins it
+    metric_names: tuple[str, ...]
     pipeline = "text-classification"  # the Hub's tag for the trained model
     model_class = AutoModelForSequenceClassification
-    collator_class = DataCollatorWithPadding
     min_labels = 2
     splits_long_texts = False
-    learning_rate_factor = 1.0  # multiplies the default learning rate
 
     @abstractmethod
     def matches_examples(self, examples: Sequence[Example]) -> bool:
@@ -102,39 +104,63 @@ class Task(ABC):
         """The model's inputs and `labels` for each sequence."""
 
     @abstractmethod
-    def score(self, predictions: np.ndarray, labels: np.ndarray, dataset: Sequences, names: list[str]) -> Scores:
-        """Score the decoded logits of a dataset's sequences. A tagger's two arrays are padded with -100."""
+    def outcomes(self, logits: Iterable[Tensor], sequences: Sequences, names: list[str]) -> np.ndarray:
+        """Compare each sequence's logits with its labels.
+
+        Returns:
+            A row for each item that is scored: its example's number first, and last its predicted and its true value.
+            `metrics` takes the rows of any choice of examples, which is how intervals are estimated.
+        """
 
     @abstractmethod
-    def statistics(
-        self, predictions: np.ndarray, labels: np.ndarray, dataset: Sequences, names: list[str]
-    ) -> np.ndarray:
-        """A row for each example, such that `headline_score` gives the headline metric of any choice of the rows."""
+    def metrics(self, outcomes: np.ndarray) -> dict[str, float]: ...
 
     @abstractmethod
-    def why_no_better_than_constant(self, predictions: np.ndarray, labels: np.ndarray, names: list[str]) -> str | None:
-        """How the model fails to beat a constant answer, to follow "the model"; None if it does beat it."""
+    def why_not_learnt(self, outcomes: np.ndarray, names: list[str]) -> str | None:
+        """Say how the model fails to beat guessing, in words that follow "the model", or return None."""
 
     @abstractmethod
     def predict(self, examples: Sequence[Example], encoder: ExampleEncoder, forward: Forward) -> list[Prediction]:
         """One answer for each example, in order."""
 
-    def learning_warnings(self, predictions: np.ndarray, labels: np.ndarray, names: list[str]) -> list[str]:
-        how = self.why_no_better_than_constant(predictions, labels, names)
-        advice = "fine-tune with a lower --learning_rate, or for more steps (--num_train_epochs)"
-        return [f"the model {how}; {advice}"] if how else []
+    def learning_warnings(self, outcomes: np.ndarray, names: list[str]) -> list[str]:
+        how = self.why_not_learnt(outcomes, names)
+        return [f"the model {how}; give it more examples, or try another --learning_rate"] if how else []
 
-    def headline_score(self, statistics: np.ndarray) -> float:
-        """Accuracy from the columns (correct, total), or F1 from (correct, predicted, gold)."""
-        sums = statistics.sum(0)
-        return float(2 * sums[0] / max(sums[1] + sums[-1], 1))
+    def by_label(self, outcomes: np.ndarray, names: list[str]) -> ScoresByLabel:
+        return scores_by_label(outcomes[:, -2:], names)
 
-    def with_labels(self, names: list[str]) -> "Task":
-        """This task for a model with these labels."""
+    def collator(self, tokenizer: Tokenizer, num_labels: int) -> DataCollator:
+        return DataCollatorWithPadding(tokenizer)
+
+    def targets(self, labels: Any, num_labels: int) -> Tensor:
+        """Return one sequence's `labels` as the loss takes them. A label that the model lacks has no loss."""
+        return (ids := torch.tensor(labels)).masked_fill(ids >= num_labels, IGNORE)
+
+    def summed_loss(self, logits: Tensor, targets: Tensor, smoothing: float = 0.0) -> Tensor:
+        return F.cross_entropy(
+            logits.view(-1, logits.shape[-1]), targets.view(-1), reduction="sum", label_smoothing=smoothing
+        )
+
+    def log_priors(self, sequences: Sequences, num_labels: int) -> Tensor | None:
+        """Return the logits of a model that knows only how rare each label is, or None if that is not to be offset."""
+        return None
+
+    def for_model(self, config: PreTrainedConfig) -> "Task":
+        """Return this task as the model with this config does it."""
         return self
 
     def align(self, examples: Sequence[Example], names: list[str]) -> list[str]:
-        """Rewrite the labels in place to suit a model's `names`. Returns those, and any more that scoring needs."""
+        """Rewrite the labels in place to suit a model's `names`. Returns those, and any more of the same kind."""
+        return names
+
+    def with_unknown_labels(self, examples: Sequence[Example], names: list[str], counts: ReadCounts) -> list[str]:
+        """Append the labels that a model lacks to its `names`, and count them. Each is then scored as a miss."""
+        known = set(names)
+        for example in examples:
+            if unknown := set(example.labels) - known:
+                counts.note("examples have a label that the model lacks, which is scored as a miss", example.where)
+                names = names + sorted(unknown.difference(names))
         return names
 
     def describe_labels(self, examples: Sequence[Example]) -> LabelSummary:
@@ -151,10 +177,6 @@ class Task(ABC):
         names = {name for example in examples for name in example.labels}
         return sorted(names, key=lambda name: (as_number(name) is None, as_number(name) or 0, name))
 
-    def decode(self, logits: Tensor) -> Tensor:
-        """Reduce logits to predictions, so that evaluation does not have to keep the logits."""
-        return logits.argmax(-1)
-
 
 class SequenceTask(Task):
     """A task with one output for a whole text, or for a pair of texts."""
@@ -163,8 +185,8 @@ class SequenceTask(Task):
     def _target(self, example: Example, encoder: ExampleEncoder) -> object: ...
 
     @abstractmethod
-    def _prediction(self, logits: Tensor | None, names: list[str]) -> Prediction:
-        """`logits` is None for an empty record."""
+    def _prediction(self, logits: Tensor | None, encoder: ExampleEncoder) -> Prediction:
+        """Turn the logits of one record into its answer. They are None for an empty record."""
 
     def _accepts(self, label: str | list[str]) -> bool:
         return True
@@ -187,4 +209,4 @@ class SequenceTask(Task):
     def predict(self, examples: Sequence[Example], encoder: ExampleEncoder, forward: Forward) -> list[Prediction]:
         filled = [i for i, example in enumerate(examples) if f"{example.text}{example.pair or ''}".strip()]
         logits = dict(zip(filled, forward([encoder.tokenize(examples[i]) for i in filled]), strict=True))
-        return [self._prediction(logits.get(i), encoder.names) for i in range(len(examples))]
+        return [self._prediction(logits.get(i), encoder) for i in range(len(examples))]

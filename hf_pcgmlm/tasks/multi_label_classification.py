@@ -1,20 +1,26 @@
 """Any number of labels for each text."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 
 import numpy as np
+import torch
+import torch.nn.functional as F
 from torch import Tensor
+from transformers import DataCollator, DataCollatorWithPadding
+from transformers import PreTrainedTokenizerBase as Tokenizer
 
 from ..data.labelled import Example
 from ..data.labelled.exports import FASTTEXT_PREFIX
 from ..data.labelled.labels import has_joined_labels, split_labels
 from .base import ExampleEncoder, Sequences, SequenceTask
-from .results import Prediction, Scores, f1_scores, scores_by_label
+from .results import NO_LABEL, Prediction, f1_scores, label_counts, macro_f1, matched
 
 
 class MultiLabelClassification(SequenceTask):
     name = "multi_label_classification"
-    headline_metric = "micro_f1"
+    headline_metric = "macro_f1"
+    metric_names = ("exact_match", "accuracy", "micro_f1", "macro_f1")
     min_labels = 1
 
     def matches_examples(self, examples: Sequence[Example]) -> bool:
@@ -29,35 +35,55 @@ class MultiLabelClassification(SequenceTask):
             for example in examples:  # the labels are multi-hot vectors
                 example.label = [str(place) for place, flag in enumerate(example.label) if flag == "1"]
 
-    def _target(self, example: Example, encoder: ExampleEncoder) -> list[float]:
-        given = encoder.label_ids(example)
-        return [float(i in given) for i in range(len(encoder.names))]
+    def _target(self, example: Example, encoder: ExampleEncoder) -> list[int]:
+        return sorted(set(encoder.label_ids(example)))
 
-    def decode(self, logits: Tensor) -> Tensor:
-        return (logits > 0).long()
+    def targets(self, labels: Sequence[int], num_labels: int) -> Tensor:
+        """Examples hold the ids of their labels, and only a batch has a place for every label."""
+        return torch.zeros(num_labels).index_fill(0, torch.tensor([i for i in labels if i < num_labels]).long(), 1)
 
-    def score(self, predictions: np.ndarray, labels: np.ndarray, dataset: Sequences, names: list[str]) -> Scores:
-        exact = float((predictions == labels).all(1).mean())
-        f1 = f1_scores((predictions * labels).sum(), predictions.sum(), labels.sum())["f1"]
-        by_label = scores_by_label(predictions > 0, labels > 0, names)
-        return {"exact_match": exact, "accuracy": exact, "micro_f1": f1}, by_label
+    def _collate(self, tokenizer: Tokenizer, num_labels: int, sequences: Sequences) -> Mapping[str, Tensor]:
+        inputs = [{name: value for name, value in each.items() if name != "labels"} for each in sequences]
+        labels = torch.stack([self.targets(each["labels"], num_labels) for each in sequences])
+        return {**DataCollatorWithPadding(tokenizer)(inputs), "labels": labels}
 
-    def statistics(
-        self, predictions: np.ndarray, labels: np.ndarray, dataset: Sequences, names: list[str]
-    ) -> np.ndarray:
-        return np.column_stack([(predictions * labels).sum(1), predictions.sum(1), labels.sum(1)])
+    def collator(self, tokenizer: Tokenizer, num_labels: int) -> DataCollator:
+        return partial(self._collate, tokenizer, num_labels)
 
-    def why_no_better_than_constant(self, predictions: np.ndarray, labels: np.ndarray, names: list[str]) -> str | None:
-        if (predictions == labels).all():
+    def summed_loss(self, logits: Tensor, targets: Tensor, smoothing: float = 0.0) -> Tensor:
+        return F.binary_cross_entropy_with_logits(logits, targets * (1 - smoothing) + smoothing / 2, reduction="sum")
+
+    def log_priors(self, sequences: Sequences, num_labels: int) -> Tensor:
+        counts = torch.tensor([i for each in sequences for i in each["labels"]]).long().bincount(minlength=num_labels)
+        return ((counts + 1) / (len(sequences) + 2)).logit()
+
+    def outcomes(self, logits: Iterable[Tensor], sequences: Sequences, names: list[str]) -> np.ndarray:
+        rows = []
+        for number, (each, gold) in enumerate(zip(logits, sequences, strict=True)):
+            sides = ({i: i for i in ids} for ids in ((each > 0).nonzero()[:, 0].tolist(), gold["labels"]))
+            rows.append(np.array([(number, *pair) for pair in matched(*sides) or [(NO_LABEL, NO_LABEL)]], np.int32))
+        return np.concatenate(rows)
+
+    def metrics(self, outcomes: np.ndarray) -> dict[str, float]:
+        numbers, pairs = outcomes[:, 0], outcomes[:, 1:]
+        exact = 1 - len(np.unique(numbers[pairs[:, 0] != pairs[:, 1]])) / len(np.unique(numbers))
+        micro_f1 = f1_scores(*label_counts(pairs).sum(1))["f1"]
+        return {"exact_match": exact, "accuracy": exact, "micro_f1": micro_f1, "macro_f1": macro_f1(pairs)}
+
+    def why_not_learnt(self, outcomes: np.ndarray, names: list[str]) -> str | None:
+        (correct, predicted, gold), examples = label_counts(outcomes[:, 1:]), len(np.unique(outcomes[:, 0]))
+        if (outcomes[:, 1] == outcomes[:, 2]).all():
             return None
-        if (predictions == predictions[0]).all():
-            return f"predicts {[names[i] for i in np.flatnonzero(predictions[0])] or 'no label'} for everything"
-        f1 = f1_scores((predictions * labels).sum(), predictions.sum(), labels.sum())["f1"]
-        majority = f1_scores(labels.sum(0).max(), len(labels), labels.sum())["f1"]
-        if f1 > majority:
-            return None
-        return f"has a micro F1 of {f1:.3f}, no better than the {majority:.3f} of the most frequent label alone"
+        if np.isin(predicted, (0, examples)).all():
+            return f"predicts {[names[i] for i in np.flatnonzero(predicted)] or 'no label'} for everything"
+        chance = predicted @ gold / examples
+        return (
+            None
+            if correct.sum() > chance
+            else f"finds {correct.sum():,} true labels, and guessing would find {chance:,.0f}"
+        )
 
-    def _prediction(self, logits: Tensor | None, names: list[str]) -> Prediction:
-        scores = {} if logits is None else dict(zip(names, logits.sigmoid().tolist(), strict=True))
-        return {"labels": [{"label": name, "score": score} for name, score in scores.items() if score > 0.5]}
+    def _prediction(self, logits: Tensor | None, encoder: ExampleEncoder) -> Prediction:
+        scores = {} if logits is None else dict(zip(encoder.names, logits.sigmoid().tolist(), strict=True))
+        answer = Prediction(labels=[{"label": name, "score": score} for name, score in scores.items() if score > 0.5])
+        return {**answer, "scores": scores} if encoder.all_scores else answer

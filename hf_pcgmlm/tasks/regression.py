@@ -1,25 +1,27 @@
 """A number for each text."""
 
-import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
+import torch
 from pyarrow.compute import rank_quantile
 from torch import Tensor
 
 from ..data.labelled import Example
 from ..data.labelled.cells import as_number
+from ..data.reading.documents import ReadCounts
 from .base import ExampleEncoder, Sequences, SequenceTask
-from .results import LabelSummary, Prediction, Scores
+from .results import LabelSummary, Prediction, ScoresByLabel
 
 
 class Regression(SequenceTask):
     name = "regression"
     headline_metric = "pearson"
+    metric_names = ("mse", "pearson", "spearman")
     min_labels = 1
 
     def matches_examples(self, examples: Sequence[Example]) -> bool:
-        """Most labels are numbers, and some have a fraction. Whole numbers are more often classes."""
+        """Return whether most labels are numbers, some with a fraction. Whole numbers are more often classes."""
         numbers = [value for example in examples if (value := as_number(example.label)) is not None]
         return 2 * len(numbers) > len(examples) and not all(value.is_integer() for value in numbers)
 
@@ -32,27 +34,33 @@ class Regression(SequenceTask):
     def _target(self, example: Example, encoder: ExampleEncoder) -> float | None:
         return as_number(example.label)
 
-    def decode(self, logits: Tensor) -> Tensor:
-        return logits[..., 0]
+    def with_unknown_labels(self, examples: Sequence[Example], names: list[str], counts: ReadCounts) -> list[str]:
+        return names
 
-    def score(self, predictions: np.ndarray, labels: np.ndarray, dataset: Sequences, names: list[str]) -> Scores:
-        metrics = {"mse": float(np.mean((predictions - labels) ** 2))}
-        if predictions.std() > 0 and labels.std() > 0:
-            metrics["pearson"] = self.headline_score(self.statistics(predictions, labels, dataset, names))
-            metrics["spearman"] = float(np.corrcoef(rank_quantile(predictions), rank_quantile(labels))[0, 1])
-        return metrics, {}
+    def targets(self, labels: float, num_labels: int) -> Tensor:
+        return torch.tensor(labels)
 
-    def statistics(
-        self, predictions: np.ndarray, labels: np.ndarray, dataset: Sequences, names: list[str]
-    ) -> np.ndarray:
-        return np.column_stack([predictions, labels]).astype(np.float64)
+    def summed_loss(self, logits: Tensor, targets: Tensor, smoothing: float = 0.0) -> Tensor:
+        return (logits.view(-1) - targets.view(-1)).square().sum()
 
-    def headline_score(self, statistics: np.ndarray) -> float:
-        """NaN where the predictions or the labels are constant."""
-        return float(np.corrcoef(statistics.T)[0, 1]) if np.ptp(statistics, axis=0).all() else math.nan
+    def outcomes(self, logits: Iterable[Tensor], sequences: Sequences, names: list[str]) -> np.ndarray:
+        pairs = zip(logits, sequences, strict=True)
+        return np.array([(number, float(each), gold["labels"]) for number, (each, gold) in enumerate(pairs)])
 
-    def why_no_better_than_constant(self, predictions: np.ndarray, labels: np.ndarray, names: list[str]) -> str | None:
-        error, variance = np.mean((predictions - labels) ** 2), labels.var()
+    def metrics(self, outcomes: np.ndarray) -> dict[str, float]:
+        """A constant has no correlation with anything, which counts as 0."""
+        pairs = outcomes[:, 1:].T
+        ranks = np.stack([rank_quantile(side) for side in pairs])
+        pearson, spearman = (
+            float(np.corrcoef(x)[0, 1]) if np.ptp(pairs, axis=1).all() else 0.0 for x in (pairs, ranks)
+        )
+        return {"mse": float(np.mean((pairs[0] - pairs[1]) ** 2)), "pearson": pearson, "spearman": spearman}
+
+    def by_label(self, outcomes: np.ndarray, names: list[str]) -> ScoresByLabel:
+        return {}
+
+    def why_not_learnt(self, outcomes: np.ndarray, names: list[str]) -> str | None:
+        error, variance = self.metrics(outcomes)["mse"], outcomes[:, 2].var()
         if error < variance or variance == 0:
             return None
         return (
@@ -63,5 +71,5 @@ class Regression(SequenceTask):
         values = np.array([as_number(example.label) for example in examples])
         return {"label_range": {"min": float(values.min()), "mean": float(values.mean()), "max": float(values.max())}}
 
-    def _prediction(self, logits: Tensor | None, names: list[str]) -> Prediction:
+    def _prediction(self, logits: Tensor | None, encoder: ExampleEncoder) -> Prediction:
         return {"score": None if logits is None else float(logits[0])}

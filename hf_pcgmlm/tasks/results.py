@@ -1,5 +1,6 @@
 """What a classifier predicts, and how well it scores."""
 
+from collections.abc import Mapping, Sequence
 from typing import TypedDict
 
 import numpy as np
@@ -23,6 +24,7 @@ class Prediction(TypedDict, total=False):
     score: float | None
     labels: list[ScoredLabel]
     entities: list[Entity]
+    scores: dict[str, float]  # of every label, with `all_scores`
 
 
 class LabelSummary(TypedDict, total=False):
@@ -32,7 +34,20 @@ class LabelSummary(TypedDict, total=False):
 
 
 ScoresByLabel = dict[str, dict[str, float]]  # the precision, recall, F1 and support of each label
-Scores = tuple[dict[str, float], ScoresByLabel]  # the overall metrics, and those of each label
+NO_LABEL = -1
+_LEAST_KAPPA = 0.05  # Cohen's: 0 for a constant or a random answer, and 1 for a perfect one
+
+
+def matched(predicted: Mapping[object, int], gold: Mapping[object, int]) -> list[tuple[int, int]]:
+    """Pair the label ids of the items that were predicted with those of the true ones. `NO_LABEL` fills a gap."""
+    return [(predicted.get(item, NO_LABEL), gold.get(item, NO_LABEL)) for item in {**predicted, **gold}]
+
+
+def label_counts(pairs: np.ndarray) -> np.ndarray:
+    """Count each label's correct, predicted and gold items, from (N, 2) predicted and true ids. Returns (3, labels)."""
+    predicted, gold = pairs.astype(int).T
+    size, sides = int(pairs.max(initial=0)) + 1, (gold[predicted == gold], predicted, gold)
+    return np.stack([np.bincount(ids[ids != NO_LABEL], minlength=size) for ids in sides])
 
 
 def f1_scores(correct: float, predicted: float, gold: float) -> dict[str, float]:
@@ -41,27 +56,24 @@ def f1_scores(correct: float, predicted: float, gold: float) -> dict[str, float]
     return {"precision": precision, "recall": recall, "f1": f1, "support": int(gold)}
 
 
-def scores_by_label(predicted: np.ndarray, gold: np.ndarray, names: list[str]) -> ScoresByLabel:
-    """Score each label that occurs in one of two boolean arrays of shape (examples, labels)."""
-    counts = zip(names, (predicted & gold).sum(0), predicted.sum(0), gold.sum(0), strict=True)
-    return {name: f1_scores(*count) for name, *count in counts if any(count)}
+def macro_f1(pairs: np.ndarray) -> float:
+    """Return the mean F1 of the labels that were predicted or true at least once."""
+    correct, predicted, gold = label_counts(pairs)
+    return float((2 * correct / np.maximum(predicted + gold, 1)).sum() / max(1, np.count_nonzero(predicted + gold)))
 
 
-def class_scores(predictions: np.ndarray, labels: np.ndarray, names: list[str]) -> Scores:
-    """Accuracy and macro F1, from one predicted and one true label id for each item."""
-    classes = np.arange(len(names))
-    by_label = scores_by_label(predictions[:, None] == classes, labels[:, None] == classes, names)
-    macro_f1 = float(np.mean([scores["f1"] for scores in by_label.values()]))
-    return {"accuracy": float((predictions == labels).mean()), "macro_f1": macro_f1}, by_label
+def scores_by_label(pairs: np.ndarray, names: Sequence[str]) -> ScoresByLabel:
+    return {
+        name: f1_scores(*counts) for name, counts in zip(names, label_counts(pairs).T, strict=False) if counts.any()
+    }
 
 
-def why_no_better_than_majority(predictions: np.ndarray, labels: np.ndarray, names: list[str]) -> str | None:
-    """How predicted label ids fail to beat always answering the most frequent label."""
-    accuracy, majority = (predictions == labels).mean(), np.bincount(labels).max() / len(labels)
-    if accuracy > majority or accuracy == 1:
+def why_no_better_than_chance(pairs: np.ndarray, names: Sequence[str]) -> str | None:
+    """Say how predicted ids fail to beat guesses in the same proportions, or return None if they do beat them."""
+    correct, predicted, gold = label_counts(pairs) / len(pairs)
+    accuracy, chance = correct.sum(), predicted @ gold
+    if accuracy == 1 or accuracy - chance > _LEAST_KAPPA * (1 - chance):
         return None
-    if len(np.unique(predictions)) == 1:
-        return f"predicts {names[predictions[0]]!r} for everything"
-    return (
-        f"has an accuracy of {accuracy:.1%}, no better than the {majority:.1%} of always predicting the majority class"
-    )
+    if predicted.max() == 1:
+        return f"predicts {names[predicted.argmax()]!r} for everything"
+    return f"has an accuracy of {accuracy:.1%}, hardly better than the {chance:.1%} of guessing"

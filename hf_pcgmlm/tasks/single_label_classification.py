@@ -1,18 +1,20 @@
 """One label for each text."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from ..data.labelled import Example
 from .base import ExampleEncoder, Sequences, SequenceTask
-from .results import Prediction, Scores, class_scores, why_no_better_than_majority
+from .results import Prediction, macro_f1, why_no_better_than_chance
 
 
 class SingleLabelClassification(SequenceTask):
     name = "single_label_classification"
-    headline_metric = "accuracy"
+    headline_metric = "macro_f1"
+    metric_names = ("accuracy", "macro_f1")
 
     def matches_examples(self, examples: Sequence[Example]) -> bool:
         return True
@@ -23,18 +25,24 @@ class SingleLabelClassification(SequenceTask):
     def _target(self, example: Example, encoder: ExampleEncoder) -> int:
         return encoder.label_ids(example)[0]
 
-    def score(self, predictions: np.ndarray, labels: np.ndarray, dataset: Sequences, names: list[str]) -> Scores:
-        return class_scores(predictions, labels, names)
+    def log_priors(self, sequences: Sequences, num_labels: int) -> Tensor:
+        counts = (
+            torch.tensor([sequence["labels"] for sequence in sequences]).bincount(minlength=num_labels).clamp(min=1)
+        )
+        return (counts / counts.max()).log()
 
-    def statistics(
-        self, predictions: np.ndarray, labels: np.ndarray, dataset: Sequences, names: list[str]
-    ) -> np.ndarray:
-        return np.column_stack([predictions == labels, np.ones(len(labels))])
+    def outcomes(self, logits: Iterable[Tensor], sequences: Sequences, names: list[str]) -> np.ndarray:
+        pairs = zip(logits, sequences, strict=True)
+        return np.array([(number, int(each.argmax()), gold["labels"]) for number, (each, gold) in enumerate(pairs)])
 
-    def why_no_better_than_constant(self, predictions: np.ndarray, labels: np.ndarray, names: list[str]) -> str | None:
-        return why_no_better_than_majority(predictions, labels, names)
+    def metrics(self, outcomes: np.ndarray) -> dict[str, float]:
+        return {"accuracy": float((outcomes[:, 1] == outcomes[:, 2]).mean()), "macro_f1": macro_f1(outcomes[:, 1:])}
 
-    def _prediction(self, logits: Tensor | None, names: list[str]) -> Prediction:
-        if logits is None:
-            return {"label": None, "score": None}
-        return {"label": names[int(logits.argmax())], "score": float(logits.softmax(-1).max())}
+    def why_not_learnt(self, outcomes: np.ndarray, names: list[str]) -> str | None:
+        return why_no_better_than_chance(outcomes[:, 1:], names)
+
+    def _prediction(self, logits: Tensor | None, encoder: ExampleEncoder) -> Prediction:
+        scores = {} if logits is None else dict(zip(encoder.names, logits.softmax(-1).tolist(), strict=True))
+        label = max(scores, key=scores.__getitem__, default=None)
+        answer = Prediction(label=label, score=None if label is None else scores[label])
+        return {**answer, "scores": scores} if encoder.all_scores else answer

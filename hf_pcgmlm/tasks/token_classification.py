@@ -1,29 +1,59 @@
 """A tag for each word."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import accumulate, islice, pairwise
+from itertools import accumulate, groupby, islice, pairwise
 from typing import Any
 
 import numpy as np
 import torch
-from transformers import AutoModelForTokenClassification, DataCollatorForTokenClassification, PreTrainedConfig
+from torch import Tensor
+from transformers import (
+    AutoModelForTokenClassification,
+    DataCollator,
+    DataCollatorForTokenClassification,
+    PreTrainedConfig,
+    PreTrainedTokenizerBase,
+)
 
 from ..data.labelled import Example
-from ..data.labelled.tags import Chunk, describe_scheme, entities, entity_type, marks_entities, scheme_of, tags_of
+from ..data.labelled.tags import (
+    SCHEMES,
+    describe_scheme,
+    entities,
+    entity_type,
+    marks_entities,
+    scheme_of,
+    tags_of,
+)
 from ..data.labelled.words import Span, WordSplitter
 from ..data.tokenizing.encoder import TextEncoder
 from ..errors import UsageError
 from ..masking.recipe import IGNORE
-from .base import ExampleEncoder, Forward, Sequences, Task
-from .results import Entity, LabelSummary, Prediction, Scores, class_scores, f1_scores, why_no_better_than_majority
+from .base import ExampleEncoder, Forward, Sequences, Task, stored_labels
+from .decoding import TagDecoder
+from .results import (
+    Entity,
+    LabelSummary,
+    Prediction,
+    ScoresByLabel,
+    f1_scores,
+    label_counts,
+    macro_f1,
+    matched,
+    scores_by_label,
+    why_no_better_than_chance,
+)
 
 _WINDOW = 126  # tokens: taggers learn from sentences, and miss entities far into a sequence of 512
+_ENTITY_METRICS = ("entity_precision", "entity_recall", "entity_f1")
+_LEAST_F1 = 0.1  # of a tagger that has learnt something
+TAG_SCHEME = "pcgmlm_tag_scheme"  # the config field with the scheme that decoding keeps to
 SENTENCE = "sentence"  # in a sequence, the number of its example: a long sentence takes several sequences
 
 
 def default_splitter(encoder: TextEncoder) -> WordSplitter:
-    """A tokenizer that gives each letter a token of its own and ignores spaces, as ESM's does, has no words."""
+    """Split into characters for a tokenizer that gives each letter a token and ignores spaces, as ESM's does."""
     joined, spaced = encoder.encode(["MKV", "M K V"])
     return WordSplitter(characters=joined == spaced and len(set(joined)) == 3)
 
@@ -42,47 +72,41 @@ def _windows(size: int, room: int) -> Iterator[tuple[int, int, Span]]:
     return ((start, start + room, deepest) for start, deepest in zip(starts, pairwise(turns), strict=False))
 
 
-def _found_entities(text: str, words: list[Span], probabilities: torch.Tensor, names: list[str]) -> Iterator[Entity]:
-    """`probabilities` is (words, labels). Where the tags mark no entities, each word is one item."""
-    scores, best = probabilities.max(-1)
-    tags = [names[i] for i in best.tolist()]
+def _found_entities(
+    text: str, words: list[Span], logits: Tensor, names: list[str], decode: TagDecoder
+) -> Iterator[Entity]:
+    """Decode a text's logits of shape (words, labels). Where the tags mark no entities, each word is one item."""
+    path = decode(logits.numpy())
+    scores, tags = logits.softmax(-1).numpy()[np.arange(len(path)), path], [names[i] for i in path]
     chunks = entities(tags) if marks_entities(names) else ((tag, i, i + 1) for i, tag in enumerate(tags))
     for label, first, last in chunks:
         start, end, score = words[first][0], words[last - 1][1], float(scores[first:last].mean())
         yield {"label": label, "text": text[start:end], "start": start, "end": end, "score": score}
 
 
-def _sentence_tags(ids: np.ndarray, labels: np.ndarray, dataset: Sequences, names: list[str]) -> dict[Any, list[str]]:
-    """The tags of each sentence's words, by the sentence's number."""
-    tags: dict[Any, list[str]] = defaultdict(list)
-    for at, (sequence, found, gold) in enumerate(zip(dataset, ids, labels, strict=False)):
-        tags[sequence.get(SENTENCE, at)] += [names[i] for i in found[gold != IGNORE]]
-    return tags
-
-
-def _sentence_entities(
-    predictions: np.ndarray, labels: np.ndarray, dataset: Sequences, names: list[str]
-) -> Iterator[tuple[int, tuple[set[Chunk], ...]]]:
-    """Each sentence's number, with its correct, predicted and gold entities."""
-    predicted_tags = _sentence_tags(predictions, labels, dataset, names)
-    for number, tags in _sentence_tags(labels, labels, dataset, names).items():
-        predicted, gold = set(entities(predicted_tags[number])), set(entities(tags))
-        yield number, (predicted & gold, predicted, gold)
+def _entity_types(names: list[str]) -> list[str]:
+    return sorted(set(filter(None, map(entity_type, names))))
 
 
 class TokenClassification(Task):
     name = "token_classification"
     pipeline = "token-classification"
     model_class = AutoModelForTokenClassification
-    collator_class = DataCollatorForTokenClassification
     splits_long_texts = True
-    learning_rate_factor = 2.0
 
-    def __init__(self, headline_metric: str = "entity_f1") -> None:
-        self.headline_metric = headline_metric
+    def __init__(self, names: Sequence[str] = ("B", "O"), scheme: str | None = None) -> None:
+        """`names` are a model's tags, and `scheme` the one that its training data followed, where that is known."""
+        self.finds_entities, self.decode = marks_entities(names), TagDecoder(names, scheme)
+        self.headline_metric = "entity_f1" if self.finds_entities else "accuracy"
+        self.metric_names = (*_ENTITY_METRICS * self.finds_entities, "accuracy", "macro_f1")
 
-    def with_labels(self, names: list[str]) -> Task:
-        return self if marks_entities(names) else TokenClassification("accuracy")
+    def for_model(self, config: PreTrainedConfig) -> Task:
+        if (scheme := getattr(config, TAG_SCHEME, None)) not in (None, "IOB1", *SCHEMES):
+            raise UsageError(f"{TAG_SCHEME} in the model's config.json is {scheme!r}, which is no tag scheme")
+        return TokenClassification(stored_labels(config), scheme)
+
+    def collator(self, tokenizer: PreTrainedTokenizerBase, num_labels: int) -> DataCollator:
+        return DataCollatorForTokenClassification(tokenizer)
 
     def matches_config(self, config: PreTrainedConfig) -> bool:
         return (config.architectures or [""])[0].endswith("ForTokenClassification")
@@ -137,40 +161,39 @@ class TokenClassification(Task):
                 sequences.append({"input_ids": input_ids, "labels": label_ids, SENTENCE: number})
         return sequences
 
-    def score(self, predictions: np.ndarray, labels: np.ndarray, dataset: Sequences, names: list[str]) -> Scores:
-        """Where the tags mark entities, their metrics come first, and the table is by entity type."""
-        by_word = class_scores(predictions[labels != IGNORE], labels[labels != IGNORE], names)
-        if not marks_entities(names):
-            return by_word
-        sentences = [sides for _, sides in _sentence_entities(predictions, labels, dataset, names)]
-        counts = [Counter(kind for sides in sentences for kind, _, _ in sides[side]) for side in range(3)]
-        overall = f1_scores(*(count.total() for count in counts))
-        table = {kind: f1_scores(*(count[kind] for count in counts)) for kind in sorted(counts[1] | counts[2])}
-        return {f"entity_{name}": overall[name] for name in ("precision", "recall", "f1")} | by_word[0], table
+    def outcomes(self, logits: Iterable[Tensor], sequences: Sequences, names: list[str]) -> np.ndarray:
+        """Return a row for each word and for each entity. The second column is 1 for an entity."""
+        types, rows = {kind: i for i, kind in enumerate(_entity_types(names))}, list[tuple[Any, ...]]()
+        for number, parts in groupby(zip(logits, sequences, strict=True), lambda part: part[1][SENTENCE]):
+            scores, labels = map(
+                np.concatenate, zip(*((each.numpy(), gold["labels"]) for each, gold in parts), strict=True)
+            )
+            sides = self.decode(scores[labels != IGNORE]).tolist(), labels[labels != IGNORE].tolist()
+            rows += [(number, 0, *pair) for pair in zip(*sides, strict=True)]
+            if self.finds_entities:
+                chunks = ({chunk: types[chunk[0]] for chunk in entities([names[i] for i in ids])} for ids in sides)
+                rows += [(number, 1, *pair) for pair in matched(*chunks)]
+        return np.array(rows, np.int32)
 
-    def statistics(
-        self, predictions: np.ndarray, labels: np.ndarray, dataset: Sequences, names: list[str]
-    ) -> np.ndarray:
-        numbers = np.array([sequence[SENTENCE] for sequence in dataset])
-        if marks_entities(names):
-            rows = np.zeros((numbers[-1] + 1, 3))
-            for number, sides in _sentence_entities(predictions, labels, dataset, names):
-                rows[number] = list(map(len, sides))
-            return rows
-        is_word = labels != IGNORE
-        counts = ((predictions == labels) & is_word).sum(1), is_word.sum(1)
-        return np.column_stack([np.bincount(numbers, count) for count in counts])
+    def metrics(self, outcomes: np.ndarray) -> dict[str, float]:
+        """Accuracy and macro F1 are over words. Where the tags mark entities, the metrics of those come first."""
+        words, chunks = (outcomes[outcomes[:, 1] == level, 2:] for level in (0, 1))
+        values = [*f1_scores(*label_counts(chunks).sum(1)).values()][:3] * self.finds_entities
+        return dict(
+            zip(self.metric_names, [*values, float((words[:, 0] == words[:, 1]).mean()), macro_f1(words)], strict=True)
+        )
 
-    def why_no_better_than_constant(self, predictions: np.ndarray, labels: np.ndarray, names: list[str]) -> str | None:
-        """Most words are outside any entity, so a useful tagger of entities may have a lower accuracy than `O` has."""
-        predictions, labels = predictions[labels != IGNORE], labels[labels != IGNORE]
-        if not marks_entities(names):
-            return why_no_better_than_majority(predictions, labels, names)
-        is_inside = np.array([entity_type(name) is not None for name in names])
-        if len(np.unique(predictions)) == 1 and (predictions != labels).any():
-            return f"predicts {names[predictions[0]]!r} for everything"
-        is_found = (predictions == labels)[is_inside[labels]]
-        return "tags no word of any entity correctly" if len(is_found) and not is_found.any() else None
+    def by_label(self, outcomes: np.ndarray, names: list[str]) -> ScoresByLabel:
+        pairs = outcomes[outcomes[:, 1] == self.finds_entities, 2:]
+        return scores_by_label(pairs, _entity_types(names) if self.finds_entities else names)
+
+    def why_not_learnt(self, outcomes: np.ndarray, names: list[str]) -> str | None:
+        words, chunks = (outcomes[outcomes[:, 1] == level, 2:] for level in (0, 1))
+        if not self.finds_entities or (words[:, 0] == words[0, 0]).all():
+            return why_no_better_than_chance(words, names)
+        found = f1_scores(*label_counts(chunks).sum(1))
+        is_poor = found["support"] and found["f1"] < _LEAST_F1
+        return f"finds hardly any entity: its entity F1 is {100 * found['f1']:.1f} out of 100" if is_poor else None
 
     def predict(self, examples: Sequence[Example], encoder: ExampleEncoder, forward: Forward) -> list[Prediction]:
         """Words are split and encoded as in training. A word has the tag of its first token."""
@@ -199,6 +222,6 @@ class TokenClassification(Task):
                 continue
             kept = [span for span, word in zip(its_spans, its_words, strict=True) if tokens[word]]
             firsts = list(accumulate((len(tokens[word]) for word in its_words if tokens[word]), initial=0))[:-1]
-            probabilities = torch.cat(parts)[firsts].softmax(-1)
-            predictions.append({"entities": list(_found_entities(text, kept, probabilities, encoder.names))})
+            found = _found_entities(text, kept, torch.cat(parts)[firsts], encoder.names, self.decode)
+            predictions.append({"entities": list(found)})
         return predictions

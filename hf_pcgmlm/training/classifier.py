@@ -1,92 +1,158 @@
-"""The `Trainer` of `pcgmlm finetune`."""
+"""The trainer of `pcgmlm finetune`, and the evaluation that it shares with `eval` and `compare`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader
-from transformers import EvalPrediction, PreTrainedTokenizerBase
+from transformers import (
+    EvalPrediction,
+    PreTrainedModel,
+    TrainerCallback,
+    TrainerControl,
+    TrainerState,
+    TrainingArguments,
+)
+from transformers import PreTrainedTokenizerBase as Tokenizer
+from transformers.trainer_utils import EvalLoopOutput, denumpify_detensorize
 
+from ..data.tokenizing.vocabulary import special_ids
+from ..masking.recipe import IGNORE
 from ..model.base import PackedModel
-from ..tasks.base import Task, stored_labels
-from ..tasks.results import ScoresByLabel
+from ..model.ops.linear import limited_onednn_caches
+from ..objectives.base import Batch
+from ..tasks.base import Sequences, Task
 from .base import BaseTrainer
+from .evaluation import eval_mode
 from .loader import Collate
 
-_FEW_EXAMPLES, _CHECKED_EXAMPLES = 10, 256
+
+def sequence_logits(model: PreTrainedModel, tokenizer: Tokenizer, data: Sequences, size: int) -> Iterator[Tensor]:
+    """Yield each sequence's logits, from batches of `size`: (labels,), or (tokens, labels) without the padding."""
+    with eval_mode(model):
+        for at in range(0, len(data), size):
+            some = [{k: v for k, v in s.items() if k in tokenizer.model_input_names} for s in data[at : at + size]]
+            batch = tokenizer.pad(some, return_tensors="pt", return_attention_mask=True, verbose=False)
+            real, logits = batch["attention_mask"] != 0, model(**batch.to(model.device)).logits.float().cpu()
+            yield from (each[kept] if each.ndim > 1 else each for each, kept in zip(logits, real, strict=True))
+
+
+def _stacked(rows: Iterable[Tensor]) -> np.ndarray:
+    """Return one array, padded as `Trainer` pads the predictions and the labels of a tagger."""
+    tensors = list(rows)
+    return (pad_sequence(tensors, True, IGNORE) if tensors[0].ndim else torch.stack(tensors)).numpy()
+
+
+class StopEarly(TrainerCallback):
+    """Ends a run whose best model is `patience` evaluations old. It keeps no state, so a resume ends at the same step.
+
+    A model that starts slowly may score alike for a while, so the first half of the run always trains.
+    """
+
+    def __init__(self, patience: int) -> None:
+        self.patience = patience
+
+    def on_save(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
+        evaluated = [entry["step"] for entry in state.log_history if "eval_loss" in entry]
+        since_best = sum(step > (state.best_global_step or 0) for step in evaluated)
+        control.should_training_stop |= since_best >= self.patience and 2 * state.global_step >= state.max_steps
+
+    on_train_begin = on_save
 
 
 class ClassifierTrainer(BaseTrainer):
-    """Reports the task's metrics. `by_label` holds each label's scores on the validation set."""
+    """Trains with the task's loss, and reports the task's metrics.
+
+    Args:
+        task: the task, as the model does it.
+        names: the model's labels, and then those that only the validation or the test set has.
+        fingerprint: identifies the data for a resume.
+        logit_offset: is added to the logits in the training loss, so that rare labels get a wider margin.
+        label_scale: the deviation of a regression's labels, by whose square the loss is divided.
+        token_dropout: the share of the input tokens that training replaces by the mask token.
+    """
+
+    outcomes: np.ndarray  # of the last evaluation
 
     def __init__(
         self,
         task: Task,
-        tokenizer: PreTrainedTokenizerBase,
+        names: list[str],
         fingerprint: str,
-        compute_metrics: Callable[[EvalPrediction], dict[str, float]] | None = None,
+        logit_offset: Tensor | None = None,
+        label_scale: float | None = None,
+        token_dropout: float = 0.0,
         **kwargs: Any,
     ) -> None:
-        """Evaluation keeps only the decoded predictions, unless the user's `compute_metrics` needs the logits."""
-
-        def keep(output: Tensor | tuple[Tensor, ...], labels: Tensor) -> Tensor:
-            logits = output[0] if isinstance(output, tuple) else output
-            return logits if compute_metrics else task.decode(logits)
-
+        tokenizer, self._num_labels = kwargs["processing_class"], kwargs["model"].config.num_labels
         super().__init__(
-            data_collator=Collate(task.collator_class(tokenizer), {*tokenizer.model_input_names, "labels"}),
-            processing_class=tokenizer,
-            preprocess_logits_for_metrics=keep,
-            compute_metrics=self._score,
+            data_collator=Collate(task.collator(tokenizer, self._num_labels), {*tokenizer.model_input_names, "labels"}),
+            compute_loss_func=self._training_loss if logit_offset is not None or label_scale else None,
             **kwargs,
         )
-        self._user_metrics = compute_metrics
-        self._task, self._fingerprint, self.by_label = task, fingerprint, ScoresByLabel()
-        self._learning_warnings: list[str] | None = None
+        self._task, self._names, self._fingerprint, self._token_dropout = task, names, fingerprint, token_dropout
+        self._logit_offset = 0.0 if logit_offset is None else logit_offset.to(self.args.device)
+        self._label_variance = (label_scale or 1.0) ** 2
+        self._special_ids = torch.tensor(special_ids(tokenizer), device=self.args.device)
         if not isinstance(self.model, PackedModel):
             self.model_accepts_loss_kwargs = False  # transformers' classifiers take num_items_in_batch, and ignore it
 
+    def _training_loss(self, outputs: Any, labels: Tensor, num_items_in_batch: Tensor | None = None) -> Tensor:
+        loss = self._task.summed_loss(
+            outputs.logits.float() + self._logit_offset, labels, self.args.label_smoothing_factor
+        )
+        return loss / self._label_variance / (labels.numel() if num_items_in_batch is None else num_items_in_batch)
+
+    def training_step(self, model: nn.Module, inputs: Batch, num_items_in_batch: Tensor | None = None) -> Tensor:
+        if self._token_dropout:
+            ids = inputs["input_ids"].to(self.args.device)
+            dropped = (torch.rand(ids.shape, device=ids.device) < self._token_dropout) & ~torch.isin(
+                ids, self._special_ids
+            )
+            inputs = {**inputs, "input_ids": ids.masked_fill(dropped, self.processing_class.mask_token_id)}
+        return super().training_step(model, inputs, num_items_in_batch)
+
     def get_eval_dataloader(self, eval_dataset: Any = None) -> DataLoader:
-        """With persistent workers, Trainer would reuse the validation set's loader for any other dataset."""
-        if eval_dataset is not None and eval_dataset is not self.eval_dataset:
-            return self.get_test_dataloader(eval_dataset)
-        self._evaluated = self.eval_dataset
-        return super().get_eval_dataloader()
+        return DataLoader(self.eval_dataset if eval_dataset is None else eval_dataset)
 
-    def get_test_dataloader(self, test_dataset: Any) -> DataLoader:
-        self._evaluated = test_dataset
-        return super().get_test_dataloader(test_dataset)
+    def score(
+        self, sequences: Sequences, compute_metrics: Callable[[EvalPrediction], Any] | None = None
+    ) -> dict[str, float]:
+        """Return the loss and the metrics. Every rank scores every sequence, and keeps no logits but for the user's."""
+        task, losses, kept = self._task, np.zeros(2), list[tuple[Tensor, Tensor]]()
 
-    def _decoded(self, kept: np.ndarray) -> np.ndarray:
-        return self._task.decode(torch.from_numpy(kept)).numpy() if self._user_metrics else kept
+        def logits() -> Iterator[Tensor]:
+            computed = sequence_logits(self.model, self.processing_class, sequences, self.args.eval_batch_size)
+            for each, sequence in zip(computed, sequences, strict=True):
+                targets = task.targets(sequence["labels"], self._num_labels)
+                losses[:] += float(task.summed_loss(each, targets)), int((targets != IGNORE).sum())
+                kept.extend([(each, targets)] if compute_metrics else [])
+                yield each
 
-    def _score(self, result: EvalPrediction) -> dict[str, float]:
-        predictions, names = self._decoded(result.predictions), stored_labels(self.model.config)
-        metrics, by_label = self._task.score(predictions, result.label_ids, self._evaluated, names)
-        if self._evaluated is self.eval_dataset:
-            self.by_label = by_label
-            self._learning_warnings = self._task.learning_warnings(predictions, result.label_ids, names)
-        return {**metrics, **self._user_metrics(result)} if self._user_metrics else metrics
+        half = torch.float16 if self.args.fp16_full_eval else torch.bfloat16
+        with (
+            limited_onednn_caches(),
+            torch.autocast(self.args.device.type, half, self.args.fp16_full_eval or self.args.bf16_full_eval),
+        ):
+            self.outcomes = task.outcomes(logits(), sequences, self._names)
+        metrics = {**task.metrics(self.outcomes), "loss": losses[0] / max(1, losses[1]) / self._label_variance}
+        own = compute_metrics(EvalPrediction(*map(_stacked, zip(*kept, strict=True)))) if compute_metrics else {}
+        return denumpify_detensorize(metrics | own)
 
-    def learning_warnings(self) -> list[str]:
-        """Warn of a model that does no better than a constant answer. Every rank calls this.
-
-        The last evaluation of the validation set decides. If that is missing or tiny, training examples decide.
-        """
-        if self._learning_warnings is not None and len(self.eval_dataset) >= _FEW_EXAMPLES:
-            return self._learning_warnings
-        sample = self.train_dataset[:: 1 + len(self.train_dataset) // _CHECKED_EXAMPLES]
-        self.compute_metrics: Callable[[EvalPrediction], dict[str, float]] | None = None
-        try:
-            result = self.predict(sample)
-        finally:
-            self.compute_metrics = self._score
-        if result.predictions is None:  # with --prediction_loss_only
-            return []
-        names = stored_labels(self.model.config)
-        return self._task.learning_warnings(self._decoded(result.predictions), result.label_ids, names)
+    def evaluation_loop(
+        self, dataloader: Any, *_: object, metric_key_prefix: str = "eval", **__: object
+    ) -> EvalLoopOutput:
+        metrics = self.score(dataloader.dataset, self.compute_metrics)
+        named = {f"{metric_key_prefix}_{name.removeprefix(f'{metric_key_prefix}_')}": x for name, x in metrics.items()}
+        return EvalLoopOutput(None, None, named, len(dataloader.dataset))
 
     def _run_settings(self) -> dict[str, object]:
-        return {"data fingerprint": self._fingerprint, "seed": self.args.seed, "rows a step": self.global_batch_size()}
+        settings = {
+            "data fingerprint": self._fingerprint,
+            "seed": self.args.seed,
+            "rows a step": self.global_batch_size(),
+        }
+        return settings | {"token_dropout": self._token_dropout}

@@ -11,3 +11,7 @@ def has_native_bfloat16(device: torch.device) -> bool:
 def has_fast_float16(device: torch.device) -> bool:
     """Is this a GPU with float16 matrix units? Those of NVIDIA have them from Volta on."""
     return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (7, 0)
+
+
+def cpu_has_bfloat16() -> bool:
+    return any(map(torch.cpu.get_capabilities().get, ("avx512_bf16", "amx_bf16")))

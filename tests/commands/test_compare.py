@@ -64,9 +64,9 @@ def trained(monkeypatch):
     """The model and the seed of each fine-tuning run that takes place."""
     calls, real = [], runs.fine_tune_and_measure
 
-    def spy(source, options):
+    def spy(source, options, shows_data):
         calls.append((str(source).rpartition("/")[2], options["seed"]))
-        return real(source, options)
+        return real(source, options, shows_data)
 
     monkeypatch.setattr(runs, "fine_tune_and_measure", spy)
     return calls
@@ -84,11 +84,11 @@ def without_times(result):
 def test_each_score_is_that_of_the_matching_finetune_run_at_the_models_own_learning_rate(cli, tmp_path):
     options = {"train_file": "train.jsonl", "validation_split_percentage": 40, "max_steps": 8}
     result = cli.json("compare", "a", "b", "--seeds", 2, *flags(options))
-    assert "Runs left: 5, in about" in cli.err
+    assert "Runs left: 5, in about" in cli.err and cli.err.count("label counts") == 1
     assert [model["name"] for model in result["models"]] == ["a", "b", "untrained control"]
     for model in result["models"][:2]:
         alone = [finetune(model["name"], **options, seed=seed) for seed in (0, 1)]
-        assert model["scores"] == [each["eval_accuracy"] for each in alone]
+        assert model["scores"] == [each["eval_macro_f1"] for each in alone]
         assert model["learning_rate"] == alone[0]["plan"]["learning_rate"]
         assert model["parameters"] == sum(x.numel() for x in load_file("alone/model.safetensors").values())
         assert model["size_bytes"] == (tmp_path / "alone/model.safetensors").stat().st_size
@@ -101,13 +101,13 @@ def test_each_score_is_that_of_the_matching_finetune_run_at_the_models_own_learn
     untrained = untrained_control("a", 1)
     for part in (untrained.value, untrained.tokenizer):
         part.save_pretrained("control")
-    assert control["scores"][1] == finetune("control", **options, seed=1)["eval_accuracy"]
+    assert control["scores"][1] == finetune("control", **options, seed=1)["eval_macro_f1"]
     assert json.loads((tmp_path / "comparison/comparison.json").read_text()) == result
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "task, metric", [("several", "micro_f1"), ("number", "pearson"), ("entities", "entity_f1"), ("tags", "accuracy")]
+    "task, metric", [("several", "macro_f1"), ("number", "pearson"), ("entities", "entity_f1"), ("tags", "accuracy")]
 )
 def test_every_task_is_scored_by_its_own_metric(task, metric, tmp_path):
     write_data(tmp_path, task)
@@ -120,7 +120,7 @@ def test_every_task_is_scored_by_its_own_metric(task, metric, tmp_path):
 
 
 def test_the_interval_comes_from_the_kept_models_answers_on_each_example(tmp_path):
-    result = pcg.compare("a", **QUICK, seeds=1, control=False)
+    result = pcg.compare("a", **QUICK, seeds=1, control=False, metric_for_best_model="accuracy")
     labels = [json.loads(line)["label"] for line in (tmp_path / "dev.jsonl").read_text().splitlines()]
     (tmp_path / "texts.txt").write_text(
         "".join(json.loads(line)["text"] + "\n" for line in (tmp_path / "dev.jsonl").read_text().splitlines())
@@ -160,13 +160,13 @@ def test_the_learning_rate_is_chosen_on_the_validation_set_and_scored_on_the_tes
     (tmp_path / "test.jsonl").write_text("".join(json.dumps(record) + "\n" for record in wrong))
     alone = [finetune("a", **options | {"learning_rate": rate}, seed=0) for rate in rates]
     assert (
-        alone[1]["eval_accuracy"] > alone[0]["eval_accuracy"] and alone[1]["test_accuracy"] < alone[0]["test_accuracy"]
+        alone[1]["eval_macro_f1"] > alone[0]["eval_macro_f1"] and alone[1]["test_macro_f1"] < alone[0]["test_macro_f1"]
     )
     options |= {"learning_rate": rates, "seeds": 1, "control": False}
     result = pcg.compare("a", **options)
     (model,) = result["models"]
-    assert (model["learning_rate"], model["scores"]) == (0.01, [alone[1]["test_accuracy"]])
-    assert [each["validation_mean"] for each in model["learning_rates_tried"]] == [x["eval_accuracy"] for x in alone]
+    assert (model["learning_rate"], model["scores"]) == (0.01, [alone[1]["test_macro_f1"]])
+    assert [each["validation_mean"] for each in model["learning_rates_tried"]] == [x["eval_macro_f1"] for x in alone]
     torch.testing.assert_close(load_file("comparison/best/model.safetensors"), load_file("alone/model.safetensors"))
     assert not any("optimistic" in note for note in result["notes"])
     assert any("optimistic" in note for note in pcg.compare("a", **options | {"test_file": None})["notes"])
@@ -179,7 +179,7 @@ def test_train_samples_gives_a_table_for_each_size_and_their_curves(cli, tmp_pat
     few, most = result["by_train_samples"]
     assert (few["train_samples"], most["train_samples"], len(trained)) == (30, 120, 4)  # 500 would repeat all
     assert most["models"] == result["models"]
-    assert few["models"][0]["scores"] == [finetune("a", **QUICK, seed=0, max_train_samples=30)["eval_accuracy"]]
+    assert few["models"][0]["scores"] == [finetune("a", **QUICK, seed=0, max_train_samples=30)["eval_macro_f1"]]
     texts = ElementTree.parse(tmp_path / "comparison/comparison.svg").findall(".//{*}text")
     assert {"30", "120", "training examples", *(model["name"] for model in few["models"])} <= {t.text for t in texts}
     lines = cli.text(*arguments).splitlines()
@@ -259,7 +259,7 @@ def test_models_and_data_in_memory_reuse_their_runs_by_content(tmp_path, trained
     first, again = (pcg.compare(models, train_dataset=records, **options) for _ in range(2))
     assert first == again and len(trained) == 2
     assert [model["name"] for model in first["models"]] == ["<PCGBertForMaskedLM> 1", "<PCGBertForMaskedLM> 2"]
-    assert first["models"][0]["scores"] == [finetune("a", **QUICK, seed=0)["eval_accuracy"]]
+    assert first["models"][0]["scores"] == [finetune("a", **QUICK, seed=0)["eval_macro_f1"]]
     pcg.compare(models[0], train_dataset=records[1:], **options)
     assert len(trained) == 3
 
@@ -295,6 +295,8 @@ def test_a_models_name_stays_text_in_every_report(cli, tmp_path):
         (["--learning_rate", "fast"], "'fast'"),
         (["--train_samples", "0"], "train_samples"),
         (["--push_to_hub"], "push_to_hub"),
+        (["--metric_for_best_model", "loss"], "not by loss"),
+        (["--metric_for_best_model", "f1"], "measures only loss, accuracy, macro_f1"),
         (["--do_eval", "false"], "do_eval"),
         (["--validation_split_percentage", 0], "no validation set to score"),
         (["--validation_split_percentage", 0, "--test_file", "test.jsonl", "--learning_rate", 1, 2], "to choose"),

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from hf_pcgmlm.commands.compare.intervals import Scores
+from hf_pcgmlm.tasks.intervals import Scores
 
 
 def mean(statistics):

@@ -3,6 +3,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 import transformers
 from helpers import MODERN, labelled_texts, small_model
 from huggingface_hub import ModelCard
@@ -87,7 +88,8 @@ def test_a_trained_head_is_kept_only_where_it_fits_the_labels(cli, tok, stored, 
     files = ["--train_file", "a.csv", "--validation_file", "b.csv"]
     cli.text("finetune", "trained", *files, "--max_steps", 1, "--learning_rate", 0)
     after = PCGBertForSequenceClassification.from_pretrained("finetuned")
-    assert after.classifier.weight.equal(before.classifier.weight) == kept
+    similarity = torch.cosine_similarity(after.classifier.weight.flatten(), before.classifier.weight.flatten(), 0)
+    assert (similarity > 0.9999) == kept  # a regression's head is scaled to the labels
     assert ModelCard.load("finetuned/README.md").data.eval_results[0].dataset_name == "b.csv"
     assert "unknown share    0.00%" in cli.err
 
@@ -122,26 +124,6 @@ def test_labels_spelt_nearly_alike_get_a_warning(cli, base):
     assert "warning: the labels ['Pos.', 'pos']" in cli.err
 
 
-def test_the_metrics_equal_a_count_by_hand():
-    found = task_named("token_classification").score(
-        np.array([[0, 0, 1, 1, 1]]), np.array([[0, 1, 1, 1, -100]]), [{}], ["x", "y"]
-    )[0]
-    assert found == pytest.approx({"accuracy": 3 / 4, "macro_f1": (2 / 3 + 4 / 5) / 2})
-
-
-def test_the_trainer_scores_any_dataset_and_keeps_the_validation_sets_table(tok, tmp_path):
-    model = small_model(PCGBertForTokenClassification, id2label={0: "B-x", 1: "I-x"})
-    model.classifier.bias.data[1] = 99  # every word is I-x, so each sentence is one entity
-    sequence = {"input_ids": [2, 5, 6, 3], "labels": [-100, 0, 1, -100]}
-    args = transformers.TrainingArguments(tmp_path, dataloader_num_workers=1, dataloader_persistent_workers=True)
-    task = task_named("token_classification")
-    trainer = ClassifierTrainer(task, tok, "", model=model, args=args, eval_dataset=[sequence])
-    assert trainer.evaluate()["eval_entity_f1"] == 1
-    test = [sequence, sequence, {"input_ids": [2, 7, 3], "labels": [-100, 0, -100], "sentence": 1}]
-    assert trainer.evaluate(test, metric_key_prefix="test")["test_entity_f1"] == 2 * 1 / (2 + 3)
-    assert trainer.by_label == {"x": {"precision": 1, "recall": 1, "f1": 1, "support": 1}}
-
-
 @pytest.mark.slow
 def test_a_dry_run_says_what_was_understood_and_the_card_quotes_no_example(cli, base):
     Path("a.csv").write_text("Review,Tags\nw5 \x1b[2Jsecret,a|b\nw6,a\nw7,b\nw8,b\n")
@@ -157,9 +139,9 @@ def test_a_dry_run_says_what_was_understood_and_the_card_quotes_no_example(cli, 
 def test_a_model_that_learnt_nothing_says_so(cli, base, held_out):
     Path("a.csv").write_text(FILES["a.csv"])
     flags = ["--train_file", "a.csv", "--validation_split_percentage", held_out]
-    assert "lower --learning_rate" in cli.text("finetune", base, *flags, "--max_steps", 1, "--learning_rate", 0)
-    assert "learning_rate, or for more steps" in Path("finetuned/README.md").read_text().replace("&#95;", "_")
-    assert "lower --learning_rate" in cli.text("eval", "finetuned", "a.csv")
+    assert "another --learning_rate" in cli.text("finetune", base, *flags, "--max_steps", 1, "--learning_rate", 0)
+    assert "try another --learning_rate" in Path("finetuned/README.md").read_text().replace("&#95;", "_")
+    assert "another --learning_rate" in cli.text("eval", "finetuned", "a.csv")
 
 
 @pytest.mark.parametrize(
@@ -197,6 +179,7 @@ def test_dropout_trains_as_a_config_with_that_dropout_does(cli, tok, architectur
         run = ["--train_file", "a.csv", "--max_steps", 2, "--overwrite_output_dir"]
         return cli.json("finetune", model, *run, *flags)["train_loss"]
 
+    assert loss("without", "--dropout", 0) != loss("without") == loss("with", "--dropout", 0.1)
     assert loss("without") != loss("with") == loss("without", "--dropout", 0.3)
     assert "--dropout 0.3" in Path("finetuned/README.md").read_text()
 

@@ -13,7 +13,8 @@ _FLAGS = {
     "no_control": "Leave out the control: the first model's architecture and tokenizer, with fresh weights.",
     "learning_rate": None,
     "train_samples": None,
-    "num_train_epochs": "By default 3.",
+    "num_train_epochs": "By default it follows the data and the model.",
+    "metric_for_best_model": "What the models are ranked by. By default entity F1, macro F1 or Pearson's correlation.",
     "output_dir": None,
     "overwrite_output_dir": None,
 }

@@ -1,5 +1,5 @@
 from ...config.options import FINETUNE_OPTIONS, Values
-from ...reports.summary import labelled_lines, plan_lines
+from ...reports.summary import chosen_step, labelled_lines, plan_lines
 from ...utils.display import printable
 from ..output import closing_lines, metric_lines, option_lines
 from ..parser import Options, Parser
@@ -12,11 +12,13 @@ _FLAGS = {
     "text_pair_column": None,
     "label_column": None,
     "problem_type": None,
+    "max_seq_length": None,
     "truncate": None,
     "output_dir": "Where the model, its tokenizer and its card go. By default finetuned.",
-    "num_train_epochs": "By default 3.",
+    "num_train_epochs": "By default it follows the data and the model. The best step is saved.",
     "per_device_train_batch_size": "Examples per step. By default 32.",
-    "learning_rate": "By default it follows the model's width: 1e-3 at 128 (2e-3 for a tagger), 5e-5 at 768.",
+    "learning_rate": "By default it follows the model's width, depth and origin.",
+    "dropout": None,
     "dry_run": "Show what was understood of the data, and stop.",
     "seed": "By default 42.",
     "resume_from_checkpoint": "true continues the run in output_dir, and needs no other flag.",
@@ -47,4 +49,5 @@ def lines(result: Values) -> list[str]:
         facts = [*labelled_lines(result), *plan_lines(result["plan"])]
         return [*option_lines(result), *map(printable, facts)]
     warnings = [printable(f"warning: {warning}") for warning in result.get("learning_warnings", [])]
-    return [*metric_lines(result), *warnings, *closing_lines(result)]
+    chosen = [f"The saved model is from {chosen_step(result)}"] if "chosen_step" in result else []
+    return [*metric_lines(result), *warnings, *chosen, *closing_lines(result)]

@@ -1,6 +1,6 @@
 from collections.abc import Iterator
 
-from ...config.options import CLASSIFY_OPTIONS, Values
+from ...config.options import PREDICT_OPTIONS, Values
 from ...utils.display import json_text
 from ..parser import Options, Parser
 
@@ -8,7 +8,7 @@ from ..parser import Options, Parser
 def configure(parser: Parser) -> None:
     parser.add_argument("model", help="A classifier's directory, or its name on the Hub.")
     parser.add_argument("files", nargs="+", help="Files, folders, globs or save_to_disk directories.")
-    parser.add_options(*CLASSIFY_OPTIONS)
+    parser.add_options(*PREDICT_OPTIONS)
 
 
 def run(options: Options) -> Values:

@@ -7,7 +7,6 @@ from dataclasses import replace
 from importlib.util import find_spec
 from shutil import which
 
-import torch
 from transformers import TrainingArguments
 from transformers.utils import is_torch_tf32_available
 
@@ -20,7 +19,7 @@ from ...data.reading.sources import Part
 from ...model.architectures import architecture_named, architecture_of
 from ...model.io.loading import load_config
 from ...training.arguments import sampling_strategy
-from ...utils.devices import has_fast_float16, has_native_bfloat16
+from ...utils.devices import cpu_has_bfloat16, has_fast_float16, has_native_bfloat16
 from ...utils.workers import cores_per_process
 from ..common.arguments import is_sharded
 from ..pretrain.config import resolve_pretraining
@@ -82,9 +81,12 @@ def _cpu_prefers_bfloat16(config: PretrainConfig, args: TrainingArguments) -> bo
     """Return whether bfloat16 is native and the encoder is ours. transformers' attention is slower in it on a CPU."""
     source = config.model.model_name_or_path
     ours = architecture_of(load_config(source, config.hub)) if source else architecture_named(config.model.model_type)
-    native = any(map(torch.cpu.get_capabilities().get, ("avx512_bf16", "amx_bf16")))
     return bool(
-        ours and native and config.model.objective == "mlm" and not args.fp16 and "dtype" not in config.sources.user
+        ours
+        and cpu_has_bfloat16()
+        and config.model.objective == "mlm"
+        and not args.fp16
+        and "dtype" not in config.sources.user
     )
 
 

@@ -79,7 +79,8 @@ class Schedule:
         self.steps = self._decay_basis = trainer.max_steps
         if self.steps < 0 and examples is not None:
             per_epoch = math.ceil(examples / config.global_batch_size(processes))
-            config = config.with_defaults(num_train_epochs=min(MAX_EPOCHS, max(_EPOCHS, useful_steps // per_epoch)))
+            if "num_train_epochs" not in config.values:
+                config = config.with_defaults(num_train_epochs=min(MAX_EPOCHS, max(_EPOCHS, useful_steps // per_epoch)))
             epochs = config.values["num_train_epochs"]
             self.steps = self._decay_basis = math.ceil(epochs * per_epoch)
             if config.values.get("dataloader_drop_last"):

@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 from typing import Any, Self
 
+import numpy as np
 from transformers import PreTrainedModel, PreTrainedTokenizerBase, Trainer
 
 from ...reports.notebook import result_html
@@ -25,6 +26,7 @@ class RunResult(dict[str, Any]):
     tokenizer: PreTrainedTokenizerBase | None = None
     history: list[dict[str, float]] = []
     scored_sequences: Sequences = ()  # for `compare`: the tokenized test set of `finetune`, or its validation set
+    outcomes: np.ndarray | None = None  # the task's outcomes on those sequences
     _saved: tuple[Path, object] | None = None
 
     def with_model_of(self, trainer: Trainer) -> Self:

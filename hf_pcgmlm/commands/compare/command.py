@@ -118,8 +118,7 @@ def compare(models: Model | Sequence[Model], **options: object) -> Comparison:
     check_run_options(shared)
     if int(os.environ.get("WORLD_SIZE", 1)) > 1:
         raise UsageError("compare runs in one process; start it without a launcher")
-    if not shared.get("load_best_model_at_end"):
-        shared.setdefault("save_strategy", "no")  # an unfinished run starts again, so nothing reads its checkpoints
+    shared.setdefault("save_only_model", True)  # an unfinished run starts again, so only its best weights are read
     store, rates = RunStore(Path(settings.output_dir).expanduser()), settings.learning_rates()
     _check_outside(sources.values(), store.output_dir)
     runner = Runner(store, shared, _settings_key(shared, needs_validation=len(rates) > 1), settings.seeds)

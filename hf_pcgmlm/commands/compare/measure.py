@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections import deque
 from pathlib import Path
 
 import numpy as np
@@ -9,23 +10,24 @@ import torch
 
 from ...config.defaults import FINETUNING
 from ...config.options import Values
+from ...config.record import list_checkpoints
 from ...errors import UsageError
 from ...model.io.loading import ModelSource
-from ...tasks.base import stored_labels
+from ...training.classifier import sequence_logits
+from ...utils.atomic import discard
 from ...utils.display import describe
+from ..common.objects import restoring_process_state
 from ..common.result import RunResult
-from ..evaluate.classifier import load_classifier, predictions_and_labels
-from ..finetune.command import finetune
+from ..evaluate.classifier import load_classifier
+from ..finetune.command import HOOKS, run_finetuning
 from .store import RunRecord
 
 
 def _score(result: RunResult, prefix: str, metric: str) -> float | None:
-    """None without that set. A constant prediction has no correlation, which counts as 0."""
-    if f"{prefix}_loss" not in result:
-        return None
-    if not math.isfinite(result[f"{prefix}_loss"]):
+    """Return the metric on the validation set or the test set, or None if the run had no such set."""
+    if not math.isfinite(result.get(f"{prefix}_loss", 0.0)):
         raise UsageError("the fine-tuned model's loss is not finite; lower the learning rate")
-    return result.get(f"{prefix}_{metric}", 0.0) if metric == "pearson" else result[f"{prefix}_{metric}"]
+    return result.get(f"{prefix}_{metric}")
 
 
 def _hardware(device: torch.device) -> str:
@@ -34,31 +36,36 @@ def _hardware(device: torch.device) -> str:
     return f"cpu with {torch.get_num_threads()} threads" if device.type == "cpu" else device.type
 
 
-def fine_tune_and_measure(source: ModelSource, options: Values) -> tuple[RunRecord, np.ndarray]:
-    """Returns the run's record, and a line of the task's statistics for each test or else validation example."""
-    start = time.perf_counter()
-    result = finetune(source, **options)
+@restoring_process_state()
+def fine_tune_and_measure(source: ModelSource, options: Values, shows_data: bool) -> tuple[RunRecord, np.ndarray]:
+    """Return the run's record, and its outcomes on the test set or else the validation set."""
+    start, hooks = time.perf_counter(), {name: options[name] for name in HOOKS if name in options}
+    result = run_finetuning(source, {name: x for name, x in options.items() if name not in hooks}, hooks, shows_data)
     sequences, examples = result.scored_sequences, result["test_examples"] or result["validation_examples"]
-    if not sequences:
+    if result.outcomes is None:
         raise UsageError("there are too few examples to hold any out; give a --validation_file")
     folder, batch_size = (
         Path(result["output_dir"]),
         options.get("per_device_eval_batch_size", FINETUNING["per_device_eval_batch_size"]),
     )
+    for checkpoint in list_checkpoints(folder):
+        discard(checkpoint)
     model, tokenizer, task = load_classifier(folder)
     if options.get("use_cpu"):
         model.cpu()
-    predictions_and_labels(model, tokenizer, task, sequences[:batch_size], batch_size)  # a warm-up
-    inference_start = time.perf_counter()
-    predictions, labels = predictions_and_labels(model, tokenizer, task, sequences, batch_size)
+    metric = options.get("metric_for_best_model", task.headline_metric).removeprefix("eval_")
+    if metric not in task.metric_names:
+        raise UsageError(f"compare ranks by one of {', '.join(task.metric_names)}, and not by {metric}")
+    for some in (sequences[:batch_size], sequences):  # the first is a warm-up
+        inference_start = time.perf_counter()
+        deque(sequence_logits(model, tokenizer, some, batch_size), maxlen=0)
     inference_seconds = time.perf_counter() - inference_start
-    statistics = task.statistics(predictions, labels, sequences, stored_labels(model.config)).astype(np.float64)
     skipped = [f"skipped {describe(result['skipped'])}"] if any(result["skipped"].values()) else []
     record = RunRecord(
         task=task.name,
-        metric=task.headline_metric,
-        validation_score=_score(result, "eval", task.headline_metric),
-        test_score=_score(result, "test", task.headline_metric),
+        metric=metric,
+        validation_score=_score(result, "eval", metric),
+        test_score=_score(result, "test", metric),
         learning_rate=result["plan"]["learning_rate"],
         train_examples=result["train_examples"],
         steps=result["plan"]["steps"],
@@ -71,4 +78,4 @@ def fine_tune_and_measure(source: ModelSource, options: Values) -> tuple[RunReco
         warnings=[*result["warnings"], *skipped],
         learning_warnings=result["learning_warnings"],
     )
-    return record, np.pad(statistics, ((0, examples - len(statistics)), (0, 0)))  # last sentences may have no token
+    return record, result.outcomes

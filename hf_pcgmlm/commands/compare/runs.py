@@ -95,8 +95,8 @@ class Runner:
             if trial.candidate.is_control:
                 source = untrained_control(source, seed)
             options = {**self.options, **trial.options(seed), "output_dir": str(output_dir)}
-            record, statistics = fine_tune_and_measure(source, options)
-            self.store.add(self.key(trial, seed), record, statistics, output_dir)
+            record, outcomes = fine_tune_and_measure(source, options, shows_data=not self._timed)
+            self.store.add(self.key(trial, seed), record, outcomes, output_dir)
         self._timed.append((trial, record))
         return record
 

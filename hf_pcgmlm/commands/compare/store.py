@@ -25,8 +25,8 @@ from ...utils.atomic import STAGING_PREFIX, discard, publish, writing
 from ...utils.paths import InMemory
 
 RUNS_FOLDER, BEST_FOLDER = "finished-runs", "best"
-_FORMAT = 1  # part of every key, so a run that was stored in another format is not found
-_RECORD, _STATISTICS, _MODEL = "run.json", "statistics.npy", "model"
+_FORMAT = 2  # part of every key, so a run that was stored in another format is not found
+_RECORD, _OUTCOMES, _MODEL = "run.json", "outcomes.npy", "model"
 _NOT_THE_MODEL = ("*.md", "*.svg", "*.lock", ".*", "*_results.json", "trainer_state.json", "*.pt", "*.pth")
 
 
@@ -118,8 +118,8 @@ class RunStore:
         with as_usage_error(f"{path} is damaged; delete its folder to repeat that run", ValueError, TypeError):
             return RunRecord(**json.loads(path.read_bytes()))
 
-    def statistics(self, key: str) -> np.ndarray:
-        path = self.folder / key / _STATISTICS
+    def outcomes(self, key: str) -> np.ndarray:
+        path = self.folder / key / _OUTCOMES
         with as_usage_error(f"{path} is damaged; delete its folder to repeat that run", ValueError, OSError, EOFError):
             return np.load(path)
 
@@ -134,12 +134,12 @@ class RunStore:
         with tempfile.TemporaryDirectory(prefix=STAGING_PREFIX, dir=self.folder) as folder:
             yield Path(folder)
 
-    def add(self, key: str, record: RunRecord, statistics: np.ndarray, model: Path) -> None:
+    def add(self, key: str, record: RunRecord, outcomes: np.ndarray, model: Path) -> None:
         """Store a run. Its model's folder is moved into the store."""
         with self.scratch() as scratch, writing(self.folder / key):
             (staged := scratch / key).mkdir()
             (staged / _RECORD).write_text(json.dumps(asdict(record), indent=2))
-            np.save(staged / _STATISTICS, statistics)
+            np.save(staged / _OUTCOMES, outcomes)
             model.rename(staged / _MODEL)
             publish(staged, self.folder / key)
 

@@ -1,6 +1,5 @@
 """From finished runs to the result of a comparison: each model's best learning rate, its intervals, and the notes."""
 
-import math
 from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
@@ -18,28 +17,22 @@ from ...reports.comparison import (
     conclusion,
 )
 from ...tasks import task_named
-from .intervals import Scores
+from ...tasks.intervals import Scores, lowest_score
+from ..finetune.recipe import MIN_EXAMPLES_TO_CHOOSE
 from .runs import Runner, Trial
 from .store import RunRecord
 
-_FEW_EXAMPLES, _FEW_STEPS = 50, 30
+_FEW_EXAMPLES = 50
 
 
 def selection_mean(runner: Runner, trial: Trial) -> float:
     return fmean(record.selection_score for record in runner.finished[trial])
 
 
-def _headline_score(task_name: str, statistics: np.ndarray) -> float:
-    """A constant prediction has no correlation, which counts as 0."""
-    score = task_named(task_name).headline_score(statistics)
-    return 0.0 if math.isnan(score) else score
-
-
 def _scores(runner: Runner, trial: Trial) -> Scores:
-    records = runner.finished[trial]
-    statistics = [runner.store.statistics(runner.key(trial, seed)) for seed in runner.seeds]
-    jackknife = Scores.of(statistics, partial(_headline_score, records[0].task)).jackknife
-    return Scores(np.array([record.score for record in records]), jackknife)
+    task, metric = task_named(runner.finished[trial][0].task), runner.finished[trial][0].metric
+    outcomes = [runner.store.outcomes(runner.key(trial, seed)) for seed in runner.seeds]
+    return Scores.of(outcomes, lambda some: task.metrics(some)[metric])
 
 
 def _model_results(runner: Runner, trials: Sequence[Trial]) -> Iterator[ModelResult]:
@@ -49,7 +42,7 @@ def _model_results(runner: Runner, trials: Sequence[Trial]) -> Iterator[ModelRes
         tried = [trial for trial in trials if trial.candidate == candidate]
         best = max(tried, key=partial(selection_mean, runner))
         records, scores = runner.finished[best], _scores(runner, best)
-        lowest, difference = -1.0 if records[0].metric == "pearson" else 0.0, None
+        lowest, difference = lowest_score(records[0].metric), None
         if first is None:
             first = scores
         else:
@@ -93,9 +86,11 @@ def _notes(runner: Runner, sizes: Sequence[SampleSizeResult], examples: int, fir
     """What a reader must know to weigh the table."""
     records = [record for each in runner.finished.values() for record in each]
     models = [model for size in sizes for model in size["models"]]
-    if records[0].test_score is None and any(model["learning_rates_tried"][1:] for model in models):
+    if records[0].test_score is None and (
+        any(model["learning_rates_tried"][1:] for model in models) or examples >= MIN_EXAMPLES_TO_CHOOSE
+    ):
         yield (
-            "The validation set both chose the learning rates and gave the scores, so the scores are optimistic; "
+            "The validation set both chose the best steps or learning rates and gave the scores, so the scores are optimistic; "
             "give a --test_file to avoid that."
         )
     if len(runner.seeds) == 1:
@@ -105,11 +100,6 @@ def _notes(runner: Runner, sizes: Sequence[SampleSizeResult], examples: int, fir
     for size in sizes:
         if (reference := size["models"][0]["name"]) != first_name:
             yield f"With {size['train_samples']:,} examples {first_name} failed, so differences are from {reference}."
-    if len(sizes) > 1 and (shortest := min(records, key=lambda record: record.steps)).steps < _FEW_STEPS:
-        yield (
-            f"With {shortest.train_examples:,} examples a run has only {shortest.steps} steps; "
-            "--max_steps gives every sample size the same number."
-        )
     if len(machines := sorted({record.machine for record in records})) > 1:
         yield f"The runs were timed on different hardware ({'; '.join(machines)}), so their speeds do not compare."
     warned: dict[str, dict[str, None]] = {}
@@ -118,9 +108,9 @@ def _notes(runner: Runner, sizes: Sequence[SampleSizeResult], examples: int, fir
             warned.setdefault(warning, {})[trial.candidate.name] = None
     for size in sizes:
         for model in size["models"]:
-            if useless := _learning_warnings(runner, model, size["train_samples"]):
-                count = f"{len(useless)} of {len(runner.seeds)} runs on {size['train_samples']:,} examples"
-                yield f"Warning for {model['name']}, in {count}: {useless[0]}"
+            if poor := _learning_warnings(runner, model, size["train_samples"]):
+                count = f"{len(poor)} of {len(runner.seeds)} runs on {size['train_samples']:,} examples"
+                yield f"Warning for {model['name']}, in {count}: {poor[0]}"
     yield from (f"Warning for {', '.join(names)}: {warning}" for warning, names in warned.items())
 
 
@@ -140,7 +130,7 @@ def summarize(runner: Runner, first_name: str, best_folder: Path) -> Comparison:
         sizes.append(SampleSizeResult(train_samples=count, models=list(_model_results(runner, trials))))
     best, models = best_trial(runner), sizes[-1]["models"]
     record: RunRecord = runner.finished[best][0]
-    examples = len(runner.store.statistics(runner.key(best, 0)))
+    examples = len(np.unique(runner.store.outcomes(runner.key(best, 0))[:, 0]))
     notes = list(_notes(runner, sizes, examples, first_name))
     if max(model["mean"] for model in models) > fmean(each.score for each in runner.finished[best]) + 1e-9:
         notes.append("The best model is chosen on the validation set. Another has a higher mean on the test set.")

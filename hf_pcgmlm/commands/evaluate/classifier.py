@@ -1,11 +1,7 @@
 """A saved classifier's scores on labelled files: what `pcgmlm eval` runs for a classifier."""
 
-from collections.abc import Iterator
 from typing import TypedDict, cast
 
-import numpy as np
-import torch
-from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedModel
 from transformers import PreTrainedTokenizerBase as Tokenizer
 
@@ -16,20 +12,22 @@ from ...data.labelled.labels import without_dashes
 from ...data.reading.documents import ReadCounts
 from ...data.reading.sources import file_parts
 from ...errors import UsageError
-from ...masking.recipe import IGNORE
 from ...model.io.loading import ModelSource, check_tokenizer_fits, load_config, load_tokenizer, max_sequence_length
 from ...tasks import saved_task
-from ...tasks.base import ExampleEncoder, Sequences, Task, stored_labels
+from ...tasks.base import ExampleEncoder, Task, stored_labels
+from ...tasks.intervals import headline_interval
 from ...tasks.results import ScoresByLabel
+from ...training.classifier import sequence_logits
 from ...utils.paths import Paths
 from ..common.objects import Data, Model, as_data, as_models, restoring_process_state
 from ..common.pretrained import check_length, length_warnings, load_for_inference
-from ..fill import eval_mode
 from ..finetune.data import saved_hints
 
 
 class ClassifierReport(TypedDict):
     by_label: ScoresByLabel
+    intervals: dict[str, list[float]]
+    validation_examples: int
     documents: int
     rows: int  # the number of sequences
     row_length: int  # the maximum sequence length
@@ -44,29 +42,6 @@ def load_classifier(source: ModelSource) -> tuple[PreTrainedModel, Tokenizer, Ta
     model, tokenizer = load_for_inference(source, task.model_class, config), load_tokenizer(source)
     check_tokenizer_fits(tokenizer, config)
     return model, tokenizer, task
-
-
-def sequence_logits(model: PreTrainedModel, tokenizer: Tokenizer, data: Sequences, size: int) -> Iterator[torch.Tensor]:
-    """The logits of each sequence, from batches of `size`: (labels,), or (tokens, labels) without the padding."""
-    with eval_mode(model):
-        for at in range(0, len(data), size):
-            some = [{k: v for k, v in s.items() if k in tokenizer.model_input_names} for s in data[at : at + size]]
-            batch = tokenizer.pad(some, return_tensors="pt", return_attention_mask=True, verbose=False)
-            real, logits = batch["attention_mask"] != 0, model(**batch.to(model.device)).logits.float().cpu()
-            yield from (each[kept] if each.ndim > 1 else each for each, kept in zip(logits, real, strict=True))
-
-
-def _stacked(rows: list[torch.Tensor]) -> np.ndarray:
-    """One array, padded as `Trainer` pads the predictions and the labels of a tagger."""
-    return (pad_sequence(rows, True, IGNORE) if rows[0].ndim else torch.stack(rows)).numpy()
-
-
-def predictions_and_labels(
-    model: PreTrainedModel, tokenizer: Tokenizer, task: Task, data: Sequences, batch_size: int
-) -> tuple[np.ndarray, np.ndarray]:
-    """The two arrays that a task scores."""
-    predictions = [task.decode(logits) for logits in sequence_logits(model, tokenizer, data, batch_size)]
-    return _stacked(predictions), _stacked([torch.tensor(sequence["labels"]) for sequence in data])
 
 
 @restoring_process_state()
@@ -94,20 +69,25 @@ def evaluate_classifier(model: Model, files: Paths | Data, **options: object) ->
     names, hints = stored_labels(network.config), saved_hints(network.config, task, tokenizer)
     examples = read_examples(file_parts(data, read, labelled=True), *columns, counts, hints)
     task.prepare_examples(examples := without_dashes(examples, names, counts.skipped))
-    names = task.align(examples, names)
+    task.align(examples, known := names)
+    names = task.with_unknown_labels(examples, known, counts)
+    if len(names) > len(known) and not any(set(example.labels) & set(known) for example in examples):
+        raise UsageError(f"{examples[0].where}: the model knows none of these labels; its own are {known[:100]}")
     sequences = task.encode(examples, ExampleEncoder(names, tokenizer, length, settings.truncate, counts.skipped))
     if not sequences:
         raise UsageError(f"{examples[0].where}: the model's tokenizer gives no token for any word of the data")
 
-    predictions, labels = predictions_and_labels(network, tokenizer, task, sequences, settings.batch_size)
-    metrics, by_label = task.score(predictions, labels, sequences, names)
+    outcomes = task.outcomes(sequence_logits(network, tokenizer, sequences, settings.batch_size), sequences, names)
+    metrics = task.metrics(outcomes)
     warnings = length_warnings(network, max(len(sequence["input_ids"]) for sequence in sequences))
     report: ClassifierReport = {
-        "by_label": by_label,
+        "by_label": task.by_label(outcomes, names),
+        "intervals": {f"eval_{task.headline_metric}": headline_interval(task, outcomes)},
+        "validation_examples": len(examples),
         "documents": len(examples),
         "rows": len(sequences),
         "row_length": length,
         "skipped": dict(+counts.skipped),
-        "warnings": warnings + counts.warnings() + task.learning_warnings(predictions, labels, names),
+        "warnings": warnings + counts.warnings() + task.learning_warnings(outcomes, names),
     }
     return cast(ClassifierReport, {f"eval_{name}": value for name, value in metrics.items()} | report)

@@ -1,27 +1,23 @@
 """`pcgmlm finetune`: from a labelled file to a saved classifier."""
 
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
 from pathlib import Path
+from statistics import fmean
 
-import numpy as np
 from transformers import (
     EvalPrediction,
-    PreTrainedConfig,
     PreTrainedTokenizerBase,
     TrainerCallback,
-    TrainingArguments,
     set_seed,
 )
 
 from ...config.defaults import FINETUNING, evaluation_defaults
 from ...config.options import FINETUNE_OPTIONS, Values
-from ...config.presets import finetuning_learning_rate
 from ...config.resolve import FinetuneConfig, Sources
-from ...model.classifier_steps import training_without_padding
 from ...model.io.loading import ModelSource, check_tokenizer_fits, load_config, load_tokenizer, max_sequence_length
 from ...reports.cards import Card, data_sources
-from ...reports.summary import labelled_facts, labelled_lines, plan_lines
+from ...reports.summary import chosen_step, labelled_facts, labelled_lines, plan_lines
+from ...tasks.intervals import headline_interval
 from ...training.classifier import ClassifierTrainer
 from ...utils.paths import Paths, Source
 from ..common.arguments import Schedule, checked_arguments, log, training_arguments
@@ -29,11 +25,16 @@ from ..common.describe import card_metadata, command_line, plan_of, training_fac
 from ..common.length import change_length
 from ..common.objects import Data, Model, as_models, as_options, restoring_process_state
 from ..common.output_dir import lock_output_dir
-from ..common.pretrained import check_length, dropout_values, in_saved_format, length_warnings
+from ..common.pretrained import check_length, in_saved_format, length_warnings
 from ..common.result import RunResult
 from ..common.source import source_section
-from ..common.train import build_trainer, explain_out_of_memory, run_training, save_run
-from .data import LabelledData, build_classifier
+from ..common.train import explain_out_of_memory, save_run
+from .data import LabelledData
+from .recipe import check_options, with_recipe
+from .train import build_classifier, train_classifier
+
+HOOKS = ("callbacks", "compute_metrics")  # keywords that go to the trainer
+_FEW_EXAMPLES, _CHECKED_EXAMPLES = 50, 256
 
 
 @restoring_process_state()
@@ -75,8 +76,8 @@ def finetune(
         text_column: the column that holds the text. It is found where only one fits.
         label_column: the column that holds the labels. It is found where it has a usual name.
         problem_type: the task, such as "regression". By default it is told from the labels.
-        num_train_epochs: 3 by default.
-        learning_rate: by default it follows the model's width: 1e-3 at 128 (2e-3 for a tagger), 5e-5 at 768.
+        num_train_epochs: by default it follows the number of examples and the model.
+        learning_rate: by default it follows the model's width, depth and origin.
         seed: 42 by default.
         output_dir: where the model goes, "finetuned" by default. A model that is there is never replaced unasked.
         callbacks: passed to the trainer.
@@ -92,79 +93,99 @@ def finetune(
     """
     given = {name: value for name, value in locals().items() if name not in ("model", "options")} | options
     (source,), given = as_models([model], given), as_options(given)
-    hooks: Values = {name: given.pop(name) for name in ("callbacks", "compute_metrics") if name in given}
-    sources = Sources.read("finetune", given, FINETUNE_OPTIONS)
+    hooks: Values = {name: given.pop(name) for name in HOOKS if name in given}
+    return run_finetuning(source, given, hooks)
+
+
+def run_finetuning(source: ModelSource, options: Values, hooks: Values, shows_data: bool = True) -> RunResult:
+    """Run `pcgmlm finetune`. `hooks` are more keywords for the trainer."""
+    sources = Sources.read("finetune", options, FINETUNE_OPTIONS)
     model_config = in_saved_format(load_config(source), sources.chosen.get("save_as"), None, {})
     defaults = {**evaluation_defaults(sources.chosen, during_training=False), **FINETUNING}
-    defaults["max_seq_length"] = max_sequence_length(model_config)
-    config = FinetuneConfig.resolve(sources.defaulting_to(defaults))
+    config = FinetuneConfig.resolve(
+        sources.defaulting_to({**defaults, "max_seq_length": max_sequence_length(model_config)})
+    )
     check_length(model_config, config.max_seq_length)
     args, tokenizer = checked_arguments(config), load_tokenizer(source)
     check_tokenizer_fits(tokenizer, model_config)
     with lock_output_dir(config, args), explain_out_of_memory(config, args):
-        resuming, seed = bool(config.checkpoint), config.trainer.seed
-        data = LabelledData(config.task, config.run, config.read, model_config, tokenizer, resuming, seed)
-        learning_rate = finetuning_learning_rate(model_config.hidden_size, data.task.learning_rate_factor)
-        config = config.with_defaults(learning_rate=learning_rate)
-        result = _run(config, args, data, source, model_config, tokenizer, hooks)
+        data = LabelledData(
+            config.task, config.run, config.read, model_config, tokenizer, bool(config.checkpoint), args.seed
+        )
+        data.record_in(model_config)
+        config = with_recipe(config, args, model_config, data)
+        check_options(config, data, has_own_metrics="compute_metrics" in hooks)
+        config, changes = change_length(Schedule(config, args.world_size, len(data.train)), config)
+        schedule = Schedule(config, args.world_size, len(data.train))
+        args = training_arguments(schedule.trainer_values(has_validation_set=bool(data.validation)))
+        set_seed(args.seed)
+        model = build_classifier(source, model_config, data, config.task.dropout)
+
+        result, lengths = RunResult(data.summary), [len(each["input_ids"]) for each in data.train + data.validation]
+        result["warnings"] += changes + length_warnings(model, max(lengths))
+        result["plan"] = plan_of(
+            schedule, args, model.num_parameters(), len(data.train), fmean(lengths[: len(data.train)])
+        )
+        if config.run.dry_run:
+            return RunResult(result, options=schedule.config.explain())
+        log(args, [*labelled_lines(result) * shows_data, *plan_lines(result["plan"]) * config.trainer.do_train])
+        trainer, train_metrics = train_classifier(model, schedule, args, data, source, hooks)
+        metrics = _evaluate(trainer, config, data, result)
+        if config.trainer.do_train:
+            result.update(
+                save_run(config, trainer, _card(trainer, config, data, source, result, metrics), train_metrics, metrics)
+            )
+    result.update(train_metrics | metrics)
+    return result.with_model_of(trainer)
+
+
+def _evaluate(
+    trainer: ClassifierTrainer, config: FinetuneConfig, data: LabelledData, result: RunResult
+) -> dict[str, float]:
+    """Return the metrics of the model as it is saved, and add what else evaluation shows to `result`."""
+    trainer.accelerator.unwrap_model(trainer.model, keep_fp32_wrapper=False)
+    task, names, metrics, judged = data.task, data.scored_names, dict[str, float](), None
+    result.update(by_label={}, intervals={})
+    for prefix, sequences in {"eval": data.validation if config.trainer.do_eval else [], "test": data.test}.items():
+        if sequences:
+            metrics |= trainer.evaluate(sequences, metric_key_prefix=prefix)
+            result.outcomes = trainer.outcomes
+            result["intervals"][f"{prefix}_{task.headline_metric}"] = headline_interval(task, trainer.outcomes)
+        if sequences and prefix == "eval":
+            result["by_label"] = task.by_label(trainer.outcomes, names)
+            judged = trainer.outcomes if len(sequences) >= _FEW_EXAMPLES else None
     result.scored_sequences = data.test or data.validation
-    return result
+    if config.trainer.do_train:
+        if judged is None:  # a model that has not learnt its training examples has learnt nothing
+            trainer.score(data.train[:: 1 + len(data.train) // _CHECKED_EXAMPLES])
+        result["learning_warnings"] = task.learning_warnings(trainer.outcomes if judged is None else judged, names)
+        best = trainer.state.best_global_step if trainer.args.load_best_model_at_end else None
+        result.update(trained_steps=trainer.state.global_step, chosen_step=best or trainer.state.global_step)
+        result["chosen_by"] = trainer.args.metric_for_best_model.removeprefix("eval_") if best else None
+    return metrics
 
 
-def _run(
+def _card(
+    trainer: ClassifierTrainer,
     config: FinetuneConfig,
-    args: TrainingArguments,
     data: LabelledData,
     source: ModelSource,
-    model_config: PreTrainedConfig,
-    tokenizer: PreTrainedTokenizerBase,
-    hooks: Values,
-) -> RunResult:
-    result, facts, trains = RunResult(data.summary), labelled_facts(data.summary), config.trainer.do_train
-    config, changes = change_length(Schedule(config, args.world_size, len(data.train)), config)
-    schedule = Schedule(config, args.world_size, len(data.train))
-    args = training_arguments(schedule.trainer_values(has_validation_set=bool(data.validation)))
-    set_seed(args.seed)
-    data.record_in(model_config)
-    model_config.update(dropout_values(model_config, config.task.dropout))
-    model = build_classifier(source, model_config, data.task, data.names)
-    result["warnings"] += changes + length_warnings(
-        model, max(len(example["input_ids"]) for example in data.train + data.validation)
+    result: RunResult,
+    metrics: Values,
+) -> Card:
+    facts = data_sources(data.parts, data.validation_parts, bool(data.validation)) | labelled_facts(data.summary)
+    training = training_facts(result["plan"], trainer) | {"saved model": chosen_step(result)}
+    return Card(
+        Path(config.trainer.output_dir).resolve().name,
+        data.task.pipeline,
+        trainer.model,
+        str(source),
+        None,
+        facts | {"sequence length": config.max_seq_length},
+        {"Source model": source_section(source), "Training": training},
+        metrics,
+        command_line(config, trainer.args.world_size, source, for_card=True),
+        result["learning_warnings"],
+        about=dict(card_metadata(config, data.tokenizer)),
+        result=result,
     )
-    mean_length = float(np.mean([len(example["input_ids"]) for example in data.train]))
-    result["plan"] = plan = plan_of(schedule, args, model.num_parameters(), len(data.train), mean_length)
-    if config.run.dry_run:
-        return RunResult(result, options=schedule.config.explain())
-    log(args, [*labelled_lines(result), *(plan_lines(plan) if trains else ())])
-
-    datasets = {"train_dataset": data.train, "eval_dataset": data.validation or None}
-    task = {"task": data.task, "tokenizer": tokenizer, "fingerprint": result["fingerprint"]}
-    trainer = build_trainer(ClassifierTrainer, model, args, config.values, **task, **datasets, **hooks)
-    # On a GPU, finding the padding would make each step wait for the device; and a compiler wants few shapes.
-    with training_without_padding(model) if args.device.type == "cpu" and not args.torch_compile else nullcontext():
-        train_metrics = run_training(schedule, trainer, source) if trains else {}
-    metrics = trainer.evaluate() if data.validation and config.trainer.do_eval else {}
-    metrics = dict(sorted(metrics.items(), key=lambda item: "_entity_" not in item[0]))
-    result["by_label"] = trainer.by_label
-    if data.test:
-        metrics |= trainer.evaluate(data.test, metric_key_prefix="test")
-    if trains:
-        result["learning_warnings"] = trainer.learning_warnings()
-        card = Card(
-            Path(args.output_dir).resolve().name,
-            data.task.pipeline,
-            trainer.model,
-            str(source),
-            None,
-            data_sources(data.parts, data.validation_parts, bool(data.validation))
-            | facts
-            | {"sequence length": config.max_seq_length},
-            {"Source model": source_section(source), "Training": training_facts(plan, trainer)},
-            metrics,
-            command_line(config, args.world_size, source, for_card=True),
-            result["learning_warnings"],
-            by_label=result["by_label"],
-            about=dict(card_metadata(config, tokenizer)),
-        )
-        result.update(save_run(config, trainer, card, train_metrics, metrics))
-    return RunResult(result | train_metrics | metrics).with_model_of(trainer)

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
+from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 from ...config.options import FinetuneOptions, RunOptions
 from ...config.reading import ReadOptions
@@ -15,6 +15,7 @@ from ...data.corpus.prepare import tokenizer_warnings, unknown_share
 from ...data.labelled import Example, read_examples
 from ...data.labelled.labels import dash_is_a_class, label_warnings, without_dashes
 from ...data.labelled.layout import TAGGING, Hints
+from ...data.labelled.tags import followed_scheme
 from ...data.labelled.words import WordSplitter
 from ...data.reading.documents import ReadCounts, names_of
 from ...data.reading.records import plain_name
@@ -22,20 +23,20 @@ from ...data.reading.sources import Part, file_parts, saved_validation_parts
 from ...data.tokenizing.coverage import loss_warnings, measure
 from ...data.tokenizing.encoder import TextEncoder
 from ...errors import UsageError, as_usage_error
-from ...model.io.loading import ModelSource, load_model, max_sequence_length
+from ...model.io.loading import max_sequence_length
 from ...pcg32 import permutation
 from ...tasks import find_task, task_named
 from ...tasks.base import ExampleEncoder, SequenceTask, Task, stored_labels
-from ...tasks.token_classification import SENTENCE, default_splitter
+from ...tasks.token_classification import SENTENCE, TAG_SCHEME, default_splitter
 
-_MANY_LABELS = 20
+_MANY_LABELS, MAX_LABELS = 20, 10_000
 _FOUND_BY_ITSELF = {"text": ("text", "tokens"), "label": ("label", "labels"), "pair": ()}
 # Fields of a classifier's config. Each is written only where it differs from what `saved_hints` assumes.
 _COLUMNS, _WORDS = "pcgmlm_columns", "pcgmlm_words"
 
 
 def saved_hints(config: PreTrainedConfig, task: Task, tokenizer: PreTrainedTokenizerBase) -> Hints:
-    """How a trained classifier's data was read, to read new data in the same way."""
+    """Return how a trained classifier's data was read, to read new data in the same way."""
     words = getattr(config, _WORDS, None)
     with as_usage_error(f"{_COLUMNS} or {_WORDS} in the model's config.json", TypeError, ValueError):
         splitter = default_splitter(TextEncoder(tokenizer)) if words is None else WordSplitter(**words)
@@ -45,7 +46,7 @@ def saved_hints(config: PreTrainedConfig, task: Task, tokenizer: PreTrainedToken
 def _split(
     train: list[Example], given_validation: list[Example], share: float, counts: ReadCounts
 ) -> tuple[list[Example], ...]:
-    """The training and the validation examples. No text is in both."""
+    """Return the training and the validation examples. No text is in both."""
     surveys = [Survey.of(repr((e.text, e.pair)) for e in examples) for examples in (train, given_validation)]
     is_validation = np.isin(surveys[0].hashes, surveys[1].hashes if given_validation else choose(surveys[0], share))
     if is_validation.all():
@@ -60,6 +61,8 @@ def _split(
 def _check_labels(task: Task, names: list[str], examples: int, parts: Sequence[Part], resuming: bool) -> None:
     if len(names) < task.min_labels:
         raise UsageError(f"{names_of(parts)} has only the labels {names}; a classifier needs more")
+    if len(names) > MAX_LABELS and not resuming:
+        raise UsageError(f"{names_of(parts)} has {len(names):,} labels, and the limit is {MAX_LABELS:,}")
     if len(names) > max(_MANY_LABELS, examples / 2) and task.name == "single_label_classification" and not resuming:
         raise UsageError(
             f"{names_of(parts)} has {len(names):,} labels in {examples:,} examples, too few of each to learn. "
@@ -72,7 +75,9 @@ class LabelledData:
 
     Attributes:
         task: the task that the user named, or that the labels suggest.
-        names: the labels, in the order of their ids.
+        names: the model's labels, in the order of their ids.
+        scored_names: the same, followed by the labels that only the validation or the test set has.
+        keeps_head: whether a head that the checkpoint has suits these labels.
         train, validation, test: the training, validation and test sequences.
         summary: what was understood, as `finetune` reports it.
     """
@@ -87,6 +92,7 @@ class LabelledData:
         resuming: bool,
         seed: int,
     ) -> None:
+        self.tokenizer = tokenizer
         self.parts = file_parts(run.train_file or (), read, labelled=True)
         self.validation_parts = file_parts(run.validation_file or (), read, validation=True, labelled=True)
         self.validation_parts = self.validation_parts or saved_validation_parts(run.train_file or ())
@@ -121,15 +127,18 @@ class LabelledData:
         if set(self.names) == set(config.id2label.values()):
             self.names = stored_labels(config)
         self.names = task.align(tested, task.align(given_validation, self.names))
+        self.keeps_head = task.name == "regression" or self.names == stored_labels(config)
+        self.scored_names = task.with_unknown_labels(given_validation + tested, self.names, counts)
 
         max_length = settings.max_seq_length or max_sequence_length(config)
-        encoder = ExampleEncoder(self.names, tokenizer, max_length, settings.truncate, counts.skipped)
+        encoder = ExampleEncoder(self.scored_names, tokenizer, max_length, settings.truncate, counts.skipped)
         training, validation = _split(examples, given_validation, run.validation_split_percentage / 100, counts)
         if settings.max_train_samples:  # for one seed, a larger sample contains every smaller one
             training = [training[i] for i in sorted(permutation(len(training), seed)[: settings.max_train_samples])]
         self.train, self.validation, self.test = (
             task.encode(split, encoder) for split in (training, validation, tested)
         )
+        self._scheme = followed_scheme([each.labels for each in examples]) if task.name == TAGGING else None
         if not self.train:
             raise UsageError(f"the model's tokenizer gives no token for any word of {names_of(self.parts)}")
         ids = np.bincount(
@@ -153,38 +162,33 @@ class LabelledData:
             "validation_rows": len(self.validation),
             "skipped": dict(counts.skipped + validation_counts.skipped),
             "unknown_share": unknown,
-            "fingerprint": self._fingerprint(),
+            "fingerprint": self._fingerprint(
+                dense=resuming and task.name == "multi_label_classification" and settings.class_balance is None
+            ),
             "warnings": warnings + label_warnings(self.names) + counts.warnings(),
         }
 
-    def _fingerprint(self) -> str:
+    def _fingerprint(self, dense: bool) -> str:
+        """Hash the sequences. Runs from before `class_balance` hashed several labels as a `dense` vector."""
         plain = [
             [{k: v for k, v in s.items() if k != SENTENCE} for s in split] for split in (self.train, self.validation)
         ]
+        for sequence in (sequence for split in plain for sequence in split) if dense else ():
+            sequence["labels"] = self.task.targets(sequence["labels"], len(self.names)).tolist()
         return hashlib.sha256(repr((self.names, *plain)).encode()).hexdigest()[:32]
 
     def record_in(self, config: PreTrainedConfig) -> None:
-        """Store in a classifier's config the columns and the word splitting, which `predict` and `eval` follow."""
-        columns = {
+        """Store the labels in a classifier's config, with what else `predict` and `eval` must know of the data."""
+        columns = {  # a column given by its position has no name to store
             role: name
             for role, name in self._hints.columns.items()
-            if plain_name(name) not in _FOUND_BY_ITSELF[role] and not name.isdecimal()  # a place is no name
+            if plain_name(name) not in _FOUND_BY_ITSELF[role] and not name.isdecimal()
         }
         words = self._hints.splitter.settings() if self._hints.splitter != self._default_splitter else None
-        for field, value in ((_COLUMNS, columns or None), (_WORDS, words)):
+        for field, value in ((_COLUMNS, columns or None), (_WORDS, words), (TAG_SCHEME, self._scheme)):
             vars(config).pop(field, None)  # of the checkpoint that this run starts from
             if value is not None:
                 setattr(config, field, value)
-
-
-def build_classifier(source: ModelSource, config: PreTrainedConfig, task: Task, names: list[str]) -> PreTrainedModel:
-    """A head that the checkpoint has is kept if the task can use it, and replaced if not."""
-    keeps_head = task.name == "regression" or names == stored_labels(config)
-    config.id2label, config.label2id = dict(enumerate(names)), {name: i for i, name in enumerate(names)}
-    config.problem_type = task.name if isinstance(task, SequenceTask) else None
-    model = load_model(source, task.model_class, config, new_head=True)
-    if not keeps_head and not any(name.startswith("classifier.") for name in model.fresh_tensors):
-        for name, parameter in model.named_parameters():
-            if name.startswith("classifier."):
-                parameter.data.normal_(0, 0.02 if parameter.ndim > 1 else 0)
-    return model
+        config.id2label, config.label2id = dict(enumerate(self.names)), {name: i for i, name in enumerate(self.names)}
+        config.problem_type = self.task.name if isinstance(self.task, SequenceTask) else None
+        self.task = self.task.for_model(config)

@@ -1,7 +1,9 @@
 """Tag schemes: from the tags of a sentence's words to its entities, and back."""
 
 import re
+from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from itertools import pairwise
 
 Chunk = tuple[str, int, int]  # an entity's type, its first word, and the word after its last
 # The marks of an entity's first, inner, last and only word. IO and IOB1 have BIO's marks.
@@ -70,3 +72,23 @@ def describe_scheme(sentences: Sequence[Sequence[str]]) -> str | None:
         return scheme
     first_marks = [_parse(tags[start])[0] for tags in sentences for _, start, _ in entities(tags)]
     return "IOB1" if 2 * first_marks.count("I") > len(first_marks) else scheme
+
+
+def can_follow(previous: str, tag: str, scheme: str) -> bool:
+    """Return whether a scheme allows these two tags in a row. `O` stands for the start and the end of a sentence."""
+    (last_mark, last_kind), (mark, kind) = _parse(previous), _parse(tag)
+    if scheme == "IOB1":
+        return mark != "B" or kind == last_kind
+    first, inner, last, _ = tuple(SCHEMES[scheme])
+    if scheme == "BIO":
+        return mark != inner or kind == last_kind
+    return mark in (inner, last) and kind == last_kind if last_mark in (first, inner) else mark not in (inner, last)
+
+
+def followed_scheme(sentences: Sequence[Sequence[str]]) -> str | None:
+    """Return the scheme whose rules these sentences keep, apart from slips in at most 1% of their entities."""
+    if (scheme := describe_scheme(sentences)) is None:
+        return None
+    pairs = Counter(pair for tags in sentences for pair in pairwise(["O", *tags, "O"]))
+    slips = sum(count for pair, count in pairs.items() if not can_follow(*pair, scheme))
+    return scheme if 100 * slips <= sum(1 for tags in sentences for _ in entities(tags)) else None

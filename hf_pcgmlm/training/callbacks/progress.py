@@ -6,15 +6,17 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from tqdm.auto import tqdm
-from transformers import PrinterCallback, ProgressCallback, Trainer, TrainerCallback, TrainerState
+from transformers import PrinterCallback, ProgressCallback, Trainer, TrainerCallback, TrainerState, TrainingArguments
 
 from ...utils.display import duration
 
 _SHOWN = ("eval_loss", "eval_accuracy", "eval_discriminator_auc")
 
 
-def _evaluation_line(step: int, logs: dict[str, float]) -> str:
-    return f"step {step}: " + ", ".join(f"{name} {logs[name]:.3f}" for name in _SHOWN if name in logs)
+def _evaluation_line(args: TrainingArguments, step: int, logs: dict[str, float]) -> str:
+    chosen = f"eval_{(args.metric_for_best_model or 'loss').removeprefix('eval_')}"
+    names = _SHOWN if chosen == "eval_loss" else ("eval_loss", chosen)
+    return f"step {step}: " + ", ".join(f"{name} {logs[name]:.3f}" for name in names if name in logs)
 
 
 class _Bar(ProgressCallback):
@@ -22,11 +24,13 @@ class _Bar(ProgressCallback):
         if self.training_bar is None:  # no bar within a bar
             super().on_prediction_step(*args, **kwargs)
 
-    def on_log(self, args: object, state: TrainerState, control: object, logs: dict[str, float], **_: object) -> None:
+    def on_log(
+        self, args: TrainingArguments, state: TrainerState, control: object, logs: dict[str, float], **_: object
+    ) -> None:
         if self.training_bar is not None and "loss" in logs:
             self.training_bar.set_postfix_str(f"loss {logs['loss']:.3f}")
         elif self.training_bar is not None and "eval_loss" in logs:
-            tqdm.write(_evaluation_line(state.global_step, logs), file=sys.stderr)
+            tqdm.write(_evaluation_line(args, state.global_step, logs), file=sys.stderr)
 
 
 class _Lines(TrainerCallback):
@@ -38,7 +42,9 @@ class _Lines(TrainerCallback):
     def on_train_end(self, *_: object, **__: object) -> None:
         self.began = None
 
-    def on_log(self, args: object, state: TrainerState, control: object, logs: dict[str, float], **_: object) -> None:
+    def on_log(
+        self, args: TrainingArguments, state: TrainerState, control: object, logs: dict[str, float], **_: object
+    ) -> None:
         if self.began is None or not state.is_world_process_zero:
             return
         step = state.global_step
@@ -46,18 +52,18 @@ class _Lines(TrainerCallback):
             left = (time.monotonic() - self.began[0]) * (state.max_steps - step) / max(1, step - self.began[1])
             print(f"step {step} of {state.max_steps}: loss {logs['loss']:.3f}, {duration(left)} left", file=sys.stderr)
         elif "eval_loss" in logs:
-            print(_evaluation_line(step, logs), file=sys.stderr)
+            print(_evaluation_line(args, step, logs), file=sys.stderr)
 
 
 def end_notebook_bar(trainer: Trainer) -> None:
-    """The notebook's bar and table belong to training. A later evaluation would draw them a second time."""
+    """Remove the notebook's bar and table after training, or a later evaluation would draw them again."""
     for callback in trainer.callback_handler.callbacks:
         if type(callback).__name__ == "NotebookProgressCallback":  # importing it needs IPython
             trainer.remove_callback(callback)
 
 
 def set_bar_total(trainer: Trainer, total: int) -> None:
-    """For the terminal's bar and the notebook's."""
+    """Change the total of the progress bar, in a terminal or a notebook."""
     for callback in trainer.callback_handler.callbacks:
         for name in ("training_bar", "training_tracker"):
             if (bar := getattr(callback, name, None)) is not None:
@@ -72,7 +78,7 @@ def shorten_logs(trainer: Trainer) -> None:
 
 @contextmanager
 def closing_bars(trainer: Trainer) -> Iterator[None]:
-    """Trainer leaves its bars open when a run ends early, and the error message would be printed into one."""
+    """Close the bars that Trainer leaves open when a run ends early, so that no error is printed into one."""
     try:
         yield
     finally:

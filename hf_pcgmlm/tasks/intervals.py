@@ -11,6 +11,8 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.special import stdtrit
 
+from .base import Task
+
 _MAX_GROUPS = 200  # the jackknife leaves out one example at a time, or one of this many groups of a larger set
 
 
@@ -22,12 +24,14 @@ class Scores:
     jackknife: np.ndarray  # (seeds, groups): the score without each group of examples
 
     @classmethod
-    def of(cls, statistics: Sequence[np.ndarray], score: Callable[[np.ndarray], float]) -> "Scores":
-        """`statistics` has an (examples, k) array for each seed, and `score` gives the metric of any of its lines."""
-        groups = np.arange(len(statistics[0])) % _MAX_GROUPS
-        left_out = range(groups.max() + 1 if len(groups) > 1 else 0)
-        jackknife = [[score(each[groups != group]) for group in left_out] for each in statistics]
-        return cls(np.array([score(each) for each in statistics]), np.array(jackknife))
+    def of(cls, outcomes: Sequence[np.ndarray], score: Callable[[np.ndarray], float]) -> "Scores":
+        """Estimate from each seed's `Task.outcomes`. `score` gives the metric of any of their rows."""
+        groups = [each[:, 0] % _MAX_GROUPS for each in outcomes]
+        left_out = found if len(found := np.unique(groups[0])) > 1 else ()
+        jackknife = [
+            [score(each[own != group]) for group in left_out] for each, own in zip(outcomes, groups, strict=True)
+        ]
+        return cls(np.array([score(each) for each in outcomes]), np.array(jackknife))
 
     def __sub__(self, other: "Scores") -> "Scores":
         """The paired difference: the same seed on the same examples."""
@@ -38,7 +42,7 @@ class Scores:
         return float(self.by_seed.mean())
 
     def margin(self) -> float:
-        """Half the width of the 95% interval for the mean. With one seed, it covers the examples alone."""
+        """Return half the width of the 95% interval for the mean. With one seed, it covers the examples alone."""
         seeds, groups = self.jackknife.shape
         if groups < 2:
             return math.inf
@@ -56,6 +60,20 @@ class Scores:
         return float(stdtrit(degrees_of_freedom, 0.975) * math.sqrt(variance))
 
     def interval(self, lowest: float, highest: float) -> list[float]:
-        """[low, high], within the range that the metric can take."""
+        """Return [low, high], within the range that the metric can take."""
         margin = self.margin()
         return [max(lowest, self.mean - margin), min(highest, self.mean + margin)]
+
+
+def lowest_score(metric: str) -> float:
+    return -1.0 if metric in ("pearson", "spearman") else 0.0
+
+
+def headline_interval(task: Task, outcomes: np.ndarray) -> list[float]:
+    """Return the 95% interval of one model's headline metric.
+
+    The jackknife sees no variance in a small set without a mistake, so the rule of three bounds the margin from below.
+    """
+    scores = Scores.of([outcomes], lambda some: task.metrics(some)[task.headline_metric])
+    margin = max(scores.margin(), 3 / len(np.unique(outcomes[:, 0])))
+    return [max(lowest_score(task.headline_metric), scores.mean - margin), min(1.0, scores.mean + margin)]

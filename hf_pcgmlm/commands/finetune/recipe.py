@@ -1,0 +1,96 @@
+"""The defaults of `finetune` that follow the model and the data. docs/downstream.md says how they were chosen."""
+
+import math
+
+from transformers import PreTrainedConfig, TrainingArguments
+
+from ...config.defaults import evaluation_defaults
+from ...config.options import Values
+from ...config.resolve import FinetuneConfig
+from ...errors import UsageError
+from ...model.architectures import architecture_of
+from ...utils.devices import cpu_has_bfloat16
+from ..common.arguments import Schedule
+from ..common.pretrained import dropout_values
+from .data import LabelledData
+
+MIN_EXAMPLES_TO_CHOOSE = 100  # with fewer, the best score is mostly luck, and the last step is the better model
+_EVALUATIONS, _PATIENCE = 10, 4
+_MAX_EPOCHS = 50
+
+
+def default_learning_rate(model: PreTrainedConfig, is_tagger: bool) -> float:
+    rate = min(0.5 / (model.hidden_size * model.num_hidden_layers), 1e-3)
+    return float(f"{rate:.1e}")
+
+
+def default_epochs(examples: int) -> int:
+    """Return the length of a run. The examples that it sees grow with the square root of their number."""
+    return min(_MAX_EPOCHS, math.ceil(400 / math.sqrt(examples)))
+
+
+def _model_selection(config: FinetuneConfig, data: LabelledData, steps: int) -> Values:
+    """Return the options that keep the step with the best metric, unless the user's own options rule that out."""
+    chosen, metric = config.sources.chosen, data.task.headline_metric
+    is_possible = (
+        config.trainer.do_train
+        and config.trainer.do_eval
+        and "no" not in (chosen.get("eval_strategy"), chosen.get("save_strategy"))
+    )
+    keeps_best = chosen.get(
+        "load_best_model_at_end", is_possible and data.summary["validation_examples"] >= MIN_EXAMPLES_TO_CHOOSE
+    )
+    selection = {"load_best_model_at_end": keeps_best, "metric_for_best_model": metric} if keeps_best else {}
+    interval = {} if "save_steps" in chosen or not keeps_best else {"eval_steps": math.ceil(steps / _EVALUATIONS)}
+    return {**selection, **evaluation_defaults({**selection, **interval, **chosen}, during_training=False)}
+
+
+def with_recipe(
+    config: FinetuneConfig, args: TrainingArguments, model: PreTrainedConfig, data: LabelledData
+) -> FinetuneConfig:
+    """Add the defaults that follow the model and the data. A resumed run keeps those that it began with."""
+    if config.sources.recorded or config.sources.from_format_1:
+        return config
+    examples, is_tagger = data.summary["train_examples"], data.task.name == "token_classification"
+    defaults: dict[str, object] = {"learning_rate": default_learning_rate(model, is_tagger)}
+    if config.trainer.max_steps < 0:
+        defaults["num_train_epochs"] = default_epochs(examples)
+    if (own := dropout_values(model)) and not any(own.values()):
+        defaults["dropout"] = 0.1
+    if is_tagger:
+        defaults["token_dropout"] = 0.15 if data.tokenizer.mask_token_id is not None else 0.0
+    else:
+        defaults |= {"standardize_labels": True} if data.task.name == "regression" else {"class_balance": 0.5}
+    if (
+        args.device.type == "cpu"
+        and cpu_has_bfloat16()
+        and architecture_of(model)
+        and model.hidden_size >= 128
+        and not args.fp16
+    ):
+        defaults["bf16"] = True  # a narrower model is no faster in it
+    config = config.with_defaults(**defaults)
+    selection = dict(_model_selection(config, data, Schedule(config, args.world_size, len(data.train)).steps))
+    if selection.get("load_best_model_at_end"):
+        selection["early_stopping_patience"] = _PATIENCE
+    return config.with_defaults(**selection)
+
+
+def check_options(config: FinetuneConfig, data: LabelledData, has_own_metrics: bool) -> None:
+    """Refuse the options that do not suit the task, before anything is trained."""
+    task, options, known = data.task, config.task, ("loss", *data.task.metric_names)
+    metric = config.values.get("metric_for_best_model", "loss")
+    if metric.removeprefix("eval_") not in known and not has_own_metrics:
+        raise UsageError(f"metric_for_best_model is {metric!r}, but this task measures only {', '.join(known)}")
+    needs = {
+        "class_balance needs labels for whole texts": options.class_balance
+        and not task.name.endswith("label_classification"),
+        "standardize_labels needs a regression": options.standardize_labels and task.name != "regression",
+        "token_dropout needs a tokenizer with a mask token": options.token_dropout
+        and data.tokenizer.mask_token_id is None,
+        "early_stopping_patience needs load_best_model_at_end": (
+            "early_stopping_patience" in config.sources.user and not config.values.get("load_best_model_at_end")
+        ),
+    }
+    if unmet := [need for need, is_unmet in needs.items() if is_unmet]:
+        raise UsageError(unmet[0])
