@@ -87,7 +87,7 @@ def fine_tuned(
 ) -> list[list[float]]:
     """Each model's accuracy for each of three seeds, in the order of `compared`."""
     train, validation, epochs, usual = TASKS[task]
-    settings = {"num_train_epochs": epochs, "learning_rate": rate or usual}
+    settings = {"num_train_epochs": epochs, "learning_rate": rate or usual, "metric_for_best_model": "accuracy"}
     return [line["scores"] for line in compared(models, data / train, data / validation, control, **settings)]
 
 

@@ -330,7 +330,7 @@ class FinetuneOptions(LabelledOptions):
     )
     class_balance: float | None = option(
         None,
-        "How far training favours rare labels, from 0 (not at all) to 1 (as if all were equally common). By default 0.5.",
+        "How far training favours rare labels, from 0 to 1 (as if all were equally common). By default 0.5.",
     )
     standardize_labels: bool | None = option(None, "Learn a regression's labels standardized, as is the default.")
     early_stopping_patience: int | None = option(

@@ -52,7 +52,7 @@ def score_text(value: object, examples: int | None) -> str:
 
 
 def described_metrics(metrics: Mapping[str, object], result: Mapping[str, Any]) -> dict[str, str]:
-    """Write out a result's metrics, each with its interval if it has one. The keys name a tagger's metrics over words."""
+    """Write out a result's metrics with their intervals. A tagger's metrics over words get `word` in their keys."""
     described = {}
     for key, value in metrics.items():
         split, _, name = key.partition("_")

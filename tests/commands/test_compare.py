@@ -56,7 +56,7 @@ def workplace(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     write_data(tmp_path)
     save(small_model(num_hidden_layers=1, initializer_range=0.1), "a")
-    save(small_model(num_hidden_layers=1, initializer_range=0.1, hidden_size=256, init_seed=1), "b")
+    save(small_model(num_hidden_layers=1, initializer_range=0.05, hidden_size=256, init_seed=1), "b")
 
 
 @pytest.fixture

@@ -7,6 +7,11 @@ from scipy import stats
 from hf_pcgmlm.tasks.intervals import Scores
 
 
+def scores_of(statistics, score):
+    """Put each example's number in front of its row, as a task's outcomes have it."""
+    return Scores.of([np.column_stack([range(len(x)), x]) for x in statistics], lambda rows: score(rows[:, 1:]))
+
+
 def mean(statistics):
     return statistics.mean()
 
@@ -19,12 +24,12 @@ def f1(statistics):
 def test_one_seed_gives_students_interval_over_the_examples():
     values = np.random.default_rng(0).normal(size=40)
     expected = stats.ttest_1samp(values, 0).confidence_interval()
-    assert Scores.of([values], mean).interval(-9, 9) == pytest.approx(expected)
+    assert scores_of([values], mean).interval(-9, 9) == pytest.approx(expected)
 
 
 def test_examples_that_all_agree_give_students_interval_over_the_seeds():
     by_seed = [0.61, 0.64, 0.70]
-    scores = Scores.of([np.full(20, score) for score in by_seed], mean)
+    scores = scores_of([np.full(20, score) for score in by_seed], mean)
     assert scores.interval(0, 1) == pytest.approx(stats.ttest_1samp(by_seed, 0).confidence_interval())
 
 
@@ -32,18 +37,18 @@ def test_a_difference_is_paired_by_example():
     rng = np.random.default_rng(0)
     first = rng.normal(size=50)
     second = first + rng.normal(0.1, 0.05, 50)
-    difference = Scores.of([second], mean) - Scores.of([first], mean)
+    difference = scores_of([second], mean) - scores_of([first], mean)
     assert difference.interval(-9, 9) == pytest.approx(stats.ttest_rel(second, first).confidence_interval())
 
 
 def test_a_large_set_is_left_out_in_groups_and_gives_nearly_the_same_interval():
     values = np.random.default_rng(0).normal(size=5003)
-    assert Scores.of([values], mean).margin() == pytest.approx(1.96 * stats.sem(values), rel=0.15)
+    assert scores_of([values], mean).margin() == pytest.approx(1.96 * stats.sem(values), rel=0.15)
 
 
 def test_an_interval_stays_within_the_metrics_range_and_one_example_decides_nothing():
-    assert Scores.of([np.array([1.0] * 9 + [0.0])], mean).interval(0, 1)[1] == 1
-    assert Scores.of([np.ones(1)] * 3, mean).interval(0, 1) == [0, 1]
+    assert scores_of([np.array([1.0] * 9 + [0.0])], mean).interval(0, 1)[1] == 1
+    assert scores_of([np.ones(1)] * 3, mean).interval(0, 1) == [0, 1]
 
 
 def simulated(rng, skill, difficulty, seed_deviation, seeds):
@@ -85,7 +90,7 @@ def f1_coverage(examples=40, repeats=300):
     for _ in range(repeats):
         gold = rng.poisson(2, examples)
         found = gold * simulated(rng, 0.6, rng.normal(size=examples), 0.1, 3)
-        scores = Scores.of([np.stack([x, x + rng.poisson(0.4, examples), gold], 1) for x in found], f1)
+        scores = scores_of([np.stack([x, x + rng.poisson(0.4, examples), gold], 1) for x in found], f1)
         hits += abs(scores.mean - truth) <= scores.margin()
     return hits / repeats
 

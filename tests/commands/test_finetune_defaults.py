@@ -64,10 +64,10 @@ def test_few_examples_get_many_epochs_and_many_examples_few():
 
 def test_the_learning_rate_follows_width_depth_and_origin():
     base, cut = (transformers.XLMRobertaConfig(num_hidden_layers=layers) for layers in (12, 3))
-    assert default_learning_rate(base, True) == pytest.approx(5e-5, rel=0.1)
-    assert default_learning_rate(cut, True) == pytest.approx(2e-4, rel=0.1)
+    assert default_learning_rate(base) == pytest.approx(5e-5, rel=0.1)
+    assert default_learning_rate(cut) == pytest.approx(2e-4, rel=0.1)
     public, ours = (modern_config(hidden_size=128, initializer_range=deviation) for deviation in (0.02, 0.06))
-    assert default_learning_rate(ours, True) > default_learning_rate(public, True) > default_learning_rate(cut, True)
+    assert default_learning_rate(ours) > default_learning_rate(public) > default_learning_rate(cut)
 
 
 @pytest.mark.slow
@@ -80,7 +80,7 @@ def test_a_regression_gives_values_in_the_users_units_in_plain_transformers(unit
         found = plain_logits(folder, test)[:, 0].double()
         assert (found - true).abs().mean() < 0.25 * unit
     assert result["test_pearson"] == pytest.approx(pearsonr(found, true).statistic, abs=1e-4)
-    assert result["test_mse"] == pytest.approx((found - true).square().mean(), rel=0.01)
+    assert result["test_mse"] == pytest.approx(float((found - true).square().mean()), rel=0.01)
     assert [each["score"] for each in pcg.predict(result, test)] == pytest.approx(found.tolist(), abs=0.01 * unit)
 
 
@@ -110,7 +110,8 @@ def test_the_best_step_by_the_tasks_metric_is_saved_and_named_and_the_run_stops_
     found = ["abc"[i] for i in plain_logits("finetuned", validation).argmax(-1)]
     assert f1_score([each["label"] for each in validation], found, average="macro") == pytest.approx(scores[best])
     assert re.search(rf"step {best} of \d+, the best by macro F1; the run stopped early, at step {max(scores)}", out)
-    assert best < max(scores) and "macro F1" in cli.err and f"step {best} of" in Path("finetuned/README.md").read_text()
+    card = Path("finetuned/README.md").read_text()
+    assert best < max(scores) and "macro F1" in cli.err and f"step {best} of" in card
 
 
 def test_a_small_validation_set_chooses_nothing_and_its_score_has_an_interval(cli):
@@ -202,7 +203,7 @@ def test_examples_hold_no_place_for_each_label_and_labels_have_a_limit():
     with pytest.raises(pcg.UsageError, match="10,001 labels, and the limit is 10,000"):
         pcg.finetune("base", train_dataset=rows, dry_run=True)
     tracemalloc.start()
-    pcg.finetune("base", train_dataset=rows[:2000], dry_run=True)
+    pcg.finetune("base", train_dataset=rows[:4000], dry_run=True)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert peak < 2000 * 2000 * 4
+    assert peak < 4000 * 4000 * 4

@@ -19,9 +19,14 @@ _EVALUATIONS, _PATIENCE = 10, 4
 _MAX_EPOCHS = 50
 
 
-def default_learning_rate(model: PreTrainedConfig, is_tagger: bool) -> float:
-    rate = min(0.5 / (model.hidden_size * model.num_hidden_layers), 1e-3)
-    return float(f"{rate:.1e}")
+def default_learning_rate(model: PreTrainedConfig) -> float:
+    """Return a rate that falls with the model's width and depth.
+
+    Adam's steps do not scale with the weights, so a model that was pretrained from larger weights than BERT's, as the
+    small ones of `pcgmlm train` are, takes a higher rate.
+    """
+    origin = min(max(getattr(model, "initializer_range", 0.02) / 0.02, 1), 3)
+    return float(f"{origin * min(0.5 / (model.hidden_size * model.num_hidden_layers), 5e-4):.1e}")
 
 
 def default_epochs(examples: int) -> int:
@@ -52,7 +57,7 @@ def with_recipe(
     if config.sources.recorded or config.sources.from_format_1:
         return config
     examples, is_tagger = data.summary["train_examples"], data.task.name == "token_classification"
-    defaults: dict[str, object] = {"learning_rate": default_learning_rate(model, is_tagger)}
+    defaults: dict[str, object] = {"learning_rate": default_learning_rate(model)}
     if config.trainer.max_steps < 0:
         defaults["num_train_epochs"] = default_epochs(examples)
     if (own := dropout_values(model)) and not any(own.values()):
