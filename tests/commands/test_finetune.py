@@ -1,16 +1,13 @@
 import json
 from pathlib import Path
 
-import numpy as np
 import pytest
 import torch
 import transformers
 from helpers import MODERN, labelled_texts, small_model
 from huggingface_hub import ModelCard
 
-from hf_pcgmlm import PCGBertForSequenceClassification, PCGBertForTokenClassification
-from hf_pcgmlm.tasks import task_named
-from hf_pcgmlm.training.classifier import ClassifierTrainer
+from hf_pcgmlm import PCGBertForSequenceClassification
 
 LEARN = ["--learning_rate", 0.005, "--max_steps", 80]
 
