@@ -53,6 +53,46 @@ def _table(rows, **options):
     return pd.DataFrame(rows).to_csv(lineterminator="\n", **{"index": False, **options})
 
 
+def _conll(sentences, comment="", separator="\t"):
+    blocks = ("".join(f"{word}{separator}{tag}\n" for word, tag in zip(*each, strict=True)) for each in sentences)
+    return "\n".join(comment + block for block in blocks)
+
+
+def _pubtator(number, text, spans):
+    """The first word is the title, and a relation follows the entities."""
+    title, _, abstract = text.partition(" ")
+    rows = "".join(f"{number}\t{a}\t{b}\t{text[a:b]}\t{kind}\tD001\n" for a, b, kind in spans)
+    return f"{number}|t|{title}\n{number}|a|{abstract}\n{rows}{number}\tCID\tD001\tD002\n"
+
+
+def write_brat(folder, sentences):
+    folder.mkdir()
+    (folder / "annotation.conf").write_text("[entities]\n")
+    for number, (text, spans) in enumerate(_with_spans(sentences)):
+        rows = "".join(f"T{i}\t{kind} {a} {b}\t{text[a:b]}\n" for i, (a, b, kind) in enumerate(spans, 1))
+        (folder / f"{number:04}.txt").write_text(f"{text}\n")
+        (folder / f"{number:04}.ann").write_text(rows + "#1\tAnnotatorNotes T1\ta note\n" * bool(spans))
+
+
+def class_files(examples):
+    """The same (text, label) pairs in each format, by file name."""
+    rows = [{"text": text, "label": label} for text, label in examples]
+    choices = ([{"from_name": "label", "type": "choices", "value": {"choices": [label]}}] for _, label in examples)
+    tasks = [{"data": {"text": r["text"]}, "annotations": [{"result": c}]} for r, c in zip(rows, choices, strict=True)]
+    return {
+        "commas.csv": _table(rows),
+        "semicolons.csv": _table(rows, sep=";", index=True),
+        "tabs.tsv": _table(rows, sep="\t"),
+        "excel.txt": _table(rows, sep="\t", columns=["label", "text"]),
+        "lines.jsonl": _lines(rows),
+        "array.json": json.dumps(rows, indent=1),
+        "label-studio.json": json.dumps(tasks, indent=1),
+        "space.txt": "".join(f"{label} {text}\n" for text, label in examples),
+        "tab.txt": "".join(f"{label}\t{text}\n" for text, label in examples),
+        "fasttext.train": "".join(f"__label__{label} {text}\n" for text, label in examples),
+    }
+
+
 def entity_files(sentences):
     """The same sentences in each format, by file name."""
     texts = list(_with_spans(sentences))
@@ -95,7 +135,9 @@ def entity_files(sentences):
             for n, i, word, tag in words
         ),
     }
+    files["spans.pubtator"] = "\n".join(_pubtator(number, *each) for number, each in enumerate(texts))
+    suffixed = ([f"{tag[2:]}-{tag[0]}" if tag != "O" else tag for tag in row["ner_tags"]] for row in lists)
+    files["suffix.conll"] = _conll(zip((row["tokens"] for row in lists), suffixed, strict=True), "## a comment\n", " ")
     for scheme in SCHEMES:
-        blocks = (zip(words, scheme_tags(chunks, len(words), scheme), strict=True) for words, chunks in sentences)
-        files[f"{scheme}.conll"] = "\n".join("".join(f"{word}\t{tag}\n" for word, tag in block) for block in blocks)
+        files[f"{scheme}.conll"] = _conll((w, scheme_tags(chunks, len(w), scheme)) for w, chunks in sentences)
     return files

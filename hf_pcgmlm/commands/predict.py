@@ -9,8 +9,7 @@ from torch import Tensor
 
 from ..config.options import PREDICT_OPTIONS, ClassifyOptions, PredictOptions, build, check_known
 from ..config.reading import ReadOptions
-from ..data.labelled import Example
-from ..data.labelled.inputs import Fields, read_inputs
+from ..data.labelled.inputs import Fields, Input, read_inputs
 from ..data.reading.sources import file_parts
 from ..errors import UsageError
 from ..model.io.loading import ModelSource, max_sequence_length
@@ -25,7 +24,6 @@ from .evaluate.classifier import load_classifier
 from .finetune.data import saved_hints
 
 _CHUNK_RECORDS, _CHUNK_CHARACTERS = 1024, 1 << 18  # that are held in memory at a time
-Input = tuple[Example, Fields]
 
 
 def _chunks(inputs: Iterable[Input], batch_size: int) -> Iterator[list[Input]]:
@@ -69,14 +67,13 @@ def stream_predictions(model: ModelSource, files: Paths | InMemory, **options: o
     check_length(network.config, length := settings.max_seq_length or length)
     names, hints = stored_labels(network.config), saved_hints(network.config, task, tokenizer)
     encoder = ExampleEncoder(names, tokenizer, length, settings.truncate, Counter(), hints.splitter, all_scores)
-    columns, tags = (read.text_column, settings.text_pair_column), names if task.splits_long_texts else ()
     lengths = {0}
 
     def forward(sequences: Sequences) -> Iterator[Tensor]:
         lengths.update(len(sequence["input_ids"]) for sequence in sequences)
         return sequence_logits(network, tokenizer, sequences, settings.batch_size)
 
-    inputs = read_inputs(file_parts(files, read), *columns, hints, tags, encoder.skipped)
+    inputs = read_inputs(file_parts(files, read), read.text_column, settings.text_pair_column, hints, encoder.skipped)
     for chunk in _chunks(inputs, settings.batch_size):
         examples, fields = zip(*chunk, strict=True)
         yield from map(_with_fields, task.predict(examples, encoder, forward), fields)

@@ -50,7 +50,7 @@ def score_texts(
             located.append(("the text", text))
             continue
         parts, counts = file_parts(text, read), ReadCounts()
-        located += [(part.where(at), found) for part, at, found in located_documents(parts, read.text_column, counts)]
+        located += [(at.where, found) for at, found in located_documents(parts, read.text_column, counts)]
         check_not_empty(parts, counts)
         if +counts.skipped:
             skipped[str(text)] = dict(counts.skipped)
@@ -85,10 +85,10 @@ def score_pairs(
         sides = [find_column(sample, name, part, "a renamed column") for name in _SIDES if sample]
         group = next((name for name in _GROUPS if name in map(plain_name, column_names(sample))), "")
         for record in records:
-            texts = [as_text(cell(record.values, side) or "", part, record) for side in sides]
+            texts = [as_text(cell(record.values, side) or "", record) for side in sides]
             if any(texts) and not all(texts):
-                raise UsageError(f"{part.where(record)}: one sentence of the pair is missing")
-            located += [(part.where(record), text) for text in texts if text]
+                raise UsageError(f"{record.where}: one sentence of the pair is missing")
+            located += [(record.where, text) for text in texts if text]
             groups += [str(cell(record.values, group) or "")] if any(texts) else []
             counts.skipped["empty"] += not any(texts)
     counts.documents = len(groups)

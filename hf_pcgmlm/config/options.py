@@ -310,13 +310,19 @@ class MaskingOptions:
 
 @dataclass(frozen=True)
 class LabelledOptions:
-    label_column: str | None = option(None, "The column that holds the labels. Found where it has a usual name.")
+    label_column: list[str] | None = option(
+        None, "The column of the labels, or a column of 0 and 1 for each label. Found where it has a usual name."
+    )
+    merge_labels: bool | None = option(None, "Whether labels that differ only in case or spaces are one label.")
     text_pair_column: str | None = option(None, "A second text, for tasks on pairs.")
     max_seq_length: int | None = option(None, "Tokens per sequence. By default as many as the model takes.")
     truncate: bool = option(False, "Cut texts that are too long, and count them, instead of stopping.")
 
     def __post_init__(self) -> None:
         check_at_least(self, max_seq_length=4)
+
+    def columns(self, read: ReadOptions) -> tuple[str | None, str | None, list[str]]:
+        return read.text_column, self.text_pair_column, list(map(str, listed(self.label_column or [])))
 
 
 @dataclass(frozen=True)

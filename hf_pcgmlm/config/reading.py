@@ -6,7 +6,10 @@ from typing import Any
 
 from ..errors import UsageError
 
-FORMATS = ("text", "csv", "tsv", "json", "jsonl", "parquet", "conll", "fasta", "wikiextractor", "paragraphs")
+FORMATS = (
+    *("text", "csv", "tsv", "json", "jsonl", "parquet", "conll", "fasta", "wikiextractor", "paragraphs"),
+    *("fasttext", "brat", "pubtator"),
+)
 
 
 def option(default: object, help: str) -> Any:
@@ -40,3 +43,7 @@ class ReadOptions:
             "".encode(codecs.lookup(self.encoding or "utf-8").name)
         except LookupError:
             raise UsageError(f"unknown encoding {self.encoding!r}; try utf-8, cp1252 or utf-16") from None
+
+    @property
+    def table_flags(self) -> list[str]:
+        return [name for name in ("delimiter", "header_line", "quoting") if getattr(self, name) is not None]

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from transformers import PreTrainedConfig
 
-from ..data.labelled import Example
+from ..data.labelled.examples import Example
 from .base import Task
 from .multi_label_classification import MultiLabelClassification
 from .regression import Regression

@@ -14,8 +14,8 @@ from transformers import AutoModelForSequenceClassification, DataCollator, DataC
 from transformers import PreTrainedTokenizerBase as Tokenizer
 
 from ..data.corpus.packing import passages
-from ..data.labelled import Example
 from ..data.labelled.cells import as_number
+from ..data.labelled.examples import Example
 from ..data.labelled.words import WordSplitter
 from ..data.reading.documents import ReadCounts
 from ..data.tokenizing.encoder import TextEncoder

@@ -10,9 +10,9 @@ from torch import Tensor
 from transformers import DataCollator, DataCollatorWithPadding
 from transformers import PreTrainedTokenizerBase as Tokenizer
 
-from ..data.labelled import Example
-from ..data.labelled.exports import FASTTEXT_PREFIX
-from ..data.labelled.labels import has_joined_labels, split_labels
+from ..data.labelled.examples import Example
+from ..data.labelled.labels import has_several_labels, split_labels
+from ..data.reading.annotated import FASTTEXT_PREFIX
 from .base import ExampleEncoder, Sequences, SequenceTask
 from .results import NO_LABEL, Prediction, f1_scores, label_counts, macro_f1, matched
 
@@ -24,7 +24,7 @@ class MultiLabelClassification(SequenceTask):
     min_labels = 1
 
     def matches_examples(self, examples: Sequence[Example]) -> bool:
-        return any(isinstance(example.label, list) for example in examples) or has_joined_labels(examples)
+        return has_several_labels(examples)
 
     def prepare_examples(self, examples: Sequence[Example]) -> None:
         super().prepare_examples(examples)

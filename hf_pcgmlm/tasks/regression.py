@@ -7,8 +7,8 @@ import torch
 from pyarrow.compute import rank_quantile
 from torch import Tensor
 
-from ..data.labelled import Example
 from ..data.labelled.cells import as_number
+from ..data.labelled.examples import Example
 from ..data.reading.documents import ReadCounts
 from .base import ExampleEncoder, Sequences, SequenceTask
 from .results import LabelSummary, Prediction, ScoresByLabel

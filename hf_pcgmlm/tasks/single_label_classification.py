@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..data.labelled import Example
+from ..data.labelled.examples import Example
 from .base import ExampleEncoder, Sequences, SequenceTask
 from .results import Prediction, macro_f1, why_no_better_than_chance
 

@@ -16,7 +16,7 @@ from transformers import (
     PreTrainedTokenizerBase,
 )
 
-from ..data.labelled import Example
+from ..data.labelled.examples import Example
 from ..data.labelled.tags import (
     SCHEMES,
     describe_scheme,

@@ -1,6 +1,7 @@
 """What a name on the command line stands for. Light enough to check before anything slow is imported."""
 
 import glob
+import hashlib
 import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -75,3 +76,8 @@ def without_root(name: object, others: Iterable[object] = ()) -> str:
     rivals = [Path(str(other)).parts for other in others if str(other) != str(name)]
     kept = next((n for n in range(1, len(path.parts)) if all(parts[-n:] != path.parts[-n:] for parts in rivals)), 1)
     return str(Path(*path.parts[-kept:]))
+
+
+def file_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -115,12 +115,6 @@ def test_bad_labels_are_named(cli, base, name, content, cause):
     assert cause in cli.error("finetune", base, "--train_file", name)
 
 
-def test_labels_spelt_nearly_alike_get_a_warning(cli, base):
-    Path("a.csv").write_text(FILES["a.csv"] + "w8;Pos.\n")
-    cli.text("finetune", base, "--train_file", "a.csv", "--max_steps", 1, "--validation_split_percentage", 0)
-    assert "warning: the labels ['Pos.', 'pos']" in cli.err
-
-
 @pytest.mark.slow
 def test_a_dry_run_says_what_was_understood_and_the_card_quotes_no_example(cli, base):
     Path("a.csv").write_text("Review,Tags\nw5 \x1b[2Jsecret,a|b\nw6,a\nw7,b\nw8,b\n")

@@ -111,7 +111,7 @@ def test_the_best_step_by_the_tasks_metric_is_saved_and_named_and_the_run_stops_
     assert f1_score([each["label"] for each in validation], found, average="macro") == pytest.approx(scores[best])
     assert re.search(rf"step {best} of \d+, the best by macro F1; the run stopped early, at step {max(scores)}", out)
     card = Path("finetuned/README.md").read_text()
-    assert best < max(scores) and "macro F1" in cli.err and f"step {best} of" in card
+    assert best < max(scores) and "eval_macro_f1" in cli.err and f"step {best} of" in card
 
 
 def test_a_small_validation_set_chooses_nothing_and_its_score_has_an_interval(cli):

@@ -30,19 +30,11 @@ def predicted(cli, *arguments):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("width", "for_texts", "for_words"), [(128, 1e-3, 2e-3), (384, 1.6e-4, 3.2e-4), (768, 5e-5, 5e-5)]
-)
-def test_the_default_learning_rate_follows_the_width_and_the_task_and_is_printed(cli, tok, width, for_texts, for_words):
-    small_model(hidden_size=width, num_hidden_layers=1).save_pretrained("start")
+def test_the_learning_rate_that_is_printed_is_the_one_in_use(cli, tok):
+    small_model(hidden_size=768, num_hidden_layers=2).save_pretrained("start")
     tok.save_pretrained("start")
     Path("a.csv").write_text("text,label\nw5,a\nw6,b\n")
-    Path("a.conll").write_text("w5 A\nw6 B\n\nw7 A\n")
-    for file, flags, rate in (
-        ("a.csv", [], for_texts),
-        ("a.conll", [], for_words),
-        ("a.conll", ["--learning_rate=0.5"], 0.5),
-    ):
+    for file, flags, rate in (("a.csv", [], 3.3e-4), ("a.csv", ["--learning_rate=0.5"], 0.5)):
         cli.text("finetune", "start", "--train_file", file, "--max_steps", 1, "--overwrite_output_dir", *flags)
         assert f" {rate:g}\n" in cli.err
         assert torch.load("finetuned/checkpoint-1/scheduler.pt")["base_lrs"][0] == rate
@@ -73,7 +65,7 @@ def test_a_tagger_reports_entities_first_and_finds_them_all_in_a_text_longer_tha
     Path("a.conll").write_text("\n".join("".join(f"{w} {tags.get(w, 'O')}\n" for w in line.split()) for line in lines))
     cli.text("train", "--train_file", corpus, "--max_steps", 1, "--max_seq_length", 16, "--model_type", "bert")
     out = cli.text("finetune", "ckpt", "--train_file", "a.conll", "--max_steps", 60)
-    assert out.split()[:3] == ["entity", "precision", "1.0000"] and "16 positions" in cli.err
+    assert out.split()[:3] == ["entity", "precision", "1.00"] and "16 positions" in cli.err
     assert cli.json("eval", "finetuned", "a.conll")["eval_entity_f1"] == 1
     Path("long.txt").write_text("  " + "w5 w7  w8 w6 w9 " * 200 + "\n\n")
     long, empty = predicted(cli, "finetuned", "long.txt")

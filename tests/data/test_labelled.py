@@ -5,13 +5,14 @@ import io
 import json
 
 import pytest
-from annotations import SCHEMES, entity_files
+from annotations import SCHEMES, entity_files, write_brat
 from helpers import shared_data
 from seqeval.metrics.sequence_labeling import get_entities
 
 from hf_pcgmlm.config.reading import ReadOptions
-from hf_pcgmlm.data.labelled import Example, read_examples
+from hf_pcgmlm.data.labelled.examples import Example, read_examples
 from hf_pcgmlm.data.labelled.layout import Hints
+from hf_pcgmlm.data.labelled.outcome import settle
 from hf_pcgmlm.data.labelled.tags import entities
 from hf_pcgmlm.data.labelled.words import WordSplitter
 from hf_pcgmlm.data.reading.documents import ReadCounts
@@ -25,14 +26,17 @@ SENTENCES = [
     (["Anna", "Felix", "Berg", "left", "in", "2020"], [("PER", 0, 1), ("PER", 1, 3)]),
 ]
 FILES = entity_files(SENTENCES)
+NO_HINTS = Hints()
 TABLES = [name for name in FILES if name.endswith("sv") and "empty-rows" not in name]
 
 
-def read(path, content=None, label=None, hints=None, **options):
+def read(path, content=None, label=None, hints=NO_HINTS, **options):
     if content is not None:
         path.write_bytes(content if isinstance(content, bytes) else content.encode())
     parts, counts = file_parts(path, ReadOptions(**options), labelled=True), ReadCounts()
-    return read_examples(parts, options.get("text_column"), None, label, counts, hints), counts
+    examples = read_examples(parts, (options.get("text_column"), None, [label] if label else []), counts, hints)
+    settle([examples], hints, None, counts)
+    return examples, counts
 
 
 def sentences(path, content, **options):
@@ -72,6 +76,8 @@ def test_ncbi_disease_gives_the_same_examples_in_each_format_and_scheme(tmp_path
     assert len(expected) == 923 and {f"{scheme}.conll" for scheme in SCHEMES} < files.keys()
     for name, content in files.items():
         assert sentences(tmp_path / name, content) == expected, name
+    write_brat(tmp_path / "brat", expected)
+    assert sentences(tmp_path / "brat", None) == expected
 
 
 @pytest.mark.parametrize("name", ["doccano.jsonl", "prodigy.jsonl", "label-studio.json", "label-studio.csv"])
@@ -185,7 +191,9 @@ def test_tables_of_texts_are_not_taken_for_tagged_words(tmp_path, content, text,
 
 def test_fasttext_labels_may_be_several_and_stand_anywhere(tmp_path):
     content = "__label__a __label__b one two\n__label__a three\n\nfour __label__c\nno label\n"
-    examples, counts = read(tmp_path / "a.train", content)
+    with pytest.raises(UsageError, match="line 5: .*--file_format"):
+        read(tmp_path / "a.train", content)
+    examples, counts = read(tmp_path / "a.train", content, file_format="fasttext")
     find_task(examples).prepare_examples(examples)
     assert [(e.text, e.label) for e in examples] == [("one two", ["a", "b"]), ("three", ["a"]), ("four", ["c"])]
     assert +counts.skipped == {"empty": 1, "without a label": 1}
@@ -224,7 +232,7 @@ def test_joined_labels_are_told_from_numbers_and_names_or_the_flag_is_asked_for(
         ("Oslo , well - known", "Oslo! x-ray 3.14 e\u0301te\u0301", "Oslo ! x - ray 3 . 14 e\u0301te\u0301"),
         ("well-known Anna 's 1,000 , yes", "x-ray, Bo's 2,500 - no,yes", "x-ray , Bo 's 2,500 - no , yes"),
         ("我 在 北 京 住 ok", "安娜在北京。", "安 娜 在 北 京 。"),
-        ("我 在 北京 北京大学 住", "在北京住北京大学。", "在 北京 住 北京大学 。"),
+        ("我 在 北京 北京大学 住", "在北京住北京大学。", "在 北 京 住 北 京 大 学 。"),
         ("M K V", "MKWV", "M K W V"),
     ],
 )

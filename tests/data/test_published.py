@@ -8,7 +8,8 @@ import datasets
 import pytest
 
 from hf_pcgmlm.config.reading import ReadOptions
-from hf_pcgmlm.data.labelled import read_examples
+from hf_pcgmlm.data.labelled.examples import read_examples
+from hf_pcgmlm.data.labelled.layout import Hints
 from hf_pcgmlm.data.reading.documents import ReadCounts, read_documents
 from hf_pcgmlm.data.reading.sources import file_parts
 from hf_pcgmlm.errors import UsageError
@@ -80,9 +81,9 @@ def test_a_corpus_that_is_unclear_or_damaged_is_refused(tmp_path, name, content,
 def examples(path, content=None, label=None, **options):
     if content is not None:
         path.write_text(content, encoding="utf-8")
-    found = read_examples(
-        file_parts(path, ReadOptions(**options), labelled=True), None, None, label, counts := ReadCounts()
-    )
+    columns = options.get("text_column"), None, [label] if label else []
+    parts = file_parts(path, ReadOptions(**options), labelled=True)
+    found = read_examples(parts, columns, counts := ReadCounts(), Hints())
     return [(example.text, example.label) for example in found], dict(+counts.skipped)
 
 
@@ -123,10 +124,14 @@ def test_a_label_and_a_text_on_each_line_is_not_taken_for_conll(tmp_path):
     assert [label for _, label in found] == ["pos", "neg", "pos", "neg"]
 
 
-@pytest.mark.parametrize("header", ["text", "word"])
-def test_nor_is_a_table_of_single_words_with_an_empty_row(tmp_path, header):
-    found, _ = examples(tmp_path / "a.tsv", f"{header}\tlabel\nfine\tpos\ndull\tneg\n\nfun\tpos\nbad\tneg\n")
-    assert found == [("fine", "pos"), ("dull", "neg"), ("fun", "pos"), ("bad", "neg")]
+def test_a_table_of_single_words_with_an_empty_row_is_conll_only_if_the_user_says_so(tmp_path):
+    rows = "\tlabel\nfine\tpos\ndull\tneg\n\nfun\tpos\nbad\tneg\n"
+    expected = [("fine", "pos"), ("dull", "neg"), ("fun", "pos"), ("bad", "neg")]
+    assert examples(tmp_path / "a.tsv", f"text{rows}")[0] == expected
+    with pytest.raises(UsageError, match="as tsv or as conll; choose one with --file_format"):
+        examples(tmp_path / "a.tsv", f"word{rows}")
+    assert examples(tmp_path / "a.tsv", file_format="tsv")[0] == expected
+    assert len(examples(tmp_path / "a.tsv", file_format="conll")[0]) == 2
 
 
 @pytest.mark.parametrize("content", ["My title\n\n" + conll("{1}\t{2}"), conll('"{1}"\t"{2}"')])

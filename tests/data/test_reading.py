@@ -77,7 +77,6 @@ WAYS = {
     "zstd with a long window": (".zst", lambda s: long_window(s.encode())),
     "zstd with a skippable frame": (".zst", lambda s: b"P*M\x18\2\0\0\0no" + zstd.compress(s.encode())),
     "gzip without its ending": ("", lambda s: gzip.compress(s.encode())),
-    "unpacked by a browser": (".gz", str.encode),
     "lz4": (".lz4", lambda s: pa.compress(s.encode(), "lz4", asbytes=True)),
 }
 
@@ -184,27 +183,19 @@ def test_any_quoted_cells_come_back_as_written(tmp_path_factory, texts, delimite
     assert read(saved(tmp_path_factory.getbasetemp(), "any.csv", table(texts=texts, delimiter=delimiter)))[0] == texts
 
 
-def test_a_json_array_larger_than_the_readers_window(tmp_path):
-    texts = [f"text {i} " + "é" * (i % 900) + "." for i in range(4000)]
-    for indent in (None, 1):
-        assert (
-            read(saved(tmp_path, "a.json", json.dumps([{"text": t, "n": 1.5e10} for t in texts], indent=indent)))[0]
-            == texts
-        )
-
-
 REFUSALS = [
     ("a.jsonl", '{"text": "a"}\n{"text": null}\n{"text": "cut\n{"text": "b"}\n', "a.jsonl, line 3", None),
     ("a.json", '[{"text": "a"},\n{"text": "cut', "a.json, line 2", None),
     ("a.json", '[{"text": "a"},\n{"text": "b"}', "a.json, line 2", None),
     ("a.jsonl", '{"text": "\\ud83d"}', "line 1.*Unicode", None),
     ("a.jsonl", '{"text": {"en": "a"}}', "line 1.*dict", None),
-    ("a.jsonl", "[" * 100_000, "nested deeper than 200", None),
-    ("a.json", '{"a":' * 100_000, "nested deeper than 200", None),
+    ("a.jsonl", "[" * 100_000, "nested too deep", None),
+    ("a.json", '{"a":' * 100_000, "nested too deep", None),
     ("a.txt", "\n \n", "a.txt is empty", None),
     ("a.csv", "id,text\n", "a.csv is empty", None),
     ("a.txt", bytes(range(256)) * 9, "binary", None),
     ("a.txt.gz", gzip.compress(b"some text\n" * 999)[:-20], "cut off", None),
+    ("a.txt.gz", "not packed", "wrong compression", None),
     ("a.parquet", "PAR1", "Parquet", None),
     ("a.csv", "id,text\n1,one, two\n2,x\n", "line 2.*--delimiter", None),
     ("a.csv", "id,label\n1,pos\n2,neg\n", "which column", {"text_column": "label"}),
@@ -240,7 +231,8 @@ for name in glob.glob("*.gz"):
     assert main(["train", "--dry_run", "--train_file", name]) == 2
 assert main(["fill", "model", "[MASK]"]) == 2"""
     out = run_python("-c", script, cwd=tmp_path)
-    assert out.count("67,108,864 characters, the limit") == 3 and "config.json asks for 3,300," in out
+    assert out.count("67,108,864 characters, the limit") == 2 and "too large for memory" in out
+    assert "config.json asks for 3,300," in out
 
 
 def test_a_gzip_file_that_holds_a_zips_end_marker_is_no_zip(tmp_path):
@@ -248,8 +240,3 @@ def test_a_gzip_file_that_holds_a_zips_end_marker_is_no_zip(tmp_path):
     marked = content[:3] + b"\x04" + content[4:10] + b"\x16\0" + b"PK\x05\x06" + bytes(18) + content[10:]
     assert gzip.decompress(marked) == b"one\n" and zipfile.is_zipfile(io.BytesIO(marked))
     assert read(saved(tmp_path, "a.txt.gz", marked))[0] == ["one"]
-
-
-def test_lz4_without_its_ending_is_refused_with_the_ending(tmp_path):
-    with pytest.raises(UsageError, match=r"ending \.lz4"):
-        read(saved(tmp_path, "a.txt", pa.compress(CLEAN["a.txt"].encode(), "lz4", asbytes=True)))

@@ -38,5 +38,5 @@ def test_a_classifiers_card_tells_validation_from_test_figures(cli, model_dir):
     flags = ["--train_file", "train.txt", "--test_file", "test.txt", "--max_steps", 1, "--learning_rate", 0.002]
     result = cli.json("finetune", model_dir, *flags)
     lines = lines_of("finetuned")
-    assert (lines["learning rate"], lines["macro F1"]) == ("0.002", f"{result['eval_macro_f1']:.4f}")
-    assert lines["accuracy on the test set"] == f"{result['test_accuracy']:.4f}"
+    assert lines["learning rate"] == "0.002" and lines["macro F1"].startswith(f"{result['eval_macro_f1']:.2f} (95%")
+    assert lines["accuracy on the test set"] == f"{result['test_accuracy']:.3f}"

@@ -49,7 +49,9 @@ def _names_files(value: object) -> bool:
 def _in_memory(name: str, data: object) -> InMemory:
     if isinstance(data, str | bytes | os.PathLike) or not (isinstance(data, Iterable) or hasattr(data, "__getitem__")):
         raise UsageError(f"{name} takes a Dataset, a DataFrame or a list, not a {type(data).__name__}")
-    if isinstance(data, Mapping) and not any(hasattr(split, "features") for split in data.values()):
+    if isinstance(data, Mapping) and any(isinstance(value, str) for value in data.values()):
+        data = [data]  # one record
+    elif isinstance(data, Mapping) and not any(hasattr(split, "features") for split in data.values()):
         data = datasets.Dataset.from_dict(dict(data))
     elif isinstance(data, Mapping) and name in _SPLITS and len(data) > 1:
         split = next((split for split in _SPLITS[name] if split in data), None)

@@ -22,7 +22,7 @@ from ...data.tokenizing.encoder import TextEncoder
 from ...errors import FileError, UsageError, as_usage_error
 from ...model.io.loading import ModelSource
 from ...utils.atomic import STAGING_PREFIX, discard, publish, writing
-from ...utils.paths import InMemory
+from ...utils.paths import InMemory, file_digest
 
 RUNS_FOLDER, BEST_FOLDER = "finished-runs", "best"
 _FORMAT = 2  # part of every key, so a run that was stored in another format is not found
@@ -70,12 +70,8 @@ def model_digest(source: ModelSource) -> str:
         return Hasher.hash(parts)
     if not Path(source).is_dir():
         return Path(cached_file(source, "config.json")).parent.name
-    digests = {}
-    for path in Path(source).iterdir():
-        if path.is_file() and not any(map(path.match, _NOT_THE_MODEL)):
-            with path.open("rb") as file:
-                digests[path.name] = hashlib.file_digest(file, "sha256").hexdigest()
-    return content_key(digests)
+    files = [path for path in Path(source).iterdir() if path.is_file() and not any(map(path.match, _NOT_THE_MODEL))]
+    return content_key({path.name: file_digest(path) for path in files})
 
 
 def content_key(content: object) -> str:

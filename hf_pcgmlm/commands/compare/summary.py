@@ -90,8 +90,8 @@ def _notes(runner: Runner, sizes: Sequence[SampleSizeResult], examples: int, fir
         any(model["learning_rates_tried"][1:] for model in models) or examples >= MIN_EXAMPLES_TO_CHOOSE
     ):
         yield (
-            "The validation set both chose the best steps or learning rates and gave the scores, so the scores are optimistic; "
-            "give a --test_file to avoid that."
+            "The validation set both chose the best steps or learning rates and gave the scores, so the scores are "
+            "optimistic; give a --test_file to avoid that."
         )
     if len(runner.seeds) == 1:
         yield "With one seed, the intervals leave out the variation between runs, so they are too narrow."

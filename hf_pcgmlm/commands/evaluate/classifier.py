@@ -7,8 +7,8 @@ from transformers import PreTrainedTokenizerBase as Tokenizer
 
 from ...config.options import CLASSIFY_OPTIONS, ClassifyOptions, build, check_known
 from ...config.reading import ReadOptions
-from ...data.labelled import read_examples
-from ...data.labelled.labels import without_dashes
+from ...data.labelled.examples import read_examples
+from ...data.labelled.outcome import settle
 from ...data.reading.documents import ReadCounts
 from ...data.reading.sources import file_parts
 from ...errors import UsageError
@@ -65,10 +65,10 @@ def evaluate_classifier(model: Model, files: Paths | Data, **options: object) ->
     settings, read = build(options, ClassifyOptions), build(options, ReadOptions)
     network, tokenizer, task = load_classifier(source)
     check_length(network.config, length := settings.max_seq_length or max_sequence_length(network.config))
-    columns, counts = (read.text_column, settings.text_pair_column, settings.label_column), ReadCounts()
-    names, hints = stored_labels(network.config), saved_hints(network.config, task, tokenizer)
-    examples = read_examples(file_parts(data, read, labelled=True), *columns, counts, hints)
-    task.prepare_examples(examples := without_dashes(examples, names, counts.skipped))
+    names, hints, counts = stored_labels(network.config), saved_hints(network.config, task, tokenizer), ReadCounts()
+    examples = read_examples(file_parts(data, read, labelled=True), settings.columns(read), counts, hints)
+    settle([examples], hints, settings.merge_labels, counts)
+    task.prepare_examples(examples)
     task.align(examples, known := names)
     names = task.with_unknown_labels(examples, known, counts)
     if len(names) > len(known) and not any(set(example.labels) & set(known) for example in examples):

@@ -49,7 +49,7 @@ def finetune(
     test_file: Paths | None = None,
     tokenizer: Source | PreTrainedTokenizerBase | None = None,
     text_column: str | None = None,
-    label_column: str | None = None,
+    label_column: str | Sequence[str] | None = None,
     problem_type: str | None = None,
     num_train_epochs: float | None = None,
     learning_rate: float | None = None,
@@ -74,7 +74,7 @@ def finetune(
         test_file: the same, instead of `test_dataset`.
         tokenizer: the tokenizer of a model object. By default, that of the folder that the model was loaded from.
         text_column: the column that holds the text. It is found where only one fits.
-        label_column: the column that holds the labels. It is found where it has a usual name.
+        label_column: the column of the labels, or a column of 0 and 1 for each. It is found where it has a usual name.
         problem_type: the task, such as "regression". By default it is told from the labels.
         num_train_epochs: by default it follows the number of examples and the model.
         learning_rate: by default it follows the model's width, depth and origin.
@@ -109,9 +109,7 @@ def run_finetuning(source: ModelSource, options: Values, hooks: Values, shows_da
     args, tokenizer = checked_arguments(config), load_tokenizer(source)
     check_tokenizer_fits(tokenizer, model_config)
     with lock_output_dir(config, args), explain_out_of_memory(config, args):
-        data = LabelledData(
-            config.task, config.run, config.read, model_config, tokenizer, bool(config.checkpoint), args.seed
-        )
+        data = LabelledData(config, model_config, tokenizer, args.seed)
         data.record_in(model_config)
         config = with_recipe(config, args, model_config, data)
         check_options(config, data, has_own_metrics="compute_metrics" in hooks)

@@ -8,14 +8,12 @@ from typing import Any
 import numpy as np
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
-from ...config.options import FinetuneOptions, RunOptions
-from ...config.reading import ReadOptions
+from ...config.resolve import FinetuneConfig
 from ...data.corpus.holdout import Survey, choose
 from ...data.corpus.prepare import tokenizer_warnings, unknown_share
-from ...data.labelled import Example, read_examples
-from ...data.labelled.labels import dash_is_a_class, label_warnings, without_dashes
+from ...data.labelled.examples import Example, read_examples
 from ...data.labelled.layout import TAGGING, Hints
-from ...data.labelled.tags import followed_scheme
+from ...data.labelled.outcome import settle
 from ...data.labelled.words import WordSplitter
 from ...data.reading.documents import ReadCounts, names_of
 from ...data.reading.records import plain_name
@@ -23,10 +21,11 @@ from ...data.reading.sources import Part, file_parts, saved_validation_parts
 from ...data.tokenizing.coverage import loss_warnings, measure
 from ...data.tokenizing.encoder import TextEncoder
 from ...errors import UsageError, as_usage_error
-from ...model.io.loading import max_sequence_length
+from ...model.io.loading import load_config, max_sequence_length
 from ...pcg32 import permutation
-from ...tasks import find_task, task_named
+from ...tasks import find_task, saved_task, task_named
 from ...tasks.base import ExampleEncoder, SequenceTask, Task, stored_labels
+from ...tasks.decoding import followed_scheme
 from ...tasks.token_classification import SENTENCE, TAG_SCHEME, default_splitter
 
 _MANY_LABELS, MAX_LABELS = 20, 10_000
@@ -40,7 +39,7 @@ def saved_hints(config: PreTrainedConfig, task: Task, tokenizer: PreTrainedToken
     words = getattr(config, _WORDS, None)
     with as_usage_error(f"{_COLUMNS} or {_WORDS} in the model's config.json", TypeError, ValueError):
         splitter = default_splitter(TextEncoder(tokenizer)) if words is None else WordSplitter(**words)
-        return Hints(task.name, dict(getattr(config, _COLUMNS, {})), splitter)
+        return Hints(task.name, dict(getattr(config, _COLUMNS, {})), splitter, stored_labels(config))
 
 
 def _split(
@@ -83,43 +82,37 @@ class LabelledData:
     """
 
     def __init__(
-        self,
-        settings: FinetuneOptions,
-        run: RunOptions,
-        read: ReadOptions,
-        config: PreTrainedConfig,
-        tokenizer: PreTrainedTokenizerBase,
-        resuming: bool,
-        seed: int,
+        self, options: FinetuneConfig, config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase, seed: int
     ) -> None:
+        settings, run, read, resuming = options.task, options.run, options.read, bool(options.checkpoint)
         self.tokenizer = tokenizer
         self.parts = file_parts(run.train_file or (), read, labelled=True)
         self.validation_parts = file_parts(run.validation_file or (), read, validation=True, labelled=True)
         self.validation_parts = self.validation_parts or saved_validation_parts(run.train_file or ())
         test_parts = file_parts(settings.test_file or (), read, validation=True, labelled=True)
-        columns, counts = (read.text_column, settings.text_pair_column, settings.label_column), ReadCounts()
+        columns, counts = settings.columns(read), ReadCounts()
         self._default_splitter = default_splitter(TextEncoder(tokenizer))
-        self._hints = Hints(settings.problem_type, splitter=self._default_splitter)
-        examples = read_examples(self.parts, *columns, counts, self._hints)
+        hints = Hints(settings.problem_type, splitter=self._default_splitter)
+        if options.checkpoint and (began := saved_task(stored := load_config(options.checkpoint))):
+            hints = saved_hints(stored, began, tokenizer)  # a resumed run reads its data as it began to
+        examples = read_examples(self.parts, columns, counts, hints)
         if isinstance(examples[0].text, list):
             splitter = WordSplitter.learn(example.text for example in examples if isinstance(example.text, list))
-            self._hints = Hints(settings.problem_type or TAGGING, splitter=splitter)
-        validation_counts = ReadCounts(notes=counts.notes)
+            splitter = replace(splitter, lexicon=hints.splitter.lexicon)
+            hints = replace(hints, problem_type=hints.problem_type or TAGGING, splitter=splitter)
+        validation_counts = ReadCounts(notes=counts.notes, formats=counts.formats)
         given_validation, tested = (
-            read_examples(parts, *columns, validation_counts, self._hints) if parts else []
+            read_examples(parts, columns, validation_counts, hints) if parts else []
             for parts in (self.validation_parts, test_parts)
         )
-        stored = {role: counts.roles[role] for role in _FOUND_BY_ITSELF if role in counts.roles}
-        self._hints = replace(self._hints, columns=stored)
-
-        self.task = task = (
-            task_named(settings.problem_type) if settings.problem_type else find_task(examples + given_validation)
-        )
-        classes = {example.label for example in examples if isinstance(example.label, str)}
-        classes = classes if task.name != "regression" and dash_is_a_class(classes) else set()
-        examples, given_validation, tested = (
-            without_dashes(each, classes, counts.skipped) for each in (examples, given_validation, tested)
-        )
+        settle([examples, given_validation, tested], hints, settings.merge_labels, counts)
+        self._columns = {  # a column given by its position has no name to store
+            role: name
+            for role, usual in (_FOUND_BY_ITSELF | ({"text": ()} if read.text_column else {})).items()
+            if (name := counts.roles.get(role)) and plain_name(name) not in usual and not name.isdecimal()
+        }
+        self._splitter, problem_type = hints.splitter, hints.problem_type
+        self.task = task = task_named(problem_type) if problem_type else find_task(examples + given_validation)
         task.prepare_examples(examples + given_validation)
         task.prepare_examples(tested)
         self.names = task.label_names(examples)
@@ -149,6 +142,7 @@ class LabelledData:
         warnings = loss_warnings(found, trained=False) + tokenizer_warnings(unknown)
         self.summary: dict[str, Any] = {
             "problem_type": task.name,
+            "file_format": ", ".join(sorted(counts.formats)),
             "columns": counts.roles,
             "labels": self.names,
             **task.describe_labels(examples),
@@ -165,7 +159,7 @@ class LabelledData:
             "fingerprint": self._fingerprint(
                 dense=resuming and task.name == "multi_label_classification" and settings.class_balance is None
             ),
-            "warnings": warnings + label_warnings(self.names) + counts.warnings(),
+            "warnings": warnings + counts.warnings(),
         }
 
     def _fingerprint(self, dense: bool) -> str:
@@ -179,13 +173,8 @@ class LabelledData:
 
     def record_in(self, config: PreTrainedConfig) -> None:
         """Store the labels in a classifier's config, with what else `predict` and `eval` must know of the data."""
-        columns = {  # a column given by its position has no name to store
-            role: name
-            for role, name in self._hints.columns.items()
-            if plain_name(name) not in _FOUND_BY_ITSELF[role] and not name.isdecimal()
-        }
-        words = self._hints.splitter.settings() if self._hints.splitter != self._default_splitter else None
-        for field, value in ((_COLUMNS, columns or None), (_WORDS, words), (TAG_SCHEME, self._scheme)):
+        words = self._splitter.settings() if self._splitter != self._default_splitter else None
+        for field, value in ((_COLUMNS, self._columns or None), (_WORDS, words), (TAG_SCHEME, self._scheme)):
             vars(config).pop(field, None)  # of the checkpoint that this run starts from
             if value is not None:
                 setattr(config, field, value)

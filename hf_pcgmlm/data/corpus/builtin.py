@@ -12,11 +12,10 @@ _RULES = re.compile(r"[-=*~^+|_]{3,}")  # underlines and table borders
 
 
 class BuiltinPart:
+    format = "text"
+
     def __str__(self) -> str:
         return "pydoc_data.topics"
-
-    def where(self, record: Record) -> str:
-        return f"{self}, paragraph {record.number}"
 
     def digest(self) -> str:
         return hashlib.sha256(repr(sorted(topics.items())).encode()).hexdigest()
@@ -30,4 +29,4 @@ class BuiltinPart:
                 skipped["repeated"] += 1
             else:
                 seen.add(text)
-                yield Record(number, {"text": text})
+                yield Record(number, {"text": text}, source=f"{self}, paragraph")

@@ -11,7 +11,6 @@ from contextlib import suppress
 from ..reading.columns import values_of
 from ..reading.documents import as_text, is_null
 from ..reading.records import Record
-from ..reading.sources import Part
 
 _ITEM = r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|-?\d[\d.]*+|\.\.\."""
 _NUMPY_ARRAY = re.compile(rf"\[\s*+(?:(?:{_ITEM})\s++)++(?:{_ITEM})\s*+\]")  # it has no commas
@@ -41,34 +40,32 @@ def parsed(value: object) -> object:
     return value
 
 
-def text_or_words(value: object, part: Part, record: Record) -> str | list[str]:
+def text_or_words(value: object, record: Record) -> str | list[str]:
     if isinstance(value, list):
-        return [as_text(word, part, record) for word in value]
-    return "" if is_null(value) else as_text(value, part, record)
+        return [as_text(word, record) for word in value]
+    return "" if is_null(value) else as_text(value, record)
 
 
-def verbatim_text(value: object, part: Part, record: Record) -> str:
+def verbatim_text(value: object, record: Record) -> str:
     """A text as the user has it, with its whitespace and its line ends, so that character offsets index it."""
-    text = "" if is_null(value) else as_text(value, part, record)  # which refuses what is no text, or is too long
+    text = "" if is_null(value) else as_text(value, record)  # which refuses what is no text, or is too long
     return value if isinstance(value, str) else value.decode() if isinstance(value, bytes) else text
 
 
-def label_name(value: object, part: Part, record: Record) -> str:
-    if (
-        isinstance(value, dict) and "label" in value and value.keys() <= {"label", "score"}
-    ):  # as `predict` writes one of several labels
+def label_name(value: object, record: Record) -> str:
+    if isinstance(value, dict) and "label" in value and value.keys() <= {"label", "score"}:  # as `predict` writes it
         value = value["label"]
     value = int(value) if isinstance(value, float) and value.is_integer() else value
-    return unicodedata.normalize("NFC", as_text(value, part, record))
+    return unicodedata.normalize("NFC", as_text(value, record))
 
 
-def label_or_labels(value: object, part: Part, record: Record) -> str | list[str]:
+def label_or_labels(value: object, record: Record) -> str | list[str]:
     found = parsed(value)
     if isinstance(found, dict):  # Label Studio writes several choices as an object
         found = found.get("choices", value)
     if isinstance(found, list):
-        return [label_name(item, part, record) for item in found]
-    return label_name(found, part, record)
+        return [label_name(item, record) for item in found]
+    return label_name(found, record)
 
 
 def as_number(label: object) -> float | None:

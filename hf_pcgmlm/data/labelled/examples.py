@@ -7,17 +7,19 @@ from dataclasses import dataclass, field
 from itertools import islice
 
 from ...errors import UsageError
-from ..reading.documents import ReadCounts, as_text, check_not_empty, sampled
+from ..reading.columns import LABEL_NAMES
+from ..reading.documents import ReadCounts, as_text, check_not_empty, is_null, sampled
+from ..reading.lines import read_lines
 from ..reading.records import Record, plain_name
-from ..reading.sources import Part
+from ..reading.sources import FilePart, Part
 from .cells import field_of, is_empty, label_name, label_or_labels, parsed, text_or_words, verbatim_text
 from .exports import Unwrap, unwrapper
-from .layout import Hints, Layout, find_layout, split_tags
-from .spans import holds_spans, read_annotations, tag_words
+from .layout import FLAGS, Columns, Hints, Layout, find_layout, split_tags
+from .spans import ENDS_INSIDE, STARTS_INSIDE, holds_spans, read_annotations, tag_words
 from .words import Span
 
-_SAMPLE_SIZE = 100
-_LABEL_HINTS = ("label", "labels", "class", "category", "sentiment", "target", "score")
+_SAMPLE_SIZE, MAX_CELL_CHARS = 100, 1 << 22
+_TOO_LONG = f"a cell of over {MAX_CELL_CHARS:,} characters, the limit for labelled data; split it"
 
 
 @dataclass
@@ -27,6 +29,7 @@ class Example:
     pair: str | None
     label: str | list[str]
     word_spans: list[Span] = field(default_factory=list)  # of a text to predict on, if its words are given
+    lines: Sequence[int] = ()  # of each word, where each has a line of its own
 
     @property
     def labels(self) -> list[str]:
@@ -37,8 +40,14 @@ def _is_empty_record(record: Record) -> bool:
     return all(map(is_empty, record.values.values()))
 
 
-def _unwrapped(part: Part, unwrap: Unwrap, skipped: Counter[str]) -> Iterator[Record]:
-    return filter(None, (unwrap(record, skipped) for record in part.records(skipped)))
+def _unwrapped(part: Part, unwrap: Unwrap, skipped: Counter[str], needed: Sequence[str] = ()) -> Iterator[Record]:
+    for record in part.records(skipped):
+        if any(isinstance(value, str) and len(value) > MAX_CELL_CHARS for value in record.values.values()):
+            raise UsageError(f"{record.where}: {_TOO_LONG}")
+        if (missing := [name for name in needed if name not in record.values]) and not _is_empty_record(record):
+            raise UsageError(f"{record.where}: the row has no cell for {missing[0]!r}")
+        if found := unwrap(record, skipped):
+            yield found
 
 
 def _sample(part: Part, unwrap: Unwrap) -> list[Record]:
@@ -46,7 +55,7 @@ def _sample(part: Part, unwrap: Unwrap) -> list[Record]:
     records = (record for record in _unwrapped(part, unwrap, Counter()) if not _is_empty_record(record))
     sample = list(islice(records, _SAMPLE_SIZE))
     cells = [(name, value) for record in sample for name, value in record.values.items() if not is_empty(value)]
-    if not any(holds_spans(value) or (plain_name(name) in _LABEL_HINTS and parsed(value)) for name, value in cells):
+    if not any(holds_spans(value) or (plain_name(name) in LABEL_NAMES and parsed(value)) for name, value in cells):
         sample += islice((record for record in records if any(map(holds_spans, record.values.values()))), 1)
     return sample
 
@@ -58,7 +67,8 @@ def _sentences(part: Part, records: Iterator[Record], layout: Layout, counts: Re
     is_divided = False
 
     def sentence() -> Example:
-        return Example(part.where(rows[0][0]), [word for _, word, _ in rows], None, [tag for _, _, tag in rows])
+        found, words, tags = zip(*rows, strict=True)
+        return Example(found[0].where, [*words], None, [*tags], lines=[record.number for record in found])
 
     for record in records:
         given = [field_of(record, name) for name in layout.sentence_ids]
@@ -67,88 +77,101 @@ def _sentences(part: Part, records: Iterator[Record], layout: Layout, counts: Re
             yield sentence()
             rows, is_divided = [], True
         word, tag = field_of(record, layout.text), field_of(record, layout.label)
-        if is_empty(word):
+        if is_null(word) or (is_empty(word) and is_empty(tag)):
             counts.skipped["empty"] += not _is_empty_record(record)
         elif is_empty(tag):
-            raise UsageError(f"{part.where(record)}: the word {word!r} has no tag")
+            raise UsageError(f"{record.where}: the word {word!r} has no tag")
         else:
-            rows.append((record, as_text(word, part, record), label_name(tag, part, record)))
+            rows.append((record, as_text(word, record), label_name(tag, record)))
     if not is_divided and all(map(is_empty, ids)) and len(rows) > _SAMPLE_SIZE:
-        raise UsageError(
-            f"{part} has one word in each row, and nothing says where a sentence ends; "
-            "add a column called sentence_id, or an empty row after each sentence"
-        )
+        raise UsageError(f"{part} has one word in each row; mark its sentences by empty rows or a column sentence_id")
     if rows:
         yield sentence()
 
 
-def _from_spans(part: Part, record: Record, layout: Layout, hints: Hints, counts: ReadCounts) -> Example | None:
+def _from_spans(record: Record, layout: Layout, hints: Hints, counts: ReadCounts) -> Example | None:
     """A text without spans has no entities."""
-    where, spans = part.where(record), field_of(record, layout.label)
-    if not (text := verbatim_text(field_of(record, layout.text), part, record)).strip():
+    where, spans = record.where, field_of(record, layout.label)
+    if not (text := verbatim_text(field_of(record, layout.text), record)).strip():
         counts.skipped["empty"] += 1
         return None
     found = [] if is_empty(spans) else read_annotations(spans, where)
-    annotations = [each._replace(label=label_name(each.label, part, record)) for each in found]
+    annotations = [each._replace(label=label_name(each.label, record)) for each in found]
     words, tags = tag_words(text, annotations, hints.splitter, where, counts)
     return Example(where, words, None, tags)
 
 
-def _from_cells(part: Part, record: Record, layout: Layout, counts: ReadCounts) -> Example | None:
+def _from_cells(record: Record, layout: Layout, hints: Hints, counts: ReadCounts) -> Example | None:
     body, label = field_of(record, layout.text), field_of(record, layout.label)
+    flags = {name: str(value).strip() for name in layout.flags if not is_empty(value := field_of(record, name))}
+    if flags and sum(flag.lower() in FLAGS for flag in flags.values()) < len(layout.flags):
+        raise UsageError(f"{record.where}: expected 0 or 1 for each of {layout.label}, found {flags!r:.200}")
+    label = [name for name, flag in flags.items() if FLAGS[flag.lower()]] if flags else label
     if layout.form == "lists" and not is_empty(label):
         body, label = parsed(body), split_tags(label)
         if isinstance(body, list) and ... in body:
-            raise UsageError(f"{part.where(record)}: NumPy cut this list short with '...'; save it as JSON or Parquet")
+            raise UsageError(f"{record.where}: NumPy cut this list short with '...'; save it as JSON or Parquet")
         if isinstance(body, str) and re.match(r"""\W*\[['"]""", body):
-            raise UsageError(f"{part.where(record)}: the list of words is damaged: {body!r:.80}")
+            raise UsageError(f"{record.where}: the list of words is damaged: {body!r:.80}")
         body = body.split() if isinstance(body, str) else body
-    if not (text := text_or_words(body, part, record)):
+    if not (text := text_or_words(body, record)):
         counts.skipped["empty"] += 1
     elif is_empty(label):
         counts.skipped["without a label"] += 1
     else:
-        pair = as_text(field_of(record, layout.pair) or "", part, record) if layout.pair else None
-        return Example(part.where(record), text, pair, label_or_labels(label, part, record))
+        pair = as_text(field_of(record, layout.pair) or "", record) if layout.pair else None
+        return Example(record.where, text, pair, label_or_labels(label, record), lines=record.lines)
     return None
 
 
-def read_examples(
-    parts: Sequence[Part],
-    text: str | None,
-    pair: str | None,
-    label: str | None,
-    counts: ReadCounts,
-    hints: Hints | None = None,
-) -> list[Example]:
-    """Read every example. Entities become words and tags, whichever way they were written.
+def _read_as(part: Part, columns: Columns, hints: Hints) -> tuple[list[Example], ReadCounts]:
+    unwrap, counts = unwrapper(sampled(part, ReadCounts())[0]), ReadCounts(formats={part.format})
+    if not (sample := _sample(part, unwrap)):
+        counts.skipped["empty"] += sum(1 for _ in _unwrapped(part, unwrap, counts.skipped))
+        return [], counts
+    layout = find_layout(sample, part, columns, hints)
+    ids = " and ".join(layout.sentence_ids)
+    roles = {"text": layout.text, "pair": layout.pair, "label": layout.label, "sentence id": ids}
+    counts.roles = {role: name for role, name in roles.items() if name}
+    needed = [layout.text, *(layout.flags or [layout.label])] * (part.format in ("csv", "tsv"))
+    records = _unwrapped(part, unwrap, counts.skipped, needed)
+    if layout.form == "word":
+        return list(_sentences(part, records, layout, counts)), counts
+    read = _from_spans if layout.form == "spans" else _from_cells
+    return [example for record in records if (example := read(record, layout, hints, counts))], counts
 
-    Args:
-        parts: the files or datasets.
-        text: the column of the text or the words. None finds it.
-        pair: the column of a second text, if there is one.
-        label: the column of the labels. None finds it.
-        counts: receives the columns that were taken, and all that was skipped or changed.
-        hints: what the user's options or a trained model say about the data.
-    """
-    examples: list[Example] = []
-    hints = hints or Hints()
-    for part in parts:
-        unwrap = unwrapper(part, sampled(part, ReadCounts())[0])
-        records = _unwrapped(part, unwrap, counts.skipped)
-        if not (sample := _sample(part, unwrap)):
-            counts.skipped["empty"] += sum(1 for _ in records)
-            continue
-        layout = find_layout(sample, part, text, pair, label, hints)
-        roles = {"text": layout.text, "pair": layout.pair, "label": layout.label}
-        roles["sentence id"] = " and ".join(layout.sentence_ids)
-        counts.roles |= {role: name for role, name in roles.items() if name}
-        if layout.form == "word":
-            examples += _sentences(part, records, layout, counts)
-        elif layout.form == "spans":
-            examples += filter(None, (_from_spans(part, record, layout, hints, counts) for record in records))
-        else:
-            examples += filter(None, (_from_cells(part, record, layout, counts) for record in records))
+
+def _read(given: Part, columns: Columns, hints: Hints) -> tuple[list[Example], ReadCounts]:
+    """Read a file in each format that it may have. Exactly one reading must remain."""
+    readings, errors = {}, {}
+    if isinstance(given, FilePart) and given.format in ("text", "csv", "tsv", "conll"):  # before any reader splits it
+        lines = read_lines(given.path, given.options.encoding)
+        if number := next((number for number, line in lines if len(line) > MAX_CELL_CHARS), 0):
+            raise UsageError(f"{given}, line {number}: {_TOO_LONG}")
+    for part in given.candidates() if isinstance(given, FilePart) else [given]:
+        try:
+            readings[part.format] = _read_as(part, columns, hints)
+        except UsageError as error:
+            errors[part.format] = str(error)
+    if not readings:  # report the format that fitted the most lines. An error without a line came after the last
+        name = max(errors, key=lambda name: float([*re.findall(r", line (\d+):", errors[name]), "inf"][0]))
+        raise UsageError(errors[name] + f" (read as {name}; see --file_format)" * (len(errors) > 1))
+    if len(readings) > 1 and len({repr([(e.text, e.label) for e in x]) for x, _ in readings.values()}) > 1:
+        raise UsageError(f"{given} can be read as {' or as '.join(readings)}; choose one with --file_format")
+    return next(iter(readings.values()))
+
+
+def read_examples(parts: Sequence[Part], columns: Columns, counts: ReadCounts, hints: Hints) -> list[Example]:
+    """Read every example, and count what is skipped or changed. Entities become words and tags, however written."""
+    examples, own = list[Example](), ReadCounts()
+    for found, its_counts in (_read(part, columns, hints) for part in parts):
+        examples += found
+        own.add(its_counts)
+    (starts, where), (ends, _) = (own.notes.get(note, (0, "")) for note in (STARTS_INSIDE, ENDS_INSIDE))
+    spans = sum(tag.startswith("B-") for example in examples for tag in example.labels) if starts else 0
+    if 2 * (starts + ends) > spans and 4 * starts > spans:  # Korean's entities often end inside a word
+        raise UsageError(f"{where}: most spans miss the words' boundaries; their offsets must count characters from 0")
+    counts.add(own)
     counts.documents += len(examples)
     check_not_empty(parts, counts)
     return examples

@@ -6,26 +6,9 @@ from functools import partial
 
 from ..reading.columns import cell
 from ..reading.records import Record
-from ..reading.sources import Part
 from .spans import holds_spans
 
-FASTTEXT_PREFIX = "__label__"
 Unwrap = Callable[[Record, Counter[str]], Record | None]  # None for a record that is left out, and counted
-
-
-def _label_then_text(record: Record, skipped: Counter[str]) -> Record:
-    """A plain text file has a label, whitespace and the text on each line."""
-    return Record(record.number, dict(zip(("label", "text"), record.values["text"].split(maxsplit=1), strict=False)))
-
-
-def _fasttext(record: Record, skipped: Counter[str]) -> Record:
-    """Every word that starts with `__label__` is a label, wherever it stands."""
-    words = record.values["text"].split()
-    labels = [word for word in words if word.startswith(FASTTEXT_PREFIX)]
-    if labels == words[:1]:
-        return _label_then_text(record, skipped)
-    label = [name.removeprefix(FASTTEXT_PREFIX) for name in labels] if labels[1:] else "".join(labels)
-    return Record(record.number, {"label": label, "text": " ".join(word for word in words if word not in labels)})
 
 
 def _dicts(value: object) -> list[dict]:
@@ -53,7 +36,7 @@ def _label_studio(record: Record, skipped: Counter[str], controls: Sequence[str]
         elif isinstance(value, dict) and isinstance(choices := value.get("choices"), list):
             columns[name] = choices[0] if len(choices) == 1 else choices
     # A column of the data that has a control's name is the label from before the annotation.
-    return Record(record.number, {**record.values["data"], "data": record.values["data"], **columns, **spans})
+    return record._replace(values={**record.values["data"], "data": record.values["data"], **columns, **spans})
 
 
 def _prodigy(record: Record, skipped: Counter[str]) -> Record | None:
@@ -71,11 +54,8 @@ def _label_studio_table(record: Record, skipped: Counter[str]) -> Record | None:
     return record
 
 
-def unwrapper(part: Part, sample: Sequence[Record]) -> Unwrap:
+def unwrapper(sample: Sequence[Record]) -> Unwrap:
     """How to rewrite the records of a part, from its first records."""
-    if getattr(part, "format", None) == "text":
-        marked = sum(any(word.startswith(FASTTEXT_PREFIX) for word in r.values["text"].split()) for r in sample)
-        return _fasttext if 2 * marked > len(sample) else _label_then_text
     if all(map(_is_label_studio_task, sample)):
         results = [r for task in sample for a in _dicts(task.values["annotations"]) for r in _dicts(a.get("result"))]
         controls = [str(r.get("from_name", "label")) for r in results if r.get("type") in (None, "labels", "choices")]

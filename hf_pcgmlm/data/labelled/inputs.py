@@ -1,20 +1,24 @@
 """The records that a classifier predicts on: every one, in order, with its text as the user has it."""
 
 from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
-from itertools import accumulate
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from itertools import accumulate, islice
 
 from ...errors import UsageError
 from ..reading.columns import TEXT_NAMES, WORD_NAMES, column_names, find_column
 from ..reading.documents import ReadCounts, sampled
+from ..reading.lines import read_lines
 from ..reading.records import Record, plain_name
 from ..reading.sources import FilePart, Part
-from .cells import field_of, is_empty, parsed, text_or_words, verbatim_text
+from .cells import field_of, parsed, text_or_words, verbatim_text
 from .examples import Example
-from .layout import Hints, guess_text_column
-from .words import Span
+from .layout import TAGGING, Hints, guess_text_column
+from .tags import with_prefix
 
 Fields = dict[str, object]
+Input = tuple[Example, Fields]
 
 
 def _words_column(sample: Sequence[Record]) -> str | None:
@@ -23,74 +27,58 @@ def _words_column(sample: Sequence[Record]) -> str | None:
 
 
 def _text_column(sample: Sequence[Record], part: Part, hints: Hints) -> str:
-    """The column that the model was trained on, or the only one that holds text."""
-    if name := hints.column("text", sample):
-        return name
-    names = column_names(sample)
-    if not any(plain_name(name) in TEXT_NAMES for name in names) and (name := _words_column(sample)):
-        return name
-    name = guess_text_column(sample, part)
-    values = [str(value) for record in sample if not is_empty(value := field_of(record, name))]
-    are_codes = all(len(value.split()) == 1 and any(map(str.isdigit, value)) for value in values)
-    if are_codes and plain_name(name) not in TEXT_NAMES and len(names) > 1:
-        raise UsageError(f"the column {name!r} of {part} seems to hold ids; choose one of {names} with --text_column")
-    return name
+    """Return the column that the model was trained on, or the only one that holds text."""
+    has_text = any(plain_name(name) in TEXT_NAMES for name in column_names(sample))
+    return hints.column("text", sample) or (not has_text and _words_column(sample)) or guess_text_column(sample, part)
 
 
-def _spans_of(words: list[str]) -> list[Span]:
-    """Where each word stands once they are joined by spaces."""
-    starts = accumulate((len(word) + 1 for word in words), initial=0)
-    return [(start, start + len(word)) for start, word in zip(starts, words, strict=False)]
+def _with_every_record(file: FilePart, text: str | None, hints: Hints) -> FilePart:
+    """A text file is CoNLL if its last column has the model's tags, and a table if it has a header with tabs."""
+    others = {part.format: part for part in replace(file, every_row=True).candidates()[1:]}
+    with suppress(UsageError):
+        records = others["conll"].records(Counter()) if others and hints.problem_type == TAGGING else ()
+        tags = [with_prefix(tag) for record in islice(records, 50) for tag in record.values["labels"]]
+        if sum(tag in hints.labels for tag in tags) > 0.8 * len(tags):
+            return others["conll"]
+    lines = (line for _, line in read_lines(file.path, file.options.encoding) if line.strip())
+    header = next(lines, "").split("\t") if "tsv" in others else []
+    has_header = header[1:] and plain_name(text or hints.columns.get("text", "text")) in map(plain_name, header)
+    return others["tsv"] if has_header else replace(file, every_row=True)
 
 
-def _input(
-    part: Part, record: Record, text_at: str, pair_at: str | None, words_at: str | None
-) -> tuple[Example, Fields]:
-    fields, form = dict(record.values), getattr(part, "format", None)
+def _input(record: Record, form: str, hints: Hints, text_at: str, pair_at: str | None, words_at: str | None) -> Input:
+    fields = dict(record.values)
     if form in ("text", "paragraphs"):
         fields["text"] = fields["text"].removesuffix("\n")
     value = field_of(Record(record.number, fields), text_at)
     words = parsed(field_of(record, words_at)) if words_at else None
     if isinstance(value, list) or (text_at == words_at and isinstance(words, list)):
-        words = text_or_words(value if isinstance(value, list) else words, part, record)
+        words = text_or_words(value if isinstance(value, list) else words, record)
         value = " ".join(words)
         fields.setdefault("text", value)  # which the offsets index
-    text = verbatim_text(value, part, record)
-    example = Example(part.where(record), text, None, "")
+    text = verbatim_text(value, record)
+    example = Example(record.where, text, None, "")
     if pair_at:
         second = field_of(record, pair_at)
         is_list = isinstance(second, list)
-        example.pair = " ".join(text_or_words(second, part, record)) if is_list else verbatim_text(second, part, record)
+        example.pair = " ".join(text_or_words(second, record)) if is_list else verbatim_text(second, record)
     if isinstance(words, list) and all(isinstance(word, str) for word in words) and " ".join(words) == text:
-        example.word_spans = _spans_of(words)
+        starts = zip(words, accumulate((len(word) + 1 for word in words), initial=0), strict=False)
+        example.word_spans = [(at + a, at + b) for word, at in starts for a, b in hints.splitter.split_word(word)]
     return example, {"text": text} if form == "conll" else fields
 
 
 def read_inputs(
-    parts: Sequence[Part],
-    text: str | None,
-    pair: str | None,
-    hints: Hints,
-    tags: Collection[str],
-    skipped: Counter[str],
-) -> Iterator[tuple[Example, Fields]]:
-    """One example for each record, empty ones too, with the record's fields.
-
-    Args:
-        parts: the files or datasets.
-        text: the column of the text. None takes the one that the model was trained on, or finds it.
-        pair: the column of a second text.
-        hints: what the model says about its data.
-        tags: a tagger's tags. A text file is taken for CoNLL only if its last column holds these.
-        skipped: counts the lines that are no records, such as a title above a table's header.
-    """
+    parts: Sequence[Part], text: str | None, pair: str | None, hints: Hints, skipped: Counter[str]
+) -> Iterator[Input]:
+    """Yield an example and its fields for each record, empty ones too. `text` and `pair` are the user's columns."""
     for given in parts:
-        part = given.for_prediction(tags) if isinstance(given, FilePart) else given
+        part = _with_every_record(given, text, hints) if isinstance(given, FilePart) else given
         columns: tuple[str, str | None, str | None] = ("text", None, None)  # where every record is empty
         if sample := sampled(part, ReadCounts())[0]:
-            pair_at = hints.pair_column(sample, pair, part)
+            pair_at = hints.pair_column(sample, text, pair, part)
             others = [record.without(pair_at) for record in sample]
             text_at = find_column(others, text, part, "--text_column") if text else _text_column(others, part, hints)
             columns = text_at, pair_at, _words_column(others)
         for record in part.records(skipped):
-            yield _input(part, record, *columns)
+            yield _input(record, part.format, hints, *columns)

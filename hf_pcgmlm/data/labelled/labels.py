@@ -1,16 +1,13 @@
 """What a column's labels are: classes, numbers, or several labels joined in one cell."""
 
 import re
-import unicodedata
-from collections import Counter, defaultdict
-from collections.abc import Collection, Sequence
+from collections import Counter
+from collections.abc import Sequence
 
 from ...errors import UsageError
 from .cells import as_number
 from .examples import Example
 
-DASH = "-"
-_INFERENCE_CLASSES = {"entailment", "neutral", "contradiction"}  # SNLI and MultiNLI write - where annotators differ
 _ROUND_FRACTIONS = {"0", "5", "25", "50", "75"}
 
 
@@ -50,43 +47,20 @@ def _joins_labels(joined: dict[str, list[str]], alone: set[str]) -> bool | None:
     return False if is_hierarchy or all(len(reused.intersection(parts)) < 2 for parts in joined.values()) else None
 
 
-def has_joined_labels(examples: Sequence[Example]) -> bool:
-    """Whether cells such as `billing|app` hold several labels. It is an error if they could be read either way."""
-    first_seen = {e.label: e.where for e in reversed(examples) if isinstance(e.label, str)}
-    joined = {cell: parts for cell in first_seen if len(parts := split_labels(cell)) > 1}
-    if not joined or (found := _joins_labels(joined, first_seen.keys() - joined.keys())) is False:
-        return False
-    if found:
+def has_several_labels(examples: Sequence[Example]) -> bool:
+    """Whether lists, or cells such as `billing|app`, hold several labels. What can be read either way is refused."""
+    lists = {tuple(example.label) for example in examples if isinstance(example.label, list)}
+    if lists and (max(map(len, lists)) > 1 or len(lists - {()}) < 2):
         return True
-    cell = next(example.label for example in examples if isinstance(example.label, str) and example.label in joined)
-    is_number = as_number(cell) is not None
+    cells = {example.label for example in examples if isinstance(example.label, str)}
+    joined = {cell: parts for cell in cells if len(parts := split_labels(cell)) > 1}
+    found = None if lists else bool(joined) and _joins_labels(joined, cells - joined.keys())
+    if found is not None:
+        return found
+    example = next(e for e in examples if e.label and (isinstance(e.label, list) or e.label in joined))
+    is_number = as_number(example.label) is not None
     what, other = ("a number", "regression") if is_number else ("one label", "single_label_classification")
     raise UsageError(
-        f"{first_seen[cell]}: {cell!r} may be several labels, or {what}; "
+        f"{example.where}: {example.label!r} may be several labels, or {what}; "
         f"pass --problem_type multi_label_classification or --problem_type {other}"
     )
-
-
-def without_dashes(examples: list[Example], names: Collection[str], skipped: Counter[str]) -> list[Example]:
-    """Leave out the examples that are labelled `-`, unless that is one of the classes in `names`."""
-    kept = examples if DASH in names else [example for example in examples if example.label != DASH]
-    skipped["without a label"] += len(examples) - len(kept)
-    if examples and not kept:
-        raise UsageError(f"{examples[0].where}: every label is {DASH!r}, which is not one of the classes")
-    return kept
-
-
-def dash_is_a_class(names: Collection[str]) -> bool:
-    return DASH in names and set(names) - {DASH} != _INFERENCE_CLASSES
-
-
-def label_warnings(names: Sequence[str]) -> list[str]:
-    """Labels are taken as typed, so `pos` and `Pos.` are two classes; that is seldom meant."""
-    spellings = defaultdict(list)
-    for name in names:
-        spellings[unicodedata.normalize("NFKC", name).casefold().rstrip(".")].append(name)
-    alike = [group for group in spellings.values() if len(group) > 1]
-    warnings = [f"the labels {group} are spelt nearly alike, and count as different" for group in alike]
-    if DASH in names and "+" not in names:
-        warnings.append(f"{DASH!r} is a class of its own; where it means that there is no label, empty the cell")
-    return warnings

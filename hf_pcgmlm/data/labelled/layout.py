@@ -7,51 +7,38 @@ from itertools import pairwise
 from typing import Literal
 
 from ...errors import UsageError
-from ..reading.columns import (
-    SENTENCE_ID_NAMES,
-    TAG_NAMES,
-    TEXT_NAMES,
-    WORD_NAMES,
-    column_names,
-    find_column,
-    is_prose,
-    text_column,
-)
+from ..reading import columns as known
+from ..reading.columns import column_names, find_column, is_prose, text_column
 from ..reading.records import Record, plain_name
 from ..reading.sources import Part
 from .cells import field_of, is_empty, parsed
 from .spans import holds_spans
-from .tags import are_surely_entity_tags
+from .tags import NO_TYPE, entity_type, with_prefix
 from .words import WordSplitter
 
 TAGGING = "token_classification"
-_ID_NAMES = ("id", "idx", "index", "uid", "guid", "uuid", "key")
-_LABEL_NAMES = ("label", "labels", "tags", "nertags", "target", "class", "category", "sentiment", "score")
-_SPAN_NAMES = ("entities", "ents", "spans")
-_PART_OF_SPEECH_NAMES = ("pos", "upos", "postags")
+FLAGS = {"0": False, "1": True, "0.0": False, "1.0": True, "false": False, "true": True}
+_SPAN_NAMES, _POS_NAMES = ("entities", "ents", "spans"), ("pos", "upos", "postags")
+Columns = tuple[str | None, str | None, Sequence[str]]  # that the user named: of the text, a second text, the labels
 
 
 @dataclass(frozen=True)
 class Hints:
-    """What is known about the data before it is read.
-
-    Attributes:
-        problem_type: the task, if the user named it or a model is trained for it.
-        columns: the columns that the model was trained on, by role. They are taken where the data has them.
-        splitter: splits a text into words, for entities that are given as character spans.
-    """
+    """What the user's options or a trained model say about the data, before it is read."""
 
     problem_type: str | None = None
-    columns: Mapping[str, str] = field(default_factory=dict)
-    splitter: WordSplitter = field(default_factory=WordSplitter)
+    columns: Mapping[str, str] = field(default_factory=dict)  # that the model was trained on, by role
+    splitter: WordSplitter = field(default_factory=WordSplitter)  # of a text whose entities are character spans
+    labels: Sequence[str] = ()  # of a trained model
 
     def column(self, role: str, sample: Sequence[Record]) -> str | None:
         name = self.columns.get(role)
         return name if name and any(field_of(record, name) is not None for record in sample) else None
 
-    def pair_column(self, sample: Sequence[Record], wanted: str | None, part: Part) -> str | None:
-        """A model that was trained on pairs needs pairs."""
-        wanted = wanted or self.columns.get("pair")
+    def pair_column(self, sample: Sequence[Record], text: str | None, wanted: str | None, part: Part) -> str | None:
+        """A model that was trained on pairs needs pairs. `text_pair` is the second text, unless one text was named."""
+        usual = [] if text or self.columns.get("text") else _named(column_names(sample), ["textpair"])
+        wanted = wanted or self.columns.get("pair") or next(iter(usual), None)
         return find_column(sample, wanted, part, "--text_pair_column") if wanted else None
 
 
@@ -63,7 +50,8 @@ class Layout:
     text: str
     label: str
     pair: str | None = None
-    sentence_ids: tuple[str, ...] = ()  # the columns that say which sentence a word belongs to
+    sentence_ids: Sequence[str] = ()  # the columns that say which sentence a word belongs to
+    flags: Sequence[str] = ()  # the columns of 0 and 1, where each label has one
 
 
 def _cells(sample: Sequence[Record], column: str) -> list[object]:
@@ -80,112 +68,111 @@ def split_tags(value: object) -> object:
     return re.split(r"[\s,]+", value.strip()) if isinstance(value, str) else value
 
 
-def _holds_entity_tags(sample: Sequence[Record], column: str) -> bool:
+def _entity_types(sample: Sequence[Record], column: str) -> set[str]:
+    """Return the types of a column that cannot hold classes, since it has `O` and tags such as `B-PER`."""
     lists = [split_tags(value) for value in _cells(sample, column)]
-    return are_surely_entity_tags({str(tag) for tags in lists if isinstance(tags, list) for tag in tags})
+    tags = {with_prefix(str(tag)) for tags in lists if isinstance(tags, list) for tag in tags}
+    return set(filter(None, map(entity_type, tags))) - {NO_TYPE} if {"O", "o"} & tags else set()
 
 
-def _label_column(sample: Sequence[Record], part: Part, problem_type: str | None) -> str:
+def _label_columns(sample: Sequence[Record], part: Part, hints: Hints) -> list[str]:
+    """Return the column of the labels, or a column of 0 and 1 for each label."""
     names = column_names(sample)
     spans = [name for name in names if any(map(holds_spans, _cells(sample, name)))]
-    by_name = [_named(names, usual) for usual in (_LABEL_NAMES[:2], _LABEL_NAMES)]
-    if problem_type == TAGGING and spans:
+    tags = [name for name in names if (types := _entity_types(sample, name)) and "NP" not in types]  # not phrases
+    if part.format == "conll" and (rivals := [n for n in tags if n.isdecimal() and n != names[-1]]):
+        raise UsageError(f"{part} has tags in columns {rivals[0]} and {names[-1]}; choose one with --label_column")
+    by_name = [_named(names, usual) for usual in (known.LABEL_NAMES[:2], known.LABEL_NAMES)]
+    choices = [*by_name, spans, tags, *(_named(names, usual) for usual in (_SPAN_NAMES, known.TAG_NAMES, _POS_NAMES))]
+    if hints.problem_type == TAGGING and spans:
         choices = [spans]
     elif "entities" in spans and "'score'" in repr(_cells(sample, "entities")) and any(by_name):
         choices = []  # `predict` wrote its entities beside the input's own labels
-    else:
-        tags = [name for name in names if _holds_entity_tags(sample, name)]
-        other_names = [_named(names, usual) for usual in (_SPAN_NAMES, TAG_NAMES, _PART_OF_SPEECH_NAMES)]
-        choices = [*by_name, spans, tags, *other_names]
-    for found in choices:
-        if len(found) == 1:
-            return found[0]
+    if found := next((found for found in choices if len(found) == 1), None):
+        return found
+    flags = [n for n in names if set() < {str(x).strip().lower() for x in _cells(sample, n)} <= FLAGS.keys()]
+    if len(flags := [name for name in flags if name in (hints.labels or flags) and not _is_id(name)]) > 1:
+        return flags
     raise UsageError(f"cannot tell which column of {part} holds the labels; choose one of {names} with --label_column")
 
 
-def is_id_name(name: str) -> bool:
-    return plain_name(name) in _ID_NAMES or re.search(r"[\s_.-](?i:id|uuid)$|[a-z]I[Dd]$", name) is not None
+def _is_id(name: str) -> bool:
+    return plain_name(name) in known.ID_NAMES or re.search(r"[\s_.-](?i:id|uuid)$|[a-z]I[Dd]$", name) is not None
 
 
 def guess_text_column(sample: Sequence[Record], part: Part) -> str:
-    """The column of the text, which is never one of ids or of numbers unless it has a text's usual name."""
+    """Return the column of the text. It is never one of ids, labels or codes, unless it has a text's usual name."""
     names = column_names(sample)
-    ids = [name for name in names if is_id_name(name)]
-    name = text_column([record.without(*ids) for record in sample] if len(ids) < len(names) else sample, None, part)
-    has_letters = any(character.isalpha() for value in _cells(sample, name) for character in str(value))
-    if plain_name(name) not in TEXT_NAMES and (name in ids or not has_letters):
+    others = [name for name in names if _is_id(name) or plain_name(name) in known.LABEL_NAMES]
+    name = text_column([record.without(*others) for record in sample] if names != others else sample, None, part)
+    are_codes = all(re.fullmatch(r"\S*\d\S*|[\W\d]+", str(value)[:99]) for value in _cells(sample, name))
+    if plain_name(name) not in known.TEXT_NAMES and (name in others or are_codes):
         raise UsageError(f"{part} seems to hold no text; choose one of {names} with --text_column")
     return name
 
 
-def _column_of_word_lists(sample: Sequence[Record], names: Sequence[str], label: str) -> str | None:
-    """The column that has a word for each tag."""
-    tags = [parsed(field_of(record, label)) for record in sample]
-    for name in sorted(names, key=lambda name: plain_name(name) not in WORD_NAMES):
-        cells = [field_of(record, name) for record in sample]
-        pairs = [(a, b) for a, b in zip(map(parsed, cells), tags, strict=True) if isinstance(a, list)]
-        matching = sum(isinstance(b, list) and len(a) == len(b) for a, b in pairs)
-        is_named = plain_name(name) in WORD_NAMES or len(names) == 1
-        are_real_lists = any(isinstance(value, list) for value in cells) and any(isinstance(b, list) for b in tags)
-        if is_named and (are_real_lists or 2 * matching > len(sample)):
-            return name
-        if plain_name(name) in TEXT_NAMES and 2 * matching > len(sample):
+def _words_column(sample: Sequence[Record], names: Sequence[str], label: str, is_sure: bool) -> str | None:
+    """Return the column that has a word for each tag, as a list or with spaces between the words."""
+    tags = [len(each) if isinstance(each := split_tags(field_of(r, label)), list) else -1 for r in sample]
+    usual = _named(names, known.WORD_NAMES) + _named(names, known.TEXT_NAMES)
+    for name in usual + [*names] * (is_sure or not names[1:]):
+        cells = [parsed(field_of(record, name)) for record in sample]
+        words = [len(cell if isinstance(cell, list) else str(cell).split()) for cell in cells]
+        sizes, are_lists = [a for a, b in zip(words, tags, strict=True) if a == b], list in map(type, cells)
+        if (are_lists and not names[1:]) or (2 * len(sizes) > len(sample) and (are_lists or max(sizes) > 2 - is_sure)):
             return name
     return None
 
 
-def _sentence_id_columns(sample: Sequence[Record], names: Sequence[str]) -> tuple[str, ...]:
-    """The columns whose value is no prose, and stays the same or is left empty from one row to the next."""
-    for usual in (SENTENCE_ID_NAMES, ("id",)):
-        found = []
-        for name in _named(names, usual):
-            values = [field_of(record, name) for record in sample]
-            repeats = any(is_empty(second) or first == second for first, second in pairwise(values))
-            found += [name] if repeats and not any(is_prose(str(value)) for value in values) else []
-        if found:
-            return tuple(found)
-    return ()
+def _word_layout(sample: Sequence[Record], names: list[str], label: str, is_sure: bool) -> Layout | None:
+    """Return the layout of a table with one word in each row, if this is one."""
 
+    def is_sentence_id(name: str) -> bool:  # it is no prose, and stays the same or is left empty in the next row
+        values = [field_of(record, name) for record in sample]
+        return any(is_empty(b) or a == b for a, b in pairwise(values)) and not any(is_prose(str(x)) for x in values)
 
-def _word_layout(sample: Sequence[Record], names: list[str], label: str, is_tagging: bool) -> Layout | None:
-    """The layout of a table with one word in each row, if this is one."""
-    tags = _cells(sample, label)
-    if any(isinstance(parsed(tag), list | dict) for tag in tags):
-        return None
-    is_sure = is_tagging or are_surely_entity_tags({str(tag).strip() for tag in tags})
-    ids = _sentence_id_columns(sample, [name for name in column_names(sample) if name != label])
-    others = [name for name in names if name not in ids]
-    usual = _named(others, WORD_NAMES) or (is_sure and (_named(others, TEXT_NAMES) or others))
-    if not usual or not (is_sure or (ids and plain_name(ids[0]) != "id")):
+    ids = list(filter(is_sentence_id, _named(column_names(sample), known.SENTENCE_ID_NAMES)))
+    ids = ids or list(filter(is_sentence_id, _named(column_names(sample), ["id"] * is_sure)))
+    others, tags = [name for name in names if name not in ids], _cells(sample, label)
+    usual = _named(others, known.WORD_NAMES) or (_named(others, known.TEXT_NAMES) or others) * is_sure
+    has_gaps = sum(second.number > first.number + 1 for first, second in pairwise(sample)) > 1  # empty rows
+    if not (usual and (is_sure or ids or has_gaps)) or any(isinstance(parsed(tag), list | dict) for tag in tags):
         return None
     words = _cells(sample, usual[0])
-    single = sum(isinstance(word, str | int | float) and len(str(word).split()) == 1 for word in words)
+    single = sum(isinstance(word, str | int | float) and " " not in str(word).strip() for word in words)
     return Layout("word", usual[0], label, sentence_ids=ids) if single > 0.9 * len(words) else None
 
 
-def find_layout(
-    sample: Sequence[Record], part: Part, text: str | None, pair: str | None, label: str | None, hints: Hints
-) -> Layout:
-    """`text`, `pair` and `label` are the columns that the user named."""
-    label, text = label or hints.column("label", sample), text or hints.column("text", sample)
-    label = find_column(sample, label, part, "--label_column") if label else None
-    label = label or _label_column(sample, part, hints.problem_type)
-    pair = hints.pair_column(sample, pair, part)
-    others = [record.without(label, pair) for record in sample]
+def _is_running_text(sample: Sequence[Record], name: str) -> bool:
+    """Return whether most cells of a column are sentences, which vary more than labels do."""
+    cells = [x for x in _cells(sample, name) if isinstance(x, str) and parsed(x) is x and is_prose(x) and len(x) > 12]
+    cells = [x for x in cells if len(x.split()) > 3 or not x.isascii()]
+    return 2 * len(cells) > len(sample) and 8 * len(set(cells)) > len(sample)
+
+
+def find_layout(sample: Sequence[Record], part: Part, named: Columns, hints: Hints) -> Layout:
+    if part.format in ("brat", "pubtator"):
+        return Layout("spans", "text", "entities")
+    text, wanted = named[0] or hints.column("text", sample), named[2] or filter(None, [hints.column("label", sample)])
+    columns = [find_column(sample, name, part, "--label_column") for name in wanted]
+    label, *more = columns = columns or _label_columns(sample, part, hints)
+    pair = hints.pair_column(sample, text, named[1], part)
+    others = [record.without(*columns, pair) for record in sample]
     text = text and find_column(others, text, part, "--text_column")
-    names = [text] if text else column_names(others)
-    labels, is_tagging = _cells(sample, label), hints.problem_type == TAGGING
-    if any(map(holds_spans, labels)):
+    names, labels = [text] if text else column_names(others), _cells(sample, label)
+    is_tagging = hints.problem_type == TAGGING
+    if any(map(holds_spans, labels)) or (is_tagging and all(parsed(x) in ([], {"entities": []}) for x in labels)):
         return Layout("spans", text or guess_text_column(others, part), label)
-    if words := _column_of_word_lists(sample, names, label):
-        return Layout("lists", words, label, pair)
-    if (is_tagging or hints.problem_type is None) and not pair:
-        if is_tagging and all(parsed(value) in ([], {"entities": []}) for value in labels):
-            return Layout("spans", text or guess_text_column(others, part), label)
-        if layout := _word_layout(sample, names, label, is_tagging):
+    if (is_tagging or not hints.problem_type) and not (pair or more):
+        is_sure = is_tagging or bool(_entity_types(sample, label)) or 2 * labels.count("O") > len(labels)
+        if words := _words_column(sample, names, label, is_sure):
+            return Layout("lists", words, label)
+        if layout := _word_layout(sample, names, label, is_sure):
             return layout
-        has_several = any(isinstance(tags := split_tags(value), list) and tags[1:] for value in labels)
-        if has_several and (is_tagging or _holds_entity_tags(sample, label)):
-            text = text or next(iter(_named(names, WORD_NAMES)), None)
-            return Layout("lists", text or guess_text_column(others, part), label)
-    return Layout("text", text or guess_text_column(others, part), label, pair)
+        if _entity_types(sample, label):
+            raise UsageError(f"{sample[0].where}: {label!r} holds entity tags, but not one for each word")
+    found = text or guess_text_column(others, part)
+    if not hints.labels and (second := next((n for n in names if n != found and _is_running_text(sample, n)), None)):
+        remedy = f"pass --text_pair_column {second} to read both, or --text_column {found} to read one"
+        raise UsageError(f"{part} has text in {found!r} and in {second!r}; {remedy}")
+    return Layout("text", found, " and ".join(columns), pair, flags=columns * bool(more))

@@ -15,7 +15,7 @@ from .words import Span, WordSplitter
 
 _LABEL_KEYS = ("label", "labels", "type", "entitygroup", "entity")
 _OVERLAPS = "spans overlap another span, and are left out; of two, the longer one is kept"
-_WIDENED = "spans start or end inside a word, and are widened to whole words"
+STARTS_INSIDE, ENDS_INSIDE = (f"spans {x} inside a word, and are widened to whole words" for x in ("start", "end"))
 _RECOUNTED = "texts have spans that fit only when emoji, accents, CRLF or leading spaces are counted in another way"
 _GRAPHEME = regex.compile(r"\X")
 
@@ -95,7 +95,7 @@ def _fault(annotation: Annotation, text: str) -> str | None:
     start, end, _, quoted = annotation
     if not 0 <= start < end <= len(text):
         return f"the span from {start} to {end} does not lie within the text's {len(text):,} characters"
-    found, expected = ("".join(each.replace("\\n", " ").split()) for each in (text[start:end], quoted or ""))
+    found, expected = (regex.sub(r"\\n|\W", "", each) for each in (text[start:end], quoted or ""))
     if quoted and found.casefold() != expected.casefold():
         return f"the span from {start} to {end} covers {text[start:end]!r:.80}, but its text is {quoted!r:.80}"
     return None
@@ -135,7 +135,7 @@ def tag_words(
             counts.note(_OVERLAPS, where)
         else:
             if starts[first] < each.start or each.end < ends[last - 1]:
-                counts.note(_WIDENED, where)
+                counts.note(STARTS_INSIDE if starts[first] < each.start else ENDS_INSIDE, where)
             taken[first:last] = [True] * (last - first)
             chunks.append((str(each.label), first, last))
     return [text[start:end] for start, end in words], tags_of(chunks, len(words))

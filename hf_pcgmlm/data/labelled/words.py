@@ -16,7 +16,6 @@ _CHARACTER = regex.compile(r"(?=\S)\X")  # with its combining accents
 _WORD = regex.compile(rf"{_LETTER}[{_LETTER}\p{{M}}\p{{GCB=Extend}}\u00ad\u200d]*|(?=\S)\X", regex.V1)
 _STARTS_WITH_LETTER = regex.compile(_LETTER, regex.V1)
 _UNSPACED = regex.compile(f"[{UNSPACED}]")
-_LEXICON_SIZE = 30_000
 _LONGEST_WORD = 16  # characters, in the lexicon
 
 
@@ -36,7 +35,8 @@ class WordSplitter:
     Attributes:
         characters: every character is a word, as a protein's residues are.
         infixes: how a symbol inside a word is split where the default does not hold, such as `{"a'a": "a 'a"}`.
-        lexicon: the words of several characters in unspaced scripts, separated by spaces. The longest match wins.
+        lexicon: the words of unspaced scripts, separated by spaces. The longest match wins. Models of version 0.3
+            have one; a new model has none, since it would publish the names in its training data.
     """
 
     characters: bool = False
@@ -47,20 +47,21 @@ class WordSplitter:
     def learn(cls, sentences: Iterable[Sequence[str]]) -> "WordSplitter":
         """The splitter that comes closest to the way in which these sentences were split."""
         outcomes: defaultdict[str, Counter[str]] = defaultdict(Counter)
-        counts: Counter[str] = Counter()
+        seen: set[str] = set()
         for words in sentences:
-            counts.update(words)
+            seen.update(words)
             units = [(index, unit) for index, word in enumerate(words) for unit in _WORD.findall(word)]
             for at, pattern in _infixes([unit for _, unit in units]):
                 before, after = (" " * (units[at][0] != units[other][0]) for other in (at - 1, at + 1))
                 outcomes[pattern][pattern[0] + before + pattern[1:-1] + after + pattern[-1]] += 1
-        longer = [word for word, _ in counts.most_common() if len(_CHARACTER.findall(word)) > 1]
-        if not longer and any(map(_STARTS_WITH_LETTER.match, counts)):
+        if all(len(_CHARACTER.findall(word)) < 2 for word in seen) and any(map(_STARTS_WITH_LETTER.match, seen)):
             return cls(characters=True)
         usual = {pattern: found.most_common(1)[0][0] for pattern, found in sorted(outcomes.items())}
-        unspaced = [word for word in longer if _UNSPACED.search(word) and len(word) <= _LONGEST_WORD]
-        lexicon = sorted(word for word in unspaced[:_LEXICON_SIZE] if len(word.split()) == 1)
-        return cls(False, {key: split for key, split in usual.items() if split.count(" ") < 2}, " ".join(lexicon))
+        return cls(False, {key: split for key, split in usual.items() if split.count(" ") < 2})
+
+    def split_word(self, word: str) -> list[Span]:
+        """Return the parts of a given word that a tagger labels: the word, or its characters in an unspaced script."""
+        return self.split(word) if not self.lexicon and _UNSPACED.search(word) else [(0, len(word))]
 
     def settings(self) -> dict[str, object]:
         """The constructor's arguments that differ from the default, to be stored in a model's config."""

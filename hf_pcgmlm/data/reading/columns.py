@@ -13,11 +13,14 @@ from .records import Record, plain_name
 TEXT_NAMES = ("text", "sentence", "content", "body", "document", "review", "comment", "message", "inputids")
 WORD_NAMES = ("tokens", "words", "token", "word")
 TAG_NAMES = ("tag", "ner", "nertag", "bio", "biotag", "biotags", "iob", "iobtag", "iobtags", "entity")
+LABEL_NAMES = ("label", "labels", "tags", "nertags", "target", "class", "category", "sentiment", "score")
+ID_NAMES = ("id", "idx", "index", "uid", "guid", "uuid", "key")
 SENTENCE_ID_NAMES = tuple(
     unit + suffix
     for unit in ("sentence", "sent", "doc", "document")
     for suffix in ("", "#", "id", "idx", "no", "number")
 )
+KNOWN_NAMES = {*TEXT_NAMES, *WORD_NAMES, *TAG_NAMES, *LABEL_NAMES, *ID_NAMES, *SENTENCE_ID_NAMES}
 _TITLE_NAMES = ("title", "name", "heading", "headline", "subject")
 _PROSE = regex.compile(rf"\p{{L}}.*\s.*\p{{L}}|[{UNSPACED}]{{4}}", regex.DOTALL)
 
@@ -54,7 +57,7 @@ def values_of(record: Record, column: str) -> list[object]:
 
 
 def _nested_sizes(value: object, name: str, sizes: Counter[str]) -> None:
-    if isinstance(value, dict | list):
+    if isinstance(value, dict | list) and name.count(".") < 20:
         for key, inner in value.items() if isinstance(value, dict) else zip(repeat(None), value[:20]):
             _nested_sizes(inner, name if key is None else f"{name}.{key}".lstrip("."), sizes)
     elif isinstance(value, str) and "." in name and is_prose(value):

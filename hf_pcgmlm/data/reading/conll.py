@@ -1,19 +1,19 @@
-"""CoNLL: one word on each line, and an empty line after each sentence.."""
+"""CoNLL: one word on each line, and an empty line after each sentence."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from itertools import chain, groupby, islice
 from pathlib import Path
 
 from ...errors import UsageError
-from .columns import TAG_NAMES, WORD_NAMES
+from .columns import LABEL_NAMES, TAG_NAMES, WORD_NAMES
 from .lines import read_lines
 from .records import Record, plain_name
 
 _UNIVERSAL = ["id", "form", "lemma", "upos", "xpos", "feats", "head", "deprel", "deps", "misc"]
 _DECLARED = re.compile(r"#\s*global\.columns\s*=(.*)", re.DOTALL)
 _NOT_A_WORD = re.compile(r"\d+[-.]\d+")  # a multiword token's range, or an empty node
-Sentence = list[tuple[int, list[str]]]
+Sentence = list[tuple[int, str, list[str]]]  # each line's number, text and cells
 
 
 def _cells(line: str) -> list[str]:
@@ -23,82 +23,61 @@ def _cells(line: str) -> list[str]:
     return cells if len(cells) > 1 else line.split()
 
 
-def _sentences(lines: Iterable[tuple[int, str]]) -> Iterator[Sentence]:
-    """With their comments, which cannot be told from a word `#` before the columns are known."""
-    for empty, group in groupby(lines, lambda line: not line[1].strip()):
-        if not empty:
-            yield [(number, cells) for number, line in group if (cells := _cells(line))[0] != "-DOCSTART-"]
-
-
-def _plain_rows(sentences: Iterable[Sentence]) -> list[list[list[str]]]:
-    found = ([cells for _, cells in sentence if not cells[0].startswith("#")] for sentence in sentences)
-    return [rows for rows in found if rows]
+def _sentences(path: Path, encoding: str | None) -> Iterator[Sentence]:
+    """Yield sentences with their comments, which cannot be told from a word `#` before the columns are known."""
+    for empty, group in groupby(read_lines(path, encoding), lambda line: not line[1].strip()):
+        if not empty and (lines := [(*line, _cells(line[1])) for line in group if line[1][:10] != "-DOCSTART-"]):
+            yield lines
 
 
 def _are_numbered(sentences: list[list[list[str]]]) -> bool:
     numbers = [[row[0] for row in rows if not _NOT_A_WORD.fullmatch(row[0])] for rows in sentences]
-    return any(all(found == [str(first + i) for i in range(len(found))] for found in numbers) for first in (0, 1))
+    counting = (sum(found == [str(first + i) for i in range(len(found))] for found in numbers) for first in (0, 1))
+    return max(map(len, numbers)) > (len(sentences[0][0]) < 3) and 2 * max(counting) > len(numbers)
 
 
-def is_header(cells: list[str]) -> bool:
-    """Whether the cells name the word's column first and a column of tags last."""
-    return plain_name(cells[0]) in WORD_NAMES and plain_name(cells[-1]) in (*TAG_NAMES, "tags", "nertags", "label")
+def _misfit(head: list[Sentence], sample: list[list[list[str]]], word_at: int, is_named: bool) -> str | None:
+    """Say why the first sentences are not CoNLL. A file whose ending does not say that it is must show more."""
+    words, tags = ([row[min(at, len(row) - 1)] for rows in sample for row in rows] for at in (word_at, -1))
+    if plain_name(sample[0][0][-1]) in LABEL_NAMES or 2 * sum(" " in word for word in words) + 1 >= len(words):
+        return "a table's header or whole texts, where words are expected"
+    has_tabs = {"\t" in line for sentence in head for _, line, _ in sentence if line[0] != "#"}
+    is_plain = len(has_tabs) == 1 and len(set(tags)) <= len(set(words))
+    return None if is_named or (is_plain and 1 < len(sample) <= len(words) / 2) else "no sentences of tagged words"
 
 
-def looks_like_conll(head: list[tuple[int, str]]) -> bool:
-    """For a file whose ending does not say so: blocks of lines of one width, with no space within a cell."""
-    sentences = _plain_rows(_sentences(head))
-    rows = [row for rows in sentences for row in rows]
-    widths, one_word = {len(row) for row in rows}, sum(" " not in "".join(row) for row in rows)
-    if len(sentences) < 2 or len(rows) < 2 * len(sentences) or len(widths) != 1 or widths == {1}:
-        return False
-    words, tags = {row[0] for row in rows}, {row[-1] for row in rows}
-    # Two columns with fewer kinds on the left are a label and a text.
-    has_few_tags = len(tags) <= len(words) or (widths != {2} and len(tags) <= len(rows) / 3)
-    return one_word > 0.95 * len(rows) and has_few_tags and not all(word.startswith("__label__") for word in words)
-
-
-def _column_indices(names: list[str] | None, width: int, numbered: bool, path: Path) -> dict[str, int]:
-    if names is None:
-        if numbered and width < 3:
-            raise UsageError(f"{path}: the first column numbers the words, and one column is left for words and tags")
-        return {"tokens": int(numbered), "labels": -1, **{str(i + 1): i for i in range(1, width)}}
-    if "form" not in names:
-        raise UsageError(f"{path}: global.columns names no FORM")
-    others = {name: at for at, name in enumerate(names) if name not in ("id", "form")}
-    return {"tokens": names.index("form"), "labels": others.get("upos", -1), **others}
-
-
-def read_conll(path: Path, encoding: str | None) -> Iterator[Record]:
-    """CoNLL-U and CoNLL-U Plus, labelled by UPOS; or any columns, labelled by the last and named 2, 3, ..."""
-    sentences = _sentences(read_lines(path, encoding))
-    head = list(islice(sentences, 50))
-    if head and head[0] and is_header(head[0][0][1]):
+def read_conll(path: Path, encoding: str | None, is_named: bool = True) -> Iterator[Record]:
+    """Read CoNLL-U and CoNLL-U Plus, labelled by UPOS; or any columns, labelled by the last and named 2, 3, ..."""
+    head = list(islice(sentences := _sentences(path, encoding), 50))
+    top = head[0][0][2] if head else [""]
+    if has_header := plain_name(top[0]) in WORD_NAMES and plain_name(top[-1]) in (*TAG_NAMES, *LABEL_NAMES):
         del head[0][0]
-    declared = _DECLARED.match(" ".join(head[0][0][1])) if head and head[0] else None
-    if not (sample := _plain_rows(head)):
-        sample = [[cells for _, cells in sentence] for sentence in head if sentence and not declared]
-    if not sample:
+    sample = [rows for each in head if (rows := [cells for _, line, cells in each if line[0] not in "# "])]
+    if not (sample := sample or [[cells for *_, cells in each] for each in head if each]):
         return
-    width = len(sample[0][0])
-    numbered = _are_numbered(sample) and (width > 2 or max(map(len, sample)) > 1)
-    universal = width == 10 and sample[0][0][0][:1].isdigit()
-    names = declared[1].lower().split() if declared else _UNIVERSAL if universal else None
-    width, numbered = (len(names), names[0] == "id") if names else (width, numbered)
-    places = _column_indices(names, width, numbered, path)
+    width, declared = len(sample[0][0]), _DECLARED.match(" ".join(top))
+    names = declared[1].lower().split() if declared else _UNIVERSAL * (width == 10 and sample[0][0][0][:1].isdigit())
+    width, numbered = (len(names), names[0] == "id") if names else (width, _are_numbered(sample))
+    places = {name: at for at, name in enumerate(names or map(str, range(1, width + 1))) if name not in ("id", "1")}
+    if (names and "form" not in names) or (numbered and width < 3):
+        raise UsageError(f"{path}, line 1: no column is left for the words, or global.columns names no FORM")
+    places = {"tokens": places.pop("form", int(numbered)), "labels": places.get("upos", -1), **places}
+    if not names and (misfit := _misfit(head, sample, int(numbered), is_named)):
+        raise UsageError(f"{path}, line 1: {misfit}")
     tags = {row[-1] for rows in sample for row in rows}
     for sentence in chain(head, sentences):
-        rows: Sentence = []
-        for number, cells in sentence:
-            is_remark = cells[0] == "#" and cells[-1].islower() and cells[-1] not in tags  # such as "# newdoc"
-            unlike_a_word = len(cells) != width or "=" in cells[1:] or is_remark
-            if cells[0].startswith("#") and (numbered or (unlike_a_word and not rows)):
+        rows: dict[int, list[str]] = {}
+        for number, line, cells in sentence:
+            is_remark = not cells[0].strip("#") and cells[-1] not in tags and (cells[-1].islower() or cells[0] != "#")
+            unlike_a_word = len(cells) != width or "=" in cells[1:] or (is_remark and "\t" not in line)
+            if line[0] == "#" and (numbered or (unlike_a_word and (not rows or line.startswith("## ")))):
                 continue
-            cells = cells if len(cells) == width else " ".join(cells).split()
-            if len(cells) != width or width < 2:
-                raise UsageError(f"{path}, line {number}: {len(cells)} columns, where {max(width, 2)} are expected")
+            cells = [" ", *cells] if line[0] == " " and len(cells) == width - 1 else cells  # the word is a space
+            is_quoted = not is_named and re.fullmatch('".+"', cells[-1 + has_header])  # as a table's cells are
+            if len(cells) != width or width < 2 or is_quoted or (not names and " " in cells[-1]):
+                raise UsageError(f"{path}, line {number}: expected {max(width, 2)} columns, found {line.strip()!r:.60}")
             if not (numbered and _NOT_A_WORD.fullmatch(cells[0])):
-                rows.append((number, cells))
+                rows[number] = cells
         if rows:
-            values = {name: [cells[place] for _, cells in rows] for name, place in places.items()}
-            yield Record(rows[0][0], {"text": " ".join(values["tokens"]), **values})
+            values = {name: [cells[place] for cells in rows.values()] for name, place in places.items()}
+            yield Record(min(rows), {"text": " ".join(values["tokens"]), **values}, tuple(rows))

@@ -22,6 +22,10 @@ def _joined(lines: Iterable[str], where: str) -> str:
     return "".join(kept)
 
 
+def read_text(path: Path, encoding: str | None) -> Iterator[Record]:
+    return (Record(number, {"text": line}) for number, line in read_lines(path, encoding))
+
+
 def read_paragraphs(path: Path, encoding: str | None) -> Iterator[Record]:
     """An empty line ends a document."""
     for empty, lines in groupby(read_lines(path, encoding), lambda line: not line[1].strip()):

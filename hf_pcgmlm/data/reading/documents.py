@@ -27,11 +27,19 @@ class ReadCounts:
     skipped: Counter[str] = field(default_factory=Counter)
     columns: set[str] = field(default_factory=set)
     roles: dict[str, str] = field(default_factory=dict)  # of labelled data: the columns of the text, pair and label
+    formats: set[str] = field(default_factory=set)  # of labelled files
     notes: dict[str, tuple[int, str]] = field(default_factory=dict)  # how often each thing happened, and where first
 
-    def note(self, what: str, where: str) -> None:
+    def note(self, what: str, where: str, times: int = 1) -> None:
         count, first = self.notes.get(what, (0, where))
-        self.notes[what] = count + 1, first
+        self.notes[what] = count + times, first
+
+    def add(self, other: "ReadCounts") -> None:
+        self.skipped += other.skipped
+        self.roles |= other.roles
+        self.formats |= other.formats
+        for what, (count, where) in other.notes.items():
+            self.note(what, where, count)
 
     def warnings(self) -> list[str]:
         return [f"{count:,} {what} (first at {first})" for what, (count, first) in self.notes.items()]
@@ -50,16 +58,16 @@ def sampled(part: Part, counts: ReadCounts) -> tuple[list[Record], Iterator[Reco
     return sample, chain(sample, records)
 
 
-def as_text(value: object, part: Part, record: Record) -> str:
+def as_text(value: object, record: Record) -> str:
     if isinstance(value, bytes):
         value = value.decode("utf-8", "surrogateescape")
     if not isinstance(value, str | int | float):
-        raise UsageError(f"{part.where(record)}: expected text, found a {type(value).__name__}; check --text_column")
+        raise UsageError(f"{record.where}: expected text, found a {type(value).__name__}; check --text_column")
     text = str(value)
     if len(text) > MAX_DOCUMENT_CHARS + 1:
-        raise too_long(part.where(record))
+        raise too_long(record.where)
     if not text.isascii() and _SURROGATE.search(text):
-        raise UsageError(f"{part.where(record)}: the text holds half of a character, which is not valid Unicode")
+        raise UsageError(f"{record.where}: the text holds half of a character, which is not valid Unicode")
     return (text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text).strip()
 
 
@@ -67,12 +75,12 @@ def is_null(value: object) -> bool:
     return value is None or (isinstance(value, float) and math.isnan(value))
 
 
-def _ids(value: object, part: Part, record: Record) -> list[int]:
+def _ids(value: object, record: Record) -> list[int]:
     if isinstance(value, str):  # a table's cell: "[101, 2023]" or "101 2023"
         words = value.strip("[] \n").replace(",", " ").split()
         value = [int(word) if word.isdecimal() else word for word in words]
     if not isinstance(value, list) or not all(type(i) is int and abs(i) < 2**31 for i in value):
-        raise UsageError(f"{part.where(record)}: expected text or a list of token ids below 2**31; check --text_column")
+        raise UsageError(f"{record.where}: expected text or a list of token ids below 2**31; check --text_column")
     mask = record.values.get("attention_mask")
     if isinstance(mask, list) and len(mask) == len(value):
         return [i for i, real in zip(value, mask, strict=True) if real]
@@ -81,7 +89,7 @@ def _ids(value: object, part: Part, record: Record) -> list[int]:
 
 def located_documents(
     parts: Sequence[Part], wanted: str | None, counts: ReadCounts
-) -> Iterator[tuple[Part, Record, Document]]:
+) -> Iterator[tuple[Record, Document]]:
     for part in parts:
         sample, records = sampled(part, counts)
         if not sample:
@@ -92,16 +100,16 @@ def located_documents(
         for record, value in ((each, found) for each in records for found in values_of(each, column) or [None]):
             if is_null(value):
                 counts.skipped["null" if record.values else "empty"] += 1
-            elif document := (_ids if holds_ids or isinstance(value, list) else as_text)(value, part, record):
+            elif document := (_ids if holds_ids or isinstance(value, list) else as_text)(value, record):
                 counts.documents += 1
-                yield part, record, document
+                yield record, document
             else:
                 counts.skipped["empty"] += 1
 
 
 def read_documents(parts: Sequence[Part], wanted: str | None, counts: ReadCounts) -> Iterator[Document]:
     """Each document, as text without whitespace at its ends, or as token ids. An error if there is none."""
-    yield from (document for _, _, document in located_documents(parts, wanted, counts))
+    yield from (document for _, document in located_documents(parts, wanted, counts))
     check_not_empty(parts, counts)
 
 

@@ -10,9 +10,15 @@ class Record(NamedTuple):
 
     number: int  # its line, or its row where the format has no lines
     values: dict[str, Any]
+    lines: tuple[int, ...] = ()  # of each word, where each has a line of its own
+    source: str = ""  # what `number` counts in, such as "a.csv, line"
+
+    @property
+    def where(self) -> str:
+        return f"{self.source} {self.number}"
 
     def without(self, *columns: str | None) -> "Record":
-        return Record(self.number, {name: value for name, value in self.values.items() if name not in columns})
+        return self._replace(values={name: value for name, value in self.values.items() if name not in columns})
 
 
 def plain_name(name: object) -> str:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from ...config.reading import ReadOptions
 from ...errors import UsageError
-from .columns import TEXT_NAMES
+from .columns import KNOWN_NAMES, TEXT_NAMES, is_prose
 from .lines import Line, read_lines, too_long
 from .records import MAX_DOCUMENT_CHARS, Record, plain_name
 
@@ -19,9 +19,10 @@ _LONGEST_PREAMBLE = 30
 Row = tuple[int, list[str]]
 
 
-def _rows(lines: Iterable[Line], delimiter: str, quoted: bool, path: Path) -> Iterator[Row]:
+def _rows(lines: Iterable[Line], delimiter: str, quoted: bool, path: Path, strips: bool = True) -> Iterator[Row]:
+    """With `strips`, spaces after a separator are passed over, so that `a, "b, c"` has two cells."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_DOCUMENT_CHARS))
-    dialect: dict[str, Any] = {"delimiter": delimiter, "skipinitialspace": delimiter != " ", "strict": True}
+    dialect: dict[str, Any] = {"delimiter": delimiter, "skipinitialspace": strips and delimiter != " ", "strict": True}
     reader = csv.reader((line for _, line in lines), quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE, **dialect)
     number = 1
     try:
@@ -51,6 +52,7 @@ class _Guess(NamedTuple):
     header: Row
     named: bool  # the header has a column by a name that we look for
     fit: float  # the share of the rows that are as wide as the header
+    body: list[list[str]]  # those rows
 
 
 def _guess(sample: list[Line], delimiter: str, options: ReadOptions, path: Path) -> _Guess | None:
@@ -77,51 +79,39 @@ def _guess(sample: list[Line], delimiter: str, options: ReadOptions, path: Path)
         names = [r for r in names if r[0] <= first[0]]
     header = next((r for r in names if len(r[1]) >= width), names[0] if names else first)
     body = [cells for number, cells in rows if number >= header[0]]
-    return _Guess(delimiter, header, bool(names), sum(len(cells) == len(header[1]) for cells in body) / len(body))
+    alike = [cells for cells in body if len(cells) == len(header[1])]
+    return _Guess(delimiter, header, bool(names), len(alike) / len(body), [c for c in alike if c != header[1]])
 
 
-def _swallows_a_tab(cells: list[str], lines: list[str], width: int) -> bool:
+def _is_header(guess: _Guess) -> bool:
+    """Return whether the row names the columns. A name does not occur in its column, and is known or is unlike it."""
+    columns = [(name, values) for name, *values in zip(guess.header[1], *guess.body, strict=True) if name.strip()]
+    unknown = [(name, values) for name, values in columns if plain_name(name) not in KNOWN_NAMES]
+    if len(columns) - len(unknown) < 2 and any(name in values for name, values in unknown if len(columns) > 1):
+        return False
+    stands_out = any(
+        len(name.split()) == 1 and 2 * sum(is_prose(x) or not any(map(str.isalpha, x)) for x in values) >= len(values)
+        for name, values in unknown
+    )
+    return guess.named or (_looks_like_names(guess.header[1]) and (len(unknown) < len(columns) or stands_out))
+
+
+def _swallows_a_tab(cells: list[str], width: int) -> bool:
     """Most TSV files do not quote, so one cell's opening mark may seem to be closed by another's."""
+    lines = "\t".join(cells).replace("\r", "\n").split("\n")
     also_fits_unquoted = all(line.count("\t") < width for line in lines)
     return also_fits_unquoted and any("\t" in cell and (len(lines) > 1 or len(cells) < width) for cell in cells)
 
 
-def _with_leading_spaces(cells: list[str], lines: list[str], delimiter: str, quoted: bool) -> list[str]:
-    """Spaces after a separator are passed over so that `a, "b, c"` has two cells. An unquoted cell gets them back."""
-    if not any(line.startswith(" ") or f"{delimiter} " in line for line in lines):
-        return cells
-    with suppress(csv.Error):
-        exact = next(csv.reader(lines, delimiter=delimiter, quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE))
-        if len(exact) == len(cells):
-            return [spaced if spaced.lstrip(" ") == cell else cell for spaced, cell in zip(exact, cells, strict=True)]
-    return cells
-
-
-def _rows_and_lines(path: Path, options: ReadOptions, delimiter: str) -> Iterator[tuple[int, list[str], list[str]]]:
-    """Each row's number and cells, and the lines that it was parsed from. A line end inside a cell stays as it is."""
-    lines: list[str] = []
-
-    def remembered() -> Iterator[Line]:
-        for line in read_lines(path, options.encoding, keep_ends=True):
-            lines.append(line[1])
-            yield line
-
-    for number, cells in _rows(remembered(), delimiter, options.quoting != "none", path):
-        yield number, cells, lines
-        lines.clear()
-
-
 def read_table(
-    path: Path, options: ReadOptions, usual: str, skipped: Counter[str], verbatim: bool, every_row: bool
+    path: Path, options: ReadOptions, kind: str, skipped: Counter[str], verbatim: bool, every_row: bool
 ) -> Iterator[Record]:
     """Find the separator and the header, then yield each row by column name.
 
-    Args:
-        usual: the separator that the file's ending suggests.
-        verbatim: keep the spaces at the start of a cell, for character offsets.
-        every_row: the records are the table's rows, one for one. A row that repeats the header is one, and an empty
-            line is none unless the table has a single column.
+    `verbatim` keeps the spaces that start a cell, for character offsets. With `every_row`, a row that repeats the
+    header is a record, and an empty line is none unless the table has a single column.
     """
+    usual = "," if kind == "csv" else "\t"
     sample = list(islice(read_lines(path, options.encoding), _SAMPLE_LINES + (options.header_line or 0)))
     delimiters = options.delimiter or dict.fromkeys(usual + ",;\t|")
     guesses = [guess for delimiter in delimiters if (guess := _guess(sample, delimiter, options, path))]
@@ -135,7 +125,7 @@ def read_table(
     header_line, header = best.header
     if options.header_line == 0:
         header_line, header = 0, []
-    elif options.header_line is None and not best.named and not _looks_like_names(header):
+    elif options.header_line is None and not _is_header(best):
         raise UsageError(
             f"{path}, line {header_line}: this does not look like a header. "
             "Give the header's line with --header_line, or --header_line 0 if there is none"
@@ -143,22 +133,23 @@ def read_table(
     names = [cell.strip() or str(place) for place, cell in enumerate(header or [""] * len(best.header[1]), 1)]
     if repeated := [name for name, count in Counter(map(plain_name, names)).items() if count > 1]:
         raise UsageError(f"{path}, line {header_line}: two columns are called {repeated[0]!r}; rename one")
-    for number, cells, lines in _rows_and_lines(path, options, best.delimiter):
+    strips = not verbatim or f"{best.delimiter} " in sample[best.header[0] - 1][1]  # as the header is written
+    may_repeat = not every_row and not KNOWN_NAMES.isdisjoint(map(plain_name, header))  # in files joined end to end
+    lines = read_lines(path, options.encoding, keep_ends=True)
+    for number, cells in _rows(lines, best.delimiter, options.quoting != "none", path, strips):
         if number <= header_line:
             skipped["above the header"] += number < header_line and _filled(cells) > 0
-        elif header and cells == header and not every_row:
+        elif cells == header and may_repeat:
             skipped["a repeated header"] += 1
         elif _filled(cells[len(names) :]):
             raise UsageError(
                 f"{path}, line {number}: {len(cells)} cells, where the header has {len(names)}. "
                 f"Quote the cells that hold {best.delimiter!r}, or name another --delimiter"
             )
-        elif best.delimiter == "\t" and options.quoting is None and _swallows_a_tab(cells, lines, len(names)):
+        elif best.delimiter == "\t" and options.quoting is None and _swallows_a_tab(cells, len(names)):
             raise UsageError(
                 f"{path}, line {number}: a quoted cell runs over tabs into other cells. "
                 "Pass --quoting csv if it is one cell, or --quoting none if the marks are part of the text"
             )
         elif not (every_row and len(names) > 1 and len(cells) < 2 and not _filled(cells)):
-            if verbatim:
-                cells = _with_leading_spaces(cells, lines, best.delimiter, options.quoting != "none")
             yield Record(number, dict(zip(names, cells, strict=False)))
