@@ -9,6 +9,8 @@ from pathlib import Path
 import torch
 import transformers
 
+from .common import GOOGLE, LABELLED
+
 NAMES = ("collator", "step", "families", "memory", "drift", "inference", "preparation", "startup")
 NAMES += (
     "initialization",
@@ -19,7 +21,7 @@ NAMES += (
     "presets",
     "adaptation",
     "finetuning",
-    "rates",
+    "defaults",
     "objectives",
     "utilization",
     "deadline",
@@ -44,6 +46,10 @@ def main() -> None:
     parser.add_argument(
         "--dtypes", nargs="+", default=["float32", "bfloat16"], choices=["float32", "bfloat16"], help="in `utilization`"
     )
+    parser.add_argument("--models", nargs="+", default=[GOOGLE], help="in `defaults` and `long_text`")
+    parser.add_argument("--tasks", nargs="+", default=list(LABELLED)[:3], choices=LABELLED, help="in `defaults`")
+    parser.add_argument("--labels", nargs="+", default=["300", "all"], help="in `defaults`, how many to train on")
+    parser.add_argument("--seeds", type=int, default=3, help="in `defaults`")
     parser.add_argument("--threads", type=int, default=2, help="how many threads torch uses")
     options = parser.parse_args()
     if unknown := set(options.names) - set(NAMES):

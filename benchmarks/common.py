@@ -43,6 +43,12 @@ TASKS = {  # the files, the epochs and the learning rate
     "EWT": ("en_ewt-ud-dev.conllu", "en_ewt-ud-test.conllu", 5, 1e-3),
     "SST-2": ("sst2-train.txt", "sst2-dev.txt", 2, 3e-4),
 }
+LABELLED = {  # the training and the development set
+    "NCBI": ("ncbi-disease-train.tsv", "ncbi-disease-dev.tsv"),
+    "SST-2": ("sst2-train.txt", "sst2-dev.txt"),
+    "ChemProt": ("chemprot-train.jsonl", "chemprot-dev.jsonl"),
+    "Swahili": ("swahili-ner-train.txt", "swahili-ner-dev.txt"),
+}
 
 
 def wikipedia(data: Path) -> dict[str, Any]:

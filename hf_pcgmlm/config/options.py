@@ -332,7 +332,7 @@ class FinetuneOptions(LabelledOptions):
     max_train_samples: int | None = option(None, "Train on this many of the training examples, drawn by the seed.")
     dropout: float | None = option(None, "The encoder's dropout. By default 0.1, or the model's own if it has one.")
     token_dropout: float | None = option(
-        None, "The share of input tokens that training masks. By default 0.15 for a tagger."
+        None, "The share of input tokens that training masks. By default 0.15 for a tagger with 1,000 examples."
     )
     class_balance: float | None = option(
         None,

@@ -58,14 +58,15 @@ class Interrupt(transformers.TrainerCallback):
 
 
 def test_few_examples_get_many_epochs_and_many_examples_few():
-    epochs = [default_epochs(count) for count in (30, 300, 3000, 30_000, 3_000_000)]
+    epochs = [default_epochs(transformers.BertConfig(), count) for count in (30, 300, 3000, 30_000, 3_000_000)]
     assert epochs == sorted(epochs, reverse=True) and epochs[1] >= 15 and epochs[-1] == 1
+    assert default_epochs(modern_config(), 300) > 2 * epochs[1]
 
 
 def test_the_learning_rate_follows_width_depth_and_origin():
     base, cut = (transformers.XLMRobertaConfig(num_hidden_layers=layers) for layers in (12, 3))
     assert default_learning_rate(base) == pytest.approx(5e-5, rel=0.1)
-    assert default_learning_rate(cut) == pytest.approx(2e-4, rel=0.1)
+    assert default_learning_rate(cut) == pytest.approx(1.2e-4, rel=0.1)
     public, ours = (modern_config(hidden_size=128, initializer_range=deviation) for deviation in (0.02, 0.06))
     assert default_learning_rate(ours) > default_learning_rate(public) > default_learning_rate(cut)
 

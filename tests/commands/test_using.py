@@ -34,7 +34,7 @@ def test_the_learning_rate_that_is_printed_is_the_one_in_use(cli, tok):
     small_model(hidden_size=768, num_hidden_layers=2).save_pretrained("start")
     tok.save_pretrained("start")
     Path("a.csv").write_text("text,label\nw5,a\nw6,b\n")
-    for file, flags, rate in (("a.csv", [], 3.3e-4), ("a.csv", ["--learning_rate=0.5"], 0.5)):
+    for file, flags, rate in (("a.csv", [], 1.6e-4), ("a.csv", ["--learning_rate=0.5"], 0.5)):
         cli.text("finetune", "start", "--train_file", file, "--max_steps", 1, "--overwrite_output_dir", *flags)
         assert f" {rate:g}\n" in cli.err
         assert torch.load("finetuned/checkpoint-1/scheduler.pt")["base_lrs"][0] == rate

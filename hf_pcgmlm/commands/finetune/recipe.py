@@ -16,22 +16,27 @@ from .data import LabelledData
 
 MIN_EXAMPLES_TO_CHOOSE = 100  # with fewer, the best score is mostly luck, and the last step is the better model
 _EVALUATIONS, _PATIENCE = 10, 4
-_MAX_EPOCHS = 50
+_MAX_EPOCHS, _MIN_EXAMPLES_TO_MASK = 50, 1000
+
+
+def _size(model: PreTrainedConfig) -> float:
+    """Return the model's width times its depth, as a share of BERT-base's."""
+    return model.hidden_size * model.num_hidden_layers / (768 * 12)
 
 
 def default_learning_rate(model: PreTrainedConfig) -> float:
-    """Return a rate that falls with the model's width and depth.
+    """Return a rate that falls with the model's size.
 
     Adam's steps do not scale with the weights, so a model that was pretrained from larger weights than BERT's, as the
     small ones of `pcgmlm train` are, takes a higher rate.
     """
     origin = min(max(getattr(model, "initializer_range", 0.02) / 0.02, 1), 3)
-    return float(f"{origin * min(0.5 / (model.hidden_size * model.num_hidden_layers), 5e-4):.1e}")
+    return float(f"{origin * min(5e-5 / _size(model) ** 0.65, 5e-4):.1e}")
 
 
-def default_epochs(examples: int) -> int:
-    """Return the length of a run. The examples that it sees grow with the square root of their number."""
-    return min(_MAX_EPOCHS, math.ceil(400 / math.sqrt(examples)))
+def default_epochs(model: PreTrainedConfig, examples: float) -> int:
+    """Return a run's length. The examples that it sees grow with the root of their number, and as a model shrinks."""
+    return min(_MAX_EPOCHS, math.ceil(min(250 / _size(model) ** 0.3, 600) / math.sqrt(examples)))
 
 
 def _model_selection(config: FinetuneConfig, data: LabelledData, steps: int) -> Values:
@@ -59,11 +64,12 @@ def with_recipe(
     examples, is_tagger = data.summary["train_examples"], data.task.name == "token_classification"
     defaults: dict[str, object] = {"learning_rate": default_learning_rate(model)}
     if config.trainer.max_steps < 0:
-        defaults["num_train_epochs"] = default_epochs(examples)
+        defaults["num_train_epochs"] = default_epochs(model, examples)
     if (own := dropout_values(model)) and not any(own.values()):
         defaults["dropout"] = 0.1
     if is_tagger:
-        defaults["token_dropout"] = 0.15 if data.tokenizer.mask_token_id is not None else 0.0
+        can_mask = examples >= _MIN_EXAMPLES_TO_MASK and data.tokenizer.mask_token_id is not None
+        defaults["token_dropout"] = 0.15 * can_mask
     else:
         defaults |= {"standardize_labels": True} if data.task.name == "regression" else {"class_balance": 0.5}
     if (
