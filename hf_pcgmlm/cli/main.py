@@ -56,13 +56,15 @@ def _run(argv: list[str]) -> None:
     command, as_json = importlib.import_module(f".subcommands.{name}", __package__), options.pop("json")
     from transformers.utils import logging
 
+    from ..commands.common.objects import as_source
     from ..model.ops.linear import limit_onednn_caches
     from ..training.distributed import destroy_process_group
 
     limit_onednn_caches()
     logging.disable_progress_bar()  # of loading and writing weights
     with redirect_stdout(sys.stderr):  # Trainer logs with `print`
-        result = command.run(options)
+        models = {name: as_source(options[name]) for name in options.keys() & {"model", "model_name_or_path"}}
+        result = command.run(options | models)
     if int(os.environ.get("RANK", 0)) == 0:
         json_lines = getattr(command, "json_lines", lambda result: [json_text(result)])
         for line in (json_lines if as_json else command.lines)(result):  # `predict` computes them as they are printed

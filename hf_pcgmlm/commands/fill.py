@@ -13,8 +13,9 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from ..data.collators.padding import Padding
 from ..data.corpus.packing import TextEncoder
 from ..data.tokenizing.vocabulary import Vocabulary
+from ..data.windows import in_windows, windows_of
 from ..errors import UsageError
-from ..model.io.loading import max_positions
+from ..model.io.lengths import reading_length
 from ..model.speed_up import logits_at
 from ..objectives.sums import token_scores
 from ..training.evaluation import eval_mode
@@ -28,27 +29,24 @@ class Candidate(TypedDict):
     probability: float
 
 
-class TextTooLong(UsageError):
-    def __init__(self, index: int, tokens: int, limit: int) -> None:
-        self.index, self.problem = index, f"has {tokens} tokens, but the model takes at most {limit}; split it"
-        super().__init__(f"text {index + 1} {self.problem}")
-
-
-def _check(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, sequences: Sequence[Sequence[int]]) -> None:
+def _check(tokenizer: PreTrainedTokenizerBase) -> None:
     if tokenizer.mask_token_id is None:
         raise UsageError("this tokenizer has no mask token, so its model is not a masked LM")
-    limit = max_positions(model.config)
-    for index, ids in enumerate(sequences):
-        if limit and len(ids) > limit:
-            raise TextTooLong(index, len(ids), limit)
 
 
 def padded_logits(
     model: PreTrainedModel, sequences: Sequence[np.ndarray], positions: Sequence[np.ndarray], pad_id: int | None = None
 ) -> Tensor:
-    """Pad the sequences into one batch, and return the logits at their flagged positions."""
-    padding = Padding([len(ids) for ids in sequences])
-    padded = padding.pad(np.concatenate(sequences), pad_id or 0), padding.pad(np.concatenate(positions), 0)
+    """Return the logits at the flagged positions, from one batch. A long sequence gives the windows that hold them."""
+    length, rows, flags = reading_length(model.config), [], []
+    for whole, flagged in zip(sequences, positions, strict=True):
+        for window, kept in windows_of(in_windows({"input_ids": whole, "where": flagged}, 1, len(whole) - 1, length)):
+            (own := np.zeros(len(window["where"]), bool))[kept] = window["where"][kept]
+            if own.any() or len(own) == len(whole):
+                rows.append(window["input_ids"])
+                flags.append(own)
+    padding = Padding(list(map(len, rows)))
+    padded = padding.pad(np.concatenate(rows), pad_id or 0), padding.pad(np.concatenate(flags), 0)
     ids, where, real = (torch.from_numpy(array).to(model.device) for array in (*padded, padding.inside))
     return logits_at(model, {"input_ids": ids, "attention_mask": real.long()}, where)
 
@@ -80,7 +78,7 @@ def fill_mask(
         For each mask in order, its candidates with the likeliest first: dicts of `token`, `id` and `probability`.
 
     Raises:
-        UsageError: if the text has no mask, or more tokens than the model takes.
+        UsageError: if the text has no mask.
 
     Examples:
         >>> (candidates,) = fill_mask(model, tokenizer, "The capital of France is [MASK].")
@@ -89,7 +87,7 @@ def fill_mask(
     if top_k < 1:
         raise UsageError(f"top_k must be at least 1, got {top_k}")
     ids = np.array(tokenizer(text.replace("[MASK]", tokenizer.mask_token or ""), verbose=False)["input_ids"])
-    _check(model, tokenizer, [ids.tolist()])
+    _check(tokenizer)
     if tokenizer.mask_token_id not in ids:
         raise UsageError(f"the text has no mask to fill; write {tokenizer.mask_token} for one")
     return _candidates(model, tokenizer, ids, ids == tokenizer.mask_token_id, top_k)
@@ -133,15 +131,12 @@ def pseudo_log_likelihood(
     Args:
         model: any masked LM. It runs without dropout, and is left in the mode that it had.
         tokenizer: the model's tokenizer.
-        texts: a list of strings.
+        texts: a list of strings. A long one is read in windows.
         within_word: also mask the later tokens of the same word (Kauf and Ivanova, 2023).
         batch_size: how many masked copies run at once. A text has one copy for each token.
 
     Returns:
         For each text, the sum over its tokens of log P(token | the rest), in nats. Higher is likelier.
-
-    Raises:
-        UsageError: if a text has more tokens than the model takes. Nothing is truncated.
 
     Examples:
         >>> good, bad = pseudo_log_likelihood(model, tokenizer, ["The dogs bark.", "The dogs barks."])
@@ -153,7 +148,7 @@ def pseudo_log_likelihood(
         raise UsageError(f"batch_size must be at least 1, got {batch_size}")
     encoder = TextEncoder(tokenizer)
     sequences = [encoder.prefix + ids + encoder.suffix for ids in encoder.encode(list(texts))]
-    _check(model, tokenizer, sequences)
+    _check(tokenizer)
     continues = Vocabulary(tokenizer).continues_word if within_word else lambda ids: np.zeros(ids.shape, bool)
 
     def masked_copies() -> Iterator[tuple[int, int, np.ndarray, np.ndarray]]:

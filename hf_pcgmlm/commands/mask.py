@@ -16,7 +16,8 @@ from ..data.reading.sources import file_parts
 from ..errors import UsageError
 from ..model.io.loading import load_tokenizer
 from ..objectives import objective_named
-from ..reports.mask_page import page
+from ..reports.mask_page import TITLE, page
+from ..utils.atomic import writing
 from ..utils.paths import Source
 from .common.objects import as_source
 from .common.result import RunResult
@@ -44,11 +45,10 @@ def preview_masks(
         >>> preview_masks("ckpt", "Some text to mask.", whole_word_mask=True)["shares"]
     """
     check_known(options, *PREVIEW_OPTIONS)
-    settings, masking, read = (
-        build(options, PreviewOptions),
-        build(options, MaskingOptions),
-        build(options, ReadOptions),
-    )
+    settings, masking = build(options, PreviewOptions), build(options, MaskingOptions)
+    read, html = build(options, ReadOptions), Path(settings.html or "").expanduser()
+    if html.is_file() and html.stat().st_size and TITLE.encode() not in html.read_bytes():
+        raise UsageError(f"{html} exists and is not a page that mask wrote; choose another --html")
     if masking.final_mlm_probability is not None or masking.eval_mlm_probability is not None:
         raise UsageError(
             "mask shows one mask rate; give mlm_probability, not final_mlm_probability or eval_mlm_probability"
@@ -66,5 +66,6 @@ def preview_masks(
     result["settings"] = {"tokenizer": tokenizer.name_or_path, "seed": settings.seed, "epoch": settings.epoch, **recipe}
     result["skipped"] = dict(+tally.skipped)
     if settings.html:
-        Path(settings.html).write_text(page(result), encoding="utf-8")
+        with writing(html):
+            html.write_text(page(result), encoding="utf-8")
     return result

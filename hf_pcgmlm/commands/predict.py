@@ -12,18 +12,20 @@ from ..config.reading import ReadOptions
 from ..data.labelled.inputs import Fields, Input, read_inputs
 from ..data.reading.sources import file_parts
 from ..errors import UsageError
-from ..model.io.loading import ModelSource, max_sequence_length
+from ..model.io.lengths import reading_length
+from ..model.io.loading import ModelSource
 from ..tasks.base import ExampleEncoder, Sequences, stored_labels
 from ..tasks.results import Prediction
 from ..training.classifier import sequence_logits
 from ..utils.display import describe
 from ..utils.paths import InMemory, Paths
 from .common.objects import Data, Model, as_data, as_models, restoring_process_state
-from .common.pretrained import TRAINED_LENGTH, check_length, length_warnings
+from .common.pretrained import check_length
 from .evaluate.classifier import load_classifier
 from .finetune.data import saved_hints
 
 _CHUNK_RECORDS, _CHUNK_CHARACTERS = 1024, 1 << 18  # that are held in memory at a time
+_UNKNOWN = "mostly tokens that the model does not know"
 
 
 def _chunks(inputs: Iterable[Input], batch_size: int) -> Iterator[list[Input]]:
@@ -61,25 +63,23 @@ def stream_predictions(model: ModelSource, files: Paths | InMemory, **options: o
     network, tokenizer, task = load_classifier(model)
     if (all_scores := build(options, PredictOptions).all_scores) and not task.name.endswith("label_classification"):
         raise UsageError(f"all_scores is for a model that gives labels to whole texts, and this one does {task.name}")
-    length = max_sequence_length(network.config)
-    if task.splits_long_texts:  # no sequence has to be longer than those that the model was trained on
-        length = getattr(network.config, TRAINED_LENGTH, length)
-    check_length(network.config, length := settings.max_seq_length or length)
+    check_length(network.config, length := settings.max_seq_length or reading_length(network.config, task.is_tagger))
     names, hints = stored_labels(network.config), saved_hints(network.config, task, tokenizer)
     encoder = ExampleEncoder(names, tokenizer, length, settings.truncate, Counter(), hints.splitter, all_scores)
-    lengths = {0}
 
     def forward(sequences: Sequences) -> Iterator[Tensor]:
-        lengths.update(len(sequence["input_ids"]) for sequence in sequences)
+        for ids in (sequence["input_ids"] for sequence in sequences):
+            encoder.skipped[_UNKNOWN] += 2 * ids.count(tokenizer.unk_token_id) > max(0, len(ids) - 2)
         return sequence_logits(network, tokenizer, sequences, settings.batch_size)
 
     inputs = read_inputs(file_parts(files, read), read.text_column, settings.text_pair_column, hints, encoder.skipped)
     for chunk in _chunks(inputs, settings.batch_size):
         examples, fields = zip(*chunk, strict=True)
         yield from map(_with_fields, task.predict(examples, encoder, forward), fields)
-    skipped = [f"skipped {describe(encoder.skipped)}"] if +encoder.skipped else []
-    for warning in (*skipped, *length_warnings(network, max(lengths))):
-        print(f"warning: {warning}", file=sys.stderr)
+    if unknown := encoder.skipped.pop(_UNKNOWN, 0):
+        print(f"warning: {unknown:,} texts are {_UNKNOWN}, so their answers mean little", file=sys.stderr)
+    if +encoder.skipped:
+        print(f"warning: skipped {describe(encoder.skipped)}", file=sys.stderr)
 
 
 @restoring_process_state()

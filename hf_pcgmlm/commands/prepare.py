@@ -3,16 +3,15 @@
 import math
 import shutil
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 from ..config.options import NEW_TOKENIZER_OPTIONS, PREPARE_OPTIONS, PRETRAIN_OPTIONS, seconds_in, suggestion
-from ..config.prepared import CONSUMED, Manifest
+from ..config.prepared import CONSUMED, MANIFEST, Manifest
 from ..config.resolve import PretrainConfig, Sources
 from ..config.resume import recordable
 from ..data.corpus.prepare import CorpusSummary
-from ..errors import UsageError, as_usage_error
-from ..utils.atomic import STAGING_PREFIX, publish, writing
-from ..utils.paths import Paths, Source, as_list, without_root
+from ..errors import UsageError
+from ..utils.atomic import check_unused, model_directory
+from ..utils.paths import Paths, Source, as_list, file_digest, without_root
 from .budget.choose_model import choose_model, count_characters
 from .common.arguments import checked_arguments
 from .common.objects import Data, as_options, restoring_process_state
@@ -39,6 +38,7 @@ def _manifest(config: PretrainConfig, data: PretrainingData, characters: float, 
     tokenizer = "given" if model.adds_words or for_model else "model" if model.model_name_or_path else "trained"
     train_names = data.train_names or list(map(str, data.train_parts))
     validation_names = data.validation_names or list(map(str, data.validation_parts))
+    files = {path.relative_to(folder).as_posix(): path for path in folder.rglob("*") if path.is_file()}
     return Manifest(
         settled=recordable(settled),
         consumed={name: values[name] for name in CONSUMED if name in values} | for_model,
@@ -47,9 +47,8 @@ def _manifest(config: PretrainConfig, data: PretrainingData, characters: float, 
         train_names=[without_root(name, train_names) for name in train_names],
         validation_names=[without_root(name, validation_names) for name in validation_names],
         characters=characters if characters < math.inf else None,
-        file_sizes={
-            path.relative_to(folder).as_posix(): path.stat().st_size for path in folder.rglob("*") if path.is_file()
-        },
+        file_sizes={name: path.stat().st_size for name, path in files.items()},
+        sha256={name: file_digest(path) for name, path in files.items()},
     )
 
 
@@ -90,8 +89,7 @@ def prepare(
     if unknown := [name for name in options if name not in PREPARE_OPTIONS]:
         raise UsageError(f"prepare has no option {unknown[0]!r}{suggestion(unknown[0], PREPARE_OPTIONS)}")
     target = Path(as_list(output_dir)[0])
-    if target.exists() and (not target.is_dir() or any(target.iterdir())):
-        raise UsageError(f"{target} exists and is not an empty folder; choose another --output_dir")
+    check_unused(target, "choose another --output_dir", MANIFEST)
     if not {"train_file", "dataset_name"} & options.keys():
         raise UsageError("prepare needs text; give it with --train_file or --dataset_name")
     sources = Sources.read("train", {**options, "dry_run": True, "streaming": False}, PRETRAIN_OPTIONS)
@@ -106,12 +104,9 @@ def prepare(
     config = choose_tokenizer(config, parts[0])
     data = PretrainingData(config, args, parts)
 
-    with as_usage_error("output_dir", OSError):
-        target.parent.mkdir(parents=True, exist_ok=True)
-    with TemporaryDirectory(prefix=STAGING_PREFIX, dir=target.parent) as holder, writing(target):
-        staged = Path(shutil.copytree(data.corpus.folder, Path(holder, "prepared")))
+    with model_directory(target, MANIFEST) as staged:
+        shutil.copytree(data.corpus.folder, staged, dirs_exist_ok=True)
         if config.model.tokenizer_source:
             data.tokenizer.save_pretrained(staged / "tokenizer")
         _manifest(config, data, count_characters(config, parts[0]), staged).write(staged)
-        publish(staged, target)
     return {**data.summary, "output_dir": str(target)}

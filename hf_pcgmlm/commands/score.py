@@ -6,7 +6,7 @@ from typing import Any, TypedDict
 
 from ..config.reading import ReadOptions
 from ..data.reading.columns import cell, column_names, find_column
-from ..data.reading.documents import ReadCounts, as_text, check_not_empty, located_documents, sampled
+from ..data.reading.documents import ReadCounts, as_text, check_not_empty, read_documents, sampled
 from ..data.reading.records import plain_name
 from ..data.reading.sources import file_parts
 from ..errors import UsageError
@@ -14,7 +14,7 @@ from ..model.io.loading import ModelSource
 from ..utils.paths import Paths, Source
 from .common.objects import Data, Model, as_data, as_models, restoring_process_state
 from .common.pretrained import load_pretrained
-from .fill import TextTooLong, pseudo_log_likelihood
+from .fill import pseudo_log_likelihood
 
 _GROUPS = ("group", "linguisticsterm", "uid")  # the first of these columns that a file has groups its pairs
 _SIDES = ("sentence_good", "sentence_bad")
@@ -31,31 +31,22 @@ class PairScores(GroupAccuracy):
     skipped: dict[str, int]
 
 
-def _scores(model: ModelSource, located: list[tuple[str, Any]], within_word: bool, batch_size: int) -> list[float]:
-    places, texts = zip(*located, strict=True)
-    try:
-        return pseudo_log_likelihood(*load_pretrained(model), texts, within_word, batch_size=batch_size)
-    except TextTooLong as error:
-        raise UsageError(f"{places[error.index]} {error.problem}") from error
-
-
 def score_texts(
     model: ModelSource, texts: Sequence[Source], within_word: bool, batch_size: int, **reading: Any
 ) -> tuple[list[dict[str, object]], dict[str, dict[str, int]]]:
     """A string is a text, and a `Path` a file of them. Returns each text with its score, and what each file skipped."""
     read, skipped = ReadOptions(**reading), {}
-    located: list[tuple[str, Any]] = []
+    found: list[Any] = []
     for text in texts:
         if isinstance(text, str):
-            located.append(("the text", text))
+            found.append(text)
             continue
         parts, counts = file_parts(text, read), ReadCounts()
-        located += [(at.where, found) for at, found in located_documents(parts, read.text_column, counts)]
-        check_not_empty(parts, counts)
+        found += read_documents(parts, read.text_column, counts)
         if +counts.skipped:
             skipped[str(text)] = dict(counts.skipped)
-    scores = _scores(model, located, within_word, batch_size)
-    return [{"text": text, "score": score} for (_, text), score in zip(located, scores, strict=True)], skipped
+    scores = pseudo_log_likelihood(*load_pretrained(model), found, within_word, batch_size=batch_size)
+    return [{"text": text, "score": score} for text, score in zip(found, scores, strict=True)], skipped
 
 
 @restoring_process_state()
@@ -79,7 +70,7 @@ def score_pairs(
     """
     (source,) = as_models([model], reading)
     parts, counts = file_parts(as_data(files), ReadOptions(**reading)), ReadCounts()
-    located, groups = [], []
+    sentences, groups, wins = list[str](), [], defaultdict(list)
     for part in parts:
         sample, records = sampled(part, counts)
         sides = [find_column(sample, name, part, "a renamed column") for name in _SIDES if sample]
@@ -88,12 +79,12 @@ def score_pairs(
             texts = [as_text(cell(record.values, side) or "", record) for side in sides]
             if any(texts) and not all(texts):
                 raise UsageError(f"{record.where}: one sentence of the pair is missing")
-            located += [(record.where, text) for text in texts if text]
+            sentences += filter(None, texts)
             groups += [str(cell(record.values, group) or "")] if any(texts) else []
             counts.skipped["empty"] += not any(texts)
     counts.documents = len(groups)
     check_not_empty(parts, counts)
-    scores, wins = _scores(source, located, within_word, batch_size), defaultdict(list)
+    scores = pseudo_log_likelihood(*load_pretrained(source), sentences, within_word, batch_size=batch_size)
     for name, good, bad in zip(groups, scores[::2], scores[1::2], strict=True):
         wins[name].append(good > bad + _TIE)
     by_group = {name: GroupAccuracy(pairs=len(w), accuracy=sum(w) / len(w)) for name, w in sorted(wins.items()) if name}

@@ -14,9 +14,12 @@ from ..data.reading.sources import file_parts
 from ..data.tokenizing.coverage import Sampler, loss_warnings, measure
 from ..errors import UsageError
 from ..model.io.loading import load_tokenizer
+from ..utils.atomic import check_unused, model_directory
 from ..utils.paths import Paths
 from .common.objects import Data, as_data, as_options, restoring_process_state
 from .pretrain.dataset import tokenizer_spec
+
+_LAST = "tokenizer_config.json"
 
 
 class TokenizerReport(TypedDict):
@@ -47,13 +50,9 @@ def inspect_tokenizer(files: Paths | Data, **options: object) -> TokenizerReport
         >>> inspect_tokenizer("corpus.txt", tokenizer_type="bpe", output_dir="tokenizer")["lost_share"]
     """
     check_known(options := as_options(options), *TOKENIZER_OPTIONS)
-    settings, output, read = (
-        build(options, TokenizerOptions),
-        build(options, TokenizerOutput),
-        build(options, ReadOptions),
-    )
-    if output.output_dir and any(Path(output.output_dir).glob("*")):
-        raise UsageError(f"{output.output_dir} is not empty; choose another --output_dir")
+    settings, read = build(options, TokenizerOptions), build(options, ReadOptions)
+    if output_dir := build(options, TokenizerOutput).output_dir:
+        check_unused(Path(output_dir).expanduser(), "choose another --output_dir", _LAST)
     parts, tally = file_parts(as_data(files), read), ReadCounts()
 
     def text(counted: ReadCounts | None = None) -> Iterator[Document]:
@@ -78,7 +77,8 @@ def inspect_tokenizer(files: Paths | Data, **options: object) -> TokenizerReport
         "sample": {"text": shown, "tokens": tokenizer.convert_ids_to_tokens(encoder.encode([shown])[0])},
         "warnings": loss_warnings(found, not settings.tokenizer_name),
     }
-    if output.output_dir:
-        tokenizer.save_pretrained(output.output_dir)
-        report["output_dir"] = output.output_dir
+    if output_dir:
+        with model_directory(output_dir, _LAST) as staged:
+            tokenizer.save_pretrained(staged)
+        report["output_dir"] = output_dir
     return report

@@ -97,6 +97,9 @@ class RunOptions:
 
     def __post_init__(self) -> None:
         check_choice("save_as", self.save_as, ("stock",))
+        for code in listed(self.language or []):
+            if not re.fullmatch("[a-z]{2,3}|multilingual|code", str(code)):
+                raise UsageError(f"language takes ISO 639 codes, such as en or swa, or multilingual; got {code!r}")
         if not 0 <= self.validation_split_percentage <= 50:
             raise UsageError(f"validation_split_percentage must be 0 to 50, got {self.validation_split_percentage}")
         if len(self.earlier_totals or ()) % 2:
@@ -193,6 +196,9 @@ class ModelOptions(TokenizerOptions):
     num_layers: int | None = option(
         None, "A new model's depth, which by default follows size. A pretrained model keeps its first layers."
     )
+    context_length: int | None = option(
+        None, "Learn sequences of this length, in the last part of a new model's run or all of a pretrained one's."
+    )
     dropout: float | None = option(
         None, "By default 0, or 0.1 beyond eight epochs. A pretrained model gets its own back after the run."
     )
@@ -220,7 +226,7 @@ class ModelOptions(TokenizerOptions):
         check_choice("size", self.size, SIZES)
         check_choice("init", self.init, INITS)
         check_choice("dtype", self.dtype, ("float32", "bfloat16", "float16", "auto"))
-        check_at_least(self, num_layers=1)
+        check_at_least(self, num_layers=1, context_length=2)
         _check_dropout(self.dropout)
         if self.trust_remote_code:
             raise UsageError("trust_remote_code is not supported; load that model in Python and use PCGMLMTrainer")
@@ -315,8 +321,8 @@ class LabelledOptions:
     )
     merge_labels: bool | None = option(None, "Whether labels that differ only in case or spaces are one label.")
     text_pair_column: str | None = option(None, "A second text, for tasks on pairs.")
-    max_seq_length: int | None = option(None, "Tokens per sequence. By default as many as the model takes.")
-    truncate: bool = option(False, "Cut texts that are too long, and count them, instead of stopping.")
+    max_seq_length: int | None = option(None, "Tokens per window of a long text. By default it follows the model.")
+    truncate: bool = option(False, "Read only the first window of a long text, and count those.")
 
     def __post_init__(self) -> None:
         check_at_least(self, max_seq_length=4)

@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 
 from ..errors import UsageError
-from ..utils.paths import as_list
+from ..utils.paths import as_list, file_digest
 from ..utils.stored_json import check_format, read_json
 from .options import NEW_TOKENIZER_OPTIONS, Values, field_names
 from .reading import ReadOptions
@@ -31,6 +31,7 @@ class Manifest:
     validation_names: list[str]
     characters: float | None
     file_sizes: dict[str, int]
+    sha256: dict[str, str]  # empty for a folder of version 0.3
     pcgmlm_format: int = PREPARED_FORMAT
 
     def write(self, folder: Path) -> None:
@@ -51,13 +52,14 @@ class PreparedFolder:
             return None
         if len(names) > 1:
             raise UsageError(f"{path} is prepared, so it must be the only train_file; prepare all the text together")
-        stored = read_json(path / MANIFEST)
+        stored = {"sha256": {}, **read_json(path / MANIFEST)}
         check_format(stored, path / MANIFEST, PREPARED_FORMAT)
         if missing := [field.name for field in fields(Manifest) if field.name not in stored]:
             raise UsageError(f"{path / MANIFEST} is damaged: it has no {missing[0]!r}")
         for name, size in stored["file_sizes"].items():
-            if not (path / name).is_file() or (path / name).stat().st_size != size:
-                raise UsageError(f"{path / name} is missing or incomplete; copy the prepared folder again")
+            file, digest = path / name, stored["sha256"].get(name)
+            if not file.is_file() or file.stat().st_size != size or (digest and file_digest(file) != digest):
+                raise UsageError(f"{file} is missing or incomplete, or has changed; copy the prepared folder again")
         return cls(path, Manifest(**{field.name: stored[field.name] for field in fields(Manifest)}))
 
     def apply(self, user: Values, resuming: bool) -> tuple[Values, Values]:

@@ -26,7 +26,7 @@ class Architecture:
     classes: dict[str, type[PreTrainedModel]]  # by the name of the Auto class that each stands in for
     init_neighbours: Callable[[PreTrainedModel, ArrayLike | None], None]
     missing_for_init: Callable[[PreTrainedConfig], str | None] = lambda config: None  # for `init_neighbours`
-    shape: Callable[[int, float], dict[str, object]] = lambda width, dropout: {}  # where its presets differ from BERT's
+    shape: Callable[[int, int, float, int], dict[str, object]] = lambda *_: {}  # where its presets differ from BERT's
     takes_vectors: bool = False  # does `init_neighbours` leave the embedding matrix free for word vectors?
 
 

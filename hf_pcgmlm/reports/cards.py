@@ -16,26 +16,25 @@ from transformers import PreTrainedModel
 
 from .. import __version__
 from ..data.reading.documents import names_of
+from ..utils.atomic import sealed
 from ..utils.display import code_block, markdown_text, number, printable
 from ..utils.paths import without_root
 from .plots import loss_curve
 from .summary import before_and_after, described_metrics, label_cells, metric_name
+from .usage import IMPORT_LINE, usage
 
 CURVE = "loss.svg"
-_IMPORT_LINE = "import hf_pcgmlm  # registers the model type\n"
 _TIMINGS = ("runtime", "per_second", "preparation_time", "epoch")
 _BASELINE_NOTE = (
     "The loss and the accuracy cover all tokens selected for masking, some of which the model sees unchanged. "
     "The loss on masked tokens covers only those that became the mask token. The further it lies below the unigram "
     "baseline, the more the model has learned from context."
 )
-_AUTO_CLASSES = {
-    "fill-mask": "AutoModelForMaskedLM",
-    "feature-extraction": "AutoModel",
-    "text-generation": "AutoModelForSeq2SeqLM",
-    "text-classification": "AutoModelForSequenceClassification",
-    "token-classification": "AutoModelForTokenClassification",
-}
+# The Hub refuses a licence that it does not list. Any other than these is written as `other`, with its name.
+_HUB_LICENSES = re.compile(
+    r"apache-2\.0|mit|bsd|bsd-[23]-clause|cc0-1\.0|cc-by(-nc)?(-sa|-nd)?-4\.0|cc-by(-nc)?(-sa)?-3\.0|[al]?gpl-3\.0"
+    r"|gpl-2\.0|lgpl-2\.1|mpl-2\.0|afl-3\.0|isc|unlicense|odbl|odc-by|openrail|creativeml-openrail-m|unknown|other"
+)
 
 
 def data_sources(parts: Sequence[object], validation_parts: Sequence[object], has_validation: bool) -> dict[str, str]:
@@ -89,17 +88,18 @@ class Card:
 
     def _metadata(self) -> str:
         dataset, measured_on = _hub_name(self.dataset), printable(self.data["validation set"])
+        name = re.sub(r"[^a-z0-9.+]+", "-", (self.about.get("license") or "").lower()).strip("-") or None
         results = [
             EvalResult(
                 self.task,
                 dataset or "custom",
                 measured_on,
-                name.removeprefix("eval_"),
+                key.removeprefix("eval_"),
                 value,
-                metric_name=metric_name(name),
+                metric_name=metric_name(key),
             )
-            for name, value in results_only(self.metrics).items()
-            if name.startswith("eval_") and isinstance(value, float) and math.isfinite(value)
+            for key, value in results_only(self.metrics).items()
+            if key.startswith("eval_") and isinstance(value, float) and math.isfinite(value)
         ]
         return ModelCardData(
             model_name=printable(self.name),
@@ -107,21 +107,17 @@ class Card:
             pipeline_tag=self.task,
             tags=["hf-pcgmlm"],
             base_model=_public_base(self.base_model and str(self.base_model)),
-            license=self.about.get("license"),
+            license=name if not name or _HUB_LICENSES.fullmatch(name) else "other",
+            license_name=name if name and not _HUB_LICENSES.fullmatch(name) else None,
             language=self.about.get("language"),
             datasets=[dataset] if dataset else None,
             eval_results=results or None,
         ).to_yaml()
 
     def write(self, folder: Path, history: Sequence[dict[str, Any]]) -> None:
-        kind, auto = self.model.config.model_type, _AUTO_CLASSES[self.task]
+        kind = self.model.config.model_type
         origin = f"from {markdown_text(without_root(self.base_model))}" if self.base_model else "from scratch"
         origin = f"trained {origin}" if self.is_trained else f"derived {origin}, without training,"
-        usage = (
-            f"{_IMPORT_LINE * (kind == 'pcg-bert')}from transformers import {auto}, AutoTokenizer\n\n"
-            f'tokenizer = AutoTokenizer.from_pretrained("path/to/this/folder")\n'
-            f'model = {auto}.from_pretrained("path/to/this/folder")'
-        )
         libraries = ("transformers", "torch", "tokenizers", "datasets", "accelerate")
         versions = {"hf-pcgmlm": __version__} | {name: version(name) for name in libraries}
         versions["Python"] = platform.python_version()
@@ -135,8 +131,8 @@ class Card:
             f"A {kind} model of {self.model.num_parameters():,} parameters, {origin} with hf-pcgmlm. "
             f"It {'keeps' if self.about.get('cased') else 'ignores'} letter case. "
             "It reflects its training data, errors and biases included, and was measured only as shown here.",
-            *(f"> **Warning.** {warning}" for warning in self.warnings),
-            code_block(usage, "python"),
+            *(f"> **Warning.** {markdown_text(warning)}" for warning in self.warnings),
+            *usage(self.model.config, self.task, is_embedder=(folder / "modules.json").exists()),
             "## Evaluation results",
             _table(results) if results else "Nothing was evaluated.",
             *([_BASELINE_NOTE] if "eval_unigram_loss" in self.metrics else []),
@@ -147,12 +143,12 @@ class Card:
             f"## Reproduce\n\n{code_block(self.command, 'sh')}",
             _table(versions),
         ]
-        (folder / "README.md").write_text("\n\n".join(blocks) + "\n", encoding="utf-8")
+        (folder / "README.md").write_bytes(sealed("\n\n".join([*blocks, ""]).encode()))
         (folder / CURVE).write_text(loss_curve(history, self.by_file or {}), encoding="utf-8")
 
 
 def exported_card(card: bytes, architecture: str) -> bytes:
     """A run's card, rewritten for its export as one of transformers' own classes."""
-    card = card.replace(_IMPORT_LINE.encode(), b"").replace(b"A pcg-bert model", b"A bert model")
+    card = card.replace(IMPORT_LINE.encode(), b"").replace(b"A pcg-bert model", b"A bert model")
     note = f"This folder is an export of that run's model as a `{architecture}`, which needs only transformers."
-    return card.rstrip() + f"\n\n{note}\n".encode()
+    return sealed(card + f"{note}\n\n".encode())

@@ -7,6 +7,7 @@ from typing import Any
 from ..utils.display import printable
 
 SHARE_NAMES = {"picked": "selected", "mask": "replaced by the mask", "random": "replaced at random", "itself": "kept"}
+TITLE = "<title>What the collator does</title>"
 _STYLE = """
 body { font: 16px/1.5 system-ui, sans-serif; color: #1c1c1c; background: #fff; max-width: 60rem; margin: 2rem auto;
        padding: 0 1rem; overflow-wrap: anywhere }
@@ -58,7 +59,7 @@ def page(result: Mapping[str, Any]) -> str:
     rows = "\n".join(f'<div class="row">{"".join(map(_token, row))}</div>' for row in result["rows"])
     return f"""<!doctype html>
 <html lang="en"><head><meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">
-<title>What the collator does</title><style>{_STYLE}</style></head><body>
+{TITLE}<style>{_STYLE}</style></head><body>
 <h1>What the collator does</h1>
 <p class="note">{_text(settings)}</p>
 <h2>Shares</h2>

@@ -15,10 +15,11 @@ from transformers import PreTrainedTokenizerBase as Tokenizer
 
 from ..data.corpus.packing import passages
 from ..data.labelled.cells import as_number
-from ..data.labelled.examples import Example
+from ..data.labelled.examples import MAX_CELL_CHARS, Example
 from ..data.labelled.words import WordSplitter
 from ..data.reading.documents import ReadCounts
 from ..data.tokenizing.encoder import TextEncoder
+from ..data.windows import in_windows
 from ..errors import UsageError
 from ..masking.recipe import IGNORE
 from .results import LabelSummary, Prediction, ScoresByLabel, scores_by_label
@@ -64,16 +65,22 @@ class ExampleEncoder:
         return text[:characters]
 
     def tokenize(self, example: Example) -> dict[str, Any]:
-        texts = self._beginning(str(example.text)), example.pair and self._beginning(example.pair)
-        sequence = self.text_encoder.model_inputs(*texts)
+        """Encode a text or a pair. A long one is read in windows, each with the whole of a pair's shorter text."""
+        encoder, texts = self.text_encoder, [str(example.text), example.pair or ""]
+        if max(map(len, texts)) > MAX_CELL_CHARS and not self.truncate:
+            raise UsageError(f"{example.where}: over {MAX_CELL_CHARS:,} characters; split it, or pass --truncate")
+        texts = list(map(self._beginning, texts)) if self.truncate else texts
+        sequence = encoder.model_inputs(texts[0], example.pair and texts[1])
         if (size := len(sequence["input_ids"])) <= self.max_length:
-            return sequence
-        if not self.truncate:
-            limit = f"the maximum sequence length is {self.max_length}"
-            over = "" if texts == (example.text, example.pair) else "over "
-            raise UsageError(f"{example.where}: {over}{size} tokens, where {limit}; pass --truncate to cut it")
-        self.skipped["ends of long texts"] += 1
-        return self.text_encoder.model_inputs(*texts, truncate_to=self.max_length)
+            return dict(sequence)
+        if self.truncate:
+            self.skipped["ends of long texts"] += 1
+            return dict(encoder.model_inputs(texts[0], example.pair and texts[1], truncate_to=self.max_length))
+        one, other = map(len, encoder.encode(texts))
+        if 4 * (size - max(one, other)) > 3 * self.max_length:
+            raise UsageError(f"{example.where}: both texts are too long for {self.max_length} tokens; pass --truncate")
+        first = len(encoder.prefix) if one >= other else size - len(encoder.suffix) - other
+        return in_windows(sequence, first, first + max(one, other), self.max_length)
 
 
 class Task(ABC):
@@ -85,7 +92,7 @@ class Task(ABC):
     pipeline = "text-classification"  # the Hub's tag for the trained model
     model_class = AutoModelForSequenceClassification
     min_labels = 2
-    splits_long_texts = False
+    is_tagger = False
 
     @abstractmethod
     def matches_examples(self, examples: Sequence[Example]) -> bool:
@@ -100,8 +107,8 @@ class Task(ABC):
         """Refuse an example that does not suit the task, and convert the labels in place to the form that it reads."""
 
     @abstractmethod
-    def encode(self, examples: Sequence[Example], encoder: ExampleEncoder) -> list[dict[str, Any]]:
-        """The model's inputs and `labels` for each sequence."""
+    def encode(self, examples: Sequence[Example], encoder: ExampleEncoder, to_train: bool = False) -> list[dict]:
+        """Return the model's inputs and `labels` for each example. For training, a tagger's are cut into several."""
 
     @abstractmethod
     def outcomes(self, logits: Iterable[Tensor], sequences: Sequences, names: list[str]) -> np.ndarray:
@@ -203,7 +210,7 @@ class SequenceTask(Task):
             if not self._accepts(example.label):
                 raise UsageError(f"{example.where}: {example.label!r} is no label for {self.name}; see --problem_type")
 
-    def encode(self, examples: Sequence[Example], encoder: ExampleEncoder) -> list[dict[str, Any]]:
+    def encode(self, examples: Sequence[Example], encoder: ExampleEncoder, to_train: bool = False) -> list[dict]:
         return [{**encoder.tokenize(example), "labels": self._target(example, encoder)} for example in examples]
 
     def predict(self, examples: Sequence[Example], encoder: ExampleEncoder, forward: Forward) -> list[Prediction]:

@@ -40,7 +40,7 @@ class TagDecoder:
     def __call__(self, logits: np.ndarray) -> np.ndarray:
         """Return a tag id for each word, from logits of shape (words, tags)."""
         path = logits.argmax(-1)
-        if self.allowed is None or self.allowed[np.append(-1, path), np.append(path, -1)].all():
+        if self.allowed is None or not len(path) or self.allowed[np.append(-1, path), np.append(path, -1)].all():
             return path
         penalty = np.where(self.allowed, 0.0, -np.inf)
         best, sources = penalty[-1, :-1] + logits[0], []

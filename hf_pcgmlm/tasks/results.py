@@ -1,7 +1,7 @@
 """What a classifier predicts, and how well it scores."""
 
 from collections.abc import Mapping, Sequence
-from typing import TypedDict
+from typing import Any, TypedDict
 
 import numpy as np
 
@@ -38,7 +38,7 @@ NO_LABEL = -1
 _LEAST_KAPPA = 0.05  # Cohen's: 0 for a constant or a random answer, and 1 for a perfect one
 
 
-def matched(predicted: Mapping[object, int], gold: Mapping[object, int]) -> list[tuple[int, int]]:
+def matched(predicted: Mapping[Any, int], gold: Mapping[Any, int]) -> list[tuple[int, int]]:
     """Pair the label ids of the items that were predicted with those of the true ones. `NO_LABEL` fills a gap."""
     return [(predicted.get(item, NO_LABEL), gold.get(item, NO_LABEL)) for item in {**predicted, **gold}]
 

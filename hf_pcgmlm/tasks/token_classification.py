@@ -1,8 +1,8 @@
 """A tag for each word."""
 
+import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import accumulate, groupby, islice, pairwise
 from typing import Any
 
 import numpy as np
@@ -28,6 +28,7 @@ from ..data.labelled.tags import (
 )
 from ..data.labelled.words import Span, WordSplitter
 from ..data.tokenizing.encoder import TextEncoder
+from ..data.windows import in_windows
 from ..errors import UsageError
 from ..masking.recipe import IGNORE
 from .base import ExampleEncoder, Forward, Sequences, Task, stored_labels
@@ -45,11 +46,9 @@ from .results import (
     why_no_better_than_chance,
 )
 
-_WINDOW = 126  # tokens: taggers learn from sentences, and miss entities far into a sequence of 512
 _ENTITY_METRICS = ("entity_precision", "entity_recall", "entity_f1")
 _LEAST_F1 = 0.1  # of a tagger that has learnt something
 TAG_SCHEME = "pcgmlm_tag_scheme"  # the config field with the scheme that decoding keeps to
-SENTENCE = "sentence"  # in a sequence, the number of its example: a long sentence takes several sequences
 
 
 def default_splitter(encoder: TextEncoder) -> WordSplitter:
@@ -64,12 +63,28 @@ def _encode_words(words: Iterable[str], encoder: TextEncoder) -> dict[str, list[
     return dict(zip(distinct, encoder.encode([word and f" {word}" for word in distinct]), strict=True))
 
 
-def _windows(size: int, room: int) -> Iterator[tuple[int, int, Span]]:
-    """The start and end of windows that overlap by half, and the tokens that lie deeper in each than in any other."""
-    room = room if size <= room else min(room, _WINDOW)
-    starts = [*range(0, size - room, max(1, room // 2)), max(0, size - room)] if size else []
-    turns = [0, *((left + room + right) // 2 for left, right in pairwise(starts)), size]
-    return ((start, start + room, deepest) for start, deepest in zip(starts, pairwise(turns), strict=False))
+def _sequence(ids: list[int], labels: list[int], encoder: ExampleEncoder) -> dict[str, Any]:
+    prefix, suffix = encoder.text_encoder.prefix, encoder.text_encoder.suffix
+    sequence = {"input_ids": prefix + ids + suffix, "labels": [IGNORE] * len(prefix) + labels + [IGNORE] * len(suffix)}
+    return in_windows(sequence, len(prefix), len(prefix) + len(ids), encoder.max_length)
+
+
+def _first_tokens(words: Iterable[list[int]], tags: Iterable[int]) -> tuple[list[int], list[int]]:
+    """Join the words' token ids, and put each word's tag on its first token."""
+    pairs = [(i, IGNORE if at else tag) for ids, tag in zip(words, tags, strict=True) for at, i in enumerate(ids)]
+    return [i for i, _ in pairs], [tag for _, tag in pairs]
+
+
+def tag_inner_words(sequences: Sequences, tokenizer: PreTrainedTokenizerBase, names: list[str]) -> None:
+    """Also tag, in place, the tokens that transformers' pipeline takes for words: `-` and `Luc` in `Jean-Luc`."""
+    vocabulary = tokenizer.get_vocab()
+    pieces = {i for token, i in vocabulary.items() if re.match(r"##\w", token)}
+    inner = [names.index(x if (x := re.sub("^B-", "I-", name)) in names else name) for name in names]
+    for sequence in sequences if pieces else ():
+        labels, tag = sequence["labels"], IGNORE
+        for at, i in enumerate(sequence["input_ids"][:-1]):
+            tag = tag if labels[at] == IGNORE else inner[labels[at]]
+            labels[at] = tag if labels[at] == IGNORE and i not in pieces else labels[at]
 
 
 def _found_entities(
@@ -92,7 +107,7 @@ class TokenClassification(Task):
     name = "token_classification"
     pipeline = "token-classification"
     model_class = AutoModelForTokenClassification
-    splits_long_texts = True
+    is_tagger = True
 
     def __init__(self, names: Sequence[str] = ("B", "O"), scheme: str | None = None) -> None:
         """`names` are a model's tags, and `scheme` the one that its training data followed, where that is known."""
@@ -142,33 +157,24 @@ class TokenClassification(Task):
         """The first sentence with more than one kind of tag."""
         return super().describe_example([next((e for e in examples if len(set(e.labels)) > 1), examples[0])])
 
-    def encode(self, examples: Sequence[Example], encoder: ExampleEncoder) -> list[dict[str, Any]]:
-        """A word's first token carries its label. A long sentence continues in another sequence."""
-        prefix, suffix = encoder.text_encoder.prefix, encoder.text_encoder.suffix
-        room = encoder.max_length - len(prefix) - len(suffix)
+    def encode(self, examples: Sequence[Example], encoder: ExampleEncoder, to_train: bool = False) -> list[dict]:
+        """A word's first token carries its label. In training, a long sentence continues in another sequence."""
+        room = encoder.max_length - len(encoder.text_encoder.prefix + encoder.text_encoder.suffix)
         tokens = _encode_words((word for example in examples for word in example.text), encoder.text_encoder)
         sequences = []
-        for number, example in enumerate(examples):
-            ids: list[int] = []
-            labels: list[int] = []
-            for word, tag in zip(example.text, encoder.label_ids(example), strict=True):
-                encoder.skipped["words without any token"] += not tokens[word]
-                ids += tokens[word]
-                labels += [tag, *[IGNORE] * (len(tokens[word]) - 1)] if tokens[word] else []
-            for at in range(0, len(ids), room):
-                input_ids = prefix + ids[at : at + room] + suffix
-                label_ids = [IGNORE] * len(prefix) + labels[at : at + room] + [IGNORE] * len(suffix)
-                sequences.append({"input_ids": input_ids, "labels": label_ids, SENTENCE: number})
+        for example in examples:
+            encoder.skipped["words without any token"] += sum(not tokens[word] for word in example.text)
+            ids, labels = _first_tokens(map(tokens.__getitem__, example.text), encoder.label_ids(example))
+            size = room if to_train else max(1, len(ids))
+            sequences += [_sequence(ids[i : i + size], labels[i : i + size], encoder) for i in range(0, len(ids), size)]
         return sequences
 
     def outcomes(self, logits: Iterable[Tensor], sequences: Sequences, names: list[str]) -> np.ndarray:
         """Return a row for each word and for each entity. The second column is 1 for an entity."""
         types, rows = {kind: i for i, kind in enumerate(_entity_types(names))}, list[tuple[Any, ...]]()
-        for number, parts in groupby(zip(logits, sequences, strict=True), lambda part: part[1][SENTENCE]):
-            scores, labels = map(
-                np.concatenate, zip(*((each.numpy(), gold["labels"]) for each, gold in parts), strict=True)
-            )
-            sides = self.decode(scores[labels != IGNORE]).tolist(), labels[labels != IGNORE].tolist()
+        for number, (scores, sequence) in enumerate(zip(logits, sequences, strict=True)):
+            labels = np.array(sequence["labels"])
+            sides = self.decode(scores.numpy()[labels != IGNORE]).tolist(), labels[labels != IGNORE].tolist()
             rows += [(number, 0, *pair) for pair in zip(*sides, strict=True)]
             if self.finds_entities:
                 chunks = ({chunk: types[chunk[0]] for chunk in entities([names[i] for i in ids])} for ids in sides)
@@ -197,31 +203,15 @@ class TokenClassification(Task):
 
     def predict(self, examples: Sequence[Example], encoder: ExampleEncoder, forward: Forward) -> list[Prediction]:
         """Words are split and encoded as in training. A word has the tag of its first token."""
-        prefix, suffix = encoder.text_encoder.prefix, encoder.text_encoder.suffix
-        room = encoder.max_length - len(prefix) - len(suffix)
         texts = [str(example.text) for example in examples]
         spans = [e.word_spans or encoder.splitter.split(text) for e, text in zip(examples, texts, strict=True)]
-        words = [[text[start:end] for start, end in each] for text, each in zip(texts, spans, strict=True)]
-        tokens = _encode_words((word for each in words for word in each), encoder.text_encoder)
-        ids = [[i for word in each for i in tokens[word]] for each in words]
-        windows = [list(_windows(len(each), room)) for each in ids]
-        sequences = [
-            {"input_ids": prefix + each[start:end] + suffix}
-            for each, places in zip(ids, windows, strict=True)
-            for start, end, _ in places
-        ]
-        logits = iter(list(forward(sequences)))
+        words = [{span: text[slice(*span)] for span in each} for text, each in zip(texts, spans, strict=True)]
+        tokens = _encode_words((word for each in words for word in each.values()), encoder.text_encoder)
+        kept = [{span: tokens[word] for span, word in each.items() if tokens[word]} for each in words]
+        sequences = [_sequence(*_first_tokens(each.values(), [0] * len(each)), encoder) for each in kept]
         predictions: list[Prediction] = []
-        for text, places, its_spans, its_words in zip(texts, windows, spans, words, strict=True):
-            parts = [
-                window[len(prefix) + first - start : len(prefix) + last - start]
-                for (start, _, (first, last)), window in zip(places, islice(logits, len(places)), strict=True)
-            ]
-            if not parts:
-                predictions.append({"entities": []})
-                continue
-            kept = [span for span, word in zip(its_spans, its_words, strict=True) if tokens[word]]
-            firsts = list(accumulate((len(tokens[word]) for word in its_words if tokens[word]), initial=0))[:-1]
-            found = _found_entities(text, kept, torch.cat(parts)[firsts], encoder.names, self.decode)
+        for text, each, sequence, logits in zip(texts, kept, sequences, forward(sequences), strict=True):
+            firsts = logits[torch.tensor(sequence["labels"]) != IGNORE]
+            found = _found_entities(text, list(each), firsts, encoder.names, self.decode) if each else ()
             predictions.append({"entities": list(found)})
         return predictions

@@ -21,6 +21,7 @@ from transformers.trainer_utils import EvalLoopOutput, TrainOutput
 from ..config.record import STATE, Record, check_same_run, find_checkpoint, refuse_changes
 from ..errors import UsageError
 from ..model.io.tensor_names import complete_state_dict
+from ..model.io.untrained import UntrainedParts
 from ..model.ops.linear import limited_onednn_caches
 from ..objectives.base import Batch, real_tokens
 from ..utils.atomic import STAGING_PREFIX, publish, writing
@@ -52,6 +53,7 @@ class BaseTrainer(Trainer):
 
     plan_record: dict[str, Any] | None = None  # a command puts its plan here, to be stored in each checkpoint
     kept_step: int | None = None  # this step's checkpoint is kept, and does not count against save_total_limit
+    untrained = UntrainedParts()  # of the model that a command started from; each checkpoint gets them too
     _staging: Path | None = None  # the folder that a checkpoint is being written to
     _filters_nan = False  # the user's `logging_nan_inf_filter`, while training has turned it off
 
@@ -215,6 +217,8 @@ class BaseTrainer(Trainer):
                 if args.should_save:
                     state.save_to_json(str(staged / STATE))
                     record.write(staged)
+                    if (staged / "config.json").exists() and any(staged.glob("model*.safetensors")):
+                        self.untrained.write(staged)
                     publish(staged, checkpoint)
                     delete_old_checkpoints(
                         checkpoint, args.save_total_limit, state.best_model_checkpoint, self.kept_step

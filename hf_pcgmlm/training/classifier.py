@@ -1,6 +1,7 @@
 """The trainer of `pcgmlm finetune`, and the evaluation that it shares with `eval` and `compare`."""
 
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader
 from transformers import (
+    DataCollator,
     EvalPrediction,
     PreTrainedModel,
     TrainerCallback,
@@ -20,6 +22,7 @@ from transformers import PreTrainedTokenizerBase as Tokenizer
 from transformers.trainer_utils import EvalLoopOutput, denumpify_detensorize
 
 from ..data.tokenizing.vocabulary import special_ids
+from ..data.windows import WINDOWS, pooled, windows_of
 from ..masking.recipe import IGNORE
 from ..model.base import PackedModel
 from ..model.ops.linear import limited_onednn_caches
@@ -29,15 +32,35 @@ from .base import BaseTrainer
 from .evaluation import eval_mode
 from .loader import Collate
 
+_COUNTS = "window_counts"  # in a batch with a long text: how many rows each example takes
+_BATCH_LENGTH = 512  # a batch of longer windows holds fewer of them
+
+
+def _window_logits(model: PreTrainedModel, tokenizer: Tokenizer, windows: Sequences, size: int) -> Iterator[Tensor]:
+    longest = max((len(each["input_ids"]) for each in windows), default=0)
+    size = max(1, size * _BATCH_LENGTH // max(_BATCH_LENGTH, longest))
+    for at in range(0, len(windows), size):
+        some = [{k: v for k, v in s.items() if k in tokenizer.model_input_names} for s in windows[at : at + size]]
+        batch = tokenizer.pad(some, return_tensors="pt", return_attention_mask=True, verbose=False)
+        real, logits = batch["attention_mask"] != 0, model(**batch.to(model.device)).logits.float().cpu()
+        yield from (each[kept] if each.ndim > 1 else each for each, kept in zip(logits, real, strict=True))
+
 
 def sequence_logits(model: PreTrainedModel, tokenizer: Tokenizer, data: Sequences, size: int) -> Iterator[Tensor]:
-    """Yield each sequence's logits, from batches of `size`: (labels,), or (tokens, labels) without the padding."""
+    """Yield the (labels,) or (tokens, labels) logits of each sequence of any length, from batches of `size`."""
+    cut = list(map(windows_of, data))
     with eval_mode(model):
-        for at in range(0, len(data), size):
-            some = [{k: v for k, v in s.items() if k in tokenizer.model_input_names} for s in data[at : at + size]]
-            batch = tokenizer.pad(some, return_tensors="pt", return_attention_mask=True, verbose=False)
-            real, logits = batch["attention_mask"] != 0, model(**batch.to(model.device)).logits.float().cpu()
-            yield from (each[kept] if each.ndim > 1 else each for each, kept in zip(logits, real, strict=True))
+        logits = _window_logits(model, tokenizer, [window for each in cut for window, _ in each], size)
+        for windows in cut:
+            found = [x[kept] if (x := next(logits)).ndim > 1 else x for _, kept in windows]
+            yield torch.cat(found) if found[0].ndim > 1 else pooled(torch.stack(found), model.config)
+
+
+def _collate_windows(collator: DataCollator, examples: Sequences) -> Batch:
+    """Give each window of a long text a row, and each example one label."""
+    cut = [[{**window, "labels": each["labels"]} for window, _ in windows_of(each)] for each in examples]
+    batch, counts = collator([window for each in cut for window in each]), torch.tensor(list(map(len, cut)))
+    return {**batch, "labels": batch["labels"][counts.cumsum(0) - 1], _COUNTS: counts} if counts.max() > 1 else batch
 
 
 def _stacked(rows: Iterable[Tensor]) -> np.ndarray:
@@ -88,11 +111,14 @@ class ClassifierTrainer(BaseTrainer):
         **kwargs: Any,
     ) -> None:
         tokenizer, self._num_labels = kwargs["processing_class"], kwargs["model"].config.num_labels
+        collator = partial(_collate_windows, task.collator(tokenizer, self._num_labels))
+        has_windows = any(WINDOWS in each for each in kwargs["train_dataset"])
         super().__init__(
-            data_collator=Collate(task.collator(tokenizer, self._num_labels), {*tokenizer.model_input_names, "labels"}),
-            compute_loss_func=self._training_loss if logit_offset is not None or label_scale else None,
+            data_collator=Collate(collator, {*tokenizer.model_input_names, "labels", WINDOWS}),
+            compute_loss_func=self._training_loss if logit_offset is not None or label_scale or has_windows else None,
             **kwargs,
         )
+        self.args.remove_unused_columns = False  # `Collate` does that, and keeps the windows
         self._task, self._names, self._fingerprint, self._token_dropout = task, names, fingerprint, token_dropout
         self._logit_offset = 0.0 if logit_offset is None else logit_offset.to(self.args.device)
         self._label_variance = (label_scale or 1.0) ** 2
@@ -101,17 +127,18 @@ class ClassifierTrainer(BaseTrainer):
             self.model_accepts_loss_kwargs = False  # transformers' classifiers take num_items_in_batch, and ignore it
 
     def _training_loss(self, outputs: Any, labels: Tensor, num_items_in_batch: Tensor | None = None) -> Tensor:
-        loss = self._task.summed_loss(
-            outputs.logits.float() + self._logit_offset, labels, self.args.label_smoothing_factor
-        )
+        logits = outputs.logits.float()
+        if self._counts is not None:
+            logits = torch.stack([pooled(each, self.model.config) for each in logits.split(self._counts.tolist())])
+        loss = self._task.summed_loss(logits + self._logit_offset, labels, self.args.label_smoothing_factor)
         return loss / self._label_variance / (labels.numel() if num_items_in_batch is None else num_items_in_batch)
 
     def training_step(self, model: nn.Module, inputs: Batch, num_items_in_batch: Tensor | None = None) -> Tensor:
+        self._counts = inputs.pop(_COUNTS, None)
         if self._token_dropout:
             ids = inputs["input_ids"].to(self.args.device)
-            dropped = (torch.rand(ids.shape, device=ids.device) < self._token_dropout) & ~torch.isin(
-                ids, self._special_ids
-            )
+            dropped = torch.rand(ids.shape, device=ids.device) < self._token_dropout
+            dropped &= ~torch.isin(ids, self._special_ids)
             inputs = {**inputs, "input_ids": ids.masked_fill(dropped, self.processing_class.mask_token_id)}
         return super().training_step(model, inputs, num_items_in_batch)
 

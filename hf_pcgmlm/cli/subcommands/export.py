@@ -12,7 +12,8 @@ def configure(parser: Parser) -> None:
     parser.add_argument(
         "--format", choices=EXPORT_FORMATS, default=EXPORT_FORMATS[0], help="transformers (the default), or onnx."
     )
-    parser.add_argument("--int8", action="store_true", help="Quantize the ONNX model.")
+    parser.add_argument("--int8", action="store_true", help="Quantize the ONNX model, apart from layers that suffer.")
+    parser.add_argument("--check_file", help="Your own texts, to check int8 on. By default, built-in English.")
 
 
 def run(options: Options) -> Values:
@@ -34,4 +35,7 @@ def lines(result: Values) -> Iterator[str]:
     yield from aligned(table)
     lengths = result["checked_lengths"]
     yield f"Checked {result['output']} against PyTorch on {lengths[0]} to {lengths[-1]} tokens, padded and not"
+    if found := result.get("int8"):
+        kept = f"{len(found['float32_layers'])} of {found['layers']} linear layers stay float32"
+        yield f"On {found['texts']} texts, int8 is {found['disagreement']:.2%} from PyTorch's answers; {kept}"
     yield f"Wrote a {result['architecture']} as {table[-1][0]} to {directory}"

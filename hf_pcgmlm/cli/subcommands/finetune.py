@@ -16,7 +16,7 @@ _FLAGS = {
     "truncate": None,
     "output_dir": "Where the model, its tokenizer and its card go. By default finetuned.",
     "num_train_epochs": "By default it follows the data and the model. The best step is saved.",
-    "per_device_train_batch_size": "Examples per step. By default 32.",
+    "per_device_train_batch_size": "Examples per step. By default 32, or fewer of long texts.",
     "learning_rate": "By default it follows the model's width, depth and origin.",
     "dropout": None,
     "dry_run": "Show what was understood of the data, and stop.",

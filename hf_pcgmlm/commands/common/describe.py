@@ -3,8 +3,8 @@
 import json
 import math
 import shlex
-from collections.abc import Mapping
 from enum import Enum
+from pathlib import Path
 from typing import NotRequired, TypedDict
 
 from transformers import PreTrainedTokenizerBase, TrainingArguments
@@ -15,6 +15,7 @@ from ...config.resume import PER_CALL, SECRETS
 from ...data.tokenizing.matching import ignores_case
 from ...reports.summary import source_facts
 from ...training.base import BaseTrainer
+from ...utils.atomic import STAGING_PREFIX
 from ...utils.display import duration, printable
 from ...utils.paths import from_here, without_root
 from .arguments import Schedule
@@ -69,7 +70,7 @@ def training_facts(plan: Plan, trainer: BaseTrainer) -> dict[str, object]:
     }
 
 
-def card_metadata(config: RunConfig, tokenizer: PreTrainedTokenizerBase) -> Mapping[str, object]:
+def card_metadata(config: RunConfig, tokenizer: PreTrainedTokenizerBase) -> dict[str, object]:
     return {"license": config.run.license, "language": config.run.language, "cased": not ignores_case(tokenizer)}
 
 
@@ -84,7 +85,8 @@ def command_line(config: RunConfig, processes: int, *positional: object, for_car
     for name, value in config.sources.flags.items():
         # A budget has become the other flags, and a prepared folder brings its own.
         if value is not None and name not in (*SECRETS, *PER_CALL, "budget") and name not in settled:
-            words += [f"--{name}", *listed(value)]
+            is_staged = name == "output_dir" and STAGING_PREFIX in str(value)
+            words += [f"--{name}", *listed(Path(value).name if is_staged else value)]
     words = [
         json.dumps(word) if isinstance(word, bool | dict) else word.value if isinstance(word, Enum) else word
         for word in words

@@ -5,7 +5,7 @@ import os
 import random
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 import datasets
 import numpy as np
@@ -16,6 +16,7 @@ from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerB
 
 from ...config.options import listed
 from ...errors import UsageError
+from ...model.io.adapters import is_adapter, merged_adapter
 from ...model.io.loading import ModelSource, has_tokenizer, load_tokenizer
 from ...utils.paths import InMemory, Paths, Source, looks_like_path
 from .result import RunResult
@@ -65,7 +66,7 @@ def _in_memory(name: str, data: object) -> InMemory:
 
 def as_data(value: Paths | Data) -> Paths | InMemory:
     """Return files as they are, and check data in memory."""
-    return value if _names_files(value) else _in_memory("data", value)
+    return cast(Paths, value) if _names_files(value) else _in_memory("data", value)
 
 
 def as_source(value: object, tokenizer: object = None) -> ModelSource:
@@ -76,8 +77,10 @@ def as_source(value: object, tokenizer: object = None) -> ModelSource:
         return value.saved_folder() or as_source(value.model, value.tokenizer)
     if isinstance(value, Mapping) and "output_dir" in value:  # a result that was stored as JSON
         return value["output_dir"]
-    if isinstance(value, str | os.PathLike | InMemory):
-        return value if isinstance(value, InMemory) else os.fspath(value)
+    if isinstance(value, InMemory):
+        return value
+    if isinstance(value, str | os.PathLike):
+        return merged_adapter(name) if is_adapter(name := os.path.expanduser(value)) else name
     if not isinstance(value, PreTrainedModel | PreTrainedTokenizerBase | PreTrainedConfig):
         raise UsageError(
             f"expected a folder, a name on the Hub, a transformers model or a result, got a {type(value).__name__}"

@@ -7,21 +7,12 @@ from ...config.options import SequenceOptions, Values
 from ...errors import UsageError
 from ...model.architectures import architecture_of
 from ...model.bert.checkpoint import upstream_config
-from ...model.io.loading import (
-    Hub,
-    ModelSource,
-    check_tokenizer_fits,
-    load_config,
-    load_model,
-    load_tokenizer,
-    max_positions,
-)
+from ...model.io.lengths import max_positions
+from ...model.io.loading import Hub, ModelSource, check_tokenizer_fits, load_config, load_model, load_tokenizer
 from ...model.io.onnx_runtime import is_onnx_folder, load_onnx_model
-from ...model.io.resize import learned_positions
 from ...objectives import saved_objective
 from ...objectives.base import Objective
 
-TRAINED_LENGTH = "pcgmlm_row_length"  # the config field that remembers the sequence length of training
 _DROPOUTS = (
     *("hidden_dropout_prob", "attention_probs_dropout_prob"),
     *("dropout", "attention_dropout", "mlp_dropout", "embedding_dropout", "dropout_rate"),
@@ -55,7 +46,8 @@ def check_objective(config: PreTrainedConfig, objective: Objective) -> None:
 
 def check_length(config: PreTrainedConfig, length: int) -> None:
     if (limit := max_positions(config)) and length > limit:
-        raise UsageError(f"max_seq_length is {length}, but the model has only {limit} positions")
+        remedy = "`pcgmlm train --context_length` teaches it more"
+        raise UsageError(f"max_seq_length is {length}, but the model has only {limit} positions; {remedy}")
 
 
 def check_packing(config: PreTrainedConfig, options: SequenceOptions) -> None:
@@ -63,15 +55,6 @@ def check_packing(config: PreTrainedConfig, options: SequenceOptions) -> None:
         raise UsageError(
             f"packing documents needs our BERT or ModernBERT: in {config.model_type} they could attend to each other"
         )
-
-
-def length_warnings(model: PreTrainedModel, longest: int) -> list[str]:
-    trained = getattr(model.config, TRAINED_LENGTH, None)
-    if learned_positions(model) is None or not trained or longest <= trained:
-        return []
-    return [
-        f"sequences have up to {longest:,} tokens, and the model is worse beyond the {trained:,} positions it learnt"
-    ]
 
 
 def accelerator_or_cpu() -> torch.device:

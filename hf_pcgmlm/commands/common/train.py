@@ -1,6 +1,7 @@
 """Training by a configuration, and the final save."""
 
 import dataclasses
+import filecmp
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -11,7 +12,7 @@ from typing import TypeVar
 import torch
 from huggingface_hub import upload_folder
 from torch import nn
-from transformers import TrainingArguments
+from transformers import PreTrainedModel, TrainingArguments
 from transformers.integrations import get_reporting_integration_callbacks
 
 from ...config.options import Values
@@ -19,8 +20,7 @@ from ...config.record import list_checkpoints
 from ...config.resolve import RunConfig
 from ...config.trainer_options import MUON
 from ...errors import UsageError, as_usage_error
-from ...model.io.loading import weight_shapes
-from ...model.io.untrained import UntrainedParts
+from ...model.io.loading import load_model, weight_shapes
 from ...reports.cards import Card
 from ...training.base import BaseTrainer
 from ...training.callbacks.progress import end_notebook_bar, shorten_logs
@@ -34,6 +34,7 @@ from .length import finishing_total, follow_schedule
 from .output_dir import resumes_in_place
 
 _OUT_OF_MEMORY = ("allocate memory", "not enough memory", "out of memory", "bad_alloc", "No executable batch size")
+_NOT_PUSHED = ["checkpoint-*", ".*", "_*.lock", "*.bak", "short-context/*"]
 SomeTrainer = TypeVar("SomeTrainer", bound=BaseTrainer)
 
 
@@ -95,35 +96,50 @@ def run_training(schedule: Schedule, trainer: BaseTrainer, *positional: object) 
     return {**metrics, "train_tokens_per_second": round(trainer.tokens_read / max(metrics["train_runtime"], 1e-9), 1)}
 
 
+def _is_saved_already(config: RunConfig, staged: Path, output: Path) -> bool:
+    """Return whether a finished run was resumed to no effect, so that its card and its results should stay."""
+    names = ["config.json", *(path.name for path in staged.glob("*.safetensors"))]
+    is_same = filecmp.cmpfiles(staged, output, names, shallow=False)[0] == names and (output / "README.md").exists()
+    changes_card = {"license", "language", "test_file"} & config.sources.user.keys()
+    return is_same and resumes_in_place(config) and not changes_card
+
+
 def save_run(
     config: RunConfig,
     trainer: BaseTrainer,
     card: Card,
     train_results: Mapping[str, object],
     eval_results: Mapping[str, object],
-    untrained: UntrainedParts | None = None,
+    head_class: type[PreTrainedModel] | None = None,
 ) -> dict[str, object]:
     """Write the model, its tokenizer, its results and its card, all at once. Every process calls this.
 
-    Returns the entries of the command's result that describe the saved model.
+    With `head_class`, the model is saved as that class, with the head that its source had. Returns the entries of the
+    command's result that describe the saved model.
     """
-    args, output = trainer.args, Path(trainer.args.output_dir)
+    args, output, best = trainer.args, Path(trainer.args.output_dir), trainer.state.best_model_checkpoint
     if args.should_save:
         with model_directory(output) as staged:
             trainer.save_whole(str(staged))
             weight_shapes(staged)  # raises if a sharding engine has kept the weights to itself
             (staged / "training_args.bin").unlink(missing_ok=True)  # a pickle; the card has the command
-            if untrained:
-                untrained.write(staged)
-            (staged / "eval_results.json").write_text(json_text(eval_results))
-            (staged / "train_results.json").write_text(json_text(train_results))
-            (staged / "trainer_state.json").write_text(json_text(dataclasses.asdict(trainer.state)))
-            card.write(staged, trainer.state.log_history)
+            trainer.untrained.write(staged)
+            if head_class:
+                model = load_model(staged, head_class)
+                for path in staged.glob("model*.safetensors*"):
+                    path.unlink()
+                model.save_pretrained(staged, save_original_format=model.config.model_type != "bert")
+            if not _is_saved_already(config, staged, output):
+                state = dataclasses.asdict(trainer.state) | {"best_model_checkpoint": best and Path(best).name}
+                results = {"eval_results": eval_results, "train_results": train_results, "trainer_state": state}
+                for name, content in results.items():
+                    (staged / f"{name}.json").write_text(json_text(content))
+                card.write(staged, trainer.state.log_history)
         (output / "training_args.bin").unlink(missing_ok=True)  # a push during training leaves one
         if args.push_to_hub:
             where = {"repo_id": trainer.hub_model_id, "revision": args.hub_revision, "token": args.hub_token}
-            with as_usage_error(f"the model is saved in {output}, but the push failed", OSError):
-                upload_folder(folder_path=args.output_dir, ignore_patterns=["checkpoint-*", ".*", "_*.lock"], **where)
+            with as_usage_error(f"the model is saved in {output}, but the push failed", Exception):
+                upload_folder(folder_path=args.output_dir, ignore_patterns=_NOT_PUSHED, **where)
     else:
         trainer.save_whole(None)  # all processes gather sharded weights together
     trainer.accelerator.wait_for_everyone()

@@ -1,5 +1,6 @@
 """`hf_pcgmlm.compare`: check the options, run what is not finished, and write the reports."""
 
+import hashlib
 import os
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -23,11 +24,12 @@ from .summary import best_trial, summarize
 
 CONTROL_NAME = "untrained control"
 _DATA_OPTIONS = ("train_file", "validation_file", "test_file")
+_TASK_OPTIONS = ("text_column", "text_pair_column", "label_column", "problem_type")
 _WITHOUT_EFFECT = ("disable_tqdm", "log_level", "logging_steps", "logging_strategy", "report_to", "hub_token")
 
 
-def _settings_key(options: Values, needs_validation: bool) -> str:
-    """A key for all that the runs share, with the content of the data in place of its paths."""
+def _keys(options: Values, needs_validation: bool) -> tuple[str, str]:
+    """Return a key for the task, and one for all that the runs share. Both take the data's content, not its paths."""
     if options.get("train_file") is None:
         raise UsageError("compare needs labelled data; give it with --train_file")
     read = build(options, ReadOptions)
@@ -42,7 +44,9 @@ def _settings_key(options: Values, needs_validation: bool) -> str:
         purpose = "choose a learning rate" if needs_validation else "score the models"
         raise UsageError(f"there is no validation set to {purpose} on; give a --validation_file")
     settings = {name: value for name, value in options.items() if name not in (*_DATA_OPTIONS, *_WITHOUT_EFFECT)}
-    return content_key([settings, {name: [part.digest() for part in found] for name, found in parts.items()}])
+    digests = {name: [part.digest() for part in found] for name, found in parts.items()}
+    task = [digests["train_file"], *(options.get(name) for name in _TASK_OPTIONS)]
+    return hashlib.sha256(repr(task).encode()).hexdigest()[:24], content_key([settings, digests])
 
 
 def _candidates(sources: dict[str, ModelSource], control: bool, runner: Runner) -> list[Candidate]:
@@ -121,11 +125,12 @@ def compare(models: Model | Sequence[Model], **options: object) -> Comparison:
     shared.setdefault("save_only_model", True)  # an unfinished run starts again, so only its best weights are read
     store, rates = RunStore(Path(settings.output_dir).expanduser()), settings.learning_rates()
     _check_outside(sources.values(), store.output_dir)
-    runner = Runner(store, shared, _settings_key(shared, needs_validation=len(rates) > 1), settings.seeds)
+    task, settings_key = _keys(shared, needs_validation=len(rates) > 1)
+    runner = Runner(store, shared, settings_key, settings.seeds)
     candidates = _candidates(sources, settings.control, runner)
     if not candidates:
         raise runner.errors[0]
-    with store.claimed(settings.overwrite_output_dir):
+    with store.claimed(task, settings.overwrite_output_dir):
         runner.run_all(
             [Trial(each, size, rate) for size in settings.sample_sizes() for each in candidates for rate in rates]
         )

@@ -21,7 +21,7 @@ from ... import __version__
 from ...data.tokenizing.encoder import TextEncoder
 from ...errors import FileError, UsageError, as_usage_error
 from ...model.io.loading import ModelSource
-from ...utils.atomic import STAGING_PREFIX, discard, publish, writing
+from ...utils.atomic import STAGING_PREFIX, discard, model_directory, publish, writing
 from ...utils.paths import InMemory, file_digest
 
 RUNS_FOLDER, BEST_FOLDER = "finished-runs", "best"
@@ -77,9 +77,8 @@ def model_digest(source: ModelSource) -> str:
 def content_key(content: object) -> str:
     """A name for some settings under the installed versions. What JSON cannot hold is hashed by its pickle."""
     versions = [_FORMAT, __version__, torch.__version__, transformers.__version__]
-    return hashlib.sha256(json.dumps([versions, content], sort_keys=True, default=Hasher.hash).encode()).hexdigest()[
-        :24
-    ]
+    text = json.dumps([versions, content], sort_keys=True, default=Hasher.hash)
+    return hashlib.sha256(text.encode()).hexdigest()[:24]
 
 
 class RunStore:
@@ -89,11 +88,17 @@ class RunStore:
         self.output_dir, self.folder = output_dir, output_dir / RUNS_FOLDER
 
     @contextmanager
-    def claimed(self, start_again: bool) -> Iterator[None]:
-        """Keep other comparisons out of the folder, and clear away what a killed one left half done."""
-        best = self.output_dir / BEST_FOLDER
-        if best.exists() and not self.folder.exists() and not start_again:
-            raise UsageError(f"{best} is not from a comparison; choose another --output_dir, or --overwrite_output_dir")
+    def claimed(self, task: str, start_again: bool) -> Iterator[None]:
+        """Keep other comparisons out of the folder, and clear away what a killed one left half done.
+
+        `task` stands for the data. Results on other data, or that no comparison wrote, are not replaced unasked.
+        """
+        results = [path for pattern in (BEST_FOLDER, "comparison.*") for path in self.output_dir.glob(pattern)]
+        if results and not (start_again or (self.folder / f"{task}.task").exists()):
+            raise UsageError(
+                f"{results[0]} is not from a comparison on this data; choose another --output_dir, "
+                "or pass --overwrite_output_dir"
+            )
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
             lock = FileLock(self.folder / ".lock").acquire(timeout=0)
@@ -102,9 +107,12 @@ class RunStore:
         except OSError as error:
             raise FileError(f"cannot write to {self.output_dir}: {error.strerror}") from error
         with lock:
-            for path in self.folder.glob("*" if start_again else f"{STAGING_PREFIX}*"):
-                if path.is_dir():
+            for path in self.folder.iterdir():
+                if path.name.startswith(STAGING_PREFIX) or (start_again and (path / _RECORD).exists()):
                     discard(path)
+                elif path.suffix == ".task":
+                    path.unlink()
+            (self.folder / f"{task}.task").touch()
             yield
 
     def record(self, key: str) -> RunRecord | None:
@@ -142,8 +150,8 @@ class RunStore:
     def publish_best(self, key: str) -> Path:
         """Copy a run's model to the folder that the user takes it from."""
         best = self.output_dir / BEST_FOLDER
-        with self.scratch() as scratch, writing(best):
-            publish(Path(shutil.copytree(self.model(key), scratch / BEST_FOLDER)), best)
+        with model_directory(best) as staged:
+            shutil.copytree(self.model(key), staged, dirs_exist_ok=True)
         return best
 
     def write_report(self, name: str, text: str) -> None:

@@ -12,7 +12,8 @@ from ...data.labelled.outcome import settle
 from ...data.reading.documents import ReadCounts
 from ...data.reading.sources import file_parts
 from ...errors import UsageError
-from ...model.io.loading import ModelSource, check_tokenizer_fits, load_config, load_tokenizer, max_sequence_length
+from ...model.io.lengths import reading_length
+from ...model.io.loading import ModelSource, check_tokenizer_fits, load_config, load_tokenizer
 from ...tasks import saved_task
 from ...tasks.base import ExampleEncoder, Task, stored_labels
 from ...tasks.intervals import headline_interval
@@ -20,7 +21,7 @@ from ...tasks.results import ScoresByLabel
 from ...training.classifier import sequence_logits
 from ...utils.paths import Paths
 from ..common.objects import Data, Model, as_data, as_models, restoring_process_state
-from ..common.pretrained import check_length, length_warnings, load_for_inference
+from ..common.pretrained import check_length, load_for_inference
 from ..finetune.data import saved_hints
 
 
@@ -64,7 +65,7 @@ def evaluate_classifier(model: Model, files: Paths | Data, **options: object) ->
     check_known(options, *CLASSIFY_OPTIONS)
     settings, read = build(options, ClassifyOptions), build(options, ReadOptions)
     network, tokenizer, task = load_classifier(source)
-    check_length(network.config, length := settings.max_seq_length or max_sequence_length(network.config))
+    check_length(network.config, length := settings.max_seq_length or reading_length(network.config, task.is_tagger))
     names, hints, counts = stored_labels(network.config), saved_hints(network.config, task, tokenizer), ReadCounts()
     examples = read_examples(file_parts(data, read, labelled=True), settings.columns(read), counts, hints)
     settle([examples], hints, settings.merge_labels, counts)
@@ -79,7 +80,6 @@ def evaluate_classifier(model: Model, files: Paths | Data, **options: object) ->
 
     outcomes = task.outcomes(sequence_logits(network, tokenizer, sequences, settings.batch_size), sequences, names)
     metrics = task.metrics(outcomes)
-    warnings = length_warnings(network, max(len(sequence["input_ids"]) for sequence in sequences))
     report: ClassifierReport = {
         "by_label": task.by_label(outcomes, names),
         "intervals": {f"eval_{task.headline_metric}": headline_interval(task, outcomes)},
@@ -88,6 +88,6 @@ def evaluate_classifier(model: Model, files: Paths | Data, **options: object) ->
         "rows": len(sequences),
         "row_length": length,
         "skipped": dict(+counts.skipped),
-        "warnings": warnings + counts.warnings() + task.learning_warnings(outcomes, names),
+        "warnings": counts.warnings() + task.learning_warnings(outcomes, names),
     }
     return cast(ClassifierReport, {f"eval_{name}": value for name, value in metrics.items()} | report)

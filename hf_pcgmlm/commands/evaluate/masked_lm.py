@@ -10,14 +10,14 @@ from ...data.corpus.prepare import CorpusSpec, tokenizer_warnings, unknown_share
 from ...data.reading.documents import ReadCounts
 from ...data.reading.sources import file_parts
 from ...errors import UsageError
-from ...model.io.loading import max_sequence_length
+from ...model.io.lengths import TRAINED_LENGTH, max_sequence_length
 from ...objectives import saved_objective
 from ...objectives.base import Batch
 from ...training.evaluation import evaluate_batches
 from ...training.loader import BatchSampler, Collate, make_loader
 from ...utils.paths import Paths
 from ..common.objects import Data, Model, as_data, as_models, restoring_process_state
-from ..common.pretrained import TRAINED_LENGTH, check_length, check_packing, length_warnings, load_pretrained
+from ..common.pretrained import check_length, check_packing, load_pretrained
 from .baseline import Comparison, difference, on_same_tokens, on_same_words
 
 
@@ -94,7 +94,7 @@ def evaluate_mlm(model: Model, files: Paths | Data, **options: Any) -> MLMEvalua
         "row_length": length,
         "skipped": dict(+counts.skipped),
         "unknown_share": unknown,
-        "warnings": tokenizer_warnings(unknown) + length_warnings(models[0], length),
+        "warnings": tokenizer_warnings(unknown),
     }
     if len(sources) > 1 and tokenizers[1].get_vocab() == tokenizer.get_vocab():
         scores = on_same_tokens(models, batches(corpus.packer(tokenizer), ReadCounts()), tokenizer.mask_token_id)

@@ -7,15 +7,18 @@ import transformers
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from ...config.options import EXPORT_FORMATS, check_choice
+from ...config.reading import ReadOptions
+from ...data.corpus.builtin import BuiltinPart
+from ...data.reading.sources import file_parts
 from ...errors import UsageError
 from ...model.bert.checkpoint import upstream_config
 from ...model.io.loading import ModelSource, has_tokenizer, load_config, load_model, load_tokenizer, quiet_transformers
 from ...model.io.onnx_runtime import require_onnx_extra
 from ...model.io.untrained import UntrainedParts
 from ...reports.cards import CURVE, exported_card
-from ...utils.atomic import model_directory
-from ...utils.paths import Source
-from ..common.objects import Model, as_models, restoring_process_state
+from ...utils.atomic import check_unused, model_directory
+from ...utils.paths import Paths, Source
+from ..common.objects import Data, Model, as_data, as_models, restoring_process_state
 from .onnx import OnnxExport, export_onnx
 
 
@@ -36,6 +39,7 @@ def export(
     overwrite: bool = False,
     format: str = "transformers",
     int8: bool = False,
+    check_file: Paths | Data | None = None,
     tokenizer: Source | PreTrainedTokenizerBase | None = None,
 ) -> str | OnnxExport:
     """Write a masked LM, an encoder or a classifier so that it needs nothing of this package.
@@ -45,7 +49,8 @@ def export(
         directory: where to write it.
         overwrite: replace a model that is there.
         format: "transformers" for transformers' own classes, or "onnx" for `model.onnx`.
-        int8: quantize the ONNX model.
+        int8: quantize the ONNX model, apart from the layers that would change its answers.
+        check_file: texts like those that the model will get, to check int8 on. By default, built-in English.
         tokenizer: the tokenizer of a model object. By default, that of the folder that the model was loaded from.
 
     Returns:
@@ -59,14 +64,17 @@ def export(
     check_choice("format", format, EXPORT_FORMATS)
     if int8 and format != "onnx":
         raise UsageError("int8 needs --format onnx")
-    if target.exists() and (not target.is_dir() or (any(target.iterdir()) and not overwrite)):
-        raise UsageError(f"{target} exists and is not an empty folder; choose another, or pass --overwrite")
+    if check_file is not None and not int8:
+        raise UsageError("check_file is the text that int8 is checked on; add --int8")
+    if not (overwrite and target.is_dir()):
+        check_unused(target, "choose another, or pass --overwrite")
     if format != "onnx":
         return _export_for_transformers(source, target)
     if target.resolve() == Path(str(source)).resolve():
         raise UsageError(f"the ONNX model would replace the weights of {source}; give it its own folder")
     require_onnx_extra("onnx", "onnxruntime", "onnxscript")
-    return export_onnx(source, target, int8)
+    parts = [BuiltinPart()] if check_file is None else file_parts(as_data(check_file), ReadOptions())
+    return export_onnx(source, target, parts if int8 else None)
 
 
 def _export_for_transformers(source: ModelSource, target: Path) -> str:

@@ -1,15 +1,13 @@
 """`pcgmlm export --format onnx`: export the graph, quantize it if asked, and check it against PyTorch."""
 
+import ast
 import copy
 import inspect
-import logging
 import shutil
 import statistics
 import tempfile
 import time
-import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TypedDict
 
@@ -25,11 +23,16 @@ from transformers import (
     PreTrainedTokenizerBase,
 )
 
+from ...data.reading.sources import Part
 from ...errors import UsageError, as_usage_error
 from ...model.bert.checkpoint import upstream_config
-from ...model.io.loading import ModelSource, load_config, load_model, load_tokenizer, max_sequence_length
+from ...model.io.lengths import max_sequence_length
+from ...model.io.loading import ModelSource, load_config, load_model, load_tokenizer
 from ...model.io.onnx_runtime import ONNX_FILE, OnnxModel
+from ...model.io.untrained import UntrainedParts, embedder_files
 from ...utils.atomic import model_directory
+from .graphs import quiet, save_graph
+from .int8 import Int8Check, write_int8
 
 Batch = dict[str, Tensor]
 
@@ -59,6 +62,7 @@ class OnnxExport(TypedDict):
     checked_lengths: list[int]
     timed_length: int
     runtimes: list[Runtime]  # the last one is what the directory holds
+    int8: Int8Check | None
 
 
 class _FirstOutput(nn.Module):
@@ -109,43 +113,20 @@ def _lengths_to_check(config: PreTrainedConfig) -> list[list[int]]:
     return [[min(length, max_sequence_length(config)) for length in lengths] for lengths in batches]
 
 
-@contextmanager
-def _quiet() -> Iterator[None]:
-    """The exporter and the quantizer warn of their own internals. The check that follows them tells what matters."""
-    root, level = logging.getLogger(), logging.root.manager.disable
-    handlers = list(root.handlers)  # the quantizer's `logging.warning` installs one
-    logging.disable(logging.WARNING)
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            yield
-    finally:
-        logging.disable(level)
-        root.handlers[:] = handlers
-
-
 def _write_graph(model: PreTrainedModel, example: Batch, output: str, path: Path) -> None:
     axes = {name: {0: "batch", 1: "sequence"} for name in example}
     failure = f"torch cannot export a {type(model).__name__} to ONNX"
-    with _quiet(), as_usage_error(failure, torch.onnx.OnnxExporterError):
+    with quiet(), as_usage_error(failure, torch.onnx.OnnxExporterError):
         program = torch.onnx.export(
             _FirstOutput(model), (), kwargs=example, dynamic_shapes=axes, output_names=[output], verbose=False
         )
     assert program is not None
     for node in program.model.graph.all_nodes():
+        if node.op_type in ("MatMul", "Gemm"):  # named for its module, so that int8 can leave a layer out
+            scopes = ast.literal_eval(node.metadata_props.get("pkg.torch.onnx.name_scopes", "[0, 0]"))
+            node.name = f"{node.name}:{scopes[-2]}"
         node.metadata_props.clear()  # stack traces, with this machine's paths
-    path.parent.mkdir()
-    program.save(path)  # weights beyond the format's limit of 2 GB go to a second file
-
-
-def _write_int8(source: Path, path: Path) -> None:
-    from onnxruntime.quantization import quantize_dynamic
-
-    path.parent.mkdir()
-    has_external_weights = len(list(source.parent.iterdir())) > 1
-    with _quiet():  # without `reduce_range`, sums overflow on x86 processors that lack VNNI
-        quantize_dynamic(
-            source, path, per_channel=True, reduce_range=True, use_external_data_format=has_external_weights
-        )
+    save_graph(program.model, path)
 
 
 def _at_real_tokens(output: Tensor, batch: Batch) -> Tensor:
@@ -188,13 +169,16 @@ def _measure(
     return runtimes
 
 
-def export_onnx(source: ModelSource, directory: Path, int8: bool) -> OnnxExport:
-    """Write `model.onnx`, the config and the tokenizer.
+def export_onnx(source: ModelSource, directory: Path, int8_texts: Sequence[Part] | None) -> OnnxExport:
+    """Write `model.onnx`, the config, the tokenizer and an embedder's modules. With `int8_texts`, quantize it.
 
     The graph is traced from transformers' class, and checked against the class that `predict` runs for the model.
     """
     config, tokenizer = upstream_config(load_config(source)), load_tokenizer(source)
+    embedder = UntrainedParts(files=embedder_files(source, {}))
     auto_class, output = _auto_class_and_output(source, config)
+    if embedder.files and auto_class is AutoModelForMaskedLM:  # an adapted embedder, whose head only served training
+        auto_class, output = AutoModel, "last_hidden_state"
     is_encoder = auto_class is AutoModel  # its pooler may be missing, and is not exported
     reference = _FirstOutput(load_model(source, auto_class, new_head=is_encoder))
     with torch.device("meta"):
@@ -202,20 +186,22 @@ def export_onnx(source: ModelSource, directory: Path, int8: bool) -> OnnxExport:
     model = load_model(source, model_class, config, new_head=is_encoder, attn_implementation="eager")
     names, lengths = _input_names(model, tokenizer), _lengths_to_check(config)
     left = tokenizer.padding_side == "left"
+    config.dtype, config.architectures = torch.float32, [model_class.__name__]
     checked = [_random_batch(each, names, config, left) for each in lengths]
     timed_length = min(_TIMED_LENGTH, max_sequence_length(config))
     with tempfile.TemporaryDirectory() as scratch:
-        folders = {"onnx": Path(scratch, "float32")}
+        folders, int8 = {"onnx": Path(scratch, "float32")}, None
         _write_graph(model, checked[2], output, folders["onnx"] / ONNX_FILE)
-        if int8:
+        if int8_texts:
             folders["onnx-int8"] = Path(scratch, "int8")
-            _write_int8(folders["onnx"] / ONNX_FILE, folders["onnx-int8"] / ONNX_FILE)
+            paths = [folder / ONNX_FILE for folder in folders.values()]
+            int8 = write_int8(paths[0], paths[1], model, config, tokenizer, names, int8_texts)
         runtimes = _measure(reference, folders, config, checked, _random_batch([timed_length], names, config))
-        config.dtype, config.architectures = torch.float32, [model_class.__name__]
         with model_directory(directory) as staged:
             shutil.copytree(folders[runtimes[-1]["name"]], staged, dirs_exist_ok=True)
             config.save_pretrained(staged)
             tokenizer.save_pretrained(staged)
+            embedder.write(staged)
     return OnnxExport(
         architecture=type(model).__name__,
         directory=str(directory),
@@ -224,4 +210,5 @@ def export_onnx(source: ModelSource, directory: Path, int8: bool) -> OnnxExport:
         checked_lengths=sorted({length for each in lengths for length in each}),
         timed_length=timed_length,
         runtimes=runtimes,
+        int8=int8,
     )

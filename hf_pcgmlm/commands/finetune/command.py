@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from statistics import fmean
 
 from transformers import (
     EvalPrediction,
@@ -14,7 +13,8 @@ from transformers import (
 from ...config.defaults import FINETUNING, evaluation_defaults
 from ...config.options import FINETUNE_OPTIONS, Values
 from ...config.resolve import FinetuneConfig, Sources
-from ...model.io.loading import ModelSource, check_tokenizer_fits, load_config, load_tokenizer, max_sequence_length
+from ...model.io.lengths import max_sequence_length, reading_length
+from ...model.io.loading import ModelSource, check_tokenizer_fits, load_config, load_tokenizer
 from ...reports.cards import Card, data_sources
 from ...reports.summary import chosen_step, labelled_facts, labelled_lines, plan_lines
 from ...tasks.intervals import headline_interval
@@ -25,7 +25,7 @@ from ..common.describe import card_metadata, command_line, plan_of, training_fac
 from ..common.length import change_length
 from ..common.objects import Data, Model, as_models, as_options, restoring_process_state
 from ..common.output_dir import lock_output_dir
-from ..common.pretrained import check_length, in_saved_format, length_warnings
+from ..common.pretrained import check_length, in_saved_format
 from ..common.result import RunResult
 from ..common.source import source_section
 from ..common.train import explain_out_of_memory, save_run
@@ -102,9 +102,8 @@ def run_finetuning(source: ModelSource, options: Values, hooks: Values, shows_da
     sources = Sources.read("finetune", options, FINETUNE_OPTIONS)
     model_config = in_saved_format(load_config(source), sources.chosen.get("save_as"), None, {})
     defaults = {**evaluation_defaults(sources.chosen, during_training=False), **FINETUNING}
-    config = FinetuneConfig.resolve(
-        sources.defaulting_to({**defaults, "max_seq_length": max_sequence_length(model_config)})
-    )
+    length = (max_sequence_length if sources.from_older_release else reading_length)(model_config)
+    config = FinetuneConfig.resolve(sources.defaulting_to({**defaults, "max_seq_length": length}))
     check_length(model_config, config.max_seq_length)
     args, tokenizer = checked_arguments(config), load_tokenizer(source)
     check_tokenizer_fits(tokenizer, model_config)
@@ -119,11 +118,8 @@ def run_finetuning(source: ModelSource, options: Values, hooks: Values, shows_da
         set_seed(args.seed)
         model = build_classifier(source, model_config, data, config.task.dropout)
 
-        result, lengths = RunResult(data.summary), [len(each["input_ids"]) for each in data.train + data.validation]
-        result["warnings"] += changes + length_warnings(model, max(lengths))
-        result["plan"] = plan_of(
-            schedule, args, model.num_parameters(), len(data.train), fmean(lengths[: len(data.train)])
-        )
+        result = RunResult(data.summary, warnings=data.summary["warnings"] + changes)
+        result["plan"] = plan_of(schedule, args, model.num_parameters(), len(data.train), data.mean_length)
         if config.run.dry_run:
             return RunResult(result, options=schedule.config.explain())
         log(args, [*labelled_lines(result) * shows_data, *plan_lines(result["plan"]) * config.trainer.do_train])
@@ -179,11 +175,11 @@ def _card(
         trainer.model,
         str(source),
         None,
-        facts | {"sequence length": config.max_seq_length},
+        facts | {"sequence length": data.window},
         {"Source model": source_section(source), "Training": training},
         metrics,
         command_line(config, trainer.args.world_size, source, for_card=True),
         result["learning_warnings"],
-        about=dict(card_metadata(config, data.tokenizer)),
+        about=card_metadata(config, data.tokenizer),
         result=result,
     )

@@ -1,8 +1,12 @@
 """The labelled data of a fine-tuning run, and the classifier that is trained on it."""
 
 import hashlib
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
+from itertools import compress
+from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -21,14 +25,16 @@ from ...data.reading.sources import Part, file_parts, saved_validation_parts
 from ...data.tokenizing.coverage import loss_warnings, measure
 from ...data.tokenizing.encoder import TextEncoder
 from ...errors import UsageError, as_usage_error
-from ...model.io.loading import load_config, max_sequence_length
+from ...model.io.lengths import TAGGER_WINDOW, WINDOW
+from ...model.io.loading import load_config
 from ...pcg32 import permutation
 from ...tasks import find_task, saved_task, task_named
 from ...tasks.base import ExampleEncoder, SequenceTask, Task, stored_labels
 from ...tasks.decoding import followed_scheme
-from ...tasks.token_classification import SENTENCE, TAG_SCHEME, default_splitter
+from ...tasks.token_classification import TAG_SCHEME, default_splitter, tag_inner_words
 
 _MANY_LABELS, MAX_LABELS = 20, 10_000
+_USUAL_PERCENTILE, _SHORTEST_WINDOW = 95, 32
 _FOUND_BY_ITSELF = {"text": ("text", "tokens"), "label": ("label", "labels"), "pair": ()}
 # Fields of a classifier's config. Each is written only where it differs from what `saved_hints` assumes.
 _COLUMNS, _WORDS = "pcgmlm_columns", "pcgmlm_words"
@@ -42,19 +48,17 @@ def saved_hints(config: PreTrainedConfig, task: Task, tokenizer: PreTrainedToken
         return Hints(task.name, dict(getattr(config, _COLUMNS, {})), splitter, stored_labels(config))
 
 
-def _split(
-    train: list[Example], given_validation: list[Example], share: float, counts: ReadCounts
-) -> tuple[list[Example], ...]:
-    """Return the training and the validation examples. No text is in both."""
-    surveys = [Survey.of(repr((e.text, e.pair)) for e in examples) for examples in (train, given_validation)]
-    is_validation = np.isin(surveys[0].hashes, surveys[1].hashes if given_validation else choose(surveys[0], share))
-    if is_validation.all():
-        raise UsageError("every training example is also in the validation data; give other data, or none")
-    if given_validation:
-        counts.skipped["also in the validation data"] = int(is_validation.sum())
-    return [train[i] for i in np.flatnonzero(~is_validation)], given_validation or [
-        train[i] for i in np.flatnonzero(is_validation)
-    ]
+def _hashes(examples: list[Example]) -> Survey:
+    return Survey.of(repr((example.text, example.pair)) for example in examples)
+
+
+def _without(train: list[Example], held_out: list[Example], name: str, counts: ReadCounts) -> list[Example]:
+    """Leave out and count the training examples whose text is also held out."""
+    kept = list(compress(train, ~np.isin(_hashes(train).hashes, _hashes(held_out).hashes))) if held_out else train
+    if not kept:
+        raise UsageError(f"every training example is also in the {name} data; give other data, or none")
+    counts.skipped[f"also in the {name} data"] += len(train) - len(kept)
+    return kept
 
 
 def _check_labels(task: Task, names: list[str], examples: int, parts: Sequence[Part], resuming: bool) -> None:
@@ -76,6 +80,7 @@ class LabelledData:
         task: the task that the user named, or that the labels suggest.
         names: the model's labels, in the order of their ids.
         scored_names: the same, followed by the labels that only the validation or the test set has.
+        window: the length of the windows in which the trained model reads a longer text.
         keeps_head: whether a head that the checkpoint has suits these labels.
         train, validation, test: the training, validation and test sequences.
         summary: what was understood, as `finetune` reports it.
@@ -85,6 +90,7 @@ class LabelledData:
         self, options: FinetuneConfig, config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase, seed: int
     ) -> None:
         settings, run, read, resuming = options.task, options.run, options.read, bool(options.checkpoint)
+        is_older = options.sources.from_older_release
         self.tokenizer = tokenizer
         self.parts = file_parts(run.train_file or (), read, labelled=True)
         self.validation_parts = file_parts(run.validation_file or (), read, validation=True, labelled=True)
@@ -123,23 +129,36 @@ class LabelledData:
         self.keeps_head = task.name == "regression" or self.names == stored_labels(config)
         self.scored_names = task.with_unknown_labels(given_validation + tested, self.names, counts)
 
-        max_length = settings.max_seq_length or max_sequence_length(config)
+        max_length = options.max_seq_length
+        if task.is_tagger and "max_seq_length" not in options.sources.flags and not is_older:
+            max_length = min(max_length, TAGGER_WINDOW)
         encoder = ExampleEncoder(self.scored_names, tokenizer, max_length, settings.truncate, counts.skipped)
-        training, validation = _split(examples, given_validation, run.validation_split_percentage / 100, counts)
+        training = _without(examples, [] if is_older else tested, "test", counts)
+        if not (validation := given_validation):
+            survey = _hashes(training)
+            chosen = np.isin(survey.hashes, choose(survey, run.validation_split_percentage / 100))
+            validation = list(compress(training, chosen))
+        training = _without(training, validation, "validation", counts if given_validation else ReadCounts())
         if settings.max_train_samples:  # for one seed, a larger sample contains every smaller one
             training = [training[i] for i in sorted(permutation(len(training), seed)[: settings.max_train_samples])]
-        self.train, self.validation, self.test = (
-            task.encode(split, encoder) for split in (training, validation, tested)
-        )
+        self.train, self.window = task.encode(training, encoder, to_train=True), max_length
+        if task.is_tagger and self.train and not is_older:  # it reads in windows as long as most of its sentences
+            usual = int(np.percentile([len(each["input_ids"]) for each in self.train], _USUAL_PERCENTILE))
+            tag_inner_words(self.train, tokenizer, self.names)
+            self.window = min(max_length, max(_SHORTEST_WINDOW, usual))
+        reader = replace(encoder, max_length=self.window)
+        self.validation, self.test = task.encode(validation, reader), task.encode(tested, reader)
         self._scheme = followed_scheme([each.labels for each in examples]) if task.name == TAGGING else None
         if not self.train:
             raise UsageError(f"the model's tokenizer gives no token for any word of {names_of(self.parts)}")
+        self.mean_length = fmean(len(each["input_ids"]) for each in self.train)
         ids = np.bincount(
             [i for each in self.train + self.validation for i in each["input_ids"]], minlength=len(tokenizer)
         )
         unknown, some = unknown_share(ids, tokenizer), examples[:: 1 + len(examples) // 2000]
         found = measure(tokenizer, [e.text if isinstance(e.text, str) else " ".join(e.text) for e in some])
         warnings = loss_warnings(found, trained=False) + tokenizer_warnings(unknown)
+        as_trained = task.encode(validation, replace(encoder, skipped=Counter()), to_train=True)
         self.summary: dict[str, Any] = {
             "problem_type": task.name,
             "file_format": ", ".join(sorted(counts.formats)),
@@ -156,19 +175,16 @@ class LabelledData:
             "validation_rows": len(self.validation),
             "skipped": dict(counts.skipped + validation_counts.skipped),
             "unknown_share": unknown,
-            "fingerprint": self._fingerprint(
-                dense=resuming and task.name == "multi_label_classification" and settings.class_balance is None
-            ),
+            "fingerprint": self._fingerprint(as_trained, is_older),
             "warnings": warnings + counts.warnings(),
         }
 
-    def _fingerprint(self, dense: bool) -> str:
-        """Hash the sequences. Runs from before `class_balance` hashed several labels as a `dense` vector."""
-        plain = [
-            [{k: v for k, v in s.items() if k != SENTENCE} for s in split] for split in (self.train, self.validation)
-        ]
-        for sequence in (sequence for split in plain for sequence in split) if dense else ():
-            sequence["labels"] = self.task.targets(sequence["labels"], len(self.names)).tolist()
+    def _fingerprint(self, validation: list[dict], is_older: bool) -> str:
+        """Hash the sequences. Older releases hashed several labels as a vector with a place for each."""
+        plain = [self.train, validation]
+        if is_older and self.task.name == "multi_label_classification":
+            dense = partial(self.task.targets, num_labels=len(self.names))
+            plain = [[{**each, "labels": dense(each["labels"]).tolist()} for each in split] for split in plain]
         return hashlib.sha256(repr((self.names, *plain)).encode()).hexdigest()[:32]
 
     def record_in(self, config: PreTrainedConfig) -> None:
@@ -178,6 +194,7 @@ class LabelledData:
             vars(config).pop(field, None)  # of the checkpoint that this run starts from
             if value is not None:
                 setattr(config, field, value)
+        setattr(config, WINDOW, self.window)
         config.id2label, config.label2id = dict(enumerate(self.names)), {name: i for i, name in enumerate(self.names)}
         config.problem_type = self.task.name if isinstance(self.task, SequenceTask) else None
         self.task = self.task.for_model(config)

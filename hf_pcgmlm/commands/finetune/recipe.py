@@ -17,6 +17,7 @@ from .data import LabelledData
 MIN_EXAMPLES_TO_CHOOSE = 100  # with fewer, the best score is mostly luck, and the last step is the better model
 _EVALUATIONS, _PATIENCE = 10, 4
 _MAX_EPOCHS, _MIN_EXAMPLES_TO_MASK = 50, 1000
+_SENTENCE_TOKENS, _STEP_TOKENS = 128, 8192
 
 
 def _size(model: PreTrainedConfig) -> float:
@@ -61,13 +62,14 @@ def with_recipe(
     """Add the defaults that follow the model and the data. A resumed run keeps those that it began with."""
     if config.sources.recorded or config.sources.from_format_1:
         return config
-    examples, is_tagger = data.summary["train_examples"], data.task.name == "token_classification"
+    examples = len(data.train) * max(1, data.mean_length / _SENTENCE_TOKENS)  # a long text counts as several
     defaults: dict[str, object] = {"learning_rate": default_learning_rate(model)}
+    defaults["per_device_train_batch_size"] = max(1, min(32, round(_STEP_TOKENS / data.mean_length)))
     if config.trainer.max_steps < 0:
         defaults["num_train_epochs"] = default_epochs(model, examples)
     if (own := dropout_values(model)) and not any(own.values()):
         defaults["dropout"] = 0.1
-    if is_tagger:
+    if data.task.is_tagger:
         can_mask = examples >= _MIN_EXAMPLES_TO_MASK and data.tokenizer.mask_token_id is not None
         defaults["token_dropout"] = 0.15 * can_mask
     else:

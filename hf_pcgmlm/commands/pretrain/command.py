@@ -5,12 +5,13 @@ import time
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from transformers import EvalPrediction, PreTrainedTokenizerBase, TrainerCallback, TrainingArguments
 
-from ...config.options import PRETRAIN_OPTIONS, Values
-from ...config.resolve import PretrainConfig, Sources
+from ...config.options import Values
+from ...config.resolve import PretrainConfig
 from ...data.collators.base import masking_settings
 from ...model.io.untrained import UntrainedParts
 from ...model.ops.linear import limit_onednn_caches
@@ -24,6 +25,7 @@ from ...reports.summary import (
     plan_lines,
     reshaping_facts,
 )
+from ...tasks import saved_task
 from ...training.arguments import idle_gpus
 from ...training.callbacks.progress import shorten_logs
 from ...training.trainer import PCGMLMTrainer
@@ -38,7 +40,7 @@ from ..common.result import RunResult
 from ..common.source import source_section
 from ..common.train import explain_out_of_memory, run_training, save_run
 from ..fill import sample_predictions
-from .config import resolve_pretraining
+from .context import run_stages
 from .dataset import PretrainingData
 from .model import build_model_config
 from .plan import PlannedRun, plan_run
@@ -116,7 +118,10 @@ def pretrain(
 def run_pretraining(options: Values, started: float, hooks: Values | None = None) -> RunResult:
     """Run `pcgmlm train`. A budget counts from `started`, and `hooks` are more keywords for the trainer."""
     limit_onednn_caches()  # before a budget times any model
-    config = resolve_pretraining(Sources.read("train", options, PRETRAIN_OPTIONS))
+    return run_stages(options, started, partial(_plan_and_run, hooks=hooks or {}))
+
+
+def _plan_and_run(config: PretrainConfig, started: float, hooks: Values) -> RunResult:
     args = checked_arguments(config)
     with lock_output_dir(config, args):
         with explain_out_of_memory(config, args):
@@ -126,7 +131,7 @@ def run_pretraining(options: Values, started: float, hooks: Values | None = None
                 f"this runs on one of {idle_gpus() + 1} GPUs; to use all, start `accelerate launch -m hf_pcgmlm train`"
             )
         with explain_out_of_memory(config, args):
-            return _run(planned, args, hooks or {})
+            return _run(planned, args, hooks)
 
 
 def _validation_splits(config: PretrainConfig, data: PretrainingData) -> dict[str, str]:
@@ -173,7 +178,7 @@ def _card(
         command_line(config, trainer.args.world_size, for_card=True),
         result["learning_warnings"],
         {without_root(name, result["by_file"]): scores for name, scores in result["by_file"].items()},
-        about=dict(card_metadata(config, data.tokenizer)),
+        about=card_metadata(config, data.tokenizer),
         is_trained=config.trainer.do_train,
     )
 
@@ -220,7 +225,8 @@ def _run(planned: PlannedRun, args: TrainingArguments, hooks: Values) -> RunResu
         }
 
     source = config.model.model_name_or_path
-    untrained = UntrainedParts.read(source, trainer.model, config.hub) if source and config.saves_model else None
+    if source and config.saves_model:
+        trainer.untrained = UntrainedParts.read(source, trainer.model, config.hub)
     before = score_splits()
     if planned.deadline:
         KeepToBudget(planned.deadline, schedule, trainer).attach()
@@ -237,7 +243,10 @@ def _run(planned: PlannedRun, args: TrainingArguments, hooks: Values) -> RunResu
     if source and config.model.dropout is not None:  # it was for this run, and fine-tuning wants the model's own
         own = build_model_config(replace(config.model, dropout=None), data.tokenizer, config.max_seq_length, config.hub)
         trainer.model.config.update(dropout_values(own))
-    metrics = _evaluate(trainer, data) if trainer.eval_dataset is not None and config.trainer.do_eval else {}
+    is_only_trimmed = config.model.trims and not (trains or config.model.num_layers)
+    task = saved_task(setup.model_config) if is_only_trimmed else None  # then a classifier stays one
+    evaluates = trainer.eval_dataset is not None and config.trainer.do_eval and not task
+    metrics = _evaluate(trainer, data) if evaluates else {}
     if config.saves_model:
         overall = {name.removeprefix("eval_"): value for name, value in metrics.items()}
         after = score_splits() if len(splits) > 1 else dict.fromkeys(splits, overall)
@@ -247,7 +256,8 @@ def _run(planned: PlannedRun, args: TrainingArguments, hooks: Values) -> RunResu
         result.update(learning_warnings=learning_warnings(metrics, config.values) if trains else [], by_file=by_file)
         eval_results = {**metrics, "by_file": by_file} if by_file else metrics
         card = _card(config, setup, trainer, result, metrics)
-        result.update(save_run(config, trainer, card, train_metrics, eval_results, untrained))
+        card.task = task.pipeline if task else card.task
+        result.update(save_run(config, trainer, card, train_metrics, eval_results, task.model_class if task else None))
     if config.data.streaming:
         counts = [stream.tally for stream in data.streams]
         skipped = sum((each.skipped for each in counts), Counter())

@@ -14,7 +14,8 @@ from ...config.trainer_options import MUON
 from ...data.tokenizing.matching import ignores_case
 from ...errors import UsageError
 from ...model.architectures import architecture_named
-from ...model.io.loading import Hub, check_size, has_tokenizer, load_config, load_tokenizer, max_positions
+from ...model.io.lengths import max_positions
+from ...model.io.loading import Hub, check_size, has_tokenizer, load_config, load_tokenizer
 from ...objectives import objective_named
 from ...objectives.base import Objective
 from ...training.arguments import HALF_WEIGHTS, refuse_unsupported, sampling_strategy
@@ -23,6 +24,8 @@ from ..common.pretrained import check_packing
 from .dataset import build_collator, named_tokenizer, placeholder_tokenizer
 from .model import build_model_config, model_config_for
 from .source_model import rebuilds_model
+
+_CONTEXT_STEP_TOKENS = 4096
 
 
 def _choose_init(asked: str | None, model_config: PreTrainedConfig) -> str:
@@ -69,6 +72,10 @@ def _defaults(sources: Sources, model: ModelOptions, objective: Objective, hub: 
     if not model.model_name_or_path or not stored:
         return defaults | dict(_new_model_defaults(sources, model, objective))
     defaults["learning_rate"] = adaptation_learning_rate(stored.hidden_size, rebuilds_model(model, hub))
+    if model.context_length:
+        batch_size = max(1, round(_CONTEXT_STEP_TOKENS / model.context_length))
+        defaults |= {"max_seq_length": model.context_length, "per_device_train_batch_size": batch_size}
+        defaults["per_device_eval_batch_size"] = batch_size
     return defaults | ({"vocab_size": REPLACED_VOCAB_SIZE} if model.tokenizer_type else {})
 
 
@@ -101,6 +108,8 @@ def check_pretraining(config: PretrainConfig, args: TrainingArguments) -> None:
         raise UsageError("DeepSpeed updates its own copy of the weights; drop freeze_encoder_steps, or use FSDP")
     if config.data.streaming and sampling_strategy(args) == "group_by_length":
         raise UsageError("a stream cannot be grouped by length")
+    if (longer := config.model.context_length) and config.model.model_name_or_path and longer != config.max_seq_length:
+        raise UsageError(f"context_length {longer} sets the sequence length, which is {config.max_seq_length} here")
     tokenizer = named_tokenizer(config) or placeholder_tokenizer(objective.sentinels)
     model_config = model_config_for(config, tokenizer)
     check_packing(model_config, config.sequence)

@@ -64,6 +64,7 @@ def build_collator(config: PretrainConfig, tokenizer: PreTrainedTokenizerBase) -
 def corpus_spec(config: PretrainConfig) -> CorpusSpec:
     sentinels = objective_named(config.model.objective).sentinels
     spec = replace(tokenizer_spec(config.model, 0), sentinels=sentinels, word_rule=config.values.get("word_rule"))
+    spec = replace(spec, composes=not config.sources.from_older_release)
     return CorpusSpec(
         config.read,
         config.max_seq_length,

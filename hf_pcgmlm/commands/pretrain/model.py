@@ -14,11 +14,13 @@ from ...config.resolve import PretrainConfig
 from ...errors import UsageError, as_usage_error
 from ...model.architectures import architecture_named, fastest_class, init_neighbours
 from ...model.bert.checkpoint import upstream_config
+from ...model.io.lengths import TRAINED_LENGTH, WINDOW, max_positions, max_sequence_length, reading_length
 from ...model.io.loading import check_tokenizer_fits, load_config
+from ...model.modernbert.models import with_global_layers
 from ...model.speed_up import can_speed_up, speed_up
 from ...objectives import objective_named
 from ...objectives.base import Objective
-from ..common.pretrained import TRAINED_LENGTH, check_length, check_objective, dropout_values, in_saved_format
+from ..common.pretrained import check_length, check_objective, dropout_values, in_saved_format
 from .new_tokens import new_words
 from .source_model import changes_vocabulary, depth_values, vocabulary_values
 
@@ -56,15 +58,31 @@ def _preset_values(
         ("intermediate_size hidden_dim d_ff", 4 * size.width),
         ("hidden_dropout_prob attention_probs_dropout_prob dropout dropout_rate", options.dropout or 0.0),
         ("initializer_range", size.initializer_range),
-        ("max_position_embeddings", max(512, length) + skipped),
+        ("max_position_embeddings", length + skipped),
     ]
     values = {
         defaults.attribute_map.get(n, n): v for names, v in aliases for n in names.split() if hasattr(defaults, n)
     }
     roles = [f"{role}_token_id" for role in ("pad", "bos", "eos", "cls", "sep")]
     values |= {role: getattr(tokenizer, role) for role in roles if hasattr(defaults, role)}
-    shape = ours.shape(size.width, options.dropout or 0.0) if ours else {}
+    shape = ours.shape(size.layers, size.width, options.dropout or 0.0, length) if ours else {}
     return config_class, {**values, **shape, "vocab_size": len(tokenizer)}
+
+
+def _has_only_windows(config: PreTrainedConfig) -> bool:
+    return config.model_type == "modernbert" and "full_attention" not in config.layer_types
+
+
+def _length_values(stored: PreTrainedConfig, values: Values, length: int, options: ModelOptions) -> Values:
+    """Return the fields with which a model declares the length that it is about to learn, and knows no more."""
+    is_new, limit = not options.model_name_or_path, max_positions(stored)
+    if not limit or (is_new and _has_only_windows(stored)):
+        return {}
+    if _has_only_windows(stored):
+        return {**with_global_layers(type(stored)(**values)), "max_position_embeddings": length}
+    known = 0 if is_new else reading_length(stored)
+    change = max(length, known if stored.model_type == "modernbert" or is_new else limit) - limit
+    return {"max_position_embeddings": values["max_position_embeddings"] + change}
 
 
 def _resumed_config(checkpoint: Path, config: PreTrainedConfig, overrides: Values) -> PreTrainedConfig:
@@ -96,6 +114,7 @@ def build_model_config(
             values |= {"vocab_size": len(tokenizer), "pad_token_id": tokenizer.pad_token_id}
         values |= depth_values(stored, options.num_layers) if options.num_layers else {}
         values |= dropout_values(stored, options.dropout)
+        values |= _length_values(stored, values, length, options) if options.context_length or not weights else {}
     else:
         config_class, values = _preset_values(options, tokenizer, length)
         values = {**values, **objective.config_values(tokenizer)}
@@ -109,7 +128,9 @@ def build_model_config(
         check_tokenizer_fits(tokenizer, config, own=extends or options.tokenizer_source == source)
     if checkpoint and (checkpoint / "config.json").is_file():
         config = _resumed_config(checkpoint, config, overrides)
-    setattr(config, TRAINED_LENGTH, length)
+    known = reading_length(stored) if weights and not (options.context_length and _has_only_windows(stored)) else 0
+    known = max_sequence_length(config) if _has_only_windows(config) else known
+    config.update({TRAINED_LENGTH: length, WINDOW: max(length, known)})
     check_objective(config, objective)
     check_length(config, length)
     return config

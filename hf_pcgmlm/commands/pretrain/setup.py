@@ -10,7 +10,8 @@ from ...config.presets import SEQUENCE_LENGTH
 from ...config.resolve import PretrainConfig
 from ...model.init.transfer import VECTOR_WIDTH, calibrate_output_bias, refine_embeddings
 from ...model.init.vectors import init_from_vectors
-from ...model.io.loading import check_size, check_tokenizer_fits, load_config, max_positions
+from ...model.io.lengths import max_positions
+from ...model.io.loading import check_size, check_tokenizer_fits, load_config
 from ...objectives import objective_named
 from ...training.callbacks.freeze import FreezeEncoder
 from ...training.trainer import PCGMLMTrainer
@@ -38,7 +39,7 @@ class PretrainingSetup:
         self.model_config = model_config_for(config, data.tokenizer)
         self.collator = build_collator(config, data.tokenizer)
         new_tokenizer, limit = not config.model.tokenizer_source, max_positions(self.model_config)
-        if new_tokenizer or (limit and config.model.config_overrides):
+        if new_tokenizer or (limit and (config.model.config_overrides or config.model.context_length)):
             data.tokenizer.model_max_length = limit or max(512, config.max_seq_length)
         if new_tokenizer and not config.checkpoint:  # on a resume, the record names what has changed
             check_tokenizer_fits(data.tokenizer, self.model_config)

@@ -52,7 +52,7 @@ def read_conll(path: Path, encoding: str | None, is_named: bool = True) -> Itera
     top = head[0][0][2] if head else [""]
     if has_header := plain_name(top[0]) in WORD_NAMES and plain_name(top[-1]) in (*TAG_NAMES, *LABEL_NAMES):
         del head[0][0]
-    sample = [rows for each in head if (rows := [cells for _, line, cells in each if line[0] not in "# "])]
+    sample = [plain for each in head if (plain := [cells for _, line, cells in each if line[0] not in "# "])]
     if not (sample := sample or [[cells for *_, cells in each] for each in head if each]):
         return
     width, declared = len(sample[0][0]), _DECLARED.match(" ".join(top))

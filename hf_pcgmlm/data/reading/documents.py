@@ -87,9 +87,8 @@ def _ids(value: object, record: Record) -> list[int]:
     return value
 
 
-def located_documents(
-    parts: Sequence[Part], wanted: str | None, counts: ReadCounts
-) -> Iterator[tuple[Record, Document]]:
+def read_documents(parts: Sequence[Part], wanted: str | None, counts: ReadCounts) -> Iterator[Document]:
+    """Yield each document, as text without whitespace at its ends, or as token ids. An error if there is none."""
     for part in parts:
         sample, records = sampled(part, counts)
         if not sample:
@@ -102,14 +101,9 @@ def located_documents(
                 counts.skipped["null" if record.values else "empty"] += 1
             elif document := (_ids if holds_ids or isinstance(value, list) else as_text)(value, record):
                 counts.documents += 1
-                yield record, document
+                yield document
             else:
                 counts.skipped["empty"] += 1
-
-
-def read_documents(parts: Sequence[Part], wanted: str | None, counts: ReadCounts) -> Iterator[Document]:
-    """Each document, as text without whitespace at its ends, or as token ids. An error if there is none."""
-    yield from (document for _, document in located_documents(parts, wanted, counts))
     check_not_empty(parts, counts)
 
 

@@ -68,7 +68,8 @@ class FilePart:
         return [replace(self, format=name, is_named=False) for name in formats] if has_choice else [self]
 
     def digest(self) -> str:
-        return f"{self.format}:{file_digest(self.path)}"
+        files = [self.path, *[self.path.with_suffix(".txt")] * (self.format == "brat")]
+        return ":".join([self.format, *map(file_digest, files)])
 
     def records(self, skipped: Counter[str]) -> Iterator[Record]:
         path, name = self.path, self.format

@@ -28,6 +28,7 @@ class TokenizerSpec:
     kmer_size: int | None = None
     sentinels: int = 0
     word_rule: str | None = "letters"  # see WORD_RULE; None when a run of release 0.1.0 is resumed
+    composes: bool = True  # whether WordPiece applies NFC; False when a run of release 0.3.0 or earlier is resumed
 
     @property
     def specials(self) -> list[str]:
@@ -129,7 +130,7 @@ def train_tokenizer(texts: Sequence[str], spec: TokenizerSpec) -> PreTrainedToke
     """Train a tokenizer of at most `vocab_size` tokens, starting with BERT's five special tokens."""
     if spec.kind not in _TRAINERS:
         return train_wordpiece(
-            texts, spec.vocab_size, spec.lower_case, spec.sentinels, spec.strip_accents, spec.word_rule
+            texts, spec.vocab_size, spec.lower_case, spec.sentinels, spec.strip_accents, spec.word_rule, spec.composes
         )
     backend, (pad, unknown, first, last, mask) = _TRAINERS[spec.kind](texts, spec), SPECIALS
     backend.post_processor = processors.TemplateProcessing(

@@ -1,10 +1,11 @@
 """Training a WordPiece tokenizer that comes out the same every time."""
 
+import unicodedata
 from collections import Counter
 from collections.abc import Sequence
 
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, trainers
-from transformers import BertTokenizer, PreTrainedTokenizerBase
+from transformers import BertTokenizer, PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
 from ...errors import UsageError
 from .vocabulary import WORD_RULE
@@ -30,8 +31,13 @@ def train_wordpiece(
     sentinels: int = 0,
     strip_accents: bool = False,
     word_rule: str | None = None,
+    composes: bool = True,
 ) -> PreTrainedTokenizerBase:
-    """A `BertTokenizer` of at most `vocab_size` tokens; with `sentinels`, it gets those and T5's end token."""
+    """Train BERT's tokenizer, of at most `vocab_size` tokens; with `sentinels`, it gets those and T5's end token.
+
+    With `composes`, it applies NFC first. `BertTokenizer` would forget that when it is loaded, so the class is generic.
+    """
+    texts = [unicodedata.normalize("NFC", text) for text in texts] if composes else texts
     extra = sentinel_tokens(sentinels)
     backend = Tokenizer(models.WordPiece(unk_token="[UNK]"))
     backend.normalizer = normalizers.BertNormalizer(lowercase=lower_case, strip_accents=strip_accents)
@@ -64,4 +70,9 @@ def train_wordpiece(
     )
     backend.train_from_iterator(texts, trainer)
     settings = {"do_lower_case": lower_case, "strip_accents": strip_accents, WORD_RULE: word_rule}
-    return add_sentinels(BertTokenizer(vocab=backend.get_vocab(with_added_tokens=False), **settings), sentinels)
+    tokenizer = BertTokenizer(vocab=backend.get_vocab(with_added_tokens=False), **settings)
+    if composes and not strip_accents:
+        backend, named = tokenizer.backend_tokenizer, {"model_input_names": tokenizer.model_input_names, **settings}
+        backend.normalizer = normalizers.Sequence([normalizers.NFC(), backend.normalizer])
+        tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, **tokenizer.special_tokens_map, **named)
+    return add_sentinels(tokenizer, sentinels)

@@ -27,12 +27,7 @@ from .onnx_runtime import is_onnx_folder
 MAX_PARAMETERS = 20_000_000_000
 MAX_LAYERS = 1024
 _TOKENIZER_FILES = ("tokenizer.json", "vocab.txt", "vocab.json", "*.model")
-WEIGHTS_INDEX = "model.safetensors.index.json"
-# These count positions from after the id of the pad token, so their first position embeddings are never used.
-_POSITIONS_AFTER_PAD = (
-    *("roberta", "roberta-prelayernorm", "xlm-roberta", "xlm-roberta-xl", "xmod", "camembert"),
-    *("data2vec-text", "ibert", "longformer", "luke", "mpnet"),
-)
+WEIGHTS_INDEX, ADAPTER = "model.safetensors.index.json", "adapter_config.json"
 
 ModelSource = Source | InMemory
 Hub = dict[str, str | None]  # `cache_dir`, `revision` and `token`
@@ -93,6 +88,8 @@ def load_config(source: ModelSource, hub: Hub | None = None) -> PreTrainedConfig
             config.architectures, config.dtype = [saved_class_name(source.value)], source.value.dtype
         return config
     if Path(source).is_dir() and not Path(source, "config.json").is_file():
+        if Path(source, ADAPTER).is_file():
+            raise UsageError(f"{source} is an adapter, which a resume does not merge again; name it as the model")
         if Path(source, NEW_MODEL).is_dir():
             raise MissingFileError(f"saving {source} was interrupted; the whole model is in {Path(source, NEW_MODEL)}")
         if latest := last_checkpoint(str(source)):
@@ -250,7 +247,8 @@ def load_model(
 
 
 def has_tokenizer(source: ModelSource) -> bool:
-    return not (folder := Path(str(source))).is_dir() or any(any(folder.glob(pattern)) for pattern in _TOKENIZER_FILES)
+    is_folder = not isinstance(source, InMemory) and Path(source).is_dir()
+    return not is_folder or any(any(Path(str(source)).glob(pattern)) for pattern in _TOKENIZER_FILES)
 
 
 def load_tokenizer(source: ModelSource, hub: Mapping[str, object] | None = None) -> PreTrainedTokenizerBase:
@@ -278,17 +276,3 @@ def check_tokenizer_fits(tokenizer: PreTrainedTokenizerBase, config: PreTrainedC
             f"the tokenizer has {len(tokenizer)} tokens, but the model's vocabulary has {config.vocab_size}; "
             "use the model's own tokenizer, or resize_token_embeddings first"
         )
-
-
-def max_sequence_length(config: PreTrainedConfig) -> int:
-    """`max_positions`, or a usual length for a model without a limit."""
-    return max_positions(config) or 512
-
-
-def max_positions(config: PreTrainedConfig) -> int | None:
-    """The longest sequence that a model takes, where it has a limit."""
-    positions = getattr(config, "max_position_embeddings", None)
-    is_absolute_esm = config.model_type == "esm" and config.position_embedding_type == "absolute"
-    if positions and (config.model_type in _POSITIONS_AFTER_PAD or is_absolute_esm):
-        return positions - (config.pad_token_id or 0) - 1
-    return positions

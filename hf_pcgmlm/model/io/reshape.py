@@ -7,7 +7,8 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from .loading import max_positions, quiet_transformers
+from .lengths import max_positions
+from .loading import quiet_transformers
 from .resize import indexed_by_token, learned_positions
 
 _PIECES_EXPONENT = 0.75  # between a sum of independent pieces (0.5) and their mean (1)

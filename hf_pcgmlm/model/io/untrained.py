@@ -46,7 +46,7 @@ def _unused_tensors(source: ModelSource, model: PreTrainedModel, hub: Hub | None
     return {modern_name(names[name]): tensor for name, tensor in tensors.items()}
 
 
-def _embedder_files(source: ModelSource, hub: Hub) -> dict[str, bytes]:
+def embedder_files(source: ModelSource, hub: Hub) -> dict[str, bytes]:
     """The files that sentence-transformers keeps beside the encoder: pooling, dense layers, the maximum length."""
     if (listing := local_file(source, _EMBEDDER_MODULES, hub)) is None:
         return {}
@@ -74,14 +74,14 @@ class UntrainedParts:
     @classmethod
     def read(cls, source: ModelSource, model: PreTrainedModel, hub: Hub | None = None) -> "UntrainedParts":
         """Collect what `model` left behind when it was loaded from `source`."""
-        return cls(_unused_tensors(source, model, hub), _embedder_files(source, hub or {}))
+        return cls(_unused_tensors(source, model, hub), embedder_files(source, hub or {}))
 
     def write(self, folder: Path) -> None:
         """Add the parts to a model that has been saved in `folder`."""
         for name, content in self.files.items():
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             (folder / name).write_bytes(content)
-        saved = weight_shapes(folder)
+        saved = weight_shapes(folder) if self.tensors else {}
         if not (tensors := {name: tensor for name, tensor in self.tensors.items() if name not in saved}):
             return
         path = folder / "model.safetensors"

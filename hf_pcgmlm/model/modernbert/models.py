@@ -17,6 +17,8 @@ from ..packed.inputs import BOUNDS, IGNORE, Inputs, Request
 from .layers import Embeddings, Head, PCGModernBertLayer, encode, norm
 from .rotary import head_size
 
+_DECLARED_LENGTH, _LONGEST_WINDOW = 8192, 512
+
 
 def check_config(config: ModernBertConfig) -> None:
     if config.hidden_size % (2 * config.num_attention_heads):
@@ -33,16 +35,25 @@ def check_config(config: ModernBertConfig) -> None:
             raise UsageError(f"PCGModernBert supports only {only!r} as {name}, got {value!r}; use transformers' class")
 
 
-def preset_shape(width: int, dropout: float) -> dict[str, object]:
+def preset_shape(layers: int, width: int, dropout: float, length: int) -> dict[str, object]:
+    """Return a new model's settings. On short sequences it learns windows alone, which are right at any length."""
+    windows = {"layer_types": ["sliding_attention"] * layers, "max_position_embeddings": _DECLARED_LENGTH}
     return {
+        **(windows | {"local_attention": max(2, length)} if length <= _LONGEST_WINDOW else {}),
         "num_attention_heads": width // (32 if width < 512 else 64),
         "intermediate_size": 3 * width // 2,
         "attention_bias": True,
-        "local_attention": 256,  # so that sequences of 128 tokens need no mask
         "classifier_pooling": "mean",
         "embedding_dropout": dropout,
         "mlp_dropout": dropout,
     }
+
+
+def with_global_layers(config: ModernBertConfig) -> dict[str, object]:
+    """Return the settings that make the last layer global, and each third before it. They keep their rotations."""
+    kinds = ["sliding_attention" if depth % 3 else "full_attention" for depth in range(config.num_hidden_layers)]
+    rotations = {kind: dict(config.rope_parameters["sliding_attention"]) for kind in config.rope_parameters}
+    return {"layer_types": kinds[::-1], "rope_parameters": rotations}
 
 
 class PCGModernBertPreTrainedModel(PackedModel):

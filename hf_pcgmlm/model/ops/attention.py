@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..packed.layout import Layout
+from ..packed.layout import Layout, in_blocks
 from .dropout import Dropout, drop, probability
 from .kernels import has_kernel, run_kernel
 from .linear import autocasts_on_cpu
@@ -31,16 +31,28 @@ def attend(
             context = run_kernel(query, key, value, layout.bounds, longest, window).flatten(1)
             return layout.only_wanted(context) if prune else context, None
     few_queries = prune and layout.queries is not None
+    band = window if window and not weights and layout.is_banded(window) else 0
+    if band and few_queries and layout.wanted is not None:  # a block has a place for each token's query
+        query, few_queries = query.new_zeros(key.shape).index_copy(0, layout.wanted, query), False
     grid = layout.queries if few_queries and layout.queries else layout.keys
-    visible = layout.masks(window, few_queries, query.device)
+    visible = layout.banded_masks(band, query.device) if band else layout.masks(window, few_queries, query.device)
     # Buckets of varying shape are faster in float32, for which nothing is compiled.
     if in_float32 := autocasts_on_cpu(value) and len(layout.keys.shapes) > 1:
         query, key, value = query.float(), key.float(), value.float()
     buckets = zip(grid.spread(query), layout.keys.spread(key), layout.keys.spread(value), visible, strict=True)
     with torch.autocast("cpu", enabled=False) if in_float32 else nullcontext():
-        results = [_attend_bucket(*bucket, dropout, weights) for bucket in buckets]
+        results = [_attend_band(*x, dropout, band) if band else _attend_bucket(*x, dropout, weights) for x in buckets]
     context = grid.collect([context for context, _ in results])
     return layout.only_wanted(context) if prune and not few_queries else context, results[0][1]
+
+
+def _attend_band(
+    q: Tensor, k: Tensor, v: Tensor, visible: Tensor | None, dropout: Dropout, window: int
+) -> tuple[Tensor, None]:
+    """Attend within a window in linear time and memory: each block of queries sees three blocks of keys."""
+    blocks = in_blocks(q, window, False), in_blocks(k, window, True), in_blocks(v, window, True)
+    context, _ = _attend_bucket(*blocks, visible, dropout, False)
+    return context.reshape(len(q), -1, context.shape[-1])[:, : q.shape[1]], None
 
 
 def _attend_bucket(

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, fields
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 
@@ -83,6 +84,24 @@ class Layout:
                 self._masks[window, pruned] = masks
         return masks
 
+    def is_banded(self, window: int | None) -> bool:
+        """Return whether the sequences are so long that attention should work on blocks of `window` queries."""
+        hides_only_keys = all(x is None or (x.dtype == torch.bool and x.shape[1:3] == (1, 1)) for x in self.visible)
+        longest = max(length for _, length in self.keys.shapes)
+        return bool(window and longest > 4 * window and hides_only_keys and self.owners is None)
+
+    def banded_masks(self, window: int, device: torch.device) -> list[Tensor | None]:
+        """Return each bucket's mask for the blocks that `in_blocks` makes."""
+        if (masks := self._masks.get((-window, False))) is None:
+            numbers = torch.arange(self.shape[1], device=device) + window + 1  # too far from 0, which hides a key
+            masks, buckets = [], self.keys.spread(self.pack(numbers.expand(self.shape)))
+            for columns, visible in zip(buckets, self.visible, strict=True):
+                keys = in_blocks(columns if visible is None else columns * visible[:, 0, 0], window, True)
+                masks.append(_pairs(in_blocks(columns, window, False), keys).abs() <= window)
+            if not torch.compiler.is_compiling():
+                self._masks[-window, False] = masks
+        return masks
+
     def sent(self, device: torch.device) -> "Layout":
         """A copy on the device."""
         parts = (getattr(self, each.name) for each in fields(self) if each.name != "_masks")
@@ -107,6 +126,13 @@ def send(value: Any, device: torch.device) -> Any:
 def _pairs(queries: Tensor, keys: Tensor) -> Tensor:
     """The differences, as (sequences, 1, queries, keys)."""
     return queries[:, None, :, None] - keys[:, None, None, :]
+
+
+def in_blocks(x: Tensor, size: int, with_neighbours: bool) -> Tensor:
+    """(sequences, T, ...) -> (blocks, size, ...), or with the block before and after each, (blocks, 3 * size, ...)."""
+    margin = size * with_neighbours
+    blocks = F.pad(x, [0, 0] * (x.ndim - 2) + [margin, margin + -x.shape[1] % size]).unflatten(1, (-1, size))
+    return (torch.cat([blocks[:, :-2], blocks[:, 1:-1], blocks[:, 2:]], 2) if margin else blocks).flatten(0, 1)
 
 
 def narrowed(visible: Tensor | None, allowed: Tensor) -> Tensor:
