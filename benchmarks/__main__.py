@@ -22,6 +22,8 @@ NAMES += (
     "adaptation",
     "finetuning",
     "defaults",
+    "long_text",
+    "windows",
     "objectives",
     "utilization",
     "deadline",
@@ -50,6 +52,8 @@ def main() -> None:
     parser.add_argument("--tasks", nargs="+", default=list(LABELLED)[:3], choices=LABELLED, help="in `defaults`")
     parser.add_argument("--labels", nargs="+", default=["300", "all"], help="in `defaults`, how many to train on")
     parser.add_argument("--seeds", type=int, default=3, help="in `defaults`")
+    parser.add_argument("--parts", nargs="+", choices=["losses", "reach", "tagging", "needle"], help="in `long_text`")
+    parser.add_argument("--epochs", type=float, help="in `long_text`, of the tagger; by default finetune's own")
     parser.add_argument("--threads", type=int, default=2, help="how many threads torch uses")
     options = parser.parse_args()
     if unknown := set(options.names) - set(NAMES):
