@@ -43,6 +43,7 @@ nav:
       - several-gpus.md
       - long-runs.md
       - downstream.md
+      - long-text.md
       - comparing.md
       - onnx.md
       - python.md
