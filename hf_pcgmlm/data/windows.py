@@ -8,15 +8,16 @@ from typing import Any
 from torch import Tensor
 from transformers import PreTrainedConfig
 
-WINDOWS = "windows"  # in a long sequence: where its long text starts and ends, and how much of that a window holds
-_OVERLAP = 64  # tokens
+WINDOWS = "windows"  # in a long sequence: where its long text starts and ends, a window's room for it, and the stride
+_MAX_OVERLAP = 64  # tokens
 Sequence = Mapping[str, Any]
 
 
-def in_windows(sequence: Sequence, first: int, last: int, length: int) -> dict[str, Any]:
+def in_windows(sequence: Sequence, first: int, last: int, length: int, overlap: float = 0.5) -> dict[str, Any]:
     """Mark a sequence for windows of `length`. Each repeats the tokens before `first` and those from `last` on."""
-    excess = len(sequence["input_ids"]) - length
-    return {**sequence, WINDOWS: (first, last, last - first - excess)} if excess > 0 else dict(sequence)
+    room = last - first - (excess := len(sequence["input_ids"]) - length)
+    stride = room - min(int(overlap * room), _MAX_OVERLAP)
+    return {**sequence, WINDOWS: (first, last, room, stride)} if excess > 0 else dict(sequence)
 
 
 def windows_of(sequence: Sequence) -> list[tuple[Sequence, slice]]:
@@ -27,8 +28,8 @@ def windows_of(sequence: Sequence) -> list[tuple[Sequence, slice]]:
     inputs = {name: value for name, value in sequence.items() if name not in (WINDOWS, "labels")}
     if WINDOWS not in sequence:
         return [(inputs, slice(None))]
-    first, last, room = sequence[WINDOWS]
-    starts = [*range(first, last - room, room - min(room // 2, _OVERLAP)), last - room]
+    first, last, room, stride = sequence[WINDOWS]
+    starts = [*range(first, last - room, stride), last - room]
     turns = [0, *((left + room + right) // 2 for left, right in pairwise(starts)), len(sequence["input_ids"])]
     return [
         (

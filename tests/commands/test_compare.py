@@ -139,7 +139,7 @@ def test_the_control_has_the_weights_that_train_starts_from(kind, init, corpus, 
         save(transformers.RobertaForMaskedLM(transformers.RobertaConfig(**SMALL, pad_token_id=0)), "first")
     else:
         save(small_model(init_seed=None), "first")
-    options = {"max_steps": 1, "learning_rate": 0.0, "max_seq_length": 16, "do_eval": False}
+    options = {"max_steps": 1, "learning_rate": 0.0, "max_seq_length": 64 - (kind == "roberta"), "do_eval": False}
     pcg.pretrain(train_file=corpus, config_name="first", tokenizer_name="first", init=init, seed=1, **options)
     untrained_control("first", 1).value.save_pretrained(tmp_path / "control")
     expected, found = load_file("ckpt/model.safetensors"), load_file("control/model.safetensors")
@@ -235,9 +235,8 @@ def test_a_run_is_reused_exactly_when_its_data_model_and_options_are_the_same(tm
     assert newly_trained("b") == [("b", 0)]
     make_tokenizer(padding_side="left").save_pretrained("b")
     assert newly_trained("b") == [("b", 0)]
-    for name in ("train.jsonl", "dev.jsonl"):
-        (tmp_path / name).write_text((tmp_path / name).read_text().replace('"a"', '"b"', 1))
-        assert newly_trained("b") == [("b", 0)]
+    (tmp_path / "dev.jsonl").write_text((tmp_path / "dev.jsonl").read_text().replace('"a"', '"b"', 1))
+    assert newly_trained("b") == [("b", 0)]
     assert newly_trained("b", overwrite_output_dir=True) == [("b", 0)]
 
 
@@ -260,8 +259,8 @@ def test_models_and_data_in_memory_reuse_their_runs_by_content(tmp_path, trained
     assert first == again and len(trained) == 2
     assert [model["name"] for model in first["models"]] == ["<PCGBertForMaskedLM> 1", "<PCGBertForMaskedLM> 2"]
     assert first["models"][0]["scores"] == [finetune("a", **QUICK, seed=0)["eval_macro_f1"]]
-    pcg.compare(models[0], train_dataset=records[1:], **options)
-    assert len(trained) == 3
+    with pytest.raises(pcg.UsageError, match="not from a comparison on this data"):
+        pcg.compare(models[0], train_dataset=records[1:], **options)
 
 
 def test_a_model_that_fails_is_reported_and_the_others_are_compared(cli, tmp_path):

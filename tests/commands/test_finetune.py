@@ -93,9 +93,7 @@ def test_a_trained_head_is_kept_only_where_it_fits_the_labels(cli, tok, stored, 
 
 def test_a_long_text_is_cut_only_when_asked(cli, base):
     Path("a.csv").write_text(FILES["a.csv"] + "w9 " * 70 + ";pos\nw8;\n")
-    assert "a.csv, line 302: 72 tokens, where the maximum sequence length is 64" in cli.error(
-        "finetune", base, "--train_file", "a.csv"
-    )
+    assert cli.json("finetune", base, "--train_file", "a.csv", "--dry_run")["skipped"] == {"without a label": 1}
     result = cli.json("finetune", base, "--train_file", "a.csv", "--truncate", "--max_steps", 1)
     assert result["skipped"] == {"ends of long texts": 1, "without a label": 1}
 
@@ -188,4 +186,6 @@ def test_test_examples_are_counted_only_where_there_are_some(cli, base):
     Path("a.csv").write_text(FILES["a.csv"])
     flags = ["--train_file", "a.csv", "--dry_run"]
     assert "test examples" not in cli.text("finetune", base, *flags)
-    assert "test examples" in cli.text("finetune", base, *flags, "--test_file", "a.csv")
+    Path("b.csv").write_text("text,label\nw5,pos\n")
+    assert "test examples" in cli.text("finetune", base, *flags, "--test_file", "b.csv")
+    assert "also in the test data" in cli.error("finetune", base, *flags, "--test_file", "a.csv")

@@ -173,6 +173,7 @@ def test_a_label_that_only_the_validation_set_has_is_a_counted_miss(several):
         return ["abc"[kind]] if several else "abc"[kind]
 
     options = {"train_dataset": records([0, 1] * 30, label), "eval_dataset": records([0, 1, 2] * 4, label, 1)}
+    options["problem_type"] = "multi_label_classification" if several else None
     result = pcg.finetune("base", **options, max_steps=40, learning_rate=0.01)
     assert result["labels"] == ["a", "b"] and result["eval_accuracy"] == pytest.approx(2 / 3)
     assert result["by_label"]["c"] == {"precision": 0, "recall": 0, "f1": 0, "support": 4}
@@ -200,7 +201,7 @@ def test_the_help_shows_dropout_and_the_sequence_length(cli):
 
 
 def test_examples_hold_no_place_for_each_label_and_labels_have_a_limit():
-    rows = [{"text": f"w5 {i}", "label": [f"l{i}"]} for i in range(10_001)]
+    rows = [{"text": f"w5 {i}", "label": [f"l{i}", "l0"]} for i in range(10_001)]
     with pytest.raises(pcg.UsageError, match="10,001 labels, and the limit is 10,000"):
         pcg.finetune("base", train_dataset=rows, dry_run=True)
     tracemalloc.start()

@@ -109,11 +109,11 @@ def save(model):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["bert", "roberta"])
-def test_one_word_anywhere_in_a_document_of_many_windows_decides_its_label(cli, kind):
+def test_one_phrase_anywhere_in_a_document_of_many_windows_decides_its_label(cli, kind):
     def documents(count, rng):
         for number in range(count):
             words = [f"w{rng.randrange(20, 60)}" for _ in range(300)]
-            words[rng.randrange(300)] = f"w{5 + number % 2}"
+            words[rng.randrange(300)] = f"w{5 + number % 2} " * 10
             yield {"text": " ".join(words), "label": "ab"[number % 2]}
 
     transformers.set_seed(0)

@@ -37,7 +37,8 @@ def test_fill_gives_the_pipelines_answers_for_each_mask(cli, model_dir):
     assert [[(c["id"], c["probability"]) for c in mask] for mask in got] == [
         [(c["token"], pytest.approx(c["score"], abs=1e-6)) for c in mask] for mask in expected
     ]
-    assert "[MASK]" in cli.error("fill", model_dir, "w5") and "64" in cli.error("fill", model_dir, "[MASK] " * 70)
+    assert "[MASK]" in cli.error("fill", model_dir, "w5")
+    assert len(cli.json("fill", model_dir, "[MASK] " * 70)["masks"]) == 70
 
 
 @pytest.mark.parametrize("within_word", [False, True])
@@ -64,7 +65,8 @@ def test_score_takes_texts_and_files_and_cuts_nothing(cli, model_dir):
         cli.json("score", model_dir, "w5 w6")["scores"][0]["score"], abs=1e-5
     )
     Path("long.txt").write_text("w5\n" + "w6 " * 70)
-    assert "long.txt, line 2 has 72 tokens, but the model takes at most 64" in cli.error("score", model_dir, "long.txt")
+    short, long = (each["score"] for each in cli.json("score", model_dir, "long.txt")["scores"])
+    assert long < 30 * short
     assert "does not exist" in cli.error("score", model_dir, "missing.txt")
 
 

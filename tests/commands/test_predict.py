@@ -131,7 +131,8 @@ def test_a_tagger_takes_batches_of_the_given_size_and_answers_before_it_has_read
 
 def test_a_line_over_the_size_limit_is_refused_and_one_under_it_is_not_tokenized_whole(cli, classifier, monkeypatch):
     Path("a.txt").write_text("w5\n" + "w6 " * 100_000 + "\nw6 " + "w6 " * 99)
-    assert "a.txt, line 2: over " in cli.error("predict", classifier, "a.txt")
+    monkeypatch.setattr("hf_pcgmlm.tasks.base.MAX_CELL_CHARS", 1000)
+    assert "a.txt, line 2: over 1,000 characters" in cli.error("predict", classifier, "a.txt")
     _, long, short = pcg.predict(classifier, "a.txt", truncate=True)
     assert long["score"] == pytest.approx(short["score"])
     monkeypatch.setattr(lines, "MAX_DOCUMENT_CHARS", 1000)

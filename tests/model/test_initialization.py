@@ -62,7 +62,7 @@ def test_the_command_starts_where_a_script_does_and_transformers_opens_the_resul
         assert_close(load_file(f"{init}/model.safetensors"), expected, 0)
     cli.text(*quick, "--model_type", "bert")
     ours, upstream = (kind.from_pretrained("ckpt") for kind in (PCGBertForMaskedLM, transformers.BertForMaskedLM))
-    assert_close(ours(IDS % 50).logits, upstream(IDS % 50).logits, 1e-5)
+    assert_close(ours(IDS[:, :16] % 50).logits, upstream(IDS[:, :16] % 50).logits, 1e-5)
 
 
 @pytest.mark.slow

@@ -29,16 +29,12 @@ def outcomes_of(task, found, true, names):
         logits, labels = torch.tensor(found) - 0.5, [np.flatnonzero(row).tolist() for row in true]
     else:
         logits, labels = [torch.eye(len(names))[each] for each in found], list(true)
-    return task.outcomes(logits, [{"labels": each, "sentence": i} for i, each in enumerate(labels)], names)
+    return task.outcomes(logits, [{"labels": each} for each in labels], names)
 
 
-def assert_scored_as_seqeval_does(found, true, names, length=10**6):
-    """A sentence of more than `length` words continues in another sequence."""
-    logits, sequences = [], []
-    for number, (f, t) in enumerate(zip(found, true, strict=True)):
-        for at in range(0, len(t), length):
-            logits.append(torch.eye(len(names))[[0, *map(names.index, f[at : at + length])]])
-            sequences.append({"labels": [-100, *map(names.index, t[at : at + length])], "sentence": number})
+def assert_scored_as_seqeval_does(found, true, names):
+    logits = [torch.eye(len(names))[[0, *map(names.index, tags)]] for tags in found]
+    sequences = [{"labels": [-100, *map(names.index, tags)]} for tags in true]
     task = TokenClassification(names)
     outcomes = task.outcomes(logits, sequences, names)
     metrics, table = task.metrics(outcomes), task.by_label(outcomes, names)
@@ -51,12 +47,10 @@ def assert_scored_as_seqeval_does(found, true, names, length=10**6):
     }
 
 
-@given(
-    st.lists(st.lists(st.tuples(*[st.sampled_from(TAGS)] * 2), min_size=1, max_size=9), max_size=5), st.integers(2, 9)
-)
-def test_ill_formed_tags_are_scored_as_seqeval_does(sentences, length):
+@given(st.lists(st.lists(st.tuples(*[st.sampled_from(TAGS)] * 2), min_size=1, max_size=9), max_size=5))
+def test_ill_formed_tags_are_scored_as_seqeval_does(sentences):
     found, true = ([["B-x"], *([pair[side] for pair in sentence] for sentence in sentences)] for side in (0, 1))
-    assert_scored_as_seqeval_does(found, true, TAGS, length)
+    assert_scored_as_seqeval_does(found, true, TAGS)
 
 
 def test_ncbi_disease_is_scored_as_seqeval_does():

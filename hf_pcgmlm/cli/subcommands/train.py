@@ -19,7 +19,6 @@ _FLAGS = {
     "tokenizer_type": None,
     "vocab_size": "The size of a new vocabulary, by default 4,000 at the size tiny. It trims a pretrained model's own.",
     "max_seq_length": None,
-    "context_length": None,
     "max_steps": "By default 3 epochs, or for a new model on a small text about 2,000 steps.",
     "per_device_train_batch_size": "Sequences per step. By default 32, or 8 for a pretrained model.",
     "learning_rate": "By default it follows size, or a pretrained model's width.",
