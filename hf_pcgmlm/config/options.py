@@ -321,8 +321,8 @@ class LabelledOptions:
     )
     merge_labels: bool | None = option(None, "Whether labels that differ only in case or spaces are one label.")
     text_pair_column: str | None = option(None, "A second text, for tasks on pairs.")
-    max_seq_length: int | None = option(None, "Tokens per window of a long text. By default it follows the model.")
-    truncate: bool = option(False, "Read only the first window of a long text, and count those.")
+    max_seq_length: int | None = option(None, "A longer text is read in windows. By default it follows the model.")
+    truncate: bool = option(False, "Read only the start of a longer text, and count those.")
 
     def __post_init__(self) -> None:
         check_at_least(self, max_seq_length=4)

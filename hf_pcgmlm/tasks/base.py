@@ -24,7 +24,7 @@ from ..errors import UsageError
 from ..masking.recipe import IGNORE
 from .results import LabelSummary, Prediction, ScoresByLabel, scores_by_label
 
-_POOLED_WINDOW = 128  # tokens. In a short window one sentence stands out, so a classifier learns to find it
+POOLED_WINDOW = 128  # tokens. In a short window one sentence stands out, so a classifier learns to find it
 _LONG_TEXT = 1 << 17  # characters
 Sequences = Sequence[Mapping[str, list[int]]]  # tokenized examples
 Forward = Callable[[Sequences], Iterator[Tensor]]  # gives the logits of each sequence
@@ -81,7 +81,7 @@ class ExampleEncoder:
         if 4 * (size - max(one, other)) > 3 * self.max_length:
             raise UsageError(f"{example.where}: both texts are too long for {self.max_length} tokens; pass --truncate")
         first = len(encoder.prefix) if one >= other else size - len(encoder.suffix) - other
-        length = self.max_length if other else min(self.max_length, _POOLED_WINDOW)
+        length = self.max_length if other else min(self.max_length, POOLED_WINDOW)
         return in_windows(sequence, first, first + max(one, other), length, overlap=0.125)
 
 

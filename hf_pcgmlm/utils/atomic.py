@@ -20,10 +20,8 @@ from .display import printable
 STAGING_PREFIX = ".pcgmlm-partial-"
 NEW_MODEL = "pcgmlm-new-model"  # a whole copy of a model, for as long as its files are replacing another's
 # A file of these that the new model lacks would be taken for a part of it.
-_MODEL_FILES = re.compile(
-    r"(pytorch_)?model(-\d+-of-\d+)?\.(safetensors|bin|onnx)(\.index\.json|[._]data)?|modeling_pcg_bert\.py"
-    r"|(modules|special_tokens_map|added_tokens|vocab)\.json|(vocab|merges)\.txt"
-)
+_MODEL_FILES = r"(pytorch_)?model(-\d+-of-\d+)?\.(safetensors|bin|onnx)(\.index\.json|[._]data)?|modeling_pcg_bert\.py"
+_TOKENIZER_FILES = r"(modules|special_tokens_map|added_tokens|vocab)\.json|(vocab|merges)\.txt"
 _SEAL = b"<!-- Checksum of the generated card: %08x -->\n"
 
 
@@ -109,7 +107,8 @@ def model_directory(directory: str | os.PathLike[str], last: str = "config.json"
         flush(*staged.rglob("*"))
         new, old = set(os.listdir(staged)), set(os.listdir(target))
         held_model = bool({last, NEW_MODEL} & old)
-        stale = [name for name in old - new if held_model and _MODEL_FILES.fullmatch(name)]
+        replaced = _MODEL_FILES + f"|{_TOKENIZER_FILES}" * ("tokenizer_config.json" in new)
+        stale = [name for name in old - new if held_model and re.fullmatch(replaced, name)]
         changed = {name for name in new if name not in old or not filecmp.cmp(staged / name, target / name, False)}
         for path in (target / name for name in changed & old - {"loss.svg"}):  # a run draws that one as it trains
             card = path.read_bytes() if path.name == "README.md" else None

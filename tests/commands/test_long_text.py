@@ -16,7 +16,9 @@ from test_finetune_defaults import Interrupt
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import hf_pcgmlm as pcg
+from hf_pcgmlm.commands.finetune.passages import key_passages
 from hf_pcgmlm.data.windows import in_windows, windows_of
+from hf_pcgmlm.tasks import task_named
 
 
 @given(st.integers(0, 4), st.integers(1, 400), st.integers(0, 4), st.integers(1, 150))
@@ -163,3 +165,17 @@ def test_fill_and_score_read_each_token_of_a_long_text_in_the_window_where_it_li
         total += scores[5 + at].item()
     assert pcg.pseudo_log_likelihood(model, tokenizer, [" ".join(words)]) == pytest.approx([total], abs=1e-3)
     assert pcg.fill_mask(model, tokenizer, " ".join([*words[:-1], "[MASK]"]))[0][0]["id"] == scores.argmax()
+
+
+@pytest.mark.parametrize("name", ["single_label_classification", "regression", "multi_label_classification"])
+def test_a_key_passage_holds_the_token_that_tells_the_label_and_random_labels_give_none(name):
+    def documents(tells):
+        for number in range(60):
+            ids, label = [2, *(rng.randrange(20, 9000) for _ in range(700)), 3], number % 2
+            ids[rng.randrange(1, 701)] = 5 + label if tells else 20
+            yield {"input_ids": ids, "labels": {"r": 1e3 * label, "s": label, "m": [label]}[name[0]]}
+
+    rng, task = random.Random(0), task_named(name)
+    passages = key_passages(list(documents(True)), task, 2)
+    assert [5 + number % 2 in each["input_ids"] for number, each in enumerate(passages)] == [True] * 60
+    assert {len(each["input_ids"]) for each in passages} == {128} and not key_passages(list(documents(False)), task, 2)

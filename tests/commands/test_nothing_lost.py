@@ -104,6 +104,12 @@ def test_prepare_writes_into_the_working_directory_and_a_tilde_is_the_home(monke
     assert "pcgmlm_prepared.json" in os.listdir()
 
 
+def test_saving_only_weights_keeps_the_tokenizers_files():
+    Path("model/vocab.txt").write_text("[PAD]")
+    pcg.save_bert(pcg.load_bert("model"), "model")
+    assert Path("model/vocab.txt").exists()
+
+
 def test_a_prepared_file_that_has_changed_is_refused(cli):
     run("prepare", "prepared")
     content = (path := Path("prepared/train.arrow")).read_bytes()

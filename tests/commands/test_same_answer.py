@@ -113,7 +113,8 @@ def test_every_way_out_of_an_embedder_gives_its_vectors(cli, quick, architecture
 def test_a_trimmed_tagger_is_a_tagger_with_the_same_answers(cli, architecture):
     save_base(architecture)
     pcg.finetune("base", train_dataset=ROWS["tags"], max_steps=20, learning_rate=0.01)
-    Path("a.txt").write_text("\n".join(" ".join(row["tokens"]) for row in ROWS["tags"]))
+    texts = [" ".join(row["tokens"]) for row in ROWS["tags"]]
+    Path("a.txt").write_text("\n".join([*texts, " ".join(texts)]))
     trim = ["--vocab_size", 40, "--do_train", "false"]
     cli.text("train", "--model_name_or_path", "finetuned", "--train_file", "a.txt", *trim)
     assert pcg.predict("ckpt", "a.txt") == pcg.predict("finetuned", "a.txt") and card_pipeline("ckpt")["classify"]

@@ -147,6 +147,7 @@ REFUSED = [
     ("a.csv", "text,label\none two,AA\nthree four,Aa\n", "line 3: 'Aa' may be 'AA'; pass --merge_labels", None),
     ("a.csv", "text,label\none two,a\nthree four\n", "line 3: the row has no cell for 'label'", None),
     ("a.csv", "text,a,b\n" + "x y,1,0\n" * 200 + "z y,2,0\n", "line 202: expected 0 or 1", None),
+    ("a.csv", "text,a,b,c\nx y,1,0,0\ny z,n/a,1,0\nz x,0,0,1\n", "line 3: expected 0 or 1 for each of a and b", None),
     ("a.txt", "Some prose here.\nOther lines too.\n", "line 1.*--file_format", {"file_format": "text"}),
     ("a.csv", "a fine film,pos\nso dull,neg\ngood fun,pos\n", "--header_line 0", None),
     ("a.csv", f"text,label\n{'long ' * 1_000_000},a\n", "line 2: a cell of over 4,194,304 characters", None),

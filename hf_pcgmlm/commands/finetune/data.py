@@ -29,9 +29,10 @@ from ...model.io.lengths import TAGGER_WINDOW, WINDOW
 from ...model.io.loading import load_config
 from ...pcg32 import permutation
 from ...tasks import find_task, saved_task, task_named
-from ...tasks.base import ExampleEncoder, SequenceTask, Task, stored_labels
+from ...tasks.base import POOLED_WINDOW, ExampleEncoder, SequenceTask, Task, stored_labels
 from ...tasks.decoding import followed_scheme
 from ...tasks.token_classification import TAG_SCHEME, default_splitter, tag_inner_words
+from .passages import key_passages
 
 _MANY_LABELS, MAX_LABELS = 20, 10_000
 _USUAL_PERCENTILE, _SHORTEST_WINDOW = 95, 32
@@ -146,6 +147,8 @@ class LabelledData:
             usual = int(np.percentile([len(each["input_ids"]) for each in self.train], _USUAL_PERCENTILE))
             tag_inner_words(self.train, tokenizer, self.names)
             self.window = min(max_length, max(_SHORTEST_WINDOW, usual))
+        elif not (is_older or "pair" in counts.roles or max_length < POOLED_WINDOW):
+            self.train += key_passages(self.train, task, len(self.names))
         reader = replace(encoder, max_length=self.window)
         self.validation, self.test = task.encode(validation, reader), task.encode(tested, reader)
         self._scheme = followed_scheme([each.labels for each in examples]) if task.name == TAGGING else None

@@ -13,6 +13,8 @@ from transformers import EvalPrediction, PreTrainedTokenizerBase, TrainerCallbac
 from ...config.options import Values
 from ...config.resolve import PretrainConfig
 from ...data.collators.base import masking_settings
+from ...model.io.lengths import WINDOW, reading_length
+from ...model.io.loading import load_config
 from ...model.io.untrained import UntrainedParts
 from ...model.ops.linear import limit_onednn_caches
 from ...reports.cards import Card, data_sources
@@ -245,6 +247,8 @@ def _run(planned: PlannedRun, args: TrainingArguments, hooks: Values) -> RunResu
         trainer.model.config.update(dropout_values(own))
     is_only_trimmed = config.model.trims and not (trains or config.model.num_layers)
     task = saved_task(setup.model_config) if is_only_trimmed else None  # then a classifier stays one
+    if task and source:
+        setattr(trainer.model.config, WINDOW, reading_length(load_config(source, config.hub), task.is_tagger))
     evaluates = trainer.eval_dataset is not None and config.trainer.do_eval and not task
     metrics = _evaluate(trainer, data) if evaluates else {}
     if config.saves_model:

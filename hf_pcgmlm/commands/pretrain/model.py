@@ -14,7 +14,14 @@ from ...config.resolve import PretrainConfig
 from ...errors import UsageError, as_usage_error
 from ...model.architectures import architecture_named, fastest_class, init_neighbours
 from ...model.bert.checkpoint import upstream_config
-from ...model.io.lengths import TRAINED_LENGTH, WINDOW, max_positions, max_sequence_length, reading_length
+from ...model.io.lengths import (
+    TRAINED_LENGTH,
+    WINDOW,
+    has_only_windows,
+    max_positions,
+    max_sequence_length,
+    reading_length,
+)
 from ...model.io.loading import check_tokenizer_fits, load_config
 from ...model.modernbert.models import with_global_layers
 from ...model.speed_up import can_speed_up, speed_up
@@ -69,16 +76,12 @@ def _preset_values(
     return config_class, {**values, **shape, "vocab_size": len(tokenizer)}
 
 
-def _has_only_windows(config: PreTrainedConfig) -> bool:
-    return config.model_type == "modernbert" and "full_attention" not in config.layer_types
-
-
 def _length_values(stored: PreTrainedConfig, values: Values, length: int, options: ModelOptions) -> Values:
     """Return the fields with which a model declares the length that it is about to learn, and knows no more."""
     is_new, limit = not options.model_name_or_path, max_positions(stored)
-    if not limit or (is_new and _has_only_windows(stored)):
+    if not limit or (is_new and has_only_windows(stored)):
         return {}
-    if _has_only_windows(stored):
+    if has_only_windows(stored):
         return {**with_global_layers(type(stored)(**values)), "max_position_embeddings": length}
     known = 0 if is_new else reading_length(stored)
     change = max(length, known if stored.model_type == "modernbert" or is_new else limit) - limit
@@ -128,8 +131,8 @@ def build_model_config(
         check_tokenizer_fits(tokenizer, config, own=extends or options.tokenizer_source == source)
     if checkpoint and (checkpoint / "config.json").is_file():
         config = _resumed_config(checkpoint, config, overrides)
-    known = reading_length(stored) if weights and not (options.context_length and _has_only_windows(stored)) else 0
-    known = max_sequence_length(config) if _has_only_windows(config) else known
+    known = reading_length(stored) if weights and not (options.context_length and has_only_windows(stored)) else 0
+    known = max_sequence_length(config) if has_only_windows(config) else known
     config.update({TRAINED_LENGTH: length, WINDOW: max(length, known)})
     check_objective(config, objective)
     check_length(config, length)

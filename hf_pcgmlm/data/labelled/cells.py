@@ -68,6 +68,12 @@ def label_or_labels(value: object, record: Record) -> str | list[str]:
     return label_name(found, record)
 
 
+def as_flag(value: object) -> bool | None:
+    """Return whether a cell is 1 or true, or None if it is not 0 or false either."""
+    word = str(value).strip().lower()
+    return word == "true" if word in ("true", "false") else x == 1 if (x := as_number(word)) in (0, 1) else None
+
+
 def as_number(label: object) -> float | None:
     """A decimal comma is read as a point, unless three digits follow it and it might group thousands."""
     if not isinstance(label, str):

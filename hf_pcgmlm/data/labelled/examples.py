@@ -12,9 +12,9 @@ from ..reading.documents import ReadCounts, as_text, check_not_empty, is_null, s
 from ..reading.lines import read_lines
 from ..reading.records import Record, plain_name
 from ..reading.sources import FilePart, Part
-from .cells import field_of, is_empty, label_name, label_or_labels, parsed, text_or_words, verbatim_text
+from .cells import as_flag, field_of, is_empty, label_name, label_or_labels, parsed, text_or_words, verbatim_text
 from .exports import Unwrap, unwrapper
-from .layout import FLAGS, Columns, Hints, Layout, find_layout, split_tags
+from .layout import Columns, Hints, Layout, find_layout, split_tags
 from .spans import ENDS_INSIDE, STARTS_INSIDE, holds_spans, read_annotations, tag_words
 from .words import Span
 
@@ -103,10 +103,10 @@ def _from_spans(record: Record, layout: Layout, hints: Hints, counts: ReadCounts
 
 def _from_cells(record: Record, layout: Layout, hints: Hints, counts: ReadCounts) -> Example | None:
     body, label = field_of(record, layout.text), field_of(record, layout.label)
-    flags = {name: str(value).strip() for name in layout.flags if not is_empty(value := field_of(record, name))}
-    if flags and sum(flag.lower() in FLAGS for flag in flags.values()) < len(layout.flags):
+    flags = {name: value for name in layout.flags if not is_empty(value := field_of(record, name))}
+    if flags and sum(as_flag(flag) is not None for flag in flags.values()) < len(layout.flags):
         raise UsageError(f"{record.where}: expected 0 or 1 for each of {layout.label}, found {flags!r:.200}")
-    label = [name for name, flag in flags.items() if FLAGS[flag.lower()]] if flags else label
+    label = [name for name, flag in flags.items() if as_flag(flag)] if flags else label
     if layout.form == "lists" and not is_empty(label):
         body, label = parsed(body), split_tags(label)
         if isinstance(body, list) and ... in body:

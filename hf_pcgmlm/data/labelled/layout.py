@@ -11,13 +11,12 @@ from ..reading import columns as known
 from ..reading.columns import column_names, find_column, is_prose, text_column
 from ..reading.records import Record, plain_name
 from ..reading.sources import Part
-from .cells import field_of, is_empty, parsed
+from .cells import as_flag, field_of, is_empty, parsed
 from .spans import holds_spans
 from .tags import NO_TYPE, entity_type, with_prefix
 from .words import WordSplitter
 
 TAGGING = "token_classification"
-FLAGS = {"0": False, "1": True, "0.0": False, "1.0": True, "false": False, "true": True}
 _SPAN_NAMES, _POS_NAMES = ("entities", "ents", "spans"), ("pos", "upos", "postags")
 Columns = tuple[str | None, str | None, Sequence[str]]  # that the user named: of the text, a second text, the labels
 
@@ -90,7 +89,7 @@ def _label_columns(sample: Sequence[Record], part: Part, hints: Hints) -> list[s
         choices = []  # `predict` wrote its entities beside the input's own labels
     if found := next((found for found in choices if len(found) == 1), None):
         return found
-    flags = [n for n in names if set() < {str(x).strip().lower() for x in _cells(sample, n)} <= FLAGS.keys()]
+    flags = [n for n in names if 2 * sum(as_flag(x) is not None for x in _cells(sample, n)) > len(_cells(sample, n))]
     if len(flags := [name for name in flags if name in (hints.labels or flags) and not _is_id(name)]) > 1:
         return flags
     raise UsageError(f"cannot tell which column of {part} holds the labels; choose one of {names} with --label_column")

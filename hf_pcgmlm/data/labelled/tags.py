@@ -48,7 +48,8 @@ def stray_tags(uses: Counter[str]) -> set[str]:
     not_bio = {tag for tag, (mark, _) in inside.items() if mark not in "BI"}
     if 50 * sum(map(uses.__getitem__, not_bio)) <= sum(map(uses.__getitem__, inside)):
         return not_bio
-    return unmarked if sum(kind not in (None, NO_TYPE) for _, kind in inside.values()) >= len(unmarked) else set()
+    typed = [mark for mark, kind in inside.values() if kind not in (None, NO_TYPE)]
+    return unmarked if len(typed) >= len(unmarked) and {"B", "I"} & set(typed) else set()
 
 
 def entities(tags: Sequence[str]) -> Iterator[Chunk]:

@@ -24,14 +24,14 @@ def read_label_and_text(path: Path, encoding: str | None, is_named: bool) -> Ite
     lines = {number: line.strip() for number, line in read_lines(path, encoding) if line.strip()}
     separator = "\t" if 2 * sum("\t" in line for line in lines.values()) > len(lines) else None
     rows = {number: line.split(separator, 1) for number, line in lines.items()}
-    uses, widths = Counter(row[0] for row in rows.values()), Counter(len(line.split()) for line in lines.values())
+    uses, widths = Counter(row[0].lower() for row in rows.values()), Counter(len(x.split()) for x in lines.values())
     are_numbers = 2 * sum(count for label, count in uses.items() if _NUMBER.fullmatch(label)) > len(rows)
     is_table = any(min(found := {row[-1].count(x) for row in rows.values()} or {0}) == max(found) > 0 for x in ",;|\t")
     in_blocks = sum(number + 1 not in rows for number in rows) > 1 + len(rows) // 100
     is_conll = in_blocks and max(widths.values()) > 0.8 * len(rows)
     for number, (label, *text) in rows.items():
-        is_label = _NUMBER.fullmatch(label) if are_numbers else uses[label] > 1 and re.fullmatch(r"[\w .+/-]+", label)
-        fits = is_label and text and not (is_table or is_conll or len(uses) > len(rows) / 2 > 2 and not are_numbers)
+        recurs = uses[label.lower()] > 1 and re.fullmatch(r"[\w .+/-]+", label) and len(uses) <= max(2, len(rows) / 2)
+        fits = (_NUMBER.fullmatch(label) if are_numbers else recurs) and text and not (is_table or is_conll)
         if FASTTEXT_PREFIX in lines[number] or not (is_named or fits):
             raise UsageError(f"{path}, line {number}: {label!r:.40} is not like a label that a text follows")
         yield Record(number, {"label": label, "text": "".join(text)})

@@ -26,6 +26,10 @@ def max_sequence_length(config: PreTrainedConfig) -> int:
     return max_positions(config) or 512
 
 
+def has_only_windows(config: PreTrainedConfig) -> bool:
+    return config.model_type == "modernbert" and "full_attention" not in config.layer_types
+
+
 def reading_length(config: PreTrainedConfig, is_tagger: bool = False) -> int:
     """Return the length of the windows in which a longer text is read.
 
