@@ -33,7 +33,7 @@ def closing_lines(result: Values) -> list[str]:
     requires_plugin = "; it needs this package to open, unless you pass --save_as stock or run `pcgmlm export`"
     saved = f"Saved the model, its tokenizer and its card in {printable(result['output_dir'])}"
     lines = [saved + requires_plugin * result["needs_us"]]
-    if (speed := result.get("train_tokens_per_second")) is not None:
+    if speed := result.get("train_tokens_per_second"):  # 0 if a finished run was resumed
         lines.insert(0, f"Trained for {duration(result['train_runtime'])}, at {speed:,.0f} tokens per second")
     return lines
 

@@ -56,7 +56,7 @@ def test_published_pseudo_log_likelihoods(cli, name, text, flags, published):
 
 @pytest.mark.parametrize(
     ("name", "objective", "kind"),
-    [(UNCASED, "mlm", "pcg-bert"), ("FacebookAI/roberta-base", "mlm", "roberta"), ("google-t5/t5-small", "t5", "t5")],
+    [(UNCASED, "mlm", "bert"), ("FacebookAI/roberta-base", "mlm", "roberta"), ("google-t5/t5-small", "t5", "t5")],
 )
 @pytest.mark.slow
 def test_training_goes_on_from_real_weights(cli, name, objective, kind):

@@ -35,7 +35,7 @@ from ...tasks.token_classification import TAG_SCHEME, default_splitter, tag_inne
 from .passages import key_passages
 
 _MANY_LABELS, MAX_LABELS = 20, 10_000
-_USUAL_PERCENTILE, _SHORTEST_WINDOW = 95, 32
+_USUAL_PERCENTILE, _SHORTEST_WINDOW = 75, 32
 _FOUND_BY_ITSELF = {"text": ("text", "tokens"), "label": ("label", "labels"), "pair": ()}
 # Fields of a classifier's config. Each is written only where it differs from what `saved_hints` assumes.
 _COLUMNS, _WORDS = "pcgmlm_columns", "pcgmlm_words"
