@@ -21,11 +21,11 @@ def _chi_squared(sequences: list[dict], task: Task, num_labels: int) -> np.ndarr
     """Return for each token id how strongly its presence in a document goes with any one label."""
     targets = torch.stack([task.targets(each["labels"], num_labels) for each in sequences])
     targets = (targets if targets.is_floating_point() else F.one_hot(targets)).view(len(sequences), -1).double()
-    targets = targets[:, targets.sum(0).argsort(descending=True, stable=True)[:_MOST_LABELS]].numpy()
+    labels = targets[:, targets.sum(0).argsort(descending=True, stable=True)[:_MOST_LABELS]].numpy()
     distinct = [np.unique(each["input_ids"]) for each in sequences]
     ids, starts = np.concatenate(distinct), np.cumsum([0, *map(len, distinct)])
     presence, counts = csr_array((np.ones(len(ids)), ids, starts)), np.bincount(ids)
-    covariances = presence.T @ ((targets - targets.mean(0)) / (targets.std(0) + 1e-12))
+    covariances = presence.T @ ((labels - labels.mean(0)) / (labels.std(0) + 1e-12))
     return (covariances**2).max(1) / (counts * (1 - counts / len(sequences)) + 1) * (counts >= 5)
 
 

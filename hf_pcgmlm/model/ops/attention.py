@@ -50,7 +50,12 @@ def _attend_band(
     q: Tensor, k: Tensor, v: Tensor, visible: Tensor | None, dropout: Dropout, window: int
 ) -> tuple[Tensor, None]:
     """Attend within a window in linear time and memory: each block of queries sees three blocks of keys."""
-    blocks = in_blocks(q, window, False), in_blocks(k, window, True), in_blocks(v, window, True)
+
+    def with_neighbours(x: Tensor) -> Tensor:  # as overlapping views. The mask hides another sequence's block
+        tokens = F.pad(in_blocks(x, window, False).flatten(0, 1), [0, 0, 0, 0, window, window])
+        return tokens.unfold(0, 3 * window, window).permute(0, 3, 1, 2)
+
+    blocks = in_blocks(q, window, False), with_neighbours(k), with_neighbours(v)
     context, _ = _attend_bucket(*blocks, visible, dropout, False)
     return context.reshape(len(q), -1, context.shape[-1])[:, : q.shape[1]], None
 
