@@ -1,4 +1,5 @@
 from .commands.compare.command import compare as compare
+from .commands.distill.command import distill as distill
 from .commands.evaluate.classifier import evaluate_classifier as evaluate_classifier
 from .commands.evaluate.masked_lm import evaluate_mlm as evaluate_mlm
 from .commands.export.command import export as export

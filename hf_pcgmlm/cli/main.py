@@ -27,6 +27,7 @@ COMMANDS = {
     "eval": "loss, perplexity and accuracy on fixed masks; or a classifier's scores",
     "score": "pseudo-log-likelihood of a text, or of each document in a file",
     "finetune": "train a sequence or token classifier",
+    "distill": "teach a small model from a large one, on unlabelled text",
     "compare": "fine-tune several models on one task, and say which is better",
     "predict": "a classifier's label or entities for each record of a file",
     "export": "write a directory that opens without this package, or an ONNX model",

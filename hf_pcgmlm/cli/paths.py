@@ -5,8 +5,8 @@ from pathlib import Path
 from ..utils.paths import as_list, check_source, looks_like_path, matches
 from .parser import Options
 
-_FILE_OPTIONS = ("train_file", "validation_file", "test_file", "files")
-_MODEL_OPTIONS = ("model", "tokenizer", "model_name_or_path", "tokenizer_name", "baseline")
+_FILE_OPTIONS = ("train_file", "validation_file", "test_file", "unlabelled_file", "files")
+_MODEL_OPTIONS = ("model", "tokenizer", "model_name_or_path", "tokenizer_name", "baseline", "teacher", "student")
 
 
 def texts_and_files(arguments: list[str]) -> list[str | Path]:

@@ -32,6 +32,7 @@ FINETUNING = {
     "warmup_steps": 0.06,
     "logging_steps": 0.05,
 }
+DISTILLING = {**FINETUNING, "budget": "30m", "warmup_steps": 0.03, "decay_share": 0.8, "dropout": 0.0}
 LOWER_IS_BETTER = ("loss", "perplexity", "mse")  # the endings of metrics' names
 _EVAL_INTERVAL = 0.125  # as a share of the run
 

@@ -360,6 +360,26 @@ class FinetuneOptions(LabelledOptions):
 
 
 @dataclass(frozen=True)
+class DistillOptions:
+    unlabelled_file: list[str] | None = option(None, "Text like that which the model will meet: files, folders, globs.")
+    unlabelled_column: str | None = option(None, "The column that holds that text. Found where only one fits.")
+    budget: str = option("30m", "The time for all of it: pretraining, labelling and learning.")
+    student: str | None = option(None, "A pretrained model to teach. By default one is pretrained on the text.")
+    size: str | None = option(None, "A new student's size. By default tiny, or mini where there is time for it.")
+    num_layers: int | None = option(None, "A new student's depth. By default 4, or that of size.")
+    cache_dir: str | None = option(None, "Where the teacher's labels and the tokenized text are kept.")
+
+    def __post_init__(self) -> None:
+        seconds_in(self.budget)
+        check_choice("size", self.size, SIZES)
+        check_at_least(self, num_layers=1)
+        if self.unlabelled_file is None:
+            raise UsageError("distill needs text for the teacher to label; give it with --unlabelled_file")
+        if self.student and (self.size or self.num_layers):
+            raise UsageError("size and num_layers are for a new student; drop them, or student")
+
+
+@dataclass(frozen=True)
 class ClassifyOptions(LabelledOptions):
     batch_size: int = option(32, "Sequences per batch; the result does not depend on it.")
 
@@ -399,6 +419,11 @@ class PreviewOptions:
 
 PRETRAIN_OPTIONS = (RunOptions, DataOptions, SequenceOptions, ReadOptions, ModelOptions, MaskingOptions)
 FINETUNE_OPTIONS = (FinetuneOptions, RunOptions, ReadOptions)
+DISTILL_OPTIONS = (DistillOptions, *FINETUNE_OPTIONS)
+NOT_FOR_DISTILL = (  # the teacher settles the task, no step is chosen by a score, and the budget makes the plan
+    *("problem_type", "class_balance", "standardize_labels", "early_stopping_patience", "max_train_samples"),
+    *("validation_split_percentage", "load_best_model_at_end", "eval_strategy", "do_train", "dry_run"),
+)
 EVAL_OPTIONS = (EvalOptions, SequenceOptions, ReadOptions, MaskingOptions)
 CLASSIFY_OPTIONS = (ClassifyOptions, ReadOptions)
 PREDICT_OPTIONS = (PredictOptions, *CLASSIFY_OPTIONS)

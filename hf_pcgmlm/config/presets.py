@@ -37,6 +37,11 @@ class BudgetPreset:
     batch_size: int  # sequences of SEQUENCE_LENGTH tokens in one step, over all processes
     learning_rate: float
 
+    @property
+    def parameters(self) -> float:
+        width = SIZES[self.size].width
+        return width * (self.vocab_size + 8.5 * width * self.num_layers + width)
+
 
 BUDGET_PRESETS = (
     BudgetPreset(0, "tiny", 2, 4000, 16, 6e-3),

@@ -16,6 +16,7 @@ from .defaults import COMMON, LOWER_IS_BETTER
 from .legacy import format_1_defaults
 from .options import (
     DataOptions,
+    DistillOptions,
     FinetuneOptions,
     MaskingOptions,
     ModelOptions,
@@ -30,7 +31,7 @@ from .reading import ReadOptions
 from .resume import ResumeState, read_resume_state, recordable
 from .trainer_options import TrainerOptions, trainer_option_names
 
-_DEFAULT_OUTPUT_DIRS = {"train": "ckpt", "finetune": "finetuned"}
+_DEFAULT_OUTPUT_DIRS = {"train": "ckpt", "finetune": "finetuned", "distill": "distilled"}
 _RECIPE = "recipe"  # in the state of every run that began after release 0.3.0
 _PYTHON_ONLY = ("train_dataset", "eval_dataset", "callbacks", "compute_metrics")  # here, only to suggest them
 
@@ -223,6 +224,12 @@ class FinetuneConfig(RunConfig):
         super().__post_init__()
         if self.run.train_file is None:
             raise UsageError("finetune needs labelled data; give it with --train_file")
+
+
+@dataclass(frozen=True)
+class DistillConfig(RunConfig):
+    task: FinetuneOptions
+    distill: DistillOptions
 
 
 def hub_arguments(values: Values) -> dict[str, str | None]:

@@ -85,6 +85,7 @@ class Card:
     result: Mapping[str, Any] = field(default_factory=dict)  # of `finetune`, with each label's scores and the intervals
     about: dict[str, Any] = field(default_factory=dict)  # its `license`, its `language`, and whether it is `cased`
     is_trained: bool = True  # False for a pretrained model that was only trimmed or cut
+    teacher: str | None = None
 
     def _metadata(self) -> str:
         dataset, measured_on = _hub_name(self.dataset), printable(self.data["validation set"])
@@ -118,6 +119,7 @@ class Card:
         kind = self.model.config.model_type
         origin = f"from {markdown_text(without_root(self.base_model))}" if self.base_model else "from scratch"
         origin = f"trained {origin}" if self.is_trained else f"derived {origin}, without training,"
+        origin += f" on text that was model-labelled by {markdown_text(self.teacher)}," if self.teacher else ""
         libraries = ("transformers", "torch", "tokenizers", "datasets", "accelerate")
         versions = {"hf-pcgmlm": __version__} | {name: version(name) for name in libraries}
         versions["Python"] = platform.python_version()

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from transformers import AutoModelForSequenceClassification, DataCollator, DataCollatorWithPadding, PreTrainedConfig
+from transformers import AutoModelForSequenceClassification, PreTrainedConfig
 from transformers import PreTrainedTokenizerBase as Tokenizer
 
 from ..data.corpus.packing import passages
@@ -113,6 +113,10 @@ class Task(ABC):
         """Return the model's inputs and `labels` for each example. For training, a tagger's are cut into several."""
 
     @abstractmethod
+    def encode_unlabelled(self, examples: Sequence[Example], encoder: ExampleEncoder) -> list[dict]:
+        """Return the model's inputs for each example. A tagger's `labels` number the words, at their first tokens."""
+
+    @abstractmethod
     def outcomes(self, logits: Iterable[Tensor], sequences: Sequences, names: list[str]) -> np.ndarray:
         """Compare each sequence's logits with its labels.
 
@@ -139,17 +143,23 @@ class Task(ABC):
     def by_label(self, outcomes: np.ndarray, names: list[str]) -> ScoresByLabel:
         return scores_by_label(outcomes[:, -2:], names)
 
-    def collator(self, tokenizer: Tokenizer, num_labels: int) -> DataCollator:
-        return DataCollatorWithPadding(tokenizer)
-
     def targets(self, labels: Any, num_labels: int) -> Tensor:
         """Return one sequence's `labels` as the loss takes them. A label that the model lacks has no loss."""
         return (ids := torch.tensor(labels)).masked_fill(ids >= num_labels, IGNORE)
 
+    def soft_targets(self, logits: Tensor) -> Tensor:
+        """Return what a student should learn from a teacher's logits for a text, or for each of its words."""
+        return logits.softmax(-1)
+
+    def label_of(self, logits: Tensor, names: list[str]) -> str | list[str]:
+        """Return the label that such logits choose, in the form that an example has it."""
+        return names[int(logits.argmax())]
+
     def summed_loss(self, logits: Tensor, targets: Tensor, smoothing: float = 0.0) -> Tensor:
-        return F.cross_entropy(
-            logits.view(-1, logits.shape[-1]), targets.view(-1), reduction="sum", label_smoothing=smoothing
-        )
+        """The sum is divided by the number of targets, and soft targets count once for each label."""
+        logits, is_soft = logits.flatten(0, -2) if logits.ndim > 1 else logits[None], targets.is_floating_point()
+        targets = targets.clamp(min=0).view_as(logits) if is_soft else targets.view(-1)
+        return F.cross_entropy(logits, targets, reduction="sum", label_smoothing=smoothing) * logits.shape[1] ** is_soft
 
     def log_priors(self, sequences: Sequences, num_labels: int) -> Tensor | None:
         """Return the logits of a model that knows only how rare each label is, or None if that is not to be offset."""
@@ -214,6 +224,9 @@ class SequenceTask(Task):
 
     def encode(self, examples: Sequence[Example], encoder: ExampleEncoder, to_train: bool = False) -> list[dict]:
         return [{**encoder.tokenize(example), "labels": self._target(example, encoder)} for example in examples]
+
+    def encode_unlabelled(self, examples: Sequence[Example], encoder: ExampleEncoder) -> list[dict]:
+        return list(map(encoder.tokenize, examples))
 
     def predict(self, examples: Sequence[Example], encoder: ExampleEncoder, forward: Forward) -> list[Prediction]:
         filled = [i for i, example in enumerate(examples) if f"{example.text}{example.pair or ''}".strip()]

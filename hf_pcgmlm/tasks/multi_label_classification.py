@@ -1,14 +1,12 @@
 """Any number of labels for each text."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from functools import partial
+from collections.abc import Iterable, Sequence
+from itertools import compress
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from transformers import DataCollator, DataCollatorWithPadding
-from transformers import PreTrainedTokenizerBase as Tokenizer
 
 from ..data.labelled.examples import Example
 from ..data.labelled.labels import has_several_labels, split_labels
@@ -42,13 +40,11 @@ class MultiLabelClassification(SequenceTask):
         """Examples hold the ids of their labels, and only a batch has a place for every label."""
         return torch.zeros(num_labels).index_fill(0, torch.tensor([i for i in labels if i < num_labels]).long(), 1)
 
-    def _collate(self, tokenizer: Tokenizer, num_labels: int, sequences: Sequences) -> Mapping[str, Tensor]:
-        inputs = [{name: value for name, value in each.items() if name != "labels"} for each in sequences]
-        labels = torch.stack([self.targets(each["labels"], num_labels) for each in sequences])
-        return {**DataCollatorWithPadding(tokenizer)(inputs), "labels": labels}
+    def soft_targets(self, logits: Tensor) -> Tensor:
+        return logits.sigmoid()
 
-    def collator(self, tokenizer: Tokenizer, num_labels: int) -> DataCollator:
-        return partial(self._collate, tokenizer, num_labels)
+    def label_of(self, logits: Tensor, names: list[str]) -> list[str]:
+        return list(compress(names, logits > 0))
 
     def summed_loss(self, logits: Tensor, targets: Tensor, smoothing: float = 0.0) -> Tensor:
         return F.binary_cross_entropy_with_logits(logits, targets * (1 - smoothing) + smoothing / 2, reduction="sum")

@@ -40,6 +40,12 @@ class Regression(SequenceTask):
     def targets(self, labels: float, num_labels: int) -> Tensor:
         return torch.tensor(labels)
 
+    def soft_targets(self, logits: Tensor) -> Tensor:
+        return logits
+
+    def label_of(self, logits: Tensor, names: list[str]) -> str:
+        return str(float(logits))
+
     def summed_loss(self, logits: Tensor, targets: Tensor, smoothing: float = 0.0) -> Tensor:
         return (logits.view(-1) - targets.view(-1)).square().sum()
 

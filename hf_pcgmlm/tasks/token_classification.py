@@ -3,15 +3,14 @@
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from statistics import fmean
 from typing import Any
 
 import numpy as np
-import torch
+from scipy.special import softmax
 from torch import Tensor
 from transformers import (
     AutoModelForTokenClassification,
-    DataCollator,
-    DataCollatorForTokenClassification,
     PreTrainedConfig,
     PreTrainedTokenizerBase,
 )
@@ -71,8 +70,11 @@ def _sequence(ids: list[int], labels: list[int], encoder: ExampleEncoder) -> dic
 
 def _first_tokens(words: Iterable[list[int]], tags: Iterable[int]) -> tuple[list[int], list[int]]:
     """Join the words' token ids, and put each word's tag on its first token."""
-    pairs = [(i, IGNORE if at else tag) for ids, tag in zip(words, tags, strict=True) for at, i in enumerate(ids)]
-    return [i for i, _ in pairs], [tag for _, tag in pairs]
+    ids, labels = list[int](), list[int]()
+    for word, tag in zip(words, tags, strict=True):
+        ids += word
+        labels += [tag] * bool(word) + [IGNORE] * (len(word) - 1)
+    return ids, labels
 
 
 def tag_inner_words(sequences: Sequences, tokenizer: PreTrainedTokenizerBase, names: list[str]) -> None:
@@ -85,18 +87,6 @@ def tag_inner_words(sequences: Sequences, tokenizer: PreTrainedTokenizerBase, na
         for at, i in enumerate(sequence["input_ids"][:-1]):
             tag = tag if labels[at] == IGNORE else inner[labels[at]]
             labels[at] = tag if labels[at] == IGNORE and i not in pieces else labels[at]
-
-
-def _found_entities(
-    text: str, words: list[Span], logits: Tensor, names: list[str], decode: TagDecoder
-) -> Iterator[Entity]:
-    """Decode a text's logits of shape (words, labels). Where the tags mark no entities, each word is one item."""
-    path = decode(logits.numpy())
-    scores, tags = logits.softmax(-1).numpy()[np.arange(len(path)), path], [names[i] for i in path]
-    chunks = entities(tags) if marks_entities(names) else ((tag, i, i + 1) for i, tag in enumerate(tags))
-    for label, first, last in chunks:
-        start, end, score = words[first][0], words[last - 1][1], float(scores[first:last].mean())
-        yield {"label": label, "text": text[start:end], "start": start, "end": end, "score": score}
 
 
 def _entity_types(names: list[str]) -> list[str]:
@@ -120,8 +110,8 @@ class TokenClassification(Task):
             raise UsageError(f"{TAG_SCHEME} in the model's config.json is {scheme!r}, which is no tag scheme")
         return TokenClassification(stored_labels(config), scheme)
 
-    def collator(self, tokenizer: PreTrainedTokenizerBase, num_labels: int) -> DataCollator:
-        return DataCollatorForTokenClassification(tokenizer)
+    def label_of(self, logits: Tensor, names: list[str]) -> list[str]:
+        return [names[i] for i in self.decode(logits.numpy())]
 
     def matches_config(self, config: PreTrainedConfig) -> bool:
         return (config.architectures or [""])[0].endswith("ForTokenClassification")
@@ -201,17 +191,29 @@ class TokenClassification(Task):
         is_poor = found["support"] and found["f1"] < _LEAST_F1
         return f"finds hardly any entity: its entity F1 is {100 * found['f1']:.1f} out of 100" if is_poor else None
 
+    def encode_unlabelled(self, examples: Sequence[Example], encoder: ExampleEncoder) -> list[dict]:
+        tokens = _encode_words((word for example in examples for word in example.text), encoder.text_encoder)
+        return [
+            _sequence(*_first_tokens(map(tokens.__getitem__, e.text), range(len(e.text))), encoder) for e in examples
+        ]
+
     def predict(self, examples: Sequence[Example], encoder: ExampleEncoder, forward: Forward) -> list[Prediction]:
         """Words are split and encoded as in training. A word has the tag of its first token."""
         texts = [str(example.text) for example in examples]
         spans = [e.word_spans or encoder.splitter.split(text) for e, text in zip(examples, texts, strict=True)]
-        words = [{span: text[slice(*span)] for span in each} for text, each in zip(texts, spans, strict=True)]
-        tokens = _encode_words((word for each in words for word in each.values()), encoder.text_encoder)
-        kept = [{span: tokens[word] for span, word in each.items() if tokens[word]} for each in words]
-        sequences = [_sequence(*_first_tokens(each.values(), [0] * len(each)), encoder) for each in kept]
-        predictions: list[Prediction] = []
-        for text, each, sequence, logits in zip(texts, kept, sequences, forward(sequences), strict=True):
-            firsts = logits[torch.tensor(sequence["labels"]) != IGNORE]
-            found = _found_entities(text, list(each), firsts, encoder.names, self.decode) if each else ()
-            predictions.append({"entities": list(found)})
+        words = [Example("", [text[a:b] for a, b in each], None, "") for text, each in zip(texts, spans, strict=True)]
+        sequences, predictions = self.encode_unlabelled(words, encoder), list[Prediction]()
+        for text, each, sequence, logits in zip(texts, spans, sequences, forward(sequences), strict=True):
+            kept = [each[number] for number in sequence["labels"] if number != IGNORE]
+            firsts = logits.numpy()[np.array(sequence["labels"]) != IGNORE]
+            predictions.append({"entities": list(self._entities(text, kept, firsts, encoder.names)) if kept else []})
         return predictions
+
+    def _entities(self, text: str, words: list[Span], logits: np.ndarray, names: list[str]) -> Iterator[Entity]:
+        """Decode a text's logits of shape (words, labels). Where the tags mark no entities, each word is one item."""
+        path = self.decode(logits)
+        scores, tags = softmax(logits, -1)[np.arange(len(path)), path].tolist(), [names[i] for i in path]
+        chunks = entities(tags) if self.finds_entities else ((tag, i, i + 1) for i, tag in enumerate(tags))
+        for label, first, last in chunks:
+            start, end, score = words[first][0], words[last - 1][1], fmean(scores[first:last])
+            yield {"label": label, "text": text[start:end], "start": start, "end": end, "score": score}

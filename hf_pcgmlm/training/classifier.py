@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 import torch
+from accelerate.utils import send_to_device
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader
 from transformers import (
-    DataCollator,
     EvalPrediction,
     PreTrainedModel,
     TrainerCallback,
@@ -21,6 +21,7 @@ from transformers import (
 from transformers import PreTrainedTokenizerBase as Tokenizer
 from transformers.trainer_utils import EvalLoopOutput, denumpify_detensorize
 
+from ..data.collators.classifier import padded_inputs
 from ..data.tokenizing.vocabulary import special_ids
 from ..data.windows import WINDOWS, pooled, windows_of
 from ..masking.recipe import IGNORE
@@ -33,17 +34,23 @@ from .evaluation import eval_mode
 from .loader import Collate
 
 _COUNTS = "window_counts"  # in a batch with a long text: how many rows each example takes
+_SORTED_BATCHES = 32  # that are sorted by length together
 _BATCH_LENGTH = 512  # a batch of longer windows holds fewer of them
 
 
 def _window_logits(model: PreTrainedModel, tokenizer: Tokenizer, windows: Sequences, size: int) -> Iterator[Tensor]:
-    longest = max((len(each["input_ids"]) for each in windows), default=0)
-    size = max(1, size * _BATCH_LENGTH // max(_BATCH_LENGTH, longest))
-    for at in range(0, len(windows), size):
-        some = [{k: v for k, v in s.items() if k in tokenizer.model_input_names} for s in windows[at : at + size]]
-        batch = tokenizer.pad(some, return_tensors="pt", return_attention_mask=True, verbose=False)
-        real, logits = batch["attention_mask"] != 0, model(**batch.to(model.device)).logits.float().cpu()
-        yield from (each[kept] if each.ndim > 1 else each for each, kept in zip(logits, real, strict=True))
+    """Yield each window's logits in order. A batch holds windows of like length, so that little of it is padding."""
+    for start in range(0, len(windows), _SORTED_BATCHES * size):
+        some = windows[start : start + _SORTED_BATCHES * size]
+        lengths, found = [len(each["input_ids"]) for each in some], {}
+        order = sorted(range(len(some)), key=lambda i: -lengths[i])
+        while order:
+            count = max(1, size * _BATCH_LENGTH // max(_BATCH_LENGTH, lengths[order[0]]))
+            chosen, order = order[:count], order[count:]
+            batch = send_to_device(padded_inputs(tokenizer, [some[i] for i in chosen]), model.device)
+            for i, each in zip(chosen, model(**batch).logits.float().cpu(), strict=True):
+                found[i] = each[: lengths[i]] if each.ndim > 1 else each
+        yield from map(found.pop, range(len(some)))
 
 
 def sequence_logits(model: PreTrainedModel, tokenizer: Tokenizer, data: Sequences, size: int) -> Iterator[Tensor]:
@@ -53,20 +60,25 @@ def sequence_logits(model: PreTrainedModel, tokenizer: Tokenizer, data: Sequence
         logits = _window_logits(model, tokenizer, [window for each in cut for window, _ in each], size)
         for windows in cut:
             found = [x[kept] if (x := next(logits)).ndim > 1 else x for _, kept in windows]
-            yield torch.cat(found) if found[0].ndim > 1 else pooled(torch.stack(found), model.config)
+            if len(found) == 1:
+                yield found[0]
+            else:
+                yield torch.cat(found) if found[0].ndim > 1 else pooled(torch.stack(found), model.config)
 
 
-def _collate_windows(collator: DataCollator, examples: Sequences) -> Batch:
-    """Give each window of a long text a row, and each example one label."""
-    cut = [[{**window, "labels": each["labels"]} for window, _ in windows_of(each)] for each in examples]
-    batch, counts = collator([window for each in cut for window in each]), torch.tensor(list(map(len, cut)))
-    return {**batch, "labels": batch["labels"][counts.cumsum(0) - 1], _COUNTS: counts} if counts.max() > 1 else batch
-
-
-def _stacked(rows: Iterable[Tensor]) -> np.ndarray:
-    """Return one array, padded as `Trainer` pads the predictions and the labels of a tagger."""
+def _padded(rows: Iterable[Tensor]) -> Tensor:
     tensors = list(rows)
-    return (pad_sequence(tensors, True, IGNORE) if tensors[0].ndim else torch.stack(tensors)).numpy()
+    return pad_sequence(tensors, True, IGNORE) if tensors[0].ndim else torch.stack(tensors)
+
+
+def _collate(task: Task, tokenizer: Tokenizer, num_labels: int, examples: Sequences) -> Batch:
+    """Give each window of a long text a row, and each example its targets. An array holds a teacher's targets."""
+    cut, labels = list(map(windows_of, examples)), [each["labels"] for each in examples]
+    batch = padded_inputs(tokenizer, [window for each in cut for window, _ in each])
+    batch["labels"] = _padded(
+        torch.tensor(x) if isinstance(x, np.ndarray) else task.targets(x, num_labels) for x in labels
+    )
+    return batch | ({_COUNTS: torch.tensor(list(map(len, cut)))} if len(batch["input_ids"]) > len(cut) else {})
 
 
 class StopEarly(TrainerCallback):
@@ -111,11 +123,11 @@ class ClassifierTrainer(BaseTrainer):
         **kwargs: Any,
     ) -> None:
         tokenizer, self._num_labels = kwargs["processing_class"], kwargs["model"].config.num_labels
-        collator = partial(_collate_windows, task.collator(tokenizer, self._num_labels))
-        has_windows = any(WINDOWS in each for each in kwargs["train_dataset"])
+        collator = partial(_collate, task, tokenizer, self._num_labels)
+        own_loss = any(WINDOWS in x or isinstance(x["labels"], np.ndarray) for x in kwargs["train_dataset"])
         super().__init__(
             data_collator=Collate(collator, {*tokenizer.model_input_names, "labels", WINDOWS}),
-            compute_loss_func=self._training_loss if logit_offset is not None or label_scale or has_windows else None,
+            compute_loss_func=self._training_loss if logit_offset is not None or label_scale or own_loss else None,
             **kwargs,
         )
         self.args.remove_unused_columns = False  # `Collate` does that, and keeps the windows
@@ -166,7 +178,8 @@ class ClassifierTrainer(BaseTrainer):
         ):
             self.outcomes = task.outcomes(logits(), sequences, self._names)
         metrics = {**task.metrics(self.outcomes), "loss": losses[0] / max(1, losses[1]) / self._label_variance}
-        own = compute_metrics(EvalPrediction(*map(_stacked, zip(*kept, strict=True)))) if compute_metrics else {}
+        arrays = (_padded(column).numpy() for column in zip(*kept, strict=True))
+        own = compute_metrics(EvalPrediction(*arrays)) if compute_metrics else {}
         return denumpify_detensorize(metrics | own)
 
     def evaluation_loop(

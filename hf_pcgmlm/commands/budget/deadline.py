@@ -13,11 +13,11 @@ from dataclasses import dataclass
 from datasets import Dataset
 from transformers import TrainerCallback, TrainerState, TrainingArguments
 
-from ...config.resolve import PretrainConfig
+from ...config.resolve import RunConfig
+from ...training.base import BaseTrainer
 from ...training.callbacks.progress import set_bar_total
 from ...training.callbacks.schedule import set_factor
 from ...training.distributed import broadcast
-from ...training.trainer import PCGMLMTrainer
 from ..common.arguments import Schedule
 from ..common.length import finishing_total, record_schedule, schedule_factor
 
@@ -38,13 +38,13 @@ class Deadline:
     final_evaluation_seconds: float
     closing_seconds: float  # to save and exit. That runs on one thread, so a busy core hardly slows it
     most_steps: int
-    evaluation_sample: Dataset | None  # None if evaluation cannot be timed cheaply during the run
-    seconds_per_eval_example: float
+    evaluation_sample: Dataset | None = None  # None if evaluation cannot be timed cheaply during the run
+    seconds_per_eval_example: float = 0.0
 
 
-def can_correct_total(config: PretrainConfig, args: TrainingArguments) -> bool:
+def can_correct_total(config: RunConfig, args: TrainingArguments) -> bool:
     """Return whether the step total may change mid-run. It may not if anything but our own schedule depends on it."""
-    follows_total = config.masking.final_mlm_probability is not None or args.load_best_model_at_end
+    follows_total = config.values.get("final_mlm_probability") is not None or args.load_best_model_at_end
     has_own_schedule = config.run.decay_share is not None and not config.run.earlier_totals
     return has_own_schedule and not follows_total and not args.deepspeed_plugin
 
@@ -52,7 +52,7 @@ def can_correct_total(config: PretrainConfig, args: TrainingArguments) -> bool:
 class KeepToBudget(TrainerCallback):
     """Changes the total of `schedule` and of the trainer. The first process's clock decides for all."""
 
-    def __init__(self, deadline: Deadline, schedule: Schedule, trainer: PCGMLMTrainer) -> None:
+    def __init__(self, deadline: Deadline, schedule: Schedule, trainer: BaseTrainer) -> None:
         self.deadline, self.schedule, self.trainer = deadline, schedule, trainer
         self.step_times: deque[float] = deque(maxlen=_CHECKS_PER_ESTIMATE)
         self.last_check: tuple[int, float] | None = None  # its step and its time

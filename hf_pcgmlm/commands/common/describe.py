@@ -84,7 +84,8 @@ def command_line(config: RunConfig, processes: int, *positional: object, for_car
     words: list[object] = [config.sources.command, *positional]
     for name, value in config.sources.flags.items():
         # A budget has become the other flags, and a prepared folder brings its own.
-        if value is not None and name not in (*SECRETS, *PER_CALL, "budget") and name not in settled:
+        is_replaced = name in settled or (name, config.sources.command) == ("budget", "train")
+        if value is not None and name not in (*SECRETS, *PER_CALL) and not is_replaced:
             is_staged = name == "output_dir" and STAGING_PREFIX in str(value)
             words += [f"--{name}", *listed(Path(value).name if is_staged else value)]
     words = [

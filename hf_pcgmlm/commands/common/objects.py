@@ -27,6 +27,7 @@ Data: TypeAlias = (
 Model = Source | PreTrainedModel | RunResult
 
 _DATASET_KEYWORDS = {"train_file": "train_dataset", "validation_file": "eval_dataset", "test_file": "test_dataset"}
+_DATASET_KEYWORDS["unlabelled_file"] = "unlabelled_dataset"
 _SPLITS = {"eval_dataset": ("validation", "valid", "dev"), "test_dataset": ("test",)}
 
 
@@ -115,7 +116,7 @@ def as_options(keywords: Mapping[str, object]) -> dict[str, Any]:
             raise UsageError("give tokenizer or tokenizer_name, not both")
         options["tokenizer_name"] = options.pop("tokenizer")
     tokenizer = options.pop("tokenizer", options.get("tokenizer_name"))
-    named = options.keys() & {"model_name_or_path", "tokenizer_name", "config_name"}
+    named = options.keys() & {"model_name_or_path", "tokenizer_name", "config_name", "student"}
     return options | {name: as_source(options[name], tokenizer) for name in named}
 
 

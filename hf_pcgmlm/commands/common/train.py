@@ -5,6 +5,7 @@ import filecmp
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import partial
 from pathlib import Path
 from typing import TypeVar
@@ -34,7 +35,9 @@ from .length import finishing_total, follow_schedule
 from .output_dir import resumes_in_place
 
 _OUT_OF_MEMORY = ("allocate memory", "not enough memory", "out of memory", "bad_alloc", "No executable batch size")
-_NOT_PUSHED = ["checkpoint-*", ".*", "_*.lock", "*.bak", "short-context/*"]
+SHORT_FOLDER, PRETRAINED_FOLDER = "short-context", "pretrained"  # in an output folder: the model of an earlier stage
+HOW_TO_CONTINUE: ContextVar[str] = ContextVar("how_to_continue", default="")  # where a run is a stage of a command
+_NOT_PUSHED = ["checkpoint-*", ".*", "_*.lock", "*.bak", f"{SHORT_FOLDER}/*", f"{PRETRAINED_FOLDER}/*"]
 SomeTrainer = TypeVar("SomeTrainer", bound=BaseTrainer)
 
 
@@ -71,6 +74,8 @@ def build_trainer(
 
 
 def _how_to_continue(schedule: Schedule, processes: int, positional: Sequence[object], step: int) -> str:
+    if advice := HOW_TO_CONTINUE.get():
+        return advice
     config = schedule.config
     finish = min(finishing_total(step), schedule.steps)
     if any(isinstance(value, InMemory) for value in (*config.values.values(), *positional)):

@@ -13,7 +13,7 @@ from transformers import (
 from ...config.defaults import FINETUNING, evaluation_defaults
 from ...config.options import FINETUNE_OPTIONS, Values
 from ...config.resolve import FinetuneConfig, Sources
-from ...model.io.lengths import has_only_windows, max_sequence_length, reading_length
+from ...model.io.lengths import classifier_length, max_sequence_length
 from ...model.io.loading import ModelSource, check_tokenizer_fits, load_config, load_tokenizer
 from ...reports.cards import Card, data_sources
 from ...reports.summary import chosen_step, labelled_facts, labelled_lines, plan_lines
@@ -35,7 +35,6 @@ from .train import build_classifier, train_classifier
 
 HOOKS = ("callbacks", "compute_metrics")  # keywords that go to the trainer
 _FEW_EXAMPLES, _CHECKED_EXAMPLES = 50, 256
-_LONGEST_MEAN = 512  # tokens
 
 
 @restoring_process_state()
@@ -103,9 +102,7 @@ def run_finetuning(source: ModelSource, options: Values, hooks: Values, shows_da
     sources = Sources.read("finetune", options, FINETUNE_OPTIONS)
     model_config = in_saved_format(load_config(source), sources.chosen.get("save_as"), None, {})
     defaults = {**evaluation_defaults(sources.chosen, during_training=False), **FINETUNING}
-    length = (max_sequence_length if sources.from_older_release else reading_length)(model_config)
-    if has_only_windows(model_config):  # it sees no further in one long sequence, whose mean would drown a sentence
-        length = min(length, _LONGEST_MEAN)
+    length = (max_sequence_length if sources.from_older_release else classifier_length)(model_config)
     config = FinetuneConfig.resolve(sources.defaulting_to({**defaults, "max_seq_length": length}))
     check_length(model_config, config.max_seq_length)
     args, tokenizer = checked_arguments(config), load_tokenizer(source)

@@ -1,9 +1,9 @@
-"""The labelled data of a fine-tuning run, and the classifier that is trained on it."""
+"""The labelled data of a fine-tuning run."""
 
 import hashlib
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import compress
 from statistics import fmean
@@ -39,6 +39,7 @@ _USUAL_PERCENTILE, _SHORTEST_WINDOW = 75, 32
 _FOUND_BY_ITSELF = {"text": ("text", "tokens"), "label": ("label", "labels"), "pair": ()}
 # Fields of a classifier's config. Each is written only where it differs from what `saved_hints` assumes.
 _COLUMNS, _WORDS = "pcgmlm_columns", "pcgmlm_words"
+READING = (_COLUMNS, _WORDS, TAG_SCHEME)
 
 
 def saved_hints(config: PreTrainedConfig, task: Task, tokenizer: PreTrainedTokenizerBase) -> Hints:
@@ -47,6 +48,17 @@ def saved_hints(config: PreTrainedConfig, task: Task, tokenizer: PreTrainedToken
     with as_usage_error(f"{_COLUMNS} or {_WORDS} in the model's config.json", TypeError, ValueError):
         splitter = default_splitter(TextEncoder(tokenizer)) if words is None else WordSplitter(**words)
         return Hints(task.name, dict(getattr(config, _COLUMNS, {})), splitter, stored_labels(config))
+
+
+def record_task(config: PreTrainedConfig, task: Task, names: list[str], window: int, reading: Sequence[object]) -> None:
+    """Store in a classifier's config what `predict` and `eval` must know. `reading` has a value for each `READING`."""
+    for field, value in zip(READING, reading, strict=True):
+        vars(config).pop(field, None)  # of the checkpoint that this run starts from
+        if value is not None:
+            setattr(config, field, value)
+    setattr(config, WINDOW, window)
+    config.id2label, config.label2id = dict(enumerate(names)), {name: i for i, name in enumerate(names)}
+    config.problem_type = task.name if isinstance(task, SequenceTask) else None
 
 
 def _hashes(examples: list[Example]) -> Survey:
@@ -74,18 +86,26 @@ def _check_labels(task: Task, names: list[str], examples: int, parts: Sequence[P
         )
 
 
-class LabelledData:
-    """The data of a run.
+def tagger_window(sequences: Sequence[dict], max_length: int) -> int:
+    """Return the length of the windows that a tagger reads: that of most of the sentences that it has learnt from."""
+    usual = int(np.percentile([len(each["input_ids"]) for each in sequences], _USUAL_PERCENTILE))
+    return min(max_length, max(_SHORTEST_WINDOW, usual))
 
-    Attributes:
-        task: the task that the user named, or that the labels suggest.
-        names: the model's labels, in the order of their ids.
-        scored_names: the same, followed by the labels that only the validation or the test set has.
-        window: the length of the windows in which the trained model reads a longer text.
-        keeps_head: whether a head that the checkpoint has suits these labels.
-        train, validation, test: the training, validation and test sequences.
-        summary: what was understood, as `finetune` reports it.
-    """
+
+@dataclass
+class ClassifierData:
+    task: Task
+    tokenizer: PreTrainedTokenizerBase
+    names: list[str]  # the model's labels, in the order of their ids
+    scored_names: list[str]  # the same, followed by the labels that only the validation or the test set has
+    keeps_head: bool  # whether a head that the checkpoint has suits these labels
+    train: list[dict]
+    validation: list[dict]
+    summary: dict[str, Any]  # what was understood, as `finetune` reports it
+
+
+class LabelledData(ClassifierData):
+    """The data of `finetune`. `window` is the length of the windows in which the trained model reads a longer text."""
 
     def __init__(
         self, options: FinetuneConfig, config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase, seed: int
@@ -144,14 +164,13 @@ class LabelledData:
             training = [training[i] for i in sorted(permutation(len(training), seed)[: settings.max_train_samples])]
         self.train, self.window = task.encode(training, encoder, to_train=True), max_length
         if task.is_tagger and self.train and not is_older:  # it reads in windows as long as most of its sentences
-            usual = int(np.percentile([len(each["input_ids"]) for each in self.train], _USUAL_PERCENTILE))
             tag_inner_words(self.train, tokenizer, self.names)
-            self.window = min(max_length, max(_SHORTEST_WINDOW, usual))
+            self.window = tagger_window(self.train, max_length)
         elif not (is_older or "pair" in counts.roles or max_length < POOLED_WINDOW):
             self.train += key_passages(self.train, task, len(self.names))
         reader = replace(encoder, max_length=self.window)
         self.validation, self.test = task.encode(validation, reader), task.encode(tested, reader)
-        self._scheme = followed_scheme([each.labels for each in examples]) if task.name == TAGGING else None
+        self._scheme = followed_scheme([each.labels for each in examples]) if task.is_tagger else None
         if not self.train:
             raise UsageError(f"the model's tokenizer gives no token for any word of {names_of(self.parts)}")
         self.mean_length = fmean(len(each["input_ids"]) for each in self.train)
@@ -162,7 +181,7 @@ class LabelledData:
         found = measure(tokenizer, [e.text if isinstance(e.text, str) else " ".join(e.text) for e in some])
         warnings = loss_warnings(found, trained=False) + tokenizer_warnings(unknown)
         as_trained = task.encode(validation, replace(encoder, skipped=Counter()), to_train=True)
-        self.summary: dict[str, Any] = {
+        self.summary = {
             "problem_type": task.name,
             "file_format": ", ".join(sorted(counts.formats)),
             "columns": counts.roles,
@@ -191,13 +210,6 @@ class LabelledData:
         return hashlib.sha256(repr((self.names, *plain)).encode()).hexdigest()[:32]
 
     def record_in(self, config: PreTrainedConfig) -> None:
-        """Store the labels in a classifier's config, with what else `predict` and `eval` must know of the data."""
         words = self._splitter.settings() if self._splitter != self._default_splitter else None
-        for field, value in ((_COLUMNS, self._columns or None), (_WORDS, words), (TAG_SCHEME, self._scheme)):
-            vars(config).pop(field, None)  # of the checkpoint that this run starts from
-            if value is not None:
-                setattr(config, field, value)
-        setattr(config, WINDOW, self.window)
-        config.id2label, config.label2id = dict(enumerate(self.names)), {name: i for i, name in enumerate(self.names)}
-        config.problem_type = self.task.name if isinstance(self.task, SequenceTask) else None
+        record_task(config, self.task, self.names, self.window, (self._columns or None, words, self._scheme))
         self.task = self.task.for_model(config)

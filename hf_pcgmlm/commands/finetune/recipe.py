@@ -40,6 +40,12 @@ def default_epochs(model: PreTrainedConfig, examples: float) -> int:
     return min(_MAX_EPOCHS, math.ceil(min(250 / _size(model) ** 0.3, 600) / math.sqrt(examples)))
 
 
+def prefers_bfloat16(args: TrainingArguments, model: PreTrainedConfig) -> bool:
+    """On a CPU, transformers' attention is slower in bfloat16, and a narrow model is no faster."""
+    on_cpu = args.device.type == "cpu" and cpu_has_bfloat16() and architecture_of(model) and model.hidden_size >= 128
+    return bool(on_cpu and not args.fp16)
+
+
 def _model_selection(config: FinetuneConfig, data: LabelledData, steps: int) -> Values:
     """Return the options that keep the step with the best metric, unless the user's own options rule that out."""
     chosen, metric = config.sources.chosen, data.task.headline_metric
@@ -74,14 +80,7 @@ def with_recipe(
         defaults["token_dropout"] = 0.15 * can_mask
     else:
         defaults |= {"standardize_labels": True} if data.task.name == "regression" else {"class_balance": 0.5}
-    if (
-        args.device.type == "cpu"
-        and cpu_has_bfloat16()
-        and architecture_of(model)
-        and model.hidden_size >= 128
-        and not args.fp16
-    ):
-        defaults["bf16"] = True  # a narrower model is no faster in it
+    defaults |= {"bf16": True} if prefers_bfloat16(args, model) else {}
     config = config.with_defaults(**defaults)
     selection = dict(_model_selection(config, data, Schedule(config, args.world_size, len(data.train)).steps))
     if selection.get("load_best_model_at_end"):

@@ -12,16 +12,17 @@ from ...model.classifier_steps import training_without_padding
 from ...model.io.loading import ModelSource, load_model
 from ...model.output_scale import output_layer, standardized_head
 from ...training.classifier import ClassifierTrainer, StopEarly
+from ..budget.deadline import Deadline, KeepToBudget
 from ..common.arguments import Schedule
 from ..common.pretrained import dropout_values
 from ..common.train import build_trainer, run_training
-from .data import LabelledData
+from .data import ClassifierData
 
 _MAX_OFFSET = 2.0  # nats. Beyond it, the false alarms of a very rare label would outnumber its finds
 
 
 def build_classifier(
-    source: ModelSource, config: PreTrainedConfig, data: LabelledData, dropout: float | None
+    source: ModelSource, config: PreTrainedConfig, data: ClassifierData, dropout: float | None
 ) -> PreTrainedModel:
     """Load the model. A head that the checkpoint has is kept if the task can use it, and replaced if not."""
     config.update(dropout_values(config, dropout))
@@ -33,7 +34,7 @@ def build_classifier(
     return model
 
 
-def _logit_offset(model: PreTrainedModel, data: LabelledData, balance: float | None) -> torch.Tensor | None:
+def _logit_offset(model: PreTrainedModel, data: ClassifierData, balance: float | None) -> torch.Tensor | None:
     """Return the logit adjustment of Menon et al. (2021). A new head starts at the label frequencies that it leaves."""
     if not balance or (priors := data.task.log_priors(data.train, len(data.names))) is None:
         return None
@@ -47,9 +48,10 @@ def train_classifier(
     model: PreTrainedModel,
     schedule: Schedule,
     args: TrainingArguments,
-    data: LabelledData,
+    data: ClassifierData,
     source: ModelSource,
     hooks: Values,
+    deadline: Deadline | None = None,
 ) -> tuple[ClassifierTrainer, dict[str, float]]:
     """Build the trainer, and train unless the run only evaluates. Also returns the metrics of training."""
     config, options, scale = schedule.config, build(schedule.config.values, FinetuneOptions), None
@@ -75,6 +77,8 @@ def train_classifier(
             eval_dataset=data.validation or None,
             **hooks,
         )
+        if deadline:
+            KeepToBudget(deadline, schedule, trainer).attach()
         flags = config.sources.flags.keys()
         if options.early_stopping_patience and (
             "early_stopping_patience" in flags or not flags & {"max_steps", "num_train_epochs"}

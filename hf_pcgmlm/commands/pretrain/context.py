@@ -14,9 +14,9 @@ from ...utils.atomic import discard
 from ..common.arguments import checked_arguments
 from ..common.output_dir import lock_output_dir
 from ..common.result import RunResult
+from ..common.train import SHORT_FOLDER
 from .config import resolve_pretraining
 
-SHORT_FOLDER = "short-context"  # in the output folder; it holds the first run
 _LONG_SHARE, _RATE_SHARE = 0.2, 0.25  # of the steps or the budget, and of the first run's learning rate
 _LEAST_SECONDS = 15  # that the second run needs to start and to end
 _OF_THE_FIRST_RUN = {

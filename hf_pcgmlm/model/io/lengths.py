@@ -4,6 +4,7 @@ from transformers import PreTrainedConfig
 
 TRAINED_LENGTH = "pcgmlm_row_length"  # the config field with the sequence length of pretraining
 WINDOW = "pcgmlm_window"  # the config field with the length that the model reads well
+_LONGEST_MEAN = 512  # tokens. The mean of more would drown a sentence
 TAGGER_WINDOW = 128  # taggers learn from sentences, and miss entities far into a long sequence
 # These count positions from after the id of the pad token, so their first position embeddings are never used.
 _POSITIONS_AFTER_PAD = (
@@ -39,3 +40,8 @@ def reading_length(config: PreTrainedConfig, is_tagger: bool = False) -> int:
     stored = getattr(config, WINDOW, None) if is_tagger or not head.endswith("ForTokenClassification") else None
     usual = limit if head.endswith("ForSequenceClassification") else getattr(config, TRAINED_LENGTH, limit)
     return min(limit, stored or min(usual, TAGGER_WINDOW if is_tagger else limit))
+
+
+def classifier_length(config: PreTrainedConfig) -> int:
+    """Return the longest sequence to fine-tune on. Windowed layers see no further in a longer one."""
+    return min(reading_length(config), _LONGEST_MEAN) if has_only_windows(config) else reading_length(config)

@@ -1,0 +1,58 @@
+"""The teacher's outputs. Each text is labelled once, into a cache that outlasts the run."""
+
+from collections.abc import Sequence
+from hashlib import blake2b
+from pathlib import Path
+
+import torch
+from accelerate import PartialState
+from accelerate.utils import gather_object
+from safetensors import SafetensorError
+from safetensors.torch import load, save_file
+from torch import Tensor
+
+from ...data.labelled.examples import Example
+from ...errors import UsageError, as_usage_error
+from ...training.distributed import broadcast
+from ...utils.atomic import flush, writing
+from .predictor import Predictor
+
+
+def _key(example: Example) -> str:
+    return blake2b(ascii((example.text, example.pair)).encode(), digest_size=12).hexdigest()
+
+
+class TeacherLabels:
+    """A folder of files with a tensor for each text, named by its hash. The first process alone uses the folder."""
+
+    def __init__(self, teacher: Predictor, folder: Path) -> None:
+        self.teacher, self.folder, self.processes = teacher, folder, PartialState()
+        known: dict[str, Tensor] = {}
+        for path in sorted(folder.glob("*.safetensors")) if self.processes.is_main_process else ():
+            with as_usage_error(f"{path} is damaged; delete it, and its texts are labelled again", SafetensorError):
+                known |= load(path.read_bytes())
+        self._known = broadcast(known)
+
+    def has(self, examples: Sequence[Example]) -> bool:
+        return all(_key(example) in self._known for example in examples)
+
+    def __call__(self, examples: Sequence[Example]) -> list[Tensor]:
+        """Return the teacher's outputs. Every process must call this, and labels its share of the new texts."""
+        keys = list(map(_key, examples))
+        if new := [*{key: each for key, each in zip(keys, examples, strict=True) if key not in self._known}.items()]:
+            own = dict(new[self.processes.process_index :: self.processes.num_processes])
+            outputs = self.teacher.outputs(list(own.values())) if own else []
+            found = dict(gather_object([(key, x.clone()) for key, x in zip(own, outputs, strict=True)]))
+            if not all(map(torch.all, map(torch.isfinite, found.values()))):
+                raise UsageError("the teacher's outputs are not finite, so its weights are damaged")
+            self._known |= found
+            if self.processes.is_main_process:
+                self._write(found, self.folder / f"{new[0][0]}.partial")
+        return [self._known[key] for key in keys]
+
+    def _write(self, outputs: dict[str, Tensor], partial: Path) -> None:
+        with writing(self.folder, "; free some space, or choose another --cache_dir"):
+            self.folder.mkdir(parents=True, exist_ok=True)
+            save_file(outputs, partial)
+            flush(partial)
+            partial.replace(partial.with_suffix(".safetensors"))

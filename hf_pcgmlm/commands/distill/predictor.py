@@ -1,0 +1,110 @@
+"""A teacher or a student at work: its outputs, its scores and its speed."""
+
+import copy
+import time
+from collections import Counter, deque
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import PreTrainedTokenizerBase
+
+from ...data.labelled.examples import Example
+from ...data.reading.documents import ReadCounts
+from ...masking.recipe import IGNORE
+from ...model.io.lengths import reading_length
+from ...model.ops.int8 import quantize
+from ...tasks.base import ExampleEncoder, Task, stored_labels
+from ...training.classifier import sequence_logits
+from ...utils.devices import cpu_has_bfloat16, has_native_bfloat16
+from ..finetune.data import saved_hints
+from .text import text_of
+
+_BATCH_SIZE = 32
+_MOST_ERROR = 0.01  # the mean squared error that a faster precision may cause, as a share of the outputs' variance
+
+
+class Predictor:
+    """A classifier or a tagger. A tagger's examples hold words."""
+
+    def __init__(self, model: Any, tokenizer: PreTrainedTokenizerBase, task: Task, truncate: bool) -> None:
+        self.model, self.tokenizer, self.task, self.precision = model, tokenizer, task, "float32"
+        self.names, self.hints = stored_labels(model.config), saved_hints(model.config, task, tokenizer)
+        length = reading_length(model.config, task.is_tagger)
+        self.encoder = ExampleEncoder(self.names, tokenizer, length, truncate, Counter(), self.hints.splitter)
+        self._forward = partial(sequence_logits, tokenizer=tokenizer, size=_BATCH_SIZE)
+
+    def as_input(self, example: Example) -> Example:
+        """Split a raw text into words, for a tagger."""
+        if not self.task.is_tagger or isinstance(text := example.text, list):
+            return example
+        return replace(example, text=[text[start:end] for start, end in self.hints.splitter.split(text)])
+
+    def _outputs(self, examples: Sequence[Example]) -> list[Tensor]:
+        sequences = self.task.encode_unlabelled(examples, self.encoder)
+        outputs = list(self._forward(self.model, data=sequences))
+        for i, sequence in enumerate(sequences) if self.task.is_tagger else ():
+            words, by_word = torch.tensor(sequence["labels"]), torch.zeros(len(examples[i].text), len(self.names))
+            outputs[i] = by_word.index_copy(0, words[words != IGNORE], outputs[i][words != IGNORE])
+        return outputs
+
+    def outputs(self, examples: Sequence[Example]) -> list[Tensor]:
+        """Return each text's logits, or those of each of its words. A word without a token gets zeros."""
+        with torch.autocast(self.model.device.type, torch.bfloat16, self.precision == "bfloat16"):
+            return self._outputs(examples)
+
+    def timed_outputs(self, examples: Sequence[Example]) -> tuple[list[Tensor], float]:
+        """Also return the texts per second."""
+        self.outputs(examples[:8])  # loads the kernels, and calibrates int8
+        start = time.perf_counter()
+        return self.outputs(examples), len(examples) / (time.perf_counter() - start)
+
+    def prediction_speed(self, examples: Sequence[Example]) -> float:
+        """Return the texts per second from raw text to answers, as `predict` gives them."""
+        texts = [replace(each, text=text_of(each)) if self.task.is_tagger else each for each in examples]
+        for some in (texts[:8], texts):  # the first is a warm-up
+            start = time.perf_counter()
+            deque(self._answers(some), maxlen=0)
+        return len(texts) / (time.perf_counter() - start)
+
+    def _answers(self, texts: Sequence[Example]) -> Sequence[object]:
+        return self.task.predict(texts, self.encoder, lambda data: self._forward(self.model, data=data))
+
+    def fastest(self, examples: Sequence[Example]) -> "Predictor":
+        """Return this model in the fastest precision that gives nearly the same outputs on these examples."""
+        (exact, speed), best, device = self.timed_outputs(examples), self, self.model.device
+        has_bfloat16 = cpu_has_bfloat16() if device.type == "cpu" else has_native_bfloat16(device)
+        for precision in ["bfloat16"] * has_bfloat16 + ["int8"] * (device.type == "cpu"):
+            candidate = copy.copy(self)
+            candidate.precision = precision
+            with suppress(RuntimeError, AttributeError):  # this processor or this torch has no such kernel
+                if precision == "int8":
+                    shared = {id(parameter): parameter for parameter in self.model.parameters()}
+                    quantize(model := copy.deepcopy(self.model, shared))
+                    candidate.model = model
+                found, its_speed = candidate.timed_outputs(examples)
+                one, other = torch.vstack(exact), torch.vstack(found)
+                if its_speed > speed and (one - other).square().mean() < _MOST_ERROR * one.var(0).mean():
+                    best, speed = candidate, its_speed
+        return best
+
+    def scores(self, examples: Sequence[Example]) -> dict[str, float]:
+        names = self.task.with_unknown_labels(examples, self.names, ReadCounts())
+        sequences = self.task.encode(examples, replace(self.encoder, names=names))
+        return self.task.metrics(self.task.outcomes(self._forward(self.model, data=sequences), sequences, names))
+
+    def agreement(self, examples: Sequence[Example], teachers: Sequence[Tensor]) -> dict[str, float]:
+        """Return the task's metrics, with the teacher's answers as the labels."""
+        labels = (self.task.label_of(logits, self.names) for logits in teachers)
+        return self.scores([replace(each, label=label) for each, label in zip(examples, labels, strict=True)])
+
+    def only_answer(self, outputs: Sequence[Tensor]) -> str | None:
+        """Return the answer that all these outputs give, if they all give the same."""
+        labels = [self.task.label_of(logits, self.names) for logits in outputs]
+        answers = set(np.concatenate(labels).tolist() if self.task.is_tagger else map(str, labels))
+        return answers.pop() if len(answers) == 1 else None

@@ -1,0 +1,254 @@
+"""The stages of a distillation: try the teacher, pretrain the student, label, learn, and measure the result."""
+
+import math
+import tempfile
+import time
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any
+
+import torch
+from tqdm.auto import tqdm
+from transformers import TrainingArguments, set_seed
+
+from ...config.options import seconds_in
+from ...config.record import list_checkpoints
+from ...config.resolve import DistillConfig
+from ...config.resume import recordable
+from ...data.corpus.prepare import cache_folder
+from ...data.labelled.examples import Example
+from ...data.reading.documents import names_of
+from ...errors import UsageError
+from ...model.io.lengths import WINDOW
+from ...model.io.loading import ModelSource
+from ...model.io.untrained import UntrainedParts
+from ...reports.cards import Card, data_sources
+from ...reports.distillation import card_sections
+from ...reports.summary import fact_lines
+from ...training.classifier import ClassifierTrainer
+from ...training.distributed import broadcast
+from ...utils.atomic import discard
+from ...utils.display import describe, duration
+from ...utils.paths import without_root
+from ..budget.deadline import Deadline, can_correct_total
+from ..common.arguments import Schedule, log, training_arguments
+from ..common.describe import card_metadata, command_line, plan_of, training_facts
+from ..common.length import with_fixed_warmup
+from ..common.pretrained import load_pretrained
+from ..common.result import RunResult
+from ..common.source import source_section
+from ..common.train import PRETRAINED_FOLDER, save_run
+from ..compare.store import content_key, model_digest
+from ..finetune.data import tagger_window
+from ..finetune.recipe import default_learning_rate, prefers_bfloat16
+from ..finetune.train import train_classifier
+from .data import DistillationData
+from .embedder import Embedder, EmbeddingModel
+from .labels import TeacherLabels
+from .predictor import Predictor
+from .progress import Progress
+from .student import Student, pretrain_student
+from .variants import variants_of
+
+_TIMED_TEXTS, _HELD_OUT_TEXTS, _SEARCHED_TEXTS = 64, 1000, 2000  # the last: for a second label, before giving up
+_HELD_OUT_SHARE, _SCORING_SHARE = 0.04, 0.1  # of the budget: the most that the teacher spends on each
+_CHUNK = 256  # texts that each process labels between two writes to the cache
+_PASSES, _PASSES_OF_CACHED, _MOST_PASSES = 8, 2, 40  # over its texts, that the student must have time for, or may take
+_LEAST_STEPS, _CLOSING_SECONDS = 20, 3.0
+
+
+class Distillation:
+    def __init__(
+        self,
+        source: ModelSource,
+        teacher: Predictor,
+        config: DistillConfig,
+        args: TrainingArguments,
+        progress: Progress,
+    ) -> None:
+        self.source, self.teacher, self.config, self.args, self.progress = source, teacher, config, args, progress
+        self.data, self.budget = DistillationData(config, teacher), seconds_in(config.distill.budget)
+        self.output, digest = Path(config.trainer.output_dir), model_digest(source)
+        parts = chain(self.data.parts, *self.data.labelled_parts.values())
+        self.key = content_key([digest, recordable(config.sources.user), [part.digest() for part in parts]])
+        if progress.done.get("key", self.key) != self.key:
+            raise UsageError(
+                f"{self.output} holds an unfinished run with another teacher, other data or other options; repeat "
+                "its command to continue it, or start over with --overwrite_output_dir"
+            )
+        name = f"labels-{digest}" + "-truncated" * config.task.truncate
+        self.labels = TeacherLabels(teacher, cache_folder(config.distill.cache_dir, name))
+
+    def run(self) -> RunResult:
+        counts, done = self.data.counts, self.progress.done
+        facts = {"texts to label": len(self.data.pool), "labelled": len(self.data.train)}
+        log(self.args, fact_lines({**facts, "skipped": describe(counts.skipped)}, counts.warnings()))
+        self._try_teacher()
+        student_source = self.config.distill.student or str(self.output / PRETRAINED_FOLDER)
+        if not self.config.distill.student and "pretrained_tokens" not in done:
+            log(self.args, ["== Pretraining the student"])
+            pretrain_student(
+                Path(student_source), self.data.documents, self.teacher, self.config, self.args, self.progress
+            )
+        set_seed(self.args.seed)
+        student = Student(student_source, self.teacher, self.config, self.labels(self.held_out))
+        student.add_labelled(self.data.train)
+        seconds_per_text = broadcast(student.seconds_per_text(self.timed, self.args.device)) / self.args.world_size
+        self._label(student, student_source, seconds_per_text)
+        return self._finish(student, *self._learn(student, seconds_per_text))
+
+    def _try_teacher(self) -> None:
+        """Measure the teacher, choose its precision, and refuse a text from which it could teach nothing."""
+        teacher, data, done = self.teacher, self.data, self.progress.done
+        self.timed = list(map(teacher.as_input, data.pool[: min(_TIMED_TEXTS, len(data.pool) // 10)]))
+        speed = done.get("speed") or broadcast(teacher.prediction_speed(self.timed))
+        affordable = max(len(self.timed), int(_HELD_OUT_SHARE * self.budget * speed))
+        self.held_out = list(
+            map(teacher.as_input, data.hold_out(min(_HELD_OUT_TEXTS, affordable, len(data.pool) // 10)))
+        )
+        outputs, searched = self.labels(self.held_out), data.pool[:_SEARCHED_TEXTS]  # these are labelled in float32
+        if "taught_texts" not in done:
+            self.labels.teacher = teacher.fastest(self.timed)
+        while (answer := teacher.only_answer(outputs)) and searched:
+            outputs += self.labels(list(map(teacher.as_input, searched[:_CHUNK])))
+            searched = searched[_CHUNK:]
+        if answer:
+            raise UsageError(
+                f"the teacher gives all of {len(outputs):,} texts from {names_of(data.parts)} the answer {answer}, so "
+                "a student could learn nothing; give text like that which the teacher was trained on"
+            )
+        most = max(200, _SCORING_SHARE * self.budget * speed)
+        self.scored = {name: examples[:: math.ceil(len(examples) / most)] for name, examples in data.scored.items()}
+        if "key" not in done:
+            self._discard_checkpoints()  # of a run that this one replaces
+            self.progress.save(key=self.key, speed=speed, teacher_scores=self._scores(teacher))
+
+    def _discard_checkpoints(self) -> None:
+        for folder in (self.output, self.output / PRETRAINED_FOLDER) if self.args.should_save else ():
+            for checkpoint in list_checkpoints(folder):
+                discard(checkpoint)
+
+    def _scores(self, model: Predictor) -> dict[str, float]:
+        return {f"{split}_{name}": x for split, some in self.scored.items() for name, x in model.scores(some).items()}
+
+    def _texts(self, student_source: ModelSource) -> Iterator[Example]:
+        if self.data.markers is None:
+            return map(self.teacher.as_input, self.data.pool)
+        return variants_of(self.data.pool, self.data.markers, *load_pretrained(student_source))
+
+    def _label(self, student: Student, student_source: ModelSource, seconds_per_text: float) -> None:
+        """Label until the time that is left is what the student needs for the texts so far."""
+        texts, progress, count = self._texts(student_source), self.progress, 0
+        if (wanted := progress.done.get("taught_texts")) is None:
+            log(self.args, [f"== Labelling with the teacher, in {self.labels.teacher.precision}"])
+        with tqdm(unit=" texts", leave=False, disable=None if self.args.process_index == 0 else True) as bar:
+            texts = texts if wanted is None else islice(texts, wanted)
+            while chunk := broadcast(list(islice(texts, _CHUNK * self.args.world_size))):
+                passes = _PASSES_OF_CACHED if (is_cached := self.labels.has(chunk)) else _PASSES
+                needed = passes * seconds_per_text * len(student.data.train)
+                if wanted is None and count and progress.seconds_left() < needed:
+                    break
+                student.add_taught(chunk, self.labels(chunk))
+                count += len(chunk)
+                bar.update(len(chunk))
+                if not is_cached:
+                    progress.save()
+        progress.save(taught_texts=count, precision=progress.done.get("precision", self.labels.teacher.precision))
+
+    def _learn(self, student: Student, seconds_per_text: float) -> tuple[ClassifierTrainer, Schedule, dict[str, float]]:
+        config, args, train, deadline = self.config, self.args, student.data.train, None
+        if not config.sources.recorded:
+            config = config.with_defaults(
+                learning_rate=min(2e-3, 3 * default_learning_rate(student.config)),
+                token_dropout=0.1 * (student.task.is_tagger and student.tokenizer.mask_token_id is not None),
+                standardize_labels=student.task.name == "regression" and not isinstance(self.teacher, Embedder),
+                bf16=prefers_bfloat16(args, student.config),
+            )
+        if not config.sources.recorded and not {"max_steps", "num_train_epochs"} & config.sources.user.keys():
+            batch_size, scored = config.global_batch_size(args.world_size), [self.held_out, *self.scored.values()]
+            closing, seconds = (
+                _CLOSING_SECONDS + seconds_per_text * sum(map(len, scored)) / 2,
+                seconds_per_text * batch_size,
+            )
+            most = max(_LEAST_STEPS, _MOST_PASSES * len(train) // batch_size)
+            steps = min(most, max(_LEAST_STEPS, int((self.progress.seconds_left() - closing) / seconds)))
+            config = with_fixed_warmup(config.with_choices(max_steps=steps), steps)
+            if can_correct_total(config, args) and steps > _LEAST_STEPS:
+                deadline = Deadline(self.progress.ends_at, steps * seconds, seconds, 0.0, 0.0, closing, most)
+        schedule = Schedule(config, args.world_size, len(train))
+        log(args, [f"== Learning from {len(train):,} sequences"])
+        args, hooks = training_arguments(schedule.trainer_values(False)), {"callbacks": [self.progress]}
+        trainer, metrics = train_classifier(student.model, schedule, args, student.data, self.source, hooks, deadline)
+        return trainer, schedule, metrics
+
+    def _trained(self, student: Student, trainer: ClassifierTrainer) -> Predictor:
+        """Make the trainer's model ready to be saved, and return it as a user will have it."""
+        model = trainer.accelerator.unwrap_model(trainer.model, keep_fp32_wrapper=False)
+        model.config.update(student.own_dropout)
+        if isinstance(model, EmbeddingModel):
+            files = model.files(student.encoder.max_length, self.teacher.model.similarity_fn_name)
+            trainer.model, trainer.untrained = model.base_model, UntrainedParts(files=files)
+            with tempfile.TemporaryDirectory() as folder:
+                model.base_model.should_save_on_this_rank = bool
+                for part in (model.base_model, student.tokenizer):
+                    part.save_pretrained(folder)
+                trainer.untrained.write(Path(folder))
+                return Embedder(folder, self.args.device)
+        if student.task.is_tagger:
+            setattr(model.config, WINDOW, tagger_window(student.data.train, student.encoder.max_length))
+        return Predictor(model, student.tokenizer, student.task, self.config.task.truncate)
+
+    def _finish(
+        self, student: Student, trainer: ClassifierTrainer, schedule: Schedule, train_metrics: dict[str, float]
+    ) -> RunResult:
+        trained, done, data, config = self._trained(student, trainer), self.progress.done, self.data, self.config
+        metrics, train = self._scores(trained), student.data.train
+
+        def figures(model: Predictor, speed: float, scores: dict[str, float]) -> dict[str, Any]:
+            return {
+                "parameters": sum(map(torch.numel, model.model.parameters())),
+                "texts_per_second": speed,
+                "scores": scores,
+            }
+
+        mean_length = sum(len(each["input_ids"]) for each in train) / len(train)
+        result = RunResult(
+            agreement=trained.agreement(self.held_out, self.labels(self.held_out)),
+            teacher=figures(self.teacher, done["speed"], done["teacher_scores"]),
+            student=figures(trained, trained.prediction_speed(self.timed), metrics),
+            scored_examples={name: len(examples) for name, examples in self.scored.items()},
+            held_out_texts=len(self.held_out),
+            taught_texts=done["taught_texts"],
+            train_examples=len(data.train),
+            pretrained_tokens=done.get("pretrained_tokens"),
+            teacher_precision=done["precision"],
+            skipped=dict(+data.counts.skipped),
+            plan=plan_of(schedule, trainer.args, trainer.model.num_parameters(), len(train), mean_length),
+            seconds=time.monotonic() - self.progress.started,
+        )
+        sections = {"Teacher": source_section(self.source), **card_sections(result)}
+        sections |= {"Source model": source_section(config.distill.student)} if config.distill.student else {}
+        scored_parts = data.labelled_parts["eval"] or data.labelled_parts["test"]
+        card = Card(
+            self.output.resolve().name,
+            "feature-extraction" if isinstance(trained, Embedder) else student.task.pipeline,
+            trainer.model,
+            config.distill.student and str(config.distill.student),
+            None,
+            data_sources([*data.parts, *data.labelled_parts["train"]], scored_parts, bool(scored_parts)),
+            sections
+            | {"Training": training_facts(result["plan"], trainer) | {"time in all": duration(result["seconds"])}},
+            metrics,
+            command_line(
+                config.resolve(replace(config.sources, resume=None)), self.args.world_size, self.source, for_card=True
+            ),
+            about=card_metadata(config, student.tokenizer),
+            teacher=without_root(self.source),
+        )
+        result.update(save_run(schedule.config, trainer, card, train_metrics, metrics) | metrics)
+        if self.args.should_save:
+            self.progress.path.unlink()
+        self._discard_checkpoints()
+        return result.with_model_of(trainer)

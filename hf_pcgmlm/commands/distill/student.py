@@ -1,0 +1,166 @@
+"""The student: its pretraining, and what it learns from."""
+
+import hashlib
+import math
+import time
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from transformers import AutoModel, TrainingArguments
+
+from ...config.options import PRETRAIN_OPTIONS
+from ...config.presets import BUDGET_PRESETS, BudgetPreset
+from ...config.resolve import DistillConfig, Sources
+from ...data.labelled.examples import Example
+from ...data.tokenizing.matching import ignores_case
+from ...data.windows import WINDOWS
+from ...masking.recipe import IGNORE
+from ...model.io.lengths import TAGGER_WINDOW, classifier_length
+from ...model.io.loading import ModelSource, check_tokenizer_fits, load_config, load_model, load_tokenizer
+from ...tasks.base import ExampleEncoder, stored_labels
+from ...tasks.token_classification import tag_inner_words
+from ...training.classifier import sequence_logits
+from ...utils.paths import InMemory
+from ..budget.timing import estimate_tokens_per_second
+from ..common.pretrained import check_length, dropout_values, in_saved_format
+from ..finetune.data import READING, ClassifierData, record_task
+from ..finetune.train import build_classifier
+from ..pretrain.command import run_pretraining
+from ..pretrain.config import resolve_pretraining
+from .embedder import Embedder, EmbeddingModel
+from .predictor import Predictor
+from .progress import Progress
+
+_PRETRAINING_SHARE = 0.4  # of the time that is left when it begins
+_TEACHER_TIMES = 20  # the teacher is at least this many times as large as any student but the smallest
+_STEP_COST = 3.5  # of a training step, in forward passes
+_PASSED_ON = (
+    "cache_dir",
+    "seed",
+    "use_cpu",
+    "disable_tqdm",
+    "bf16",
+    "fp16",
+    "overwrite_output_dir",
+    "size",
+    "num_layers",
+)
+
+
+def _preset_options(preset: BudgetPreset) -> dict[str, object]:
+    return {"size": preset.size, "num_layers": preset.num_layers, "vocab_size": preset.vocab_size}
+
+
+def _shape(teacher: Predictor, characters: int, seconds: float, args: TrainingArguments) -> dict[str, object]:
+    """Choose the preset with 4 layers of width 128, or the next if the teacher, the text and the time all allow it."""
+    small, wide = BUDGET_PRESETS[1:3]
+    is_large = sum(map(torch.numel, teacher.model.parameters())) >= _TEACHER_TIMES * wide.parameters
+    if is_large and characters >= wide.min_tokens:
+        candidate = resolve_pretraining(
+            Sources.read("train", {"train_file": [], **_preset_options(wide)}, PRETRAIN_OPTIONS)
+        )
+        small = wide if seconds * estimate_tokens_per_second(candidate, args) >= wide.min_tokens else small
+    return _preset_options(small) | {"vocab_size": min(small.vocab_size, max(1000, characters // 200))}
+
+
+def pretrain_student(
+    folder: Path,
+    documents: list[str],
+    teacher: Predictor,
+    config: DistillConfig,
+    args: TrainingArguments,
+    progress: Progress,
+) -> None:
+    """Pretrain a new student into `folder`, or continue that."""
+    if not (continues := "pretraining" in progress.done):
+        seconds = max(1.0, _PRETRAINING_SHARE * progress.seconds_left())
+        shape = {} if config.distill.size else _shape(teacher, sum(map(len, documents)), seconds, args)
+        keeps_case = teacher.task.is_tagger and not ignores_case(teacher.tokenizer)
+        progress.save(pretraining={"budget": f"{seconds:.0f}s", "do_lower_case": not keeps_case, **shape})
+    options = progress.done["pretraining"] | {k: v for k, v in config.sources.user.items() if k in _PASSED_ON}
+    options |= {"train_file": InMemory("<unlabelled_text>", documents), "output_dir": str(folder)}
+    options |= {"validation_split_percentage": 1.0, "eval_strategy": "no", "max_eval_samples": 256}
+    options |= {"resume_from_checkpoint": "auto", "overwrite_output_dir": True} if continues else {}
+    result = run_pretraining(options, time.monotonic(), {"callbacks": [progress]})
+    progress.save(pretrained_tokens=result["plan"]["tokens_to_read"])
+
+
+class Student:
+    """A pretrained model with a head for the teacher's task, and the sequences that it is to learn."""
+
+    def __init__(
+        self, source: ModelSource, teacher: Predictor, config: DistillConfig, sample: Sequence[Tensor]
+    ) -> None:
+        self.teacher, self.task, self.tokenizer = teacher, teacher.task, load_tokenizer(source)
+        embeds, self.config = isinstance(teacher, Embedder), load_config(source)
+        self.config = in_saved_format(self.config, "stock", None, {})
+        check_tokenizer_fits(self.tokenizer, self.config)
+        usual = min(classifier_length(self.config), TAGGER_WINDOW if self.task.is_tagger else math.inf)
+        check_length(self.config, length := config.task.max_seq_length or int(usual))
+        self.encoder = ExampleEncoder(teacher.names, self.tokenizer, length, embeds or config.task.truncate, Counter())
+        keeps_head = teacher.names == stored_labels(self.config)
+        self.data = ClassifierData(self.task, self.tokenizer, teacher.names, teacher.names, keeps_head, [], [], {})
+        self.own_dropout, self._digest = dropout_values(self.config), hashlib.sha256()
+        if embeds:
+            self.config.update(dropout_values(self.config, config.task.dropout))
+            encoder = load_model(source, AutoModel, self.config, new_head=True)
+            self.model: nn.Module = EmbeddingModel(encoder, torch.stack(list(sample)))
+        else:
+            reading = [getattr(teacher.model.config, field, None) for field in READING]
+            record_task(self.config, self.task, teacher.names, length, reading)
+            self.model = build_classifier(source, self.config, self.data, config.task.dropout)
+
+    def seconds_per_text(self, examples: Sequence[Example], device: torch.device) -> float:
+        """Estimate what a pass over one text costs in training."""
+        sequences, model = self.task.encode_unlabelled(examples, self.encoder), self.model.to(device)
+        for _ in range(2):  # the first is a warm-up
+            start = time.perf_counter()
+            list(sequence_logits(model, self.tokenizer, sequences, 32))
+        return _STEP_COST * (time.perf_counter() - start) / len(examples)
+
+    def add_labelled(self, examples: Sequence[Example]) -> None:
+        sequences = self.task.encode(examples, self.encoder, to_train=True)
+        self._add(sequences, [None] * len(sequences))
+
+    def add_taught(self, examples: Sequence[Example], outputs: Sequence[Tensor]) -> None:
+        """Add texts with the teacher's outputs. A tagger's long sentence continues in another sequence."""
+        sequences, targets = list[dict](), list[Tensor | None]()
+        for sequence, logits in zip(self.task.encode_unlabelled(examples, self.encoder), outputs, strict=True):
+            for part in _parts(sequence) if self.task.is_tagger else [sequence]:
+                words = [word for word in part.get("labels", ()) if word != IGNORE]
+                targets.append(self.task.soft_targets(logits[words] if self.task.is_tagger else logits))
+                tags = logits.argmax(-1).tolist()
+                sequences.append({**part, "labels": [i if i == IGNORE else tags[i] for i in part.get("labels", ())]})
+        self._add(sequences, targets)
+
+    def _add(self, sequences: list[dict], taught: Sequence[Tensor | None]) -> None:
+        """Give each sequence an array of targets: the teacher's, or else its own labels with a probability of 1."""
+        certain = np.eye(len(self.data.names) + 1, dtype=np.float32)[:, :-1]
+        certain[-1] = IGNORE
+        firsts = [np.array(each["labels"]) != IGNORE for each in sequences]
+        if self.task.is_tagger:
+            tag_inner_words(sequences, self.tokenizer, self.data.names)
+        for sequence, targets, first in zip(sequences, taught, firsts, strict=True):
+            if self.task.is_tagger:
+                labels = certain[np.maximum(sequence["labels"], -1)]
+                labels[first] = labels[first] if targets is None else targets.numpy()
+            elif targets is None:
+                own = self.task.targets(sequence["labels"], len(self.data.names))
+                labels = own.reshape(-1).numpy() if own.is_floating_point() else certain[int(own)]
+            else:
+                labels = targets.numpy()
+            self.data.train.append({**sequence, "labels": labels})
+            self._digest.update(repr(sequence["input_ids"]).encode())
+        self.data.summary["fingerprint"] = self._digest.hexdigest()[:32]
+
+
+def _parts(sequence: dict) -> list[dict]:
+    if WINDOWS not in sequence:
+        return [sequence]
+    first, last, room, _ = sequence.pop(WINDOWS)
+    spans = [slice(start, min(start + room, last)) for start in range(first, last, room)]
+    return [{name: [*x[:first], *x[span], *x[last:]] for name, x in sequence.items()} for span in spans]

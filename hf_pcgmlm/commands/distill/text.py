@@ -1,0 +1,100 @@
+"""The texts that a teacher labels: pieces of the unlabelled documents, cut to resemble the task's inputs."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from itertools import cycle, takewhile
+
+import regex
+
+from ...data.corpus.holdout import passage_hash
+from ...data.corpus.packing import passages
+from ...data.labelled.examples import Example
+from ...data.labelled.inputs import read_inputs
+from ...data.labelled.layout import Hints
+from ...data.reading.documents import ReadCounts, names_of, read_documents
+from ...data.reading.sources import Part
+from ...errors import UsageError
+from ...masking.words import UNSPACED
+
+_SENTENCE_END = regex.compile(r"(?<=[.!?])\s+(?=[^\p{Ll}\s])|(?<=[。！？।؟])\s*|\s*\n\s*")
+_WORD = regex.compile(rf"[{UNSPACED}]|[[\p{{L}}\p{{M}}\p{{N}}]--[{UNSPACED}]]+", regex.V1)
+_RUN = 8  # words in a row that no training text may share with a validation or test text
+_LONGEST_SENTENCE, _SHORTEST_PIECE = 500, 20  # in characters, and in bytes
+_MOST_READ = 1 << 30  # characters
+
+
+def text_of(example: Example) -> str:
+    text = example.text if isinstance(example.text, str) else " ".join(example.text)
+    return text if example.pair is None else f"{text}\n{example.pair}"
+
+
+def sentences_of(text: str) -> list[str]:
+    return [str(each) for each in passages(filter(None, _SENTENCE_END.split(text)), _LONGEST_SENTENCE)]
+
+
+class HeldOut:
+    """Recognizes the sentences of the validation and test sets, whatever their case, spacing and punctuation."""
+
+    def __init__(self, examples: Sequence[Example]) -> None:
+        texts = [text for each in map(text_of, examples) for text in (*each.split("\n"), *sentences_of(each))]
+        self._runs = {run for text in texts for run in self._runs_of(text)} - {()}
+
+    @staticmethod
+    def _runs_of(text: str) -> Iterator[tuple[str, ...]]:
+        words = _WORD.findall(text.casefold())
+        return zip(*(words[i:] for i in range(_RUN)), strict=False) if len(words) > _RUN else iter([tuple(words)])
+
+    def __contains__(self, text: str) -> bool:
+        return bool(self._runs) and not self._runs.isdisjoint(self._runs_of(text))
+
+
+def read_pairs(parts: Sequence[Part], columns: tuple[str | None, str | None], hints: Hints) -> list[Example]:
+    """Return the pairs of texts that the files hold, if they have the columns for that."""
+    with suppress(UsageError):  # reading them as documents then names any fault of the files
+        inputs = takewhile(lambda each: each[0].pair is not None, read_inputs(parts, *columns, hints, Counter()))
+        return [example for example, _ in inputs if example.text and example.pair]
+    return []
+
+
+def read_sentences(
+    parts: Sequence[Part], column: str | None, held_out: HeldOut, most_characters: float, counts: ReadCounts
+) -> list[list[str]]:
+    """Return the sentences of each document. A corpus that there is no time to read is sampled evenly."""
+    texts, size = list[str](), 0
+    for text in passages(read_documents(parts, column, counts)):
+        if not isinstance(text, str):
+            raise UsageError(f"{names_of(parts)} holds token ids, which teacher and student do not share; give text")
+        texts.append(text)
+        if (size := size + len(text)) > _MOST_READ:
+            counts.note("GB of the unlabelled text was read, and not the rest", names_of(parts))
+            break
+    share = most_characters / size
+    documents = [sentences_of(text) for i, text in enumerate(texts) if i * share % 1 < share]
+    kept = [[sentence for sentence in each if sentence not in held_out] for each in documents]
+    counts.skipped["passages beyond the budget"] += len(texts) - len(documents)
+    counts.skipped["sentences of the validation or test set"] += sum(map(len, documents)) - sum(map(len, kept))
+    return list(filter(None, kept))
+
+
+def cut_pieces(documents: Sequence[list[str]], lengths: Sequence[int]) -> Iterator[str]:
+    """Join sentences into pieces of about these lengths in turn. Headings and other scraps are left out."""
+    targets = cycle(lengths or [0])
+    for sentences in documents:
+        piece, target = "", next(targets)
+        for sentence, following in zip(sentences, [*sentences[1:], ""], strict=True):
+            piece = f"{piece} {sentence}".strip()
+            if not following or len(piece) + len(following) / 2 > target:
+                yield from [piece] * (len(piece.encode()) >= _SHORTEST_PIECE or len(sentences) == 1)
+                piece, target = "", next(targets)
+
+
+def shuffled(examples: Sequence[Example]) -> list[Example]:
+    """Return each distinct text once, in an order that no seed changes, so that students share a teacher's labels."""
+    return [example for _, example in sorted({passage_hash(text_of(each)): each for each in examples}.items())]
+
+
+def markers_of(labelled: Sequence[Example], pieces: Sequence[Example]) -> set[str]:
+    """Return the words that nearly every labelled text has and raw text lacks, such as those that mark an entity."""
+    inputs, raw = (Counter(w for each in some for w in set(text_of(each).split())) for some in (labelled, pieces))
+    return {word for word, count in inputs.items() if count > 0.9 * len(labelled) and raw[word] < 0.01 * len(pieces)}

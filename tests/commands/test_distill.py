@@ -1,0 +1,287 @@
+import json
+import random
+import signal
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+from helpers import launcher, make_tokenizer, run_python, scramble, small_model
+from huggingface_hub import ModelCard
+from safetensors.torch import load_file
+from sentence_transformers import SentenceTransformer
+
+import hf_pcgmlm
+from hf_pcgmlm import PCGBertForSequenceClassification, UsageError, distill, finetune, predict
+from hf_pcgmlm.commands.distill import labels, stages
+from hf_pcgmlm.commands.distill.text import HeldOut, cut_pieces, markers_of, sentences_of
+from hf_pcgmlm.commands.distill.variants import variants_of
+from hf_pcgmlm.data.labelled.examples import Example
+from hf_pcgmlm.model.ops.int8 import quantize
+
+LEARN = {"max_steps": 120, "learning_rate": 0.005, "budget": "10m"}
+
+
+def texts(count, seed):
+    """The first word decides a text's label, and each word its own tag."""
+    rng = random.Random(seed)
+    return [" ".join([f"w{5 + i % 3}", *(f"w{rng.randrange(10, 20)}" for _ in range(6))]) for i in range(count)]
+
+
+def kind(text):
+    return int(text[1]) - 5
+
+
+def tags(text):
+    return ["B-X" if word in ("w10", "w11") else "O" for word in text.split()]
+
+
+RECORDS = {
+    "classes": lambda text: {"text": text, "label": "abc"[kind(text)]},
+    "several": lambda text: {"text": text, "label": [["a"], ["a", "b"], []][kind(text)]},
+    "numbers": lambda text: {"text": text, "label": 1000.5 + 200 * kind(text)},
+    "tags": lambda text: {"tokens": text.split(), "tags": tags(text)},
+    "pairs": lambda text: {"text": text, "text_pair": text[3:], "label": "abc"[kind(text)]},
+}
+METRICS = {"classes": "accuracy", "several": "micro_f1", "numbers": "pearson", "tags": "entity_f1", "pairs": "accuracy"}
+
+
+def records(task, count, seed):
+    return [RECORDS[task](text) for text in texts(count, seed)]
+
+
+@pytest.fixture(scope="module")
+def models(tmp_path_factory):
+    """Makes a teacher for a task. The student's tokenizer splits each word into characters, unlike the teachers'."""
+    root = tmp_path_factory.mktemp("models")
+    pieces = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "w", *(f"##{digit}" for digit in range(10))]
+    pieces += [f"##{number}" for number in range(12, 20)]
+    other = transformers.BertTokenizer(vocab={piece: i for i, piece in enumerate(pieces)})
+    for name, tok in {"base": make_tokenizer(), "student": other}.items():
+        model = small_model(initializer_range=0.06, vocab_size=len(tok))
+        hf_pcgmlm.init_neighbours(model).save_pretrained(root / name) if name == "student" else model.save_pretrained(
+            root / name
+        )
+        tok.save_pretrained(root / name)
+
+    def model(name):
+        if not (root / name).exists():
+            options = {"max_steps": 80, "learning_rate": 0.005, "output_dir": root / name}
+            finetune(root / "base", train_dataset=records(name, 300, 0), **options)
+        return root / name
+
+    return model
+
+
+@pytest.fixture
+def labelled(monkeypatch):
+    """The texts that a teacher labels for its cache."""
+    seen, call = [], labels.TeacherLabels.__call__
+
+    def recording(self, examples):
+        seen.extend(each.text for each in examples if not self.has([each]))
+        return call(self, examples)
+
+    monkeypatch.setattr(labels.TeacherLabels, "__call__", recording)
+    return seen
+
+
+@pytest.fixture(autouse=True)
+def in_its_own_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.mark.parametrize("task", RECORDS)
+def test_a_student_with_another_tokenizer_learns_each_task_without_labels(models, task):
+    unlabelled = [{k: v for k, v in x.items() if k != "label"} for x in records(task, 600, 1)]
+    unlabelled = unlabelled if task == "pairs" else texts(600, 1)
+    options = {"student": models("student"), "eval_dataset": records(task, 60, 2), **LEARN}
+    result, metric = distill(models(task), unlabelled_dataset=unlabelled, **options), METRICS[task]
+    assert min(result[f"eval_{metric}"], result["agreement"][metric]) > 0.95 and result["train_examples"] == 0
+    assert hf_pcgmlm.evaluate_classifier("distilled", records(task, 60, 2))[f"eval_{metric}"] == pytest.approx(
+        result[f"eval_{metric}"]
+    )
+    teacher, student = (json.loads(Path(each, "config.json").read_text()) for each in (models(task), "distilled"))
+    assert student["id2label"] == teacher["id2label"] and student["model_type"] == "bert"
+    if task == "numbers":
+        assert predict("distilled", ["w7 w10 w11 w12 w13 w14 w15"])[0]["score"] == pytest.approx(1400.5, abs=40)
+    if task == "tags":
+        found = transformers.pipeline("token-classification", "distilled", aggregation_strategy="first")(
+            "w5 w12 w11 w13"
+        )
+        assert [(each["start"], each["end"]) for each in found] == [(7, 10)]
+
+
+def test_an_embedders_student_opens_in_sentence_transformers(models):
+    scramble(small_model(hf_pcgmlm.PCGBertModel, num_hidden_layers=1)).save_pretrained("encoder")
+    make_tokenizer().save_pretrained("encoder")
+    teacher = SentenceTransformer("encoder")
+    teacher.save("teacher")
+    new = texts(80, 2)
+    vectors = teacher.encode(new, convert_to_tensor=True)
+    similar = torch.cosine_similarity(vectors[:40], vectors[40:]).tolist()
+    pairs = [{"text": a, "text_pair": b, "label": x} for a, b, x in zip(new[:40], new[40:], similar, strict=True)]
+    options = {"student": models("base"), "eval_dataset": pairs, **LEARN, "max_steps": 300}
+    result = distill("teacher", unlabelled_dataset=texts(600, 1), **options)
+    found = SentenceTransformer("distilled").encode(new, convert_to_tensor=True)
+    assert (found - vectors).square().mean() < 0.3 * vectors.var(0).mean()
+    assert result["teacher"]["scores"]["eval_spearman"] > 0.999 and result["eval_spearman"] > 0.5
+    assert "SentenceTransformer(" in Path("distilled/README.md").read_text()
+
+
+@pytest.mark.slow
+def test_the_command_pretrains_a_student_within_its_budget_and_reports_it(cli, models):
+    Path("raw.txt").write_text("\n".join(texts(1500, 1)))
+    Path("dev.jsonl").write_text("\n".join(map(json.dumps, records("tags", 60, 2))))
+    out = cli.text(
+        "distill",
+        models("tags"),
+        "--unlabelled_file",
+        "raw.txt",
+        "--validation_file",
+        "dev.jsonl",
+        "--budget",
+        "40s",
+        "--max_steps",
+        60,
+    )
+    assert all(words in out for words in ("Agreement with the teacher", "texts per second", "parameters", "entity F1"))
+    card = ModelCard.load("distilled/README.md")
+    assert "model-labelled by tags" in card.text and "| licence |" in card.text and "--budget 40s" in card.text
+    assert str(models("tags")) not in card.content
+    assert [x["text"] for x in predict("distilled", ["w5 w12 w11 w13"])[0]["entities"]] == ["w11"]
+    assert transformers.AutoModelForMaskedLM.from_pretrained("distilled/pretrained").config.num_hidden_layers == 4
+    assert not [*Path("distilled").rglob("checkpoint-*"), *Path("distilled").glob(".*")]
+    assert "already holds a model" in cli.error("distill", models("tags"), "--unlabelled_file", "raw.txt")
+
+
+def test_scored_texts_are_never_labelled_and_a_second_student_needs_no_labelling(models, labelled):
+    scored, raw = records("classes", 60, 2), texts(600, 1)
+    copies = [each["text"].upper().replace(" ", " ,  ") for each in scored]
+    options = {"student": models("student"), "max_steps": 2, "cache_dir": "cache", "test_dataset": scored}
+    options |= {"unlabelled_dataset": raw + copies, "train_dataset": records("classes", 30, 3) + scored[:5]}
+    result = distill(models("classes"), **options)
+    assert sorted(labelled) == sorted(set(raw)) and result["train_examples"] == 30
+    assert result["taught_texts"] + result["held_out_texts"] == len(set(raw))
+    distill(models("classes"), **options, seed=1, output_dir="second")
+    assert len(labelled) == len(set(raw))
+
+
+class Killed(BaseException):
+    pass
+
+
+@pytest.mark.parametrize("stage", ["labelling", "learning"])
+def test_an_interrupted_run_continues_to_the_same_student(models, labelled, monkeypatch, stage):
+    options = {"student": models("student"), "unlabelled_dataset": texts(900, 1), "max_steps": 12, "save_steps": 4}
+    monkeypatch.setattr(stages.Predictor, "fastest", lambda self, examples: self)  # which depends on the clock
+    distill(models("tags"), **options, cache_dir="one", output_dir="whole")
+    count, save = len(labelled), stages.Progress.save
+
+    def dying(self, **results):
+        save(self, **results)
+        if not results and ("taught_texts" in self.done) == (stage == "learning"):
+            raise Killed
+
+    with monkeypatch.context() as patch, pytest.raises(Killed):
+        patch.setattr(stages.Progress, "save", dying)
+        distill(models("tags"), **options, cache_dir="two")
+    with pytest.raises(UsageError, match="unfinished run with another teacher, other data or other options"):
+        distill(models("tags"), **options, cache_dir="two", token_dropout=0.3)
+    distill(models("tags"), **options, cache_dir="two")
+    assert len(labelled) == 2 * count
+    torch.testing.assert_close(
+        *(load_file(f"{each}/model.safetensors") for each in ("whole", "distilled")), rtol=0, atol=0
+    )
+
+
+@pytest.mark.slow
+def test_ctrl_c_in_pretraining_says_how_to_continue_and_that_works(models, monkeypatch, caplog):
+    options = {"unlabelled_dataset": texts(900, 1), "max_steps": 2, "budget": "30s", "size": "tiny"}
+
+    def interrupt(self, args, state, *_, **__):
+        signal.raise_signal(signal.SIGINT) if state.global_step == 3 else None
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(stages.Progress, "on_step_begin", interrupt)
+        distill(models("classes"), **options)
+    assert "Run the same command again" in caplog.text and Path("distilled/pretrained/checkpoint-4").exists()
+    assert distill(models("classes"), **options)["pretrained_tokens"] > 0
+
+
+@pytest.mark.distributed
+def test_two_processes_share_the_labelling_and_the_learning(models):
+    Path("raw.txt").write_text("\n".join(texts(900, 1)))
+    flags = ["--student", models("student"), "--max_steps", 80, "--learning_rate", 0.005, "--cache_dir", "cache"]
+    out = run_python(
+        *launcher(), "-m", "hf_pcgmlm", "distill", models("tags"), "--unlabelled_file", "raw.txt", *flags, "--json"
+    )
+    result = json.loads(out)
+    assert result["agreement"]["entity_f1"] > 0.95 and result["plan"]["rows_a_step"] == 64
+    assert sum(len(load_file(path)) for path in Path("cache").rglob("*.safetensors")) == len(set(texts(900, 1)))
+
+
+def test_a_task_on_pairs_gets_variants_of_its_labelled_examples(models, labelled):
+    options = {"unlabelled_dataset": texts(300, 1), "student": models("student"), "max_steps": 2, "budget": "1s"}
+    result = distill(models("pairs"), train_dataset=records("pairs", 300, 0), cache_dir="cache", **options)
+    assert result["taught_texts"] > 0 and {text[:2] for text in labelled} == {"w5", "w6", "w7"}
+    with pytest.raises(UsageError, match="the teacher takes pairs"):
+        distill(models("pairs"), output_dir="other", **options)
+
+
+def test_variants_change_words_and_keep_markers():
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "<", "GENE", "##s", *"abcdefghijklmnop"]
+    tok = transformers.BertTokenizer(vocab={word: i for i, word in enumerate(words)}, do_lower_case=False)
+    given = [Example("", "a b << c GENE 7 d e", None, "x")] * 3
+    assert markers_of(given, [Example("", "a b c d 7 e", None, "")]) == {"<<", "GENE"}
+    variants = variants_of(given, {"<<", "GENE"}, scramble(small_model(vocab_size=len(tok))), tok)
+    columns = list(map(set, zip(*(next(variants).text.split() for _ in range(100)), strict=True)))
+    assert [columns[i] for i in (2, 4, 5)] == [{"<<"}, {"GENE"}, {"7"}]
+    assert all(len(columns[i]) > 3 and columns[i] <= set("abcdefghijklmnop") for i in (0, 1, 3, 6, 7))
+
+
+def test_what_could_teach_nothing_is_refused_and_leaves_no_folder(models):
+    small_model(PCGBertForSequenceClassification).save_pretrained("fresh")
+    make_tokenizer().save_pretrained("fresh")
+    cases = [
+        (models("base"), {}, "is not a classifier"),
+        ("fresh", {}, "the head of fresh was never trained"),
+        (models("classes"), {"unlabelled_dataset": texts(50, 1)}, "gives only 50 distinct texts"),
+        (models("classes"), {"unlabelled_dataset": texts(1500, 1)[::3]}, "gives all of .* the answer a,"),
+        (models("classes"), {"train_dataset": [{"text": "w5", "label": "z"}]}, "the teacher has no label 'z'"),
+        (models("classes"), {"problem_type": "regression"}, "does not take problem_type"),
+    ]
+    for teacher, options, message in cases:
+        with pytest.raises(UsageError, match=message):
+            distill(teacher, **{"unlabelled_dataset": texts(600, 1), **options})
+        assert not Path("distilled").exists()
+
+
+def test_documents_are_cut_into_sentences_or_pieces_of_the_labelled_length():
+    sentences = [
+        "It was found in E. coli in the year 1950.",
+        "Does it occur in any other species?",
+        "這是一個很長的句子。",
+    ]
+    assert sentences_of(f"Results\n{sentences[0]} {sentences[1]}  {sentences[2]}") == ["Results", *sentences]
+    assert list(cut_pieces([["Results", *sentences], ["Fine."]], [])) == [*sentences, "Fine."]
+    assert list(cut_pieces([sentences[:2] * 2], [80])) == [" ".join(sentences[:2])] * 2
+
+
+def test_a_held_out_sentence_is_recognized_however_it_was_tokenized_or_embedded():
+    words = "The X - ray showed a mass in the left lung ( p < 0 . 05 ) ."
+    held_out = HeldOut([Example("", words.split(), None, ""), Example("", "<< Aspirin >> helps.", "A second text", "")])
+    same = ["We saw that the x-ray showed a mass in the left lung (p<0.05), too.", "Aspirin helps!", "a second text."]
+    assert all(text in held_out for text in same)
+    assert not any(text in held_out for text in ["The X-ray showed nothing.", "Aspirin", ""])
+
+
+def test_int8_is_close_to_float32_despite_an_outlier_channel():
+    torch.manual_seed(0)
+    model, x = torch.nn.ModuleList([torch.nn.Linear(64, 32)]), torch.randn(200, 64)
+    x[:, 3] *= 100
+    model[0].weight.data[:, 3] /= 100
+    with torch.no_grad():
+        exact = model[0](x)
+        quantize(model)
+        assert 0 < (model[0](x) - exact).square().mean() < 0.002 * exact.var()
