@@ -1,4 +1,4 @@
-# Every target sets up what it needs in a virtual environment of its own.
+# Every target but gpu sets up what it needs in a virtual environment of its own.
 PYTHON ?= python3
 VENV ?= .venv
 DEVICE ?= cuda
@@ -29,8 +29,10 @@ lint: $(VENV)/.dev
 docs: $(VENV)/.dev
 	$(BIN)/mkdocs build --strict
 
-gpu: $(VENV)/.core
-	$(BIN)/python -m benchmarks.gpu --device $(DEVICE)
+# Installs nothing. It runs in PYTHON if that is given, or else in the virtual environment if there is one.
+GPU_PYTHON = $(if $(filter file,$(origin PYTHON)),$(firstword $(wildcard $(BIN)/python) $(PYTHON)),$(PYTHON))
+gpu:
+	$(GPU_PYTHON) -m benchmarks.gpu --device $(DEVICE) $(if $(WHEELS),--wheels $(WHEELS)) $(ARGS)
 
 bench: $(VENV)/.dev
 	$(BIN)/python -m benchmarks $(ARGS)

@@ -31,38 +31,27 @@ plugins:
 nav:
   - Home: index.md
   - Tutorial: tutorial.md
+  - Results: results.md
   - How-to guides:
       - trainer.md
-      - budget.md
-      - starting-point.md
-      - adapting.md
-      - smaller-models.md
-      - new-language.md
-      - proteins-and-dna.md
-      - gpu.md
-      - several-gpus.md
-      - long-runs.md
       - downstream.md
-      - long-text.md
+      - distill.md
       - comparing.md
-      - onnx.md
+      - budget.md
+      - adapting.md
+      - tokenizers.md
+      - long-text.md
+      - gpu.md
       - python.md
       - troubleshooting.md
   - Reference:
       - commands.md
       - flags.md
       - api.md
-      - file-formats.md
-      - labelled-data.md
       - data.md
-      - tokenizers.md
       - masking.md
       - model.md
-      - families.md
       - reproducibility.md
-  - Measurements:
-      - performance.md
-      - learning.md
   - The project:
       - architecture.md
       - CHANGELOG.md

@@ -1,144 +1,80 @@
-"""How long each model needs to reach the validation loss of `--budget 1m`, on that run's tokenizer and data.
+"""The time to the validation loss that the last release reaches in `--steps`, and each model's NCBI disease F1.
 
-transformers' BERT and ModernBERT run under its own `Trainer` and collator, in our presets' shapes. Each gets the
-faster of float32 and bfloat16, and the best of three rates in short trials. Their clock starts at the first step, and
-stops during evaluation. Draws docs/race.svg.
+Today's time is interpolated between two whole runs, in the logarithm of the time. transformers' ModernBERT has our
+config and tokenizer, `sparse_prediction`, its own `Trainer`, collator and AdamW, and twice the release's time.
 """
 
+import math
 import tempfile
 import time
 from argparse import Namespace
-from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 from typing import Any
 
-import torch
 import transformers
-from matplotlib.figure import Figure
-from transformers import DataCollatorForLanguageModeling, Trainer, TrainerCallback, TrainingArguments
+from transformers import DataCollatorForLanguageModeling, Trainer, TrainingArguments
 
-from hf_pcgmlm import PCGMLMCollator
-from hf_pcgmlm.commands.pretrain.setup import PretrainingSetup
-from hf_pcgmlm.model.bert.checkpoint import upstream_config
-from hf_pcgmlm.objectives.mlm import OBJECTIVE
+from hf_pcgmlm import evaluate_mlm, finetune
 
-from .common import BERT_WITH_ADAMW, QUIET, Table, budgeted_run, pretraining_setup, wikipedia
+from .common import Table, pretraining_setup, spread
+from .release import PRESET, RELEASE, pretrainer
 
-RATES, TRIAL_SHARE = {"pcg-bert": (1e-3, 2e-3, 4e-3), "modernbert": (2e-3, 4e-3, 8e-3)}, 1 / 15
-SCHEDULE = {"max_steps": 10**8, "lr_scheduler_type": "constant_with_warmup", "warmup_steps": 100}
-COLOURS = ("#d55e00", "#e69f00", "#0072b2")
+_SHORTER, _TIMED_STEPS = 0.7, 6
 
 
-def masked_loss(model: Any, batches: list[Any], mask_id: int) -> float:
-    sums, training = OBJECTIVE.sums(model.config), model.training
-    for batch in batches:
-        OBJECTIVE.score(model.eval(), batch, mask_id, sums)
-    model.train(training)
-    return sums.report()["blank_loss"]
+def baseline(flags: dict[str, Any], seconds: float, folder: str) -> tuple[float, int]:
+    """Train transformers' model for about this long, into `folder`. Returns its seconds and its steps."""
+    setup = pretraining_setup(**PRESET, **flags, output_dir=folder)
+    setup.model_config.sparse_prediction, steps = True, _TIMED_STEPS
+    settings = {"learning_rate": 4e-3, "adam_beta2": 0.98, "weight_decay": 0.1, "per_device_train_batch_size": 32}
+    settings |= {"warmup_steps": 0.1, "lr_scheduler_type": "warmup_stable_decay", "save_strategy": "no"}
+    collator = DataCollatorForLanguageModeling(setup.data.tokenizer, mlm_probability=0.3)
+    for _ in range(2):  # the first times a step
+        transformers.set_seed(0)
+        decay = {"num_decay_steps": int(0.6 * steps)}
+        args = TrainingArguments(folder, max_steps=steps, lr_scheduler_kwargs=decay, use_cpu=True, **settings)
+        model, start = transformers.AutoModelForMaskedLM.from_config(setup.model_config), time.perf_counter()
+        trainer = Trainer(model, args, collator, setup.data.train.select_columns("input_ids"))
+        trainer.train()
+        spent, steps = time.perf_counter() - start, round(steps * seconds / (time.perf_counter() - start))
+    trainer.save_model()
+    return spent, args.max_steps
 
 
-class Curve(TrainerCallback):
-    """Scores the model whenever its time has grown by a tenth, and ends the run at the target or the limit."""
-
-    def __init__(self, judge: Any, target: float, limit: float) -> None:
-        self.judge, self.target, self.limit = judge, target, limit
-        self.seconds: list[float] = []
-        self.losses: list[float] = []
-        self.steps = 0
-
-    @property
-    def arrived(self) -> bool:
-        return self.losses[-1] <= self.target
-
-    def shortfall(self) -> tuple[float, float]:
-        """The better run has the lower one."""
-        return max(self.losses[-1], self.target), self.seconds[-1]
-
-    def on_train_begin(self, *_: Any, **kwargs: Any) -> None:
-        self.spent, self.resumed = 0.0, time.perf_counter()
-
-    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        now = self.spent + time.perf_counter() - self.resumed
-        if now >= min(self.limit, 1.1 * self.spent + 5):
-            self.seconds.append(now)
-            self.losses.append(self.judge(kwargs["model"]))
-            self.spent, self.resumed, self.steps = now, time.perf_counter(), state.global_step
-            control.should_training_stop = now >= self.limit or self.arrived
-
-
-def baseline_run(job: PretrainingSetup, rate: float, bf16: bool, curve: Curve, folder: str) -> Curve:
-    torch.manual_seed(0)
-    config = upstream_config(job.model_config) if job.model_config.model_type == "pcg-bert" else job.model_config
-    config.sparse_prediction = True  # ModernBERT's own shortcut
-    settings = {"learning_rate": rate, "adam_beta2": 0.98, "weight_decay": 0.01, "per_device_train_batch_size": 32}
-    args = TrainingArguments(
-        folder, **SCHEDULE, **settings, bf16=bf16, save_strategy="no", use_cpu=True, disable_tqdm=True
-    )
-    model, sequences = transformers.AutoModelForMaskedLM.from_config(config), job.data.train.select_columns("input_ids")
-    Trainer(model, args, DataCollatorForLanguageModeling(job.data.tokenizer), sequences, callbacks=[curve]).train()
-    return curve
-
-
-def best_baseline_run(
-    job: PretrainingSetup, curve: Callable[[float], Curve], limit: float, folder: str
-) -> tuple[Curve, str]:
-    """`curve` takes a limit. Returns the run, and its settings in words."""
-    rates = RATES[job.model_config.model_type]
-    probes = {bf16: baseline_run(job, rates[0], bf16, curve(5), folder) for bf16 in (False, True)}
-    bf16 = max(probes, key=lambda bf16: probes[bf16].steps / probes[bf16].seconds[-1])
-    trials = {rate: baseline_run(job, rate, bf16, curve(TRIAL_SHARE * limit), folder) for rate in rates}
-    rate = min(trials, key=lambda rate: trials[rate].shortfall())
-    best = trials[rate] if trials[rate].arrived else baseline_run(job, rate, bf16, curve(limit), folder)
-    return best, f"{rate:g}, {'bfloat16' if bf16 else 'float32'}"
-
-
-def draw(curves: dict[str, Curve], seconds: float, target: float) -> None:
-    figure = Figure(figsize=(7, 3.4), layout="constrained")
-    axes = figure.subplots()
-    for (name, curve), colour in zip(curves.items(), COLOURS, strict=True):
-        axes.plot([second / 60 for second in curve.seconds], curve.losses, color=colour, label=name)
-    axes.plot(seconds / 60, target, "o", color="#009e73", label="--budget 1m, preparation included")
-    axes.axhline(target, color="grey", linestyle=":")
-    axes.set(xlabel="minutes on two CPU cores", ylabel="validation loss on masked tokens, nats")
-    axes.legend(frameon=False)
-    axes.spines[["top", "right"]].set_visible(False)
-    figure.savefig(Path(__file__).parents[1] / "docs" / "race.svg", metadata={"Date": None})
+def ncbi_scores(model: str, data: Path, epochs: float | None, folder: str) -> str:
+    files = {"train_file": data / "ncbi-disease-train.tsv", "test_file": data / "ncbi-disease-dev.tsv"}
+    options = {**files, "num_train_epochs": epochs, "output_dir": f"{folder}/tagger", "overwrite_output_dir": True}
+    return spread([finetune(model, **options, seed=seed)["test_entity_f1"] for seed in range(3)])
 
 
 def run(options: Namespace) -> Table:
-    limit, curves = 60 * options.limit, {}
-    with tempfile.TemporaryDirectory() as folder:
-        result, seconds = budgeted_run(options.data, 1, folder)
-        same = {**wikipedia(options.data), **QUIET, **BERT_WITH_ADAMW, **SCHEDULE, "decay_share": None}
-        same["tokenizer_name"] = result["output_dir"]
-        jobs = {
-            kind: pretraining_setup(**same | {"model_type": kind, "output_dir": f"{folder}/{kind}"})
-            for kind in ("bert", "modernbert")
-        }
-        tok, validation = jobs["bert"][0].data.tokenizer, jobs["bert"][0].data.split("validation")["input_ids"][::4]
-        collator = PCGMLMCollator(tok, seed=0)
-        batches = [dict(collator(validation[at : at + 32])) for at in range(0, len(validation), 32)]
+    yield ["text", "code", "steps", "seconds", "validation loss", "NCBI disease F1"]
+    folders = tempfile.TemporaryDirectory()
+    with folders as root, pretrainer(None, options.threads) as ours, pretrainer(RELEASE, options.threads) as release:
+        for text in options.texts:
+            test, found = options.data / f"{text}-test.jsonl.gz", []
+            flags = {"train_file": options.data / f"{text}-train.jsonl.gz", "validation_file": test, "do_eval": False}
 
-        def judge(model: Any) -> float:
-            return masked_loss(model, batches, tok.mask_token_id)
+            def loss(folder: str, test: Path = test) -> float:
+                return evaluate_mlm(folder, [test], max_seq_length=128)["eval_loss"]
 
-        target = judge(transformers.AutoModelForMaskedLM.from_pretrained(result["output_dir"]))
-        curve, settings = partial(Curve, judge, target), {}
-        for name, (job, _) in zip(("transformers' BERT", "transformers' ModernBERT"), jobs.values(), strict=True):
-            curves[name], settings[name] = best_baseline_run(job, curve, limit, folder)
-        trainer = jobs["bert"][1]()
-        curves["our BERT"], settings["our BERT"] = curve(limit), f"{trainer.args.learning_rate:g}, float32"
-        trainer.add_callback(curves["our BERT"])
-        trainer.train()
-    draw(curves, seconds, target)
-    yield [
-        "model",
-        "learning rate, precision",
-        "steps",
-        "last loss",
-        f"time to {target:.2f} nats, over the budget's {seconds:.0f} s",
-    ]
-    for name, found in curves.items():
-        ratio = f"{'' if found.arrived else 'more than '}{found.seconds[-1] / seconds:.1f} times"
-        yield [name, settings[name], f"{found.steps:,}", f"{found.losses[-1]:.2f}", ratio]
+            runs = ("0.3.0", release, 1), ("today's", ours, 1), ("today's", ours, _SHORTER)
+            for name, train, share in runs:
+                steps, folder = round(share * options.steps), f"{root}/{text}-{len(found)}"
+                found.append((train(**flags, max_steps=steps, output_dir=folder)["train_runtime"], loss(folder)))
+                scores = (
+                    ncbi_scores(folder, options.data, options.epochs, root) if (text, share) == ("biomed", 1) else ""
+                )
+                yield [text, name, f"{steps:,}", f"{found[-1][0]:.0f}", f"{found[-1][1]:.3f}", scores]
+            (limit, target), (long, low), (short, high) = found
+            needed = long * math.exp((low - target) / (high - low) * math.log(long / short))
+            yield [
+                text,
+                "today's, interpolated",
+                "",
+                f"{needed:.0f}: {needed / limit:.2f} of 0.3.0's",
+                f"{target:.3f}",
+                "",
+            ]
+            seconds, steps = baseline(flags, 2 * limit, folder := f"{root}/{text}-transformers")
+            yield [text, "transformers", f"{steps:,}", f"{seconds:.0f}", f"{loss(folder):.3f}", ""]

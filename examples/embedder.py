@@ -5,7 +5,9 @@ python examples/embedder.py MODEL TRAIN_CSV DEV_CSV
 
 import sys
 
+from bm25 import bm25_scores
 from datasets import load_dataset
+from scipy.stats import spearmanr
 from sentence_transformers import SentenceTransformer, SentenceTransformerTrainer, SentenceTransformerTrainingArguments
 from sentence_transformers.sentence_transformer.evaluation import EmbeddingSimilarityEvaluator
 from sentence_transformers.sentence_transformer.losses import CosineSimilarityLoss
@@ -25,4 +27,9 @@ args = SentenceTransformerTrainingArguments(
 )
 SentenceTransformerTrainer(model, args, pairs["train"], loss=CosineSimilarityLoss(model)).train()
 model.save_pretrained("embedder")
-print(f"Spearman {before:.3f} before, {judge(model)['spearman_cosine']:.3f} after")
+
+first, second, scores = (list(pairs["dev"][column]) for column in columns)
+both = bm25_scores(first + second, first + second)
+baseline = both.diagonal(len(first)) / (both.diagonal()[: len(first)] * both.diagonal()[len(first) :] + 1e-9) ** 0.5
+after = judge(model)["spearman_cosine"]
+print(f"Spearman {before:.3f} before, {after:.3f} after; BM25, normalized: {spearmanr(baseline, scores)[0]:.3f}")

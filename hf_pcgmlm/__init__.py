@@ -10,6 +10,7 @@ from pathlib import Path
 import lazy_loader
 
 from .moved_modules import MovedModules
+from .utils.environment import BRIEF_SPINNING, environment_defaults
 
 __version__ = "0.3.0"
 MASKED_LM_METRIC = str(Path(__file__).parent / "objectives" / "metric.py")  # for `evaluate.load`
@@ -22,4 +23,5 @@ sys.meta_path.insert(0, MovedModules())
 # The command line answers `--help` and typos without torch. It registers the Auto classes when it first loads a model.
 _program = sys.orig_argv[-len(sys.argv)] if sys.argv[0] == "-m" else Path(sys.argv[0]).name
 if _program not in ("pcgmlm", "pcgmlm.exe", __name__):
-    import_module(".model.architectures", __name__)
+    with environment_defaults(BRIEF_SPINNING):
+        import_module(".model.architectures", __name__)

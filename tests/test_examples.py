@@ -1,4 +1,5 @@
 import json
+import math
 import re
 import runpy
 import sys
@@ -19,6 +20,7 @@ EXAMPLES = ROOT / "examples"
 def example(monkeypatch, capsys, tmp_path):
     def run(name, *arguments):
         monkeypatch.chdir(tmp_path)
+        monkeypatch.syspath_prepend(EXAMPLES)
         monkeypatch.setattr(sys, "argv", [name, *map(str, arguments)])
         runpy.run_path(str(EXAMPLES / name), run_name="__main__")
         return capsys.readouterr().out
@@ -73,7 +75,7 @@ def test_embedder(example, model_dir, tmp_path):
     texts = labelled_texts()
     rows = (f"{a},{b},{5 * (i == j)}\n" for (i, a), (j, b) in zip(texts, texts[::2] + texts[1::2], strict=True))
     (tmp_path / "a.csv").write_text("".join(rows))
-    before, after = figures(example("embedder.py", model_dir, "a.csv", "a.csv").splitlines()[-1])
+    before, after, _ = figures(example("embedder.py", model_dir, "a.csv", "a.csv").splitlines()[-1])
     assert after > before + 0.1 and Path("embedder/modules.json").exists()
 
 
@@ -82,11 +84,16 @@ def test_embedder(example, model_dir, tmp_path):
 def test_reranker(example, tok, tmp_path):
     init_neighbours(small_model(initializer_range=0.1)).save_pretrained(tmp_path / "start")
     tok.save_pretrained(tmp_path / "start")
-    rows = (json.dumps({"question": f"w{5 + k}", "text": f"w{5 + k}"}) + "\n" for k, _ in labelled_texts() * 5)
+    rows = [json.dumps({"question": f"w{5 + i % 40}", "text": f"w{5 + i % 40} w50"}) + "\n" for i in range(400)]
     (tmp_path / "a.jsonl").write_text("".join(rows))
-    (tmp_path / "b.jsonl").write_text("".join((tmp_path / "a.jsonl").read_text().splitlines(True)[:40]))
-    before, after = figures(example("reranker.py", "start", "a.jsonl", "b.jsonl").splitlines()[-1])
-    assert after > before and Path("reranker/model.safetensors").exists()
+    (tmp_path / "b.jsonl").write_text("".join(rows[:40]))
+    bm25, retrieved, reranked = figures(example("reranker.py", "start", "a.jsonl", "b.jsonl").splitlines()[-1])
+    assert bm25 == 1 and reranked >= retrieved > 0.5 and Path("reranker/model.safetensors").exists()
+
+
+def test_bm25_follows_its_formula():
+    scores = runpy.run_path(str(EXAMPLES / "bm25.py"))["bm25_scores"](["cat"], ["cat cat dog", "dog"])
+    assert scores.tolist() == [[pytest.approx(math.log(2) * 2 * 2.2 / (2 + 1.2 * (0.25 + 0.75 * 3 / 2))), 0]]
 
 
 def test_lora(example, model_dir, corpus):

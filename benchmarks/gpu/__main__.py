@@ -1,46 +1,36 @@
 """Checks and measures one CUDA card, offline. With `--device cpu`, the same code runs on small models."""
 
 import argparse
-import platform
 import sys
-import time
 from pathlib import Path
 
-import torch
-import transformers
+from .packages import add_wheels, missing_packages
 
-from . import parity, speed, workflows
-
-PARTS = ("parity", "workflows", "budget", "speed")
+PARTS = ("parity", "train", "speed", "budget", "workflows", "bert_speed")  # the most telling first
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"of {', '.join(PARTS)}; by default all")
     parser.add_argument("--device", default="cuda", choices=["cuda", "cpu"])
+    parser.add_argument("--wheels", type=Path, help="a folder with the wheels of the packages that this Python lacks")
+    parser.add_argument("--output_dir", type=Path, default=Path("build/gpu"), help="gets PART.md for each part")
     parser.add_argument("--train_file", type=Path, help="the text for `budget`; by default, generated text")
     options = parser.parse_args()
-    device, parts = torch.device(options.device), options.parts or PARTS
-    if unknown := set(parts) - set(PARTS):
+    if unknown := set(options.parts) - set(PARTS):
         parser.error(f"unknown part {min(unknown)}")
-    if device.type == "cuda" and not torch.cuda.is_available():
-        parser.error("torch finds no GPU; `make gpu DEVICE=cpu` runs small without one")
-    card = torch.cuda.get_device_name() if device.type == "cuda" else "CPU"
-    print(f"{card}; Python {platform.python_version()}, torch {torch.__version__}", end=", ")
-    print(f"transformers {transformers.__version__}", flush=True)
+    add_wheels(options.wheels, Path("build/wheels"))
+    if missing := missing_packages():
+        version = "{}.{}".format(*sys.version_info)
+        parser.error(
+            f"{sys.executable} lacks {', '.join(missing)}. On a machine with a network, run\n  pip download "
+            f"--only-binary :all: --python-version {version} --dest wheels {' '.join(map(repr, missing))}\n"
+            "and bring that folder: make gpu WHEELS=wheels"
+        )
 
-    started, failed = time.monotonic(), False
-    checks = [*(parity.CHECKS if "parity" in parts else ()), *(workflows.for_device(device) * ("workflows" in parts))]
-    rounds = [checks]
-    if "budget" in parts and device.type == "cuda":  # it is timed, so it has the card to itself
-        rounds.append([workflows.budget_on(options.train_file)])
-    for name, passed, report in (outcome for each in rounds for outcome in workflows.run_all(each, device)):
-        failed |= not passed
-        print(f"{'ok    ' if passed else 'FAILED'} {name}: {report}", flush=True)
-    if "speed" in parts:
-        failed |= not speed.report(device)
-    print(f"{'FAILED' if failed else 'All passed'}, in {time.monotonic() - started:.0f} s")
-    return failed
+    from .parts import run_parts
+
+    return run_parts(options.parts or PARTS, options)
 
 
 if __name__ == "__main__":

@@ -1,20 +1,20 @@
 """Tokens per second of a training step, and the share of the card's measured peak that the model's FLOPs are."""
 
-import multiprocessing
+import fcntl
 import os
 import statistics
 import time
-import traceback
-from collections.abc import Callable, Iterator
-from concurrent.futures import ProcessPoolExecutor
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
 
 import torch
 import transformers
 
 from ..flops import model_flops
 from .models import SMALL, batches, build, half_type, sequences
+from .workers import Check
 
 OURS = "hf-pcgmlm"
 _BATCHES, _MASK_RATE = 4, 0.15
@@ -57,86 +57,68 @@ def peak_flops(device: torch.device) -> float:
     return 10 * 2 * size**3 / _seconds(lambda: [(x @ x).shape for _ in range(10)], device)
 
 
-def _measure(
-    case: Case, runner: str, device: torch.device, ready: Callable[[], object], turn: AbstractContextManager
-) -> list[tuple[float, float] | str]:
-    """Eager and then compiled: tokens and FLOPs per second, or why there are none.
+def _measure(case: Case, runner: str, lock: Path, device: torch.device, folder: Path) -> str:
+    """Time the steps eager and then compiled.
 
-    Several processes compile at once. When all are `ready`, they take a `turn` each on the card.
+    Processes share the lock while they compile, and hold it alone to time. The system releases it if one dies.
     """
-    on_gpu, passes, results = device.type == "cuda", [], []
-    try:
-        settings = {} if runner == OURS else {"attn_implementation": runner}
-        if runner != OURS and case.family == "ModernBERT":
-            settings["sparse_prediction"] = True  # its head then skips the positions without a label too
+    on_gpu, passes, results = device.type == "cuda", {}, []
+    settings = {} if runner == OURS else {"attn_implementation": runner}
+    if runner != OURS and case.family == "ModernBERT":
+        settings["sparse_prediction"] = True  # its head then skips the positions without a label too
+
+    def one_pass(forward: Callable) -> None:
+        for batch in arguments:
+            with torch.autocast(device.type, half_type(device), enabled=on_gpu):
+                loss = forward(**batch).loss
+            scaler.scale(loss).backward()
+            scaler.unscale_(optimizer)
+            torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            scaler.step(optimizer)
+            scaler.update()
+            optimizer.zero_grad()
+
+    with lock.open("w") as file:
+        fcntl.flock(file, fcntl.LOCK_SH)
         model = build(case.family, runner == OURS, **settings, **({} if on_gpu else SMALL)).to(device)
         examples, optimizer = case.examples(), torch.optim.AdamW(model.parameters(), 1e-5, fused=True)
         arguments, lengths = batches(model, device, examples), [len(ids) for batch in examples for ids in batch]
         scaler = torch.amp.GradScaler(device.type, enabled=half_type(device) == torch.float16)
-
-        def one_pass(forward: Callable) -> None:
-            for batch in arguments:
-                with torch.autocast(device.type, half_type(device), enabled=on_gpu):
-                    loss = forward(**batch).loss
-                scaler.scale(loss).backward()
-                scaler.unscale_(optimizer)
-                torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-                scaler.step(optimizer)
-                scaler.update()
-                optimizer.zero_grad()
-
-        for forward in (model, torch.compile(model, backend="inductor" if on_gpu else "eager")):
-            one_pass(forward)
-            passes.append(forward)
+        compiled = torch.compile(model, backend="inductor" if on_gpu else "eager")
+        for name, forward in {"eager": model, "compiled": compiled}.items():
+            try:
+                one_pass(forward)
+                passes[name] = forward
+            except Exception as error:  # transformers may lack an attention on this card, or fail to compile it
+                if runner == OURS:
+                    raise
+                results.append(f"{name}: {type(error).__name__}")
             torch.cuda.empty_cache()
-    except Exception as error:  # an attention that this card lacks, or too little memory
-        traceback.print_exc()
-        problem = type(error).__name__
-    torch.cuda.empty_cache()
-    ready()
-    with turn:
-        for forward in passes:
-            seconds = _seconds(lambda forward=forward: one_pass(forward), device)
-            results.append((sum(lengths) / seconds, model_flops(model.config, lengths, _MASK_RATE) / seconds))
-        torch.cuda.empty_cache()
-    return results + [problem for _ in range(2 - len(results))]
+        fcntl.flock(file, fcntl.LOCK_UN)
+        fcntl.flock(file, fcntl.LOCK_EX)
+        peak, flops = peak_flops(device), model_flops(model.config, lengths, _MASK_RATE)
+        for name, forward in passes.items():
+            seconds = _seconds(partial(one_pass, forward), device)
+            results.append(
+                f"{name}: {sum(lengths) / seconds:,.0f} tokens per second, {flops / seconds / peak:.0%} of peak"
+            )
+    return "; ".join([*results, f"the peak is {peak / 1e12:.3g} TFLOP/s, and a batch has {case.tokens:,} positions"])
 
 
-def _measure_all(jobs: list[tuple[Case, str]], device: torch.device, at_once: int) -> Iterator[list]:
-    """With `at_once` 0, in this process."""
-    if not at_once:
-        yield from (_measure(*job, device, lambda: None, nullcontext()) for job in jobs)
-        return
-    context = multiprocessing.get_context("spawn")
-    with context.Manager() as manager:
-        for start in range(0, len(jobs), at_once):
-            wave = jobs[start : start + at_once]
-            ready, turn = manager.Barrier(len(wave)).wait, manager.Lock()
-            with ProcessPoolExecutor(len(wave), context) as pool:
-                futures = [pool.submit(_measure, *job, device, ready, turn) for job in wave]
-                yield from (future.result() for future in futures)
-
-
-def report(device: torch.device) -> bool:
-    """Print the table. Returns whether our models ran in every case."""
-    cases, at_once = [Case("ModernBERT", 128, True, 256)], 0
+def checks(family: str, device: torch.device, lock: Path) -> tuple[dict[str, Check], int]:
+    """Return a check for each case and runner, and how many of them the card holds at once."""
+    cases, at_once = [Case(family, 128, True, 256)] * (family == "ModernBERT"), 2
     if device.type == "cuda":
         fitting = torch.cuda.get_device_properties(device).total_memory // _BYTES_PER_TOKEN
         tokens = min(16384, max(1024, 1 << (fitting // 2).bit_length() - 1))
-        cases = [Case("ModernBERT", 1024, False, tokens), Case("ModernBERT", 1024, True, tokens)]
-        cases += [Case("BERT", 128, False, tokens), Case("BERT", 512, True, tokens)]
+        lengths = (1024, 1024) if family == "ModernBERT" else (128, 512)
+        cases = [Case(family, length, varying, tokens) for length, varying in zip(lengths, (False, True), strict=True)]
         at_once = max(1, min(fitting // tokens, (os.cpu_count() or 1) // 2))
-    peak, jobs = peak_flops(device), [(case, runner) for case in cases for runner in case.runners(device)]
-    print(f"\nThe measured peak is {peak / 1e12:.3g} TFLOP/s. A batch has {cases[0].tokens:,} positions.\n", flush=True)
-    print("| model | length | runs as | tokens per second | share of peak | compiled | share of peak |")
-    print("|---" * 7 + "|")
-    torch.cuda.empty_cache()
-    all_ran = True
-    for (case, runner), found in zip(jobs, _measure_all(jobs, device, at_once), strict=True):
-        cells = [case.family, f"{'up to ' * case.varying}{case.length:,}"]
-        cells.append(runner if runner == OURS else f"transformers, {runner}")
-        for each in found:
-            cells += [each, ""] if isinstance(each, str) else [f"{each[0]:,.0f}", f"{each[1] / peak:.0%}"]
-            all_ran &= runner != OURS or not isinstance(each, str)
-        print(f"| {' | '.join(cells)} |", flush=True)
-    return all_ran
+    found: dict[str, Check] = {}
+    for case in cases:
+        for runner in case.runners(device):
+            name = (
+                f"{family}, {'up to ' * case.varying}{case.length:,} tokens, {'transformers with ' * (runner != OURS)}"
+            )
+            found[name + runner] = partial(_measure, case, runner, lock)
+    return found, at_once

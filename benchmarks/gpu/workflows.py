@@ -2,18 +2,10 @@
 
 import json
 import math
-import multiprocessing
-import os
 import random
 import subprocess
 import sys
-import tempfile
 import time
-import traceback
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ProcessPoolExecutor
-from contextlib import redirect_stdout
-from functools import partial
 from pathlib import Path
 
 import torch
@@ -25,7 +17,6 @@ from hf_pcgmlm.utils.devices import has_native_bfloat16
 
 from .models import documents
 
-Check = Callable[[torch.device, Path], str]
 _BUDGET_SECONDS = 60
 
 
@@ -45,9 +36,10 @@ def _train(device: torch.device, folder: Path, **options: object) -> str:
 
 def train_eval_and_fill(device: torch.device, folder: Path) -> str:
     (folder / "text.txt").write_text("\n".join(documents()[:200]))
-    result = pcg.pretrain(output_dir=str(folder / "model"), validation_file=str(folder / "text.txt"))
+    small = {"max_steps": 150, "model_type": "modernbert", "eval_strategy": "no"} if device.type == "cpu" else {}
+    result = pcg.pretrain(output_dir=str(folder / "model"), validation_file=str(folder / "text.txt"), **small)
     assert result["eval_blank_loss"] < result["eval_unigram_loss"] - 0.5, result["eval_blank_loss"]
-    again = pcg.evaluate_mlm(folder / "model", [folder / "text.txt"], mlm_probability=0.3)["eval_loss"]
+    again = pcg.evaluate_mlm(folder / "model", [folder / "text.txt"])["eval_loss"]
     assert abs(again - result["eval_loss"]) < 1e-3, (again, result["eval_loss"])
     model, tokenizer = load_pretrained(folder / "model")
     found, expected = (pcg.fill_mask(model.to(on), tokenizer, "This is [MASK] list.")[0][0] for on in (device, "cpu"))
@@ -112,10 +104,10 @@ def kill_and_resume(device: torch.device, folder: Path) -> str:
     return "the same bits as an unbroken run"
 
 
-def finetune_predict_and_eval(device: torch.device, folder: Path) -> str:
+def finetune_predict_and_distill(device: torch.device, folder: Path) -> str:
     """The label says whether a text holds the word `the`."""
     on_cpu, file = device.type == "cpu", folder / "labelled.jsonl"
-    texts = list(dict.fromkeys(" ".join(document.split()[:6]) for document in documents()))[: 200 if on_cpu else None]
+    texts = list(dict.fromkeys(" ".join(document.split()[:6]) for document in documents()))[: 300 if on_cpu else None]
     labels = [str("the" in text.lower().split()) for text in texts]
     file.write_text("\n".join(json.dumps({"text": x, "label": y}) for x, y in zip(texts, labels, strict=True)))
     _train(device, folder, model_type="modernbert", max_steps=30, max_seq_length=32)
@@ -125,7 +117,10 @@ def finetune_predict_and_eval(device: torch.device, folder: Path) -> str:
     accuracy = sum(map(str.__eq__, predicted, labels)) / len(labels)
     scored = pcg.evaluate_classifier(folder / "classifier", [file])["eval_accuracy"]
     assert accuracy > 0.9 and abs(accuracy - scored) < 0.005, (accuracy, scored)
-    return f"accuracy {accuracy:.1%}"
+    options = {"student": folder / "model", "output_dir": folder / "student", "cache_dir": str(folder), **options}
+    agreement = pcg.distill(folder / "classifier", unlabelled_dataset=texts, **options)["agreement"]["accuracy"]
+    assert agreement > 0.8, agreement
+    return f"accuracy {accuracy:.1%}, and a student agrees on {agreement:.1%}"
 
 
 def budget(device: torch.device, folder: Path, train_file: Path | None) -> str:
@@ -142,39 +137,5 @@ def budget(device: torch.device, folder: Path, train_file: Path | None) -> str:
     return f"{report}: {result['command']}"
 
 
-def budget_on(train_file: Path | None) -> Check:
-    return partial(budget, train_file=train_file)
-
-
-def for_device(device: torch.device) -> list[Check]:
-    """A CPU runs one, to keep this file working. The test suite covers the commands there."""
-    if device.type == "cpu":
-        return [finetune_predict_and_eval]
-    slowest = [train_compiled, kill_and_resume, train_eval_and_fill, finetune_predict_and_eval]
-    return [*slowest, train_electra, train_t5, train_packed_documents, train_float16, train_streaming_with_workers]
-
-
-def _outcome(check: Check, device: torch.device) -> tuple[str, bool, str]:
-    name, started = getattr(check, "func", check).__name__.replace("_", " "), time.monotonic()
-    with tempfile.TemporaryDirectory() as folder, redirect_stdout(sys.stderr):
-        try:
-            return name, True, f"{check(device, Path(folder))} ({time.monotonic() - started:.0f} s)"
-        except Exception:
-            return name, False, traceback.format_exc()
-
-
-def _outcome_in_a_worker(check: Check, device: torch.device, start_method: str) -> tuple[str, bool, str]:
-    multiprocessing.set_start_method(start_method, force=True)  # a data loader would inherit the pool's `spawn`
-    torch.set_num_threads(2)
-    return _outcome(check, device)
-
-
-def run_all(checks: Sequence[Check], device: torch.device) -> Iterator[tuple[str, bool, str]]:
-    """Each check's name, whether it passed, and its report. On a GPU each has a process, and several run at once."""
-    if device.type == "cpu":
-        yield from (_outcome(check, device) for check in checks)
-        return
-    jobs = max(1, min(os.cpu_count() or 1, torch.cuda.get_device_properties(device).total_memory // 2**32))
-    run = partial(_outcome_in_a_worker, device=device, start_method=multiprocessing.get_start_method())
-    with ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
-        yield from pool.map(run, checks)
+OTHERS = [train_compiled, kill_and_resume, train_electra, train_t5, train_packed_documents, train_float16]
+OTHERS += [train_streaming_with_workers]

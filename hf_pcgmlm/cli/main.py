@@ -14,6 +14,7 @@ from contextlib import redirect_stdout
 from .. import __version__
 from ..errors import UsageError
 from ..utils.display import json_text, printable
+from ..utils.environment import BRIEF_SPINNING, ONEDNN_CACHES, environment_defaults
 from .output import next_command
 from .parser import Parser
 from .paths import check_paths
@@ -58,10 +59,8 @@ def _run(argv: list[str]) -> None:
     from transformers.utils import logging
 
     from ..commands.common.objects import as_source
-    from ..model.ops.linear import limit_onednn_caches
     from ..training.distributed import destroy_process_group
 
-    limit_onednn_caches()
     logging.disable_progress_bar()  # of loading and writing weights
     with redirect_stdout(sys.stderr):  # Trainer logs with `print`
         models = {name: as_source(options[name]) for name in options.keys() & {"model", "model_name_or_path"}}
@@ -82,7 +81,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a result is not lost to an ASCII terminal
     try:
-        _run(list(sys.argv[1:] if argv is None else argv))
+        with environment_defaults(BRIEF_SPINNING | ONEDNN_CACHES):
+            _run(list(sys.argv[1:] if argv is None else argv))
     except KeyboardInterrupt:
         return 130
     except BrokenPipeError:  # `| head`

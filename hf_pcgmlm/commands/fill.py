@@ -20,7 +20,7 @@ from ..model.speed_up import logits_at
 from ..objectives.sums import token_scores
 from ..training.evaluation import eval_mode
 
-_SAMPLES, _CONTEXT = 5, 7  # how many sample predictions there are, and the tokens shown on each side of one
+_SAMPLES, _CONTEXT = 3, 7  # how many sample predictions there are, and the tokens shown on each side of one
 
 
 class Candidate(TypedDict):

@@ -21,7 +21,7 @@ CONSUMED = (
 
 @dataclass(frozen=True)
 class Manifest:
-    """docs/long-runs.md describes each field."""
+    """docs/budget.md describes each field."""
 
     settled: Values  # options that `train` must use as they are
     consumed: Values

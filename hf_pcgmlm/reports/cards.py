@@ -86,6 +86,7 @@ class Card:
     about: dict[str, Any] = field(default_factory=dict)  # its `license`, its `language`, and whether it is `cased`
     is_trained: bool = True  # False for a pretrained model that was only trimmed or cut
     teacher: str | None = None
+    beside_teacher: Mapping[str, str] = field(default_factory=dict)  # shown in place of the metrics
 
     def _metadata(self) -> str:
         dataset, measured_on = _hub_name(self.dataset), printable(self.data["validation set"])
@@ -136,7 +137,7 @@ class Card:
             *(f"> **Warning.** {markdown_text(warning)}" for warning in self.warnings),
             *usage(self.model.config, self.task, is_embedder=(folder / "modules.json").exists()),
             "## Evaluation results",
-            _table(results) if results else "Nothing was evaluated.",
+            _table(self.beside_teacher or results) if results or self.teacher else "Nothing was evaluated.",
             *([_BASELINE_NOTE] if "eval_unigram_loss" in self.metrics else []),
             *([f"### Before and after training\n\n{_table(by_file)}"] if by_file else []),
             *([f"### By label\n\n{_table_by_label(self.result)}"] if self.result.get("by_label") else []),

@@ -30,10 +30,10 @@ def _learnt_from(result: Mapping[str, Any]) -> str:
     return f"{result['taught_texts']:,} texts, model-labelled by the teacher in {result['teacher_precision']}{given}"
 
 
-def card_sections(result: Mapping[str, Any]) -> dict[str, Mapping[str, object]]:
+def card_facts(result: Mapping[str, Any]) -> dict[str, str]:
     rows = {name: "{} for the teacher, {} for this model".format(*values) for name, values in _rows(result).items()}
     facts = {"learnt from": _learnt_from(result), "agreement with the teacher": _agreement(result)}
-    return {"Beside the teacher": facts | rows}
+    return facts | rows
 
 
 def terminal_lines(result: Mapping[str, Any]) -> Iterator[str]:

@@ -22,10 +22,10 @@ from ..config.record import STATE, Record, check_same_run, find_checkpoint, refu
 from ..errors import UsageError
 from ..model.io.tensor_names import complete_state_dict
 from ..model.io.untrained import UntrainedParts
-from ..model.ops.linear import limited_onednn_caches
 from ..objectives.base import Batch, real_tokens
 from ..utils.atomic import STAGING_PREFIX, publish, writing
 from ..utils.attributes import replaced
+from ..utils.environment import ONEDNN_CACHES, environment_defaults
 from ..utils.stored_json import read_json
 from .arguments import HALF_WEIGHTS, Secret, set_direction_of_best_metric
 from .callbacks.interrupts import SaveOnSignal
@@ -113,7 +113,7 @@ class BaseTrainer(Trainer):
         self._filters_nan = self.args.logging_nan_inf_filter
         unfiltered = replaced(self.args, logging_nan_inf_filter=self._filters_nan and self._overrides("training_step"))
         try:
-            with closing_bars(self), self.signals.listening(), limited_onednn_caches(), unfiltered:
+            with closing_bars(self), self.signals.listening(), environment_defaults(ONEDNN_CACHES), unfiltered:
                 output = super().train(resume_from_checkpoint, *args, **kwargs)
         finally:
             self.callback_handler.train_dataloader = None  # ends persistent workers now; later it takes seconds each
@@ -164,7 +164,7 @@ class BaseTrainer(Trainer):
         buffers = [(m, *named) for m in self.model.modules() for named in m.named_buffers(recurse=False) if casts]
         filters_nan = self._filters_nan if self.is_in_train else self.args.logging_nan_inf_filter
         try:
-            with limited_onednn_caches(), replaced(self.args, logging_nan_inf_filter=filters_nan):
+            with environment_defaults(ONEDNN_CACHES), replaced(self.args, logging_nan_inf_filter=filters_nan):
                 return super().evaluation_loop(*args, **kwargs)
         finally:
             for parameter, values in parameters:

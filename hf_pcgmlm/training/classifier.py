@@ -26,9 +26,9 @@ from ..data.tokenizing.vocabulary import special_ids
 from ..data.windows import WINDOWS, pooled, windows_of
 from ..masking.recipe import IGNORE
 from ..model.base import PackedModel
-from ..model.ops.linear import limited_onednn_caches
 from ..objectives.base import Batch
 from ..tasks.base import Sequences, Task
+from ..utils.environment import ONEDNN_CACHES, environment_defaults
 from .base import BaseTrainer
 from .evaluation import eval_mode
 from .loader import Collate
@@ -173,7 +173,7 @@ class ClassifierTrainer(BaseTrainer):
 
         half = torch.float16 if self.args.fp16_full_eval else torch.bfloat16
         with (
-            limited_onednn_caches(),
+            environment_defaults(ONEDNN_CACHES),
             torch.autocast(self.args.device.type, half, self.args.fp16_full_eval or self.args.bf16_full_eval),
         ):
             self.outcomes = task.outcomes(logits(), sequences, self._names)

@@ -15,9 +15,9 @@ from tqdm.auto import tqdm
 from transformers import PreTrainedModel, TrainingArguments
 
 from ..errors import UsageError
-from ..model.ops.linear import limited_onednn_caches
 from ..objectives.base import Batch, Objective
 from ..objectives.sums import MetricSums
+from ..utils.environment import ONEDNN_CACHES, environment_defaults
 from .distributed import max_over_ranks
 from .fast_path import why_loss_may_differ
 from .loader import is_filler
@@ -42,7 +42,7 @@ def evaluate_batches(
     model: PreTrainedModel, objective: Objective, batches: Iterable[Batch], mask_id: int | None, sums: MetricSums
 ) -> MetricSums:
     """Add every batch's scores to `sums`. The model's modes and torch's random state are left as they were."""
-    with eval_mode(model), torch.random.fork_rng(devices=[]), limited_onednn_caches():
+    with eval_mode(model), torch.random.fork_rng(devices=[]), environment_defaults(ONEDNN_CACHES):
         for batch in tqdm(batches, desc="Evaluating", unit=" batches", delay=1, leave=False, disable=None):
             score_batch(model, objective, batch, model.device, mask_id, sums)
     return sums

@@ -111,7 +111,7 @@ def test_a_flag_is_suggested_only_when_it_is_close(cli, flag, meant):
 def test_a_redirected_run_logs_its_plan_and_plain_lines_and_ends_with_a_command_that_works(cli, quick):
     out = cli.text(*quick)
     assert "\r" not in cli.err and "%|" not in cli.err and "grad_norm" not in cli.err
-    before, after = cli.err.split("step 1 of 3: loss")
+    before, after = cli.err.split(" left: loss")
     assert all(word in before for word in ("cpu", "float32", "parameters", "batch size       32", "3, over about"))
     assert "tokens per second" in out.splitlines()[-2]
     assert cli.err.splitlines()[-1] == "Next, try: pcgmlm fill ckpt 'This is a [MASK] of text.'"

@@ -61,7 +61,7 @@ def test_the_run_ends_in_time_with_a_full_decay_and_its_final_flags_repeat_it(cl
     rates = [entry["learning_rate"] for entry in state["log_history"] if "learning_rate" in entry]
     assert len(rates) == state["global_step"] == result["plan"]["steps"] and rates[-1] < 0.1 * max(rates)
     assert ("--earlier_totals" in result["command"]) == ("rival" in speed)
-    assert result["command"] in cli.err and result["command"] in Path("ckpt/README.md").read_text()
+    assert "--max_steps" not in cli.err and result["command"] in Path("ckpt/README.md").read_text()
     cli.text(*shlex.split(result["command"])[1:], "--output_dir", "again")
     assert_close(weights("again"), weights("ckpt"), 0)
 

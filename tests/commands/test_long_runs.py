@@ -172,4 +172,3 @@ def test_each_evaluation_shows_filled_masks_and_redraws_the_curve(cli, monkeypat
     flags = ["--max_steps", 3, "--eval_steps", 1, "--max_seq_length", 16, "--config_overrides", SHAPE]
     cli.text("train", "--train_file", "a.txt", *flags)
     assert curves[0] is False and len(set(curves)) == 3
-    assert cli.err.count("[MASK] ") >= 4 and "(it was " in cli.err

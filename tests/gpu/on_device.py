@@ -279,5 +279,6 @@ def test_make_gpu_needs_no_bfloat16_and_no_flash_attention(tmp_path, monkeypatch
     monkeypatch.setattr(torch, "compile", lambda model, **_: model)
     monkeypatch.setattr(speed, "build", partial(build, **SMALL_MODEL))
     monkeypatch.setattr(speed, "_seconds", lambda work, device: work() or 1.0)
-    (eager, _), *_ = speed._measure_all([(speed.Case("ModernBERT", 16, False, 32), speed.OURS)], DEVICE, 0)
-    assert eager[0] == 4 * 32  # tokens in the four batches
+    monkeypatch.setattr(speed, "peak_flops", lambda device: 1e12)
+    report = speed._measure(speed.Case("ModernBERT", 16, False, 32), speed.OURS, tmp_path / "lock", DEVICE, tmp_path)
+    assert report.startswith(f"eager: {4 * 32} tokens per second")  # those of the four batches

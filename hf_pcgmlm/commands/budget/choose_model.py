@@ -151,6 +151,7 @@ def _choose_preset(
     given = config.sources.user
     candidates = [preset for preset in presets.BUDGET_PRESETS if preset.size == given.get("size", preset.size)]
     if "size" in given or config.model.config_name:
+        candidates.sort(key=lambda preset: preset.num_layers != given.get("num_layers"))
         candidates = candidates[:1] or [presets.BUDGET_PRESETS[-1]]
 
     def timed(preset: presets.BudgetPreset) -> tuple[PretrainConfig, float]:

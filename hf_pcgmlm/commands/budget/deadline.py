@@ -15,7 +15,6 @@ from transformers import TrainerCallback, TrainerState, TrainingArguments
 
 from ...config.resolve import RunConfig
 from ...training.base import BaseTrainer
-from ...training.callbacks.progress import set_bar_total
 from ...training.callbacks.schedule import set_factor
 from ...training.distributed import broadcast
 from ..common.arguments import Schedule
@@ -87,7 +86,6 @@ class KeepToBudget(TrainerCallback):
         trainer.args.max_steps = trainer.state.max_steps = self.schedule.steps
         record_schedule(self.schedule, trainer)
         set_factor(trainer.lr_scheduler, schedule_factor(self.schedule))
-        set_bar_total(trainer, self.schedule.steps)
 
     def _decay_start(self, total: int) -> int:
         return total - int((self.schedule.config.run.decay_share or 0) * total)

@@ -18,6 +18,7 @@ from ...config.options import listed
 from ...errors import UsageError
 from ...model.io.adapters import is_adapter, merged_adapter
 from ...model.io.loading import ModelSource, has_tokenizer, load_tokenizer
+from ...utils.environment import ONEDNN_CACHES, environment_defaults
 from ...utils.paths import InMemory, Paths, Source, looks_like_path
 from .result import RunResult
 
@@ -128,7 +129,8 @@ def restoring_process_state() -> Iterator[None]:
     deterministic = torch.are_deterministic_algorithms_enabled()
     generators = random.getstate(), np.random.get_state(), torch.get_rng_state()
     try:
-        yield
+        with environment_defaults(ONEDNN_CACHES):
+            yield
     finally:
         for name in os.environ.keys() - environment.keys():
             os.environ.pop(name, None)

@@ -11,7 +11,7 @@ from ...errors import FileError
 from ...model.io.loading import Hub, ModelSource, local_file
 from ...utils.paths import without_root
 
-_LICENSE_ON_OUR_CARD = re.compile(r"^## Source model\n\n(?:\|.*\n)*?\| licence \| (.*) \|$", re.MULTILINE)
+_LICENSE_ON_OUR_CARD = re.compile(r"^## (?:Source model|Teacher)\n\n(?:\|.*\n)*?\| licence \| (.*) \|$", re.MULTILINE)
 
 
 def _license_of(source: ModelSource, hub: Hub) -> str | None:

@@ -24,7 +24,7 @@ from ...errors import UsageError, as_usage_error
 from ...model.io.loading import load_model, weight_shapes
 from ...reports.cards import Card
 from ...training.base import BaseTrainer
-from ...training.callbacks.progress import end_notebook_bar, shorten_logs
+from ...training.callbacks.progress import shorten_logs
 from ...training.optimizers import muon_for
 from ...utils.atomic import discard, model_directory
 from ...utils.display import json_text, printable
@@ -97,7 +97,6 @@ def run_training(schedule: Schedule, trainer: BaseTrainer, *positional: object) 
     shorten_logs(trainer)
     with as_usage_error("an option needs a package that is not installed", ImportError):
         metrics = trainer.train(str(config.checkpoint) if config.checkpoint else None).metrics
-    end_notebook_bar(trainer)
     return {**metrics, "train_tokens_per_second": round(trainer.tokens_read / max(metrics["train_runtime"], 1e-9), 1)}
 
 

@@ -10,7 +10,7 @@ from ...data.reading.sources import file_parts, saved_validation_parts
 from ...errors import UsageError
 from .embedder import Embedder
 from .predictor import Predictor
-from .text import HeldOut, cut_pieces, markers_of, read_pairs, read_sentences, shuffled, text_of
+from .text import HeldOut, cut_pieces, markers_of, read_pairs, read_sentences, shuffled, text_of, with_phrases
 
 LEAST_TEXTS = 200
 _CHARACTERS_PER_SECOND = 30_000  # of the budget. On a CPU, reading and tokenizing this much takes a tenth of it
@@ -38,7 +38,8 @@ class DistillationData:
             options.unlabelled_column or read.text_column,
         )
         held_out = HeldOut([example for examples in self.scored.values() for example in examples])
-        takes_pairs = not isinstance(teacher, Embedder) and bool(
+        is_embedder = isinstance(teacher, Embedder)
+        takes_pairs = not is_embedder and bool(
             "pair" in {**teacher.hints.columns, **self.counts.roles} or config.task.text_pair_column
         )
         names = column or config.read.text_column, config.task.text_pair_column
@@ -50,7 +51,8 @@ class DistillationData:
             most = _CHARACTERS_PER_SECOND * seconds_in(options.budget)
             documents = read_sentences(self.parts, column, held_out, most, self.counts)
             lengths = [] if teacher.task.is_tagger else [len(text_of(each)) for each in self.train]
-            pieces = [Example(names_of(self.parts), piece, None, "") for piece in cut_pieces(documents, lengths)]
+            texts, where = cut_pieces(documents, lengths), names_of(self.parts)
+            pieces = [Example(where, x, None, "") for x in (with_phrases(texts) if is_embedder else texts)]
         self.pool = shuffled(pieces)
         self.documents = [*map(" ".join, documents), *(x for x in map(text_of, self.train) if x not in held_out)]
         markers = set() if teacher.task.is_tagger else markers_of(self.train, self.pool[:_SAMPLED_PIECES])

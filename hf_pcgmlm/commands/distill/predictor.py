@@ -18,6 +18,7 @@ from ...data.labelled.examples import Example
 from ...data.reading.documents import ReadCounts
 from ...masking.recipe import IGNORE
 from ...model.io.lengths import reading_length
+from ...model.io.onnx_runtime import OnnxModel
 from ...model.ops.int8 import quantize
 from ...tasks.base import ExampleEncoder, Task, stored_labels
 from ...training.classifier import sequence_logits
@@ -38,6 +39,11 @@ class Predictor:
         length = reading_length(model.config, task.is_tagger)
         self.encoder = ExampleEncoder(self.names, tokenizer, length, truncate, Counter(), self.hints.splitter)
         self._forward = partial(sequence_logits, tokenizer=tokenizer, size=_BATCH_SIZE)
+
+    @property
+    def parameters(self) -> int:
+        """An ONNX model counts as the encoder that it was exported from."""
+        return sum(map(torch.numel, self.model.parameters())) or self.model.base_model.num_parameters()
 
     def as_input(self, example: Example) -> Example:
         """Split a raw text into words, for a tagger."""
@@ -79,7 +85,9 @@ class Predictor:
         """Return this model in the fastest precision that gives nearly the same outputs on these examples."""
         (exact, speed), best, device = self.timed_outputs(examples), self, self.model.device
         has_bfloat16 = cpu_has_bfloat16() if device.type == "cpu" else has_native_bfloat16(device)
-        for precision in ["bfloat16"] * has_bfloat16 + ["int8"] * (device.type == "cpu"):
+        for precision in ["bfloat16"] * has_bfloat16 + ["int8"] * (
+            device.type == "cpu" and not isinstance(self.model, OnnxModel)
+        ):
             candidate = copy.copy(self)
             candidate.precision = precision
             with suppress(RuntimeError, AttributeError):  # this processor or this torch has no such kernel

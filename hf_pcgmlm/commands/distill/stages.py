@@ -9,7 +9,6 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-import torch
 from tqdm.auto import tqdm
 from transformers import TrainingArguments, set_seed
 
@@ -25,7 +24,7 @@ from ...model.io.lengths import WINDOW
 from ...model.io.loading import ModelSource
 from ...model.io.untrained import UntrainedParts
 from ...reports.cards import Card, data_sources
-from ...reports.distillation import card_sections
+from ...reports.distillation import card_facts
 from ...reports.summary import fact_lines
 from ...training.classifier import ClassifierTrainer
 from ...training.distributed import broadcast
@@ -42,7 +41,7 @@ from ..common.source import source_section
 from ..common.train import PRETRAINED_FOLDER, save_run
 from ..compare.store import content_key, model_digest
 from ..finetune.data import tagger_window
-from ..finetune.recipe import default_learning_rate, prefers_bfloat16
+from ..finetune.recipe import default_batch_size, default_learning_rate, prefers_bfloat16
 from ..finetune.train import train_classifier
 from .data import DistillationData
 from .embedder import Embedder, EmbeddingModel
@@ -55,7 +54,7 @@ from .variants import variants_of
 _TIMED_TEXTS, _HELD_OUT_TEXTS, _SEARCHED_TEXTS = 64, 1000, 2000  # the last: for a second label, before giving up
 _HELD_OUT_SHARE, _SCORING_SHARE = 0.04, 0.1  # of the budget: the most that the teacher spends on each
 _CHUNK = 256  # texts that each process labels between two writes to the cache
-_PASSES, _PASSES_OF_CACHED, _MOST_PASSES = 8, 2, 40  # over its texts, that the student must have time for, or may take
+_FEWEST_PASSES, _PASSES, _MOST_PASSES = 3, 8, 40  # over its texts, that the student must have time for, or may take
 _LEAST_STEPS, _CLOSING_SECONDS = 20, 3.0
 
 
@@ -139,14 +138,20 @@ class Distillation:
         return variants_of(self.data.pool, self.data.markers, *load_pretrained(student_source))
 
     def _label(self, student: Student, student_source: ModelSource, seconds_per_text: float) -> None:
-        """Label until the time that is left is what the student needs for the texts so far."""
+        """Label until the time that is left is what the student needs for the texts so far.
+
+        The cheaper a label is, the fewer passes it gets, since a new text then teaches more than a repeated one.
+        """
         texts, progress, count = self._texts(student_source), self.progress, 0
+        cost = 1 / (progress.done["speed"] * self.args.world_size * seconds_per_text)  # of a label, in passes
         if (wanted := progress.done.get("taught_texts")) is None:
             log(self.args, [f"== Labelling with the teacher, in {self.labels.teacher.precision}"])
         with tqdm(unit=" texts", leave=False, disable=None if self.args.process_index == 0 else True) as bar:
             texts = texts if wanted is None else islice(texts, wanted)
             while chunk := broadcast(list(islice(texts, _CHUNK * self.args.world_size))):
-                passes = _PASSES_OF_CACHED if (is_cached := self.labels.has(chunk)) else _PASSES
+                passes = (
+                    _FEWEST_PASSES if (is_cached := self.labels.has(chunk)) else min(_PASSES, max(_FEWEST_PASSES, cost))
+                )
                 needed = passes * seconds_per_text * len(student.data.train)
                 if wanted is None and count and progress.seconds_left() < needed:
                     break
@@ -161,6 +166,7 @@ class Distillation:
         config, args, train, deadline = self.config, self.args, student.data.train, None
         if not config.sources.recorded:
             config = config.with_defaults(
+                per_device_train_batch_size=max(default_batch_size(length := student.mean_length), int(1024 / length)),
                 learning_rate=min(2e-3, 3 * default_learning_rate(student.config)),
                 token_dropout=0.1 * (student.task.is_tagger and student.tokenizer.mask_token_id is not None),
                 standardize_labels=student.task.name == "regression" and not isinstance(self.teacher, Embedder),
@@ -207,13 +213,8 @@ class Distillation:
         metrics, train = self._scores(trained), student.data.train
 
         def figures(model: Predictor, speed: float, scores: dict[str, float]) -> dict[str, Any]:
-            return {
-                "parameters": sum(map(torch.numel, model.model.parameters())),
-                "texts_per_second": speed,
-                "scores": scores,
-            }
+            return {"parameters": model.parameters, "texts_per_second": speed, "scores": scores}
 
-        mean_length = sum(len(each["input_ids"]) for each in train) / len(train)
         result = RunResult(
             agreement=trained.agreement(self.held_out, self.labels(self.held_out)),
             teacher=figures(self.teacher, done["speed"], done["teacher_scores"]),
@@ -225,10 +226,10 @@ class Distillation:
             pretrained_tokens=done.get("pretrained_tokens"),
             teacher_precision=done["precision"],
             skipped=dict(+data.counts.skipped),
-            plan=plan_of(schedule, trainer.args, trainer.model.num_parameters(), len(train), mean_length),
+            plan=plan_of(schedule, trainer.args, trainer.model.num_parameters(), len(train), student.mean_length),
             seconds=time.monotonic() - self.progress.started,
         )
-        sections = {"Teacher": source_section(self.source), **card_sections(result)}
+        sections = {"Teacher": source_section(self.source)}
         sections |= {"Source model": source_section(config.distill.student)} if config.distill.student else {}
         scored_parts = data.labelled_parts["eval"] or data.labelled_parts["test"]
         card = Card(
@@ -246,6 +247,7 @@ class Distillation:
             ),
             about=card_metadata(config, student.tokenizer),
             teacher=without_root(self.source),
+            beside_teacher=card_facts(result),
         )
         result.update(save_run(schedule.config, trainer, card, train_metrics, metrics) | metrics)
         if self.args.should_save:

@@ -6,6 +6,8 @@ import time
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
+from statistics import fmean
+from typing import cast
 
 import numpy as np
 import torch
@@ -13,7 +15,7 @@ from torch import Tensor, nn
 from transformers import AutoModel, TrainingArguments
 
 from ...config.options import PRETRAIN_OPTIONS
-from ...config.presets import BUDGET_PRESETS, BudgetPreset
+from ...config.presets import BUDGET_PRESETS
 from ...config.resolve import DistillConfig, Sources
 from ...data.labelled.examples import Example
 from ...data.tokenizing.matching import ignores_case
@@ -51,20 +53,14 @@ _PASSED_ON = (
 )
 
 
-def _preset_options(preset: BudgetPreset) -> dict[str, object]:
-    return {"size": preset.size, "num_layers": preset.num_layers, "vocab_size": preset.vocab_size}
-
-
 def _shape(teacher: Predictor, characters: int, seconds: float, args: TrainingArguments) -> dict[str, object]:
     """Choose the preset with 4 layers of width 128, or the next if the teacher, the text and the time all allow it."""
-    small, wide = BUDGET_PRESETS[1:3]
-    is_large = sum(map(torch.numel, teacher.model.parameters())) >= _TEACHER_TIMES * wide.parameters
-    if is_large and characters >= wide.min_tokens:
-        candidate = resolve_pretraining(
-            Sources.read("train", {"train_file": [], **_preset_options(wide)}, PRETRAIN_OPTIONS)
-        )
-        small = wide if seconds * estimate_tokens_per_second(candidate, args) >= wide.min_tokens else small
-    return _preset_options(small) | {"vocab_size": min(small.vocab_size, max(1000, characters // 200))}
+    preset, wide = BUDGET_PRESETS[1:3]
+    if teacher.parameters >= _TEACHER_TIMES * wide.parameters and characters >= wide.min_tokens:
+        sources = Sources.read("train", {"train_file": [], "size": wide.size}, PRETRAIN_OPTIONS)
+        tokens = seconds * estimate_tokens_per_second(resolve_pretraining(sources), args)
+        preset = wide if tokens >= wide.min_tokens else preset
+    return {"size": preset.size, "num_layers": preset.num_layers}
 
 
 def pretrain_student(
@@ -109,10 +105,15 @@ class Student:
             self.config.update(dropout_values(self.config, config.task.dropout))
             encoder = load_model(source, AutoModel, self.config, new_head=True)
             self.model: nn.Module = EmbeddingModel(encoder, torch.stack(list(sample)))
+            self.data.label_scale = cast(float, self.model.scale)
         else:
             reading = [getattr(teacher.model.config, field, None) for field in READING]
             record_task(self.config, self.task, teacher.names, length, reading)
             self.model = build_classifier(source, self.config, self.data, config.task.dropout)
+
+    @property
+    def mean_length(self) -> float:
+        return fmean(len(each["input_ids"]) for each in self.data.train)
 
     def seconds_per_text(self, examples: Sequence[Example], device: torch.device) -> float:
         """Estimate what a pass over one text costs in training."""

@@ -1,10 +1,12 @@
 """The texts that a teacher labels: pieces of the unlabelled documents, cut to resemble the task's inputs."""
 
+import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from itertools import cycle, takewhile
+from itertools import chain, count, cycle, islice, takewhile
 
+import numpy as np
 import regex
 
 from ...data.corpus.holdout import passage_hash
@@ -21,6 +23,8 @@ _SENTENCE_END = regex.compile(r"(?<=[.!?])\s+(?=[^\p{Ll}\s])|(?<=[。！？।؟
 _WORD = regex.compile(rf"[{UNSPACED}]|[[\p{{L}}\p{{M}}\p{{N}}]--[{UNSPACED}]]+", regex.V1)
 _RUN = 8  # words in a row that no training text may share with a validation or test text
 _LONGEST_SENTENCE, _SHORTEST_PIECE = 500, 20  # in characters, and in bytes
+_SHARPNESS = 20  # of the preference for texts like the labelled ones, against chance
+_PHRASE_WORDS = (1, 8, 2, 12, 4)
 _MOST_READ = 1 << 30  # characters
 
 
@@ -89,12 +93,30 @@ def cut_pieces(documents: Sequence[list[str]], lengths: Sequence[int]) -> Iterat
                 piece, target = "", next(targets)
 
 
+def with_phrases(pieces: Iterable[str]) -> Iterator[str]:
+    """Cut two pieces of three into phrases. An embedder meets queries too, and a short text teaches more per token."""
+    sizes = cycle(_PHRASE_WORDS)
+    for number, piece in enumerate(pieces):
+        words = iter(piece.split() if number % 3 else [piece])
+        yield from takewhile(bool, (" ".join(islice(words, next(sizes))) for _ in count()))
+
+
 def shuffled(examples: Sequence[Example]) -> list[Example]:
     """Return each distinct text once, in an order that no seed changes, so that students share a teacher's labels."""
     return [example for _, example in sorted({passage_hash(text_of(each)): each for each in examples}.items())]
 
 
+def likest_first(pool: Sequence[Example], labelled: Sequence[Example]) -> list[Example]:
+    """Order texts by importance resampling (Xie et al., 2023), so that those with the task's words tend to lead."""
+    words, task = ([_WORD.findall(text_of(each).casefold()) for each in some] for some in (pool, labelled))
+    raw, wanted = Counter(chain(*words)), Counter(chain(*task))
+    scale = raw.total() / max(1, wanted.total())
+    gains = {word: math.log((1 + scale * wanted[word] / times) / 2) for word, times in raw.items()}
+    scores = np.array([sum(map(gains.__getitem__, each)) / (len(each) + 5) for each in words])
+    return [pool[i] for i in np.argsort(-_SHARPNESS * scores - np.random.default_rng(0).gumbel(size=len(pool)))]
+
+
 def markers_of(labelled: Sequence[Example], pieces: Sequence[Example]) -> set[str]:
     """Return the words that nearly every labelled text has and raw text lacks, such as those that mark an entity."""
     inputs, raw = (Counter(w for each in some for w in set(text_of(each).split())) for some in (labelled, pieces))
-    return {word for word, count in inputs.items() if count > 0.9 * len(labelled) and raw[word] < 0.01 * len(pieces)}
+    return {word for word, times in inputs.items() if times > 0.9 * len(labelled) and raw[word] < 0.01 * len(pieces)}

@@ -102,6 +102,7 @@ class ClassifierData:
     train: list[dict]
     validation: list[dict]
     summary: dict[str, Any]  # what was understood, as `finetune` reports it
+    label_scale: float | None = None  # of labels that the model gives as they are
 
 
 class LabelledData(ClassifierData):

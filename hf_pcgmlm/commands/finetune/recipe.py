@@ -1,4 +1,4 @@
-"""The defaults of `finetune` that follow the model and the data. docs/downstream.md says how they were chosen."""
+"""The defaults of `finetune` that follow the model and the data. docs/downstream.md lists them."""
 
 import math
 
@@ -40,6 +40,10 @@ def default_epochs(model: PreTrainedConfig, examples: float) -> int:
     return min(_MAX_EPOCHS, math.ceil(min(250 / _size(model) ** 0.3, 600) / math.sqrt(examples)))
 
 
+def default_batch_size(mean_length: float) -> int:
+    return max(1, min(32, round(_STEP_TOKENS / mean_length)))
+
+
 def prefers_bfloat16(args: TrainingArguments, model: PreTrainedConfig) -> bool:
     """On a CPU, transformers' attention is slower in bfloat16, and a narrow model is no faster."""
     on_cpu = args.device.type == "cpu" and cpu_has_bfloat16() and architecture_of(model) and model.hidden_size >= 128
@@ -70,7 +74,7 @@ def with_recipe(
         return config
     examples = len(data.train) * max(1, data.mean_length / _SENTENCE_TOKENS)  # a long text counts as several
     defaults: dict[str, object] = {"learning_rate": default_learning_rate(model)}
-    defaults["per_device_train_batch_size"] = max(1, min(32, round(_STEP_TOKENS / data.mean_length)))
+    defaults["per_device_train_batch_size"] = default_batch_size(data.mean_length)
     if config.trainer.max_steps < 0:
         defaults["num_train_epochs"] = default_epochs(model, examples)
     if (own := dropout_values(model)) and not any(own.values()):

@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from transformers import EvalPrediction, PreTrainedTokenizerBase, TrainerCallback, TrainingArguments
+from transformers import EvalPrediction, PreTrainedTokenizerBase, TrainerCallback, TrainerState, TrainingArguments
 
 from ...config.options import Values
 from ...config.resolve import PretrainConfig
@@ -16,12 +16,11 @@ from ...data.collators.base import masking_settings
 from ...model.io.lengths import WINDOW, reading_length
 from ...model.io.loading import load_config
 from ...model.io.untrained import UntrainedParts
-from ...model.ops.linear import limit_onednn_caches
-from ...reports.cards import Card, data_sources
+from ...reports.cards import CURVE, Card, data_sources
+from ...reports.plots import loss_curve
 from ...reports.summary import (
     corpus_facts,
     corpus_lines,
-    fact_lines,
     learning_warnings,
     masking_facts,
     plan_lines,
@@ -47,10 +46,15 @@ from .dataset import PretrainingData
 from .model import build_model_config
 from .plan import PlannedRun, plan_run
 from .setup import PretrainingSetup, reshaping_of
-from .watch import ShowLearning
 
 Metrics = dict[str, float]
 _TRAINER_HOOKS = ("callbacks", "compute_metrics", "preprocess_logits_for_metrics")
+
+
+class RedrawCurve(TrainerCallback):
+    def on_evaluate(self, args: TrainingArguments, state: TrainerState, *_: object, **__: object) -> None:
+        if state.is_world_process_zero and state.global_step < state.max_steps:  # the card draws the finished run's
+            Path(args.output_dir, CURVE).write_text(loss_curve(state.log_history, {}), encoding="utf-8")
 
 
 @restoring_process_state()
@@ -119,7 +123,6 @@ def pretrain(
 
 def run_pretraining(options: Values, started: float, hooks: Values | None = None) -> RunResult:
     """Run `pcgmlm train`. A budget counts from `started`, and `hooks` are more keywords for the trainer."""
-    limit_onednn_caches()  # before a budget times any model
     return run_stages(options, started, partial(_plan_and_run, hooks=hooks or {}))
 
 
@@ -211,14 +214,11 @@ def _run(planned: PlannedRun, args: TrainingArguments, hooks: Values) -> RunResu
     if config.run.dry_run:
         return RunResult(result, options=schedule.config.explain())
     trains = config.trainer.do_train
-    command = None if planned.deadline else result.get("command")  # its total may change, so it is printed at the end
-    log(args, [*corpus_lines(result), *(plan_lines(result["plan"], command) if trains else ())])
+    log(args, [*corpus_lines(result), *plan_lines(result["plan"], about=bool(planned.deadline)) * trains])
 
     trainer, splits = setup.trainer(values, **hooks), _validation_splits(config, data)
     if trains:
-        trainer.add_callback(
-            ShowLearning(trainer.model, data.tokenizer, trainer.eval_dataset if setup.objective.fills_masks else None)
-        )
+        trainer.add_callback(RedrawCurve)
 
     def score_splits() -> dict[str, Metrics]:
         return {
@@ -237,11 +237,8 @@ def _run(planned: PlannedRun, args: TrainingArguments, hooks: Values) -> RunResu
     train_metrics = run_training(schedule, trainer) if trains else {}
     if planned.deadline:
         config, result = config.resolve(schedule.config.sources), _describe(planned, schedule, args)
-        examples = (
-            trainer.state.global_step * trainer.global_batch_size()
-        )  # Trainer has counted the most that it may take
+        examples = trainer.state.global_step * trainer.global_batch_size()  # Trainer counted the most it may take
         train_metrics["train_samples_per_second"] = round(examples / max(train_metrics["train_runtime"], 1e-9), 3)
-        log(args, fact_lines({"command": result["command"]}))
     if source and config.model.dropout is not None:  # it was for this run, and fine-tuning wants the model's own
         own = build_model_config(replace(config.model, dropout=None), data.tokenizer, config.max_seq_length, config.hub)
         trainer.model.config.update(dropout_values(own))

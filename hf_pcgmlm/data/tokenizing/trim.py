@@ -122,7 +122,7 @@ def _renumber(state: dict, ids: dict[str, int]) -> None:
 def trim_tokenizer(
     tokenizer: PreTrainedTokenizerBase, documents: Iterable[Document], size: int
 ) -> PreTrainedTokenizerBase:
-    """A copy of the tokenizer with at most `size` tokens, in their old order. docs/smaller-models.md says which."""
+    """A copy of the tokenizer with at most `size` tokens, in their old order. docs/adapting.md says which."""
     check_trimmable(tokenizer)
     state, old_ids = json.loads(tokenizer.backend_tokenizer.to_str()), tokenizer.get_vocab()
     kept = _tokens_to_keep(tokenizer, state, _count_tokens(tokenizer, documents), size)

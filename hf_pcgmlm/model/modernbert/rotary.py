@@ -1,6 +1,6 @@
 """Rotary position embeddings, and the projection to queries, keys and values that they are applied to."""
 
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
@@ -21,12 +21,21 @@ def frequencies(config: ModernBertConfig, layer_type: str, device: torch.device 
     return 1.0 / config.rope_parameters[layer_type]["rope_theta"] ** (steps / head_size(config))
 
 
-class Positions(NamedTuple):
+@dataclass
+class Positions:
     """What the layers of one type, global or sliding, know about positions."""
 
     cos: Tensor  # (N, 1, head size)
     sin: Tensor  # the same shape; negated in the first half
     window: int | None  # how far to each side a token attends
+    _rotations: Tensor | None = None
+
+    def rotations(self, heads: int) -> Tensor:
+        """Return complex (N, heads, head size / 2). A product that broadcast over heads would not be vectorized."""
+        if self._rotations is None:
+            half = self.cos.shape[-1] // 2
+            self._rotations = torch.complex(self.cos[..., half:], self.sin[..., half:]).repeat(1, heads, 1)
+        return self._rotations
 
 
 def positions_of(config: ModernBertConfig, layer_type: str, inputs: Inputs, layout: Layout, like: Tensor) -> Positions:
@@ -65,7 +74,7 @@ def rotated_qkv(
     if not is_worth_splitting(projection, hidden):
         query, key, value = project(projection, hidden).unflatten(-1, (3, -1, size)).unbind(1)
         return _rotate(*(layout.query_tokens(x, prune) for x in (query, cos, sin))), _rotate(key, cos, sin), value
-    rotations = torch.complex(cos[..., size // 2 :], sin[..., size // 2 :])
+    rotations = positions.rotations(hidden.shape[-1] // size)
     to_query, to_key, to_value = split_linear(projection, 3)
     return (
         _project_and_rotate(layout.query_tokens(hidden, prune), *to_query, layout.query_tokens(rotations, prune)),

@@ -6,12 +6,15 @@ from contextlib import nullcontext
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ..packed.layout import Layout, in_blocks
 from .dropout import Dropout, drop, probability
 from .kernels import has_kernel, run_kernel
 from .linear import autocasts_on_cpu
 
+# From Hopper on, torch prefers cuDNN, which builds a plan for each new shape. Batches of text have many shapes.
+_WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 _LONGEST_EAGER = 512  # eager attention keeps every score, which takes too much memory for longer sequences
 
 
@@ -76,5 +79,6 @@ def _attend_bucket(
         context = weights @ v
     else:
         p = getattr(dropout, "p", 0.0) * dropout.training if isinstance(dropout, torch.nn.Module) else dropout
-        context, weights = F.scaled_dot_product_attention(q, k, v, bias, p), None
+        with sdpa_kernel(_WITHOUT_CUDNN) if q.is_cuda else nullcontext():
+            context, weights = F.scaled_dot_product_attention(q, k, v, bias, p), None
     return context.transpose(1, 2).flatten(2), weights if output_weights else None

@@ -1,9 +1,7 @@
 """Linear layers by the fastest method that leaves hooks and adapters in effect."""
 
-import os
 import platform
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, TypeGuard
 
@@ -31,29 +29,6 @@ def _onednn_is_faster() -> bool:
 
 
 PREFER_ONEDNN = _onednn_is_faster()
-
-
-def limit_onednn_caches() -> None:
-    """Keep memory flat on batches of varying length. Call this before the process first runs a model.
-
-    oneDNN, which runs GELU on any x86 processor, keeps code for each shape in two caches of 1,024 entries. Only
-    environment variables can limit them. A value that the user has set is kept.
-    """
-    os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "256")  # enough for full-length batches in bfloat16
-    os.environ.setdefault("LRU_CACHE_CAPACITY", "64")
-
-
-@contextmanager
-def limited_onednn_caches() -> Iterator[None]:
-    """Apply `limit_onednn_caches` within a block, and leave the environment as it was. oneDNN keeps what it read."""
-    before = set(os.environ)
-    limit_onednn_caches()
-    added = set(os.environ) - before
-    try:
-        yield
-    finally:
-        for name in added:
-            os.environ.pop(name, None)
 
 
 def is_plain(module: nn.Module) -> TypeGuard[nn.Linear]:

@@ -1,4 +1,4 @@
-"""Progress of a run: a bar on a terminal, plain lines in a log file."""
+"""Progress of a run, in time: a bar on a terminal, and a few plain lines in a log file."""
 
 import sys
 import time
@@ -10,81 +10,63 @@ from transformers import PrinterCallback, ProgressCallback, Trainer, TrainerCall
 
 from ...utils.display import duration
 
-_SHOWN = ("eval_loss", "eval_accuracy", "eval_discriminator_auc")
+_LINES, _LONGEST_SILENCE, _SHORTEST_SILENCE = 5, 600, 10  # the lines of a run in a log file, and their seconds apart
 
 
-def _evaluation_line(args: TrainingArguments, step: int, logs: dict[str, float]) -> str:
-    chosen = f"eval_{(args.metric_for_best_model or 'loss').removeprefix('eval_')}"
-    names = _SHOWN if chosen == "eval_loss" else ("eval_loss", chosen)
-    return f"step {step}: " + ", ".join(f"{name} {logs[name]:.3f}" for name in names if name in logs)
+class _Progress(TrainerCallback):
+    """Shows no step total, since a budget changes that as it goes."""
 
+    bar: tqdm | None = None
 
-class _Bar(ProgressCallback):
-    def on_prediction_step(self, *args: object, **kwargs: object) -> None:
-        if self.training_bar is None:  # no bar within a bar
-            super().on_prediction_step(*args, **kwargs)
+    def on_train_begin(self, args: TrainingArguments, state: TrainerState, *_: object, **__: object) -> None:
+        self.began, self.first_step, self.printed, self.figures = time.monotonic(), state.global_step, 0.0, {}
+        hidden = args.disable_tqdm or not state.is_world_process_zero
+        self.bar = tqdm(total=1.0, bar_format="{bar:20} {desc}", disable=hidden, leave=False)
 
-    def on_log(
-        self, args: TrainingArguments, state: TrainerState, control: object, logs: dict[str, float], **_: object
-    ) -> None:
-        if self.training_bar is not None and "loss" in logs:
-            self.training_bar.set_postfix_str(f"loss {logs['loss']:.3f}")
-        elif self.training_bar is not None and "eval_loss" in logs:
-            tqdm.write(_evaluation_line(args, state.global_step, logs), file=sys.stderr)
+    def on_log(self, args: TrainingArguments, *_: object, logs: dict[str, float], **__: object) -> None:
+        chosen = f"eval_{(args.metric_for_best_model or 'loss').removeprefix('eval_')}"
+        if self.bar is not None:
+            self.figures |= {name: f"{name} {logs[name]:.3f}" for name in ("loss", chosen) if name in logs}
 
-
-class _Lines(TrainerCallback):
-    began: tuple[float, int] | None = None  # the time and the step, while it trains
-
-    def on_train_begin(self, args: object, state: TrainerState, control: object, **_: object) -> None:
-        self.began = time.monotonic(), state.global_step
+    def on_step_begin(self, args: TrainingArguments, state: TrainerState, *_: object, **__: object) -> None:
+        if self.bar is None or not state.is_world_process_zero or not self.figures:
+            return
+        spent, steps = time.monotonic() - self.began, max(1, state.global_step - self.first_step)
+        left = spent * (state.max_steps - state.global_step) / steps
+        line = f"{duration(spent)} done, about {duration(left)} left: {', '.join(self.figures.values())}"
+        interval = min(_LONGEST_SILENCE, max(_SHORTEST_SILENCE, (spent + left) / _LINES))
+        if not args.disable_tqdm:
+            self.bar.set_description_str(line, refresh=False)
+            self.bar.update(state.global_step / state.max_steps - self.bar.n)
+        elif not self.printed or spent > self.printed + interval:
+            self.printed = spent
+            print(line, file=sys.stderr)
 
     def on_train_end(self, *_: object, **__: object) -> None:
-        self.began = None
-
-    def on_log(
-        self, args: TrainingArguments, state: TrainerState, control: object, logs: dict[str, float], **_: object
-    ) -> None:
-        if self.began is None or not state.is_world_process_zero:
-            return
-        step = state.global_step
-        if "loss" in logs:
-            left = (time.monotonic() - self.began[0]) * (state.max_steps - step) / max(1, step - self.began[1])
-            print(f"step {step} of {state.max_steps}: loss {logs['loss']:.3f}, {duration(left)} left", file=sys.stderr)
-        elif "eval_loss" in logs:
-            print(_evaluation_line(args, step, logs), file=sys.stderr)
-
-
-def end_notebook_bar(trainer: Trainer) -> None:
-    """Remove the notebook's bar and table after training, or a later evaluation would draw them again."""
-    for callback in trainer.callback_handler.callbacks:
-        if type(callback).__name__ == "NotebookProgressCallback":  # importing it needs IPython
-            trainer.remove_callback(callback)
-
-
-def set_bar_total(trainer: Trainer, total: int) -> None:
-    """Change the total of the progress bar, in a terminal or a notebook."""
-    for callback in trainer.callback_handler.callbacks:
-        for name in ("training_bar", "training_tracker"):
-            if (bar := getattr(callback, name, None)) is not None:
-                bar.total = total
+        if self.bar is not None:
+            self.bar.close()
+        self.bar = None
 
 
 def shorten_logs(trainer: Trainer) -> None:
-    for upstream, shorter in ((ProgressCallback, _Bar), (PrinterCallback, _Lines)):
-        if trainer.pop_callback(upstream):
-            trainer.add_callback(shorter)
+    """Replace Trainer's bars and its dicts of logs, in a notebook too."""
+    for callback in list(trainer.callback_handler.callbacks):
+        if type(callback).__name__ == "NotebookProgressCallback" or type(callback) in (
+            ProgressCallback,
+            PrinterCallback,
+        ):
+            trainer.remove_callback(callback)
+            trainer.add_callback(_Progress)
 
 
 @contextmanager
 def closing_bars(trainer: Trainer) -> Iterator[None]:
-    """Close the bars that Trainer leaves open when a run ends early, so that no error is printed into one."""
+    """Close the bars that are left open when a run ends early, so that no error is printed into one."""
     try:
         yield
     finally:
         for callback in trainer.callback_handler.callbacks:
-            if isinstance(callback, ProgressCallback):
-                for bar in (callback.prediction_bar, callback.training_bar):
-                    if bar is not None:
-                        bar.close()
-                callback.prediction_bar = callback.training_bar = None
+            for name in ("prediction_bar", "training_bar", "bar") * isinstance(callback, ProgressCallback | _Progress):
+                if (bar := getattr(callback, name, None)) is not None:
+                    bar.close()
+                    setattr(callback, name, None)
