@@ -1,7 +1,7 @@
 """The time to the validation loss that the last release reaches in `--steps`, and each model's NCBI disease F1.
 
 Today's time is interpolated between two whole runs, in the logarithm of the time. transformers' ModernBERT has our
-config and tokenizer, `sparse_prediction`, its own `Trainer`, collator and AdamW, and twice the release's time.
+config and tokenizer, `sparse_prediction`, its own `Trainer`, collator and AdamW, and the release's time.
 """
 
 import math
@@ -76,5 +76,5 @@ def run(options: Namespace) -> Table:
                 f"{target:.3f}",
                 "",
             ]
-            seconds, steps = baseline(flags, 2 * limit, folder := f"{root}/{text}-transformers")
+            seconds, steps = baseline(flags, limit, folder := f"{root}/{text}-transformers")
             yield [text, "transformers", f"{steps:,}", f"{seconds:.0f}", f"{loss(folder):.3f}", ""]

@@ -18,7 +18,8 @@ from hf_pcgmlm.cli.main import command_parser
 DOCS = ROOT / "docs"
 RELEASED = ROOT / "tests" / "release" / "format3" / "manual"  # the programs of the last release must still run
 SET_UP = ("pip", "make")  # they build the environment that these tests run in
-SMALLER = {"train": ["--max_steps", 4], "compare": ["--max_steps", 2, "--seeds", 2]}
+SMALLER = {"train": ["--max_steps", 4], "compare": ["--max_steps", 2, "--seeds", 2], "distill": ["--max_steps", 60]}
+SMALLER["finetune"] = ["--max_steps", 60, "--learning_rate", 0.003]
 SHORT_BUDGET = "1m"
 
 
@@ -32,9 +33,13 @@ def commands(block):
 
 def follow(page, cli, stand_ins):
     """Run a page from top to bottom in the working directory. Returns what each command last printed."""
-    printed, namespace = {}, {}
-    for language, block in code_blocks(page):
-        assert language in ("python", "sh", "text")
+    printed, namespace, blocks = {}, {}, code_blocks(page)
+    for language, block in blocks:
+        assert language in ("python", "py", "sh", "text")
+        if language == "py":  # an excerpt of a later block, which runs
+            assert set(block.splitlines()) <= {
+                x for kind, each in blocks if kind == "python" for x in each.splitlines()
+            }
         if language == "python":
             exec(compile(block, str(page), "exec"), namespace)
         for program, *words in commands(block) if language == "sh" else ():
@@ -68,9 +73,20 @@ def assert_shows_what_is_printed(page, printed):
 def test_the_readme_runs(cli, corpus, tok, page):
     twins(dtype=torch.float32)[1].save_pretrained("public")
     tok.save_pretrained("public")
-    printed = follow(page, cli, {"google-bert/bert-base-uncased": "public"})
+    twins("BertForTokenClassification", torch.float32)[1].save_pretrained("tagger")
+    tok.save_pretrained("tagger")
+    for name in ("train.conll", "dev.conll"):
+        sentences = corpus.read_text().splitlines()[name == "dev.conll" :: 10]
+        Path(name).write_text(
+            "\n".join("".join(f"{w}\t{'O' if w < 'w3' else 'B-X'}\n" for w in x.split()) for x in sentences)
+        )
+    Path("new.txt").write_text("w5 w40\n")
+    corpus.write_text(corpus.read_text() + "".join(f"w5 w6 w{7 + i % 50} w{7 + i // 50} w8 w9\n" for i in range(100)))
+    stand_ins = {"google-bert/bert-base-uncased": "public", "google-bert/bert-base-cased": "public"}
+    printed = follow(page, cli, stand_ins | {"dslim/bert-base-NER": "tagger"})
     assert_shows_what_is_printed(page, printed)
     assert all(Path(folder, "model.safetensors").exists() for folder in ("ckpt", "mine", "adapted", "scaled"))
+    assert page.parent == RELEASED or "entities" in json.loads(printed["predict"])
     assert json.loads(Path("adapted/config.json").read_text())["model_type"] == "bert"
     assert "2 x cpu" in Path("scaled/README.md").read_text()
 
@@ -80,14 +96,15 @@ def test_the_readme_runs(cli, corpus, tok, page):
     "page", [DOCS / "tutorial.md", pytest.param(RELEASED / "tutorial.md", marks=pytest.mark.extended)]
 )
 def test_the_tutorial_runs(cli, page):
-    printed = follow(page, cli, {})
+    printed = follow(page, cli, {"sentence-transformers/all-MiniLM-L6-v2": "ckpt"})
     assert_shows_what_is_printed(page, printed)
-    assert "entities" in json.loads(printed["predict"]) and "entity f1" in printed["eval"]
-    assert Path("tagger/model.safetensors").exists() and Path("tagger-int8/model.onnx").exists()
+    key, folder = ("entities", "tagger") if page.parent == RELEASED else ("label", "small")
+    assert key in json.loads(printed["predict"]) and "f1" in printed["eval"]
+    assert Path(f"{folder}/model.safetensors").exists() and Path(f"{folder}-int8/model.onnx").exists()
 
 
 def test_the_example_script_has_the_readmes_one_line():
-    (line,) = re.findall(r"^trainer = .*", (ROOT / "README.md").read_text(encoding="utf-8"), re.M)
+    (line,) = set(re.findall(r"^trainer = .*", (ROOT / "README.md").read_text(encoding="utf-8"), re.M))
     assert line in (ROOT / "examples" / "one_line.py").read_text()
 
 
@@ -119,3 +136,8 @@ def test_troubleshooting_quotes_messages_that_exist():
     strings = "\n".join(str(node.value) for node in nodes if isinstance(node, ast.Constant))
     quoted = re.findall(r"^\| `(.+?)`", (DOCS / "troubleshooting.md").read_text(), re.M)
     assert quoted and [message for message in quoted if message not in strings] == []
+
+
+def test_the_manual_stays_short():
+    pages = [page.read_text(encoding="utf-8") for page in DOCS.glob("*.md") if page.stem not in ("flags", "api")]
+    assert len(pages) <= 20 and sum(len(page.split()) for page in pages) <= 20_000

@@ -4,6 +4,7 @@ import json
 import random
 import shutil
 import time
+from types import SimpleNamespace
 from xml.etree import ElementTree
 
 import pytest
@@ -17,6 +18,8 @@ from scipy import stats
 import hf_pcgmlm as pcg
 from hf_pcgmlm.commands.compare import runs
 from hf_pcgmlm.commands.compare.control import untrained_control
+from hf_pcgmlm.commands.compare.runs import Candidate, Trial
+from hf_pcgmlm.commands.compare.summary import best_trial
 from hf_pcgmlm.reports.comparison import conclusion
 
 QUICK = {"train_file": "train.jsonl", "validation_file": "dev.jsonl", "max_steps": 6, "learning_rate": 0.01}
@@ -328,3 +331,13 @@ def test_the_conclusion_claims_only_what_the_intervals_show():
     assert sentence(B=(-0.05, -0.03), C=(0, 0)) == (
         "A is 4.0 points better than B; between it and C there is no difference that this data can show."
     )
+
+
+def test_a_lucky_validation_set_chooses_the_learning_rate_and_not_the_model():
+    def runs(validation, test):
+        return [SimpleNamespace(selection_score=validation, score=test)]
+
+    good, lucky = (Candidate(name, name, name, 1) for name in ("good", "lucky"))
+    finished = {Trial(good, None, 1.0): runs(0.5, 0.7), Trial(good, None, 2.0): runs(0.6, 0.65)}
+    finished[Trial(lucky, None, 1.0)] = runs(0.9, 0.4)
+    assert best_trial(SimpleNamespace(finished=finished)) == Trial(good, None, 2.0)

@@ -14,7 +14,7 @@ from sentence_transformers import SentenceTransformer
 import hf_pcgmlm
 from hf_pcgmlm import PCGBertForSequenceClassification, UsageError, distill, finetune, predict
 from hf_pcgmlm.commands.distill import labels, stages
-from hf_pcgmlm.commands.distill.text import HeldOut, cut_pieces, markers_of, sentences_of
+from hf_pcgmlm.commands.distill.text import HeldOut, cut_pieces, likest_first, markers_of, sentences_of
 from hf_pcgmlm.commands.distill.variants import variants_of
 from hf_pcgmlm.data.labelled.examples import Example
 from hf_pcgmlm.model.ops.int8 import quantize
@@ -285,3 +285,22 @@ def test_int8_is_close_to_float32_despite_an_outlier_channel():
         exact = model[0](x)
         quantize(model)
         assert 0 < (model[0](x) - exact).square().mean() < 0.002 * exact.var()
+
+
+def test_texts_with_the_words_of_the_labelled_examples_are_labelled_first():
+    pool = [Example("", f"the {('river', 'tumour')[i % 10 == 0]} of case {i}", None, "") for i in range(500)]
+    ordered = likest_first(pool, [Example("", ["the", "tumour", "of", "case"], None, "")] * 20)
+    assert sorted(map(id, ordered)) == sorted(map(id, pool))
+    assert sum("tumour" in each.text for each in ordered[:50]) > 35
+
+
+def test_an_onnx_folder_can_teach_and_the_student_can_be_exported_and_compared(models):
+    hf_pcgmlm.export(models("classes"), "onnx", format="onnx")
+    result = distill("onnx", unlabelled_dataset=texts(600, 1), student=models("student"), **LEARN)
+    assert result["agreement"]["accuracy"] > 0.95 and result["teacher"]["parameters"] > 0
+    hf_pcgmlm.export("distilled", "exported", format="onnx")
+    assert predict("exported", ["w6 w10 w11 w12 w13 w14 w15"])[0]["label"] == "b"
+    options = {"seeds": 1, "control": False, "max_steps": 1, "learning_rate": 1e-6}
+    assert (
+        hf_pcgmlm.compare("distilled", train_dataset=records("classes", 300, 0), **options)["models"][0]["mean"] > 0.9
+    )

@@ -162,7 +162,7 @@ def test_ctrl_c_while_a_budget_is_timed_claims_no_checkpoint(cli, train, monkeyp
     assert "saved" not in caplog.text + cli.err and not Path("ckpt").exists()
 
 
-def test_each_evaluation_shows_filled_masks_and_redraws_the_curve(cli, monkeypatch):
+def test_each_evaluation_redraws_the_curve(cli, monkeypatch):
     Path("a.txt").write_text(
         "".join(f"the {animal} sees the {n} {animal}\n" for animal in ("cat", "dog") for n in range(150))
     )

@@ -17,7 +17,7 @@ from ...model.output_scale import output_layer
 from ...tasks import saved_task
 from ...training.distributed import broadcast
 from ...utils.paths import Paths, Source
-from ..common.arguments import checked_arguments
+from ..common.arguments import checked_arguments, is_sharded
 from ..common.objects import Data, Model, as_models, as_options, restoring_process_state
 from ..common.output_dir import lock_output_dir
 from ..common.result import RunResult
@@ -92,6 +92,8 @@ def run_distillation(teacher: Model, given: dict[str, Any], started: float) -> R
         raise UsageError(f"distill does not take {refused[0]}: the teacher and the budget settle that")
     config = _resolve({**options, "resume_from_checkpoint": None})
     args, output = checked_arguments(config), Path(config.trainer.output_dir)
+    if is_sharded(config.values):
+        raise UsageError("a student is small, and distill does not shard it; launch without FSDP and DeepSpeed")
     continues = broadcast((output / PROGRESS_FILE).is_file() and not config.run.overwrite_output_dir)
     if continues:
         config = _resolve({**options, "resume_from_checkpoint": "auto"})

@@ -10,7 +10,17 @@ from ...data.reading.sources import file_parts, saved_validation_parts
 from ...errors import UsageError
 from .embedder import Embedder
 from .predictor import Predictor
-from .text import HeldOut, cut_pieces, markers_of, read_pairs, read_sentences, shuffled, text_of, with_phrases
+from .text import (
+    HeldOut,
+    cut_pieces,
+    likest_first,
+    markers_of,
+    read_pairs,
+    read_sentences,
+    shuffled,
+    text_of,
+    with_phrases,
+)
 
 LEAST_TEXTS = 200
 _CHARACTERS_PER_SECOND = 30_000  # of the budget. On a CPU, reading and tokenizing this much takes a tenth of it
@@ -60,6 +70,8 @@ class DistillationData:
             if not self.train:
                 raise UsageError(f"the teacher takes pairs; give {names_of(self.parts)} its columns, or a --train_file")
             self.pool, self.markers = shuffled(self.train), markers
+        elif self.train:
+            self.pool = likest_first(self.pool, self.train)
         if len(self.pool) < LEAST_TEXTS:
             where = names_of(self.parts if self.markers is None else self.labelled_parts["train"])
             raise UsageError(f"{where} gives only {len(self.pool):,} distinct texts, and {LEAST_TEXTS} are the least")
