@@ -19,7 +19,7 @@ from hf_pcgmlm import evaluate_mlm, finetune
 from .common import Table, pretraining_setup, spread
 from .release import PRESET, RELEASE, pretrainer
 
-_SHORTER, _TIMED_STEPS = 0.7, 6
+_LONGER, _TIMED_STEPS = 1.25, 6
 
 
 def baseline(flags: dict[str, Any], seconds: float, folder: str) -> tuple[float, int]:
@@ -58,15 +58,13 @@ def run(options: Namespace) -> Table:
             def loss(folder: str, test: Path = test) -> float:
                 return evaluate_mlm(folder, [test], max_seq_length=128)["eval_loss"]
 
-            runs = ("0.3.0", release, 1), ("today's", ours, 1), ("today's", ours, _SHORTER)
+            runs = ("0.3.0", release, 1), ("today's", ours, 1), ("today's", ours, _LONGER)
             for name, train, share in runs:
                 steps, folder = round(share * options.steps), f"{root}/{text}-{len(found)}"
                 found.append((train(**flags, max_steps=steps, output_dir=folder)["train_runtime"], loss(folder)))
-                scores = (
-                    ncbi_scores(folder, options.data, options.epochs, root) if (text, share) == ("biomed", 1) else ""
-                )
+                scores = ncbi_scores(folder, options.data, options.epochs, root) if text == "biomed" else ""
                 yield [text, name, f"{steps:,}", f"{found[-1][0]:.0f}", f"{found[-1][1]:.3f}", scores]
-            (limit, target), (long, low), (short, high) = found
+            (limit, target), (short, high), (long, low) = found
             needed = long * math.exp((low - target) / (high - low) * math.log(long / short))
             yield [
                 text,
