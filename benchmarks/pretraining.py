@@ -43,7 +43,6 @@ def busy_process() -> Iterator[None]:
 
 
 def run(options: Namespace) -> Table:
-    """A share of the peak counts the FLOPs of exact steps, also for the steps that take shortcuts."""
     config = ModernBertConfig(vocab_size=8000, hidden_size=128, num_hidden_layers=4, **preset_shape(4, 128, 0.0, 128))
     flops, speeds = model_flops(config, [128], 0.3) / 128, {}
     flags = {"train_file": options.data / "wikitext2-valid.txt", "init": "neighbours", "do_eval": False}

@@ -21,7 +21,6 @@ COMMON = {
 }
 PRETRAINING = {"warmup_steps": 0.03, "decay_share": 0.6, "logging_steps": 0.025, "packing": "stream"}
 FROM_SCRATCH = {
-    "shortcuts": True,
     "adam_beta2": 0.98,
     "weight_decay": 0.1,
     "per_device_train_batch_size": 32,

@@ -11,7 +11,7 @@ def format_1_defaults(command: str, defaults: Values, on_builtin_corpus: bool) -
     if command == "finetune":
         return {**defaults, "learning_rate": 5e-5}
     changed = {**defaults, "optim": DEFAULT_OPTIMIZER, "weight_decay": 0.01, "warmup_steps": 0.1}
-    changed |= {"mlm_probability": None, "eval_mlm_probability": None, "dropout": None, "shortcuts": None}
+    changed |= {"mlm_probability": None, "eval_mlm_probability": None, "dropout": None}
     changed |= {"decay_share": 0.3} if "init" in defaults else {"decay_share": None, "learning_rate": 5e-5}
     if "tokenizer_type" in defaults:
         changed |= {"strip_accents": defaults["do_lower_case"], "word_rule": None}

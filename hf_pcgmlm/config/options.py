@@ -119,9 +119,6 @@ class DataOptions:
     dataset_name: str | None = option(None, "A dataset on the Hub, instead of train_file.")
     dataset_config_name: str | None = option(None, "That dataset's configuration.")
     streaming: bool = option(False, "Read the text while training, for a corpus too large to prepare. Needs max_steps.")
-    shortcuts: bool | None = option(
-        None, "Whether most steps of a ModernBERT on a CPU sample the softmax and halve the sequences. A new one's do."
-    )
     pad_to_max_length: bool = option(False, "Pad every batch to max_seq_length.")
     max_train_samples: int | None = option(None, "Train on this many sequences only.")
     max_eval_samples: int | None = option(None, "Evaluate on this many sequences only.")

@@ -22,7 +22,7 @@ _PATHS = (*_FILES, "dataset_name", "model_name_or_path", "tokenizer_name", "conf
 # A checkpoint restores these, so another value would be ignored. The trainer checks the masking and the data.
 _RESTORED = {
     *("learning_rate", "weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon", "optim", "optim_args"),
-    *("train_weights", "shortcuts", "class_balance", "standardize_labels", *field_names(ModelOptions)),
+    *("train_weights", "class_balance", "standardize_labels", *field_names(ModelOptions)),
 } - {*_PATHS, *SECRETS, "use_fast_tokenizer", "model_revision"}
 
 

@@ -10,7 +10,7 @@ from transformers.modeling_outputs import MaskedLMOutput, SequenceClassifierOutp
 from ..errors import UsageError
 from .base import PackedModel, first_positions
 from .ops.linear import is_plain
-from .ops.loss import CANDIDATES, SMOOTHING, at_least_float32, cross_entropy, decoder_loss, denominator, sampled_loss
+from .ops.loss import SMOOTHING, at_least_float32, cross_entropy, decoder_loss, denominator
 from .packed.encoder import Encoded
 from .packed.inputs import IGNORE, LAYOUT, Inputs, Request, loss_request
 
@@ -51,11 +51,7 @@ class MaskedLM(PackedModel):
         elif self.training if skip is None else skip:
             decoder = self.get_output_embeddings()
             encoded = self._encode(inputs, loss_request(labels), options, is_tied(self), options.get(LAYOUT))
-            parts, sample = (
-                (self._transform(encoded.tokens), decoder, encoded.select(labels), total),
-                options.get(CANDIDATES),
-            )
-            loss = decoder_loss(*parts, smoothing) if sample is None else sampled_loss(*parts, sample)
+            loss = decoder_loss(self._transform(encoded.tokens), decoder, encoded.select(labels), total, smoothing)
         else:
             encoded = self._encode(inputs, Request(labels != IGNORE, labels), options)
             logits = self._logits(encoded.padded())

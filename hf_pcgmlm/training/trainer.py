@@ -30,7 +30,7 @@ from ..data.collators.seeding import EVAL_EPOCH
 from ..errors import UsageError
 from ..masking.recipe import IGNORE
 from ..model.base import PackedModel
-from ..model.ops.loss import CANDIDATES, SMOOTHING
+from ..model.ops.loss import SMOOTHING
 from ..model.packed.layout import send
 from ..model.speed_up import is_fast
 from ..objectives import objective_of
@@ -51,7 +51,6 @@ from .evaluation import (
 from .fast_path import FastPath
 from .loader import BatchSampler, Collate, Prefetcher, collator_columns, epoch_order, is_filler, make_loader
 from .loss import count_labels_and_tokens, share_of_step
-from .shortcuts import Shortcuts
 
 logger = logging.getLogger(__name__)
 
@@ -89,8 +88,6 @@ class PCGMLMTrainer(BaseTrainer):
         >>> trainer.fast_path
         True
     """
-
-    shortcuts: Shortcuts | None = None  # only `pcgmlm train` sets them; a user's own trainer has the exact loss
 
     def __init__(
         self,
@@ -309,10 +306,7 @@ class PCGMLMTrainer(BaseTrainer):
             total = None
         install = not return_outputs and self._fast.installs  # a caller that asks for the outputs may want the logits
         if trains and (install or is_ours) and not (self.label_smoother and return_outputs):
-            inputs = self.shortcuts.shortened(inputs) if self.shortcuts else inputs
             extra = self._prefetcher.arguments(inputs)
-            if self.shortcuts:
-                extra[CANDIDATES] = self.shortcuts.candidates(self.args.device)
             if total is not None:
                 extra |= self._objective.loss_counts(torch.as_tensor(total), self._tokens_in_step)
             if self.label_smoother:

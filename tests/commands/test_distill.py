@@ -304,3 +304,9 @@ def test_an_onnx_folder_can_teach_and_the_student_can_be_exported_and_compared(m
     assert (
         hf_pcgmlm.compare("distilled", train_dataset=records("classes", 300, 0), **options)["models"][0]["mean"] > 0.9
     )
+
+
+def test_labelled_examples_that_are_also_in_the_text_keep_their_labels(models, labelled):
+    given, options = records("classes", 300, 1), {"student": models("student"), "max_steps": 2, "cache_dir": "cache"}
+    result = distill(models("classes"), unlabelled_dataset=texts(600, 1), train_dataset=given, **options)
+    assert result["train_examples"] == 300 and not {each["text"] for each in given} & set(labelled)

@@ -15,7 +15,7 @@ import pytest
 import simulated_flash
 import torch
 import transformers
-from helpers import assert_close, make_rows, modern_config
+from helpers import assert_close, make_rows, modern_config, scramble, small_model
 from safetensors.torch import load_file
 from simulated_tensors import HOST_READS, device_of
 from torch.overrides import TorchFunctionMode
@@ -106,6 +106,14 @@ def test_a_classifier_is_tuned_on_one_device_and_used(cli, model_dir, monkeypatc
     predicted = [each["label"] for each in cli.json("predict", "tuned", "a.jsonl")["predictions"]]
     accuracy = sum(label == row["label"] for label, row in zip(predicted, rows, strict=True)) / len(rows)
     assert cli.json("eval", "tuned", "a.jsonl")["eval_accuracy"] == pytest.approx(accuracy)
+
+
+def test_a_student_learns_on_the_device(cli, tok):
+    scramble(small_model(pcg.PCGBertForTokenClassification, num_labels=5)).save_pretrained("teacher")
+    tok.save_pretrained("teacher")
+    texts = [f"w{5 + i % 50} w{5 + i // 50} w7" for i in range(250)]
+    result = pcg.distill("teacher", unlabelled_dataset=texts, student="teacher", max_steps=1, learning_rate=1e-9)
+    assert result["plan"]["device"] == f"1 x {DEVICE.type}" and result["agreement"]["accuracy"] > 0.9
 
 
 @on("two")

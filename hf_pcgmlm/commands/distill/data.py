@@ -3,6 +3,7 @@
 from ...config.options import seconds_in
 from ...config.reading import ReadOptions
 from ...config.resolve import DistillConfig
+from ...data.corpus.holdout import passage_hash
 from ...data.labelled.examples import Example, read_examples
 from ...data.labelled.outcome import settle
 from ...data.reading.documents import ReadCounts, names_of
@@ -70,8 +71,9 @@ class DistillationData:
             if not self.train:
                 raise UsageError(f"the teacher takes pairs; give {names_of(self.parts)} its columns, or a --train_file")
             self.pool, self.markers = shuffled(self.train), markers
-        elif self.train:
-            self.pool = likest_first(self.pool, self.train)
+        elif self.train:  # a text that has a label needs none from the teacher
+            known = {passage_hash(text_of(each)) for each in self.train}
+            self.pool = [x for x in likest_first(self.pool, self.train) if passage_hash(text_of(x)) not in known]
         if len(self.pool) < LEAST_TEXTS:
             where = names_of(self.parts if self.markers is None else self.labelled_parts["train"])
             raise UsageError(f"{where} gives only {len(self.pool):,} distinct texts, and {LEAST_TEXTS} are the least")

@@ -43,7 +43,8 @@ class Embedder(Predictor):
         if examples[0].pair is None:
             raise UsageError("an embedder is scored on pairs of texts with a similarity; give --text_pair_column")
         sides = examples, [replace(each, text=each.pair or "") for each in examples]
-        cosines = F.cosine_similarity(*(torch.stack(self.outputs(side)) for side in sides)).tolist()
+        one, other = (torch.stack(self.outputs(side)) for side in sides)
+        cosines = F.cosine_similarity(one, other).tolist()
         outcomes = np.array([(i, cosines[i], float(str(each.label))) for i, each in enumerate(examples)])
         return {name: value for name, value in self.task.metrics(outcomes).items() if name != "mse"}
 

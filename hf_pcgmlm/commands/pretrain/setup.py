@@ -3,22 +3,19 @@
 import logging
 from typing import NotRequired, TypedDict
 
-import numpy as np
-from transformers import PreTrainedModel, TrainingArguments, set_seed
+from transformers import PreTrainedModel, set_seed
 
 from ...config.options import Values
 from ...config.presets import SEQUENCE_LENGTH
 from ...config.resolve import PretrainConfig
 from ...model.init.transfer import VECTOR_WIDTH, calibrate_output_bias, refine_embeddings
 from ...model.init.vectors import init_from_vectors
-from ...model.io.lengths import has_only_windows, max_positions
+from ...model.io.lengths import max_positions
 from ...model.io.loading import check_size, check_tokenizer_fits, load_config
-from ...model.modernbert.models import PCGModernBertForMaskedLM
 from ...objectives import objective_named
 from ...training.callbacks.freeze import FreezeEncoder
-from ...training.shortcuts import Shortcuts
 from ...training.trainer import PCGMLMTrainer
-from ..common.arguments import Schedule, is_sharded, training_arguments
+from ..common.arguments import Schedule, training_arguments
 from ..common.train import build_trainer
 from .dataset import PretrainingData, build_collator
 from .model import build_model, model_config_for, on_fast_path
@@ -32,13 +29,6 @@ _CALIBRATION_SEQUENCES = 48
 def pretraining_schedule(config: PretrainConfig, data: PretrainingData, processes: int) -> Schedule:
     useful_steps = 0 if config.model.model_name_or_path else objective_named(config.model.objective).useful_steps
     return Schedule(config, processes, data.examples, useful_steps)
-
-
-def _takes_shortcuts(model: PreTrainedModel, args: TrainingArguments, values: Values) -> bool:
-    """They need our own loss, and a decay to end in. On a GPU they have not been measured."""
-    is_plain = not (args.label_smoothing_factor or args.torch_compile or is_sharded(values))
-    is_ours = isinstance(model, PCGModernBertForMaskedLM) and model.decoder.bias is not None
-    return is_ours and is_plain and args.device.type == "cpu" and bool(values.get("decay_share"))
 
 
 class PretrainingSetup:
@@ -110,13 +100,6 @@ class PretrainingSetup:
             data_fingerprint=data.summary["fingerprint"],
             **keywords,
         )
-        if values.get("shortcuts") and _takes_shortcuts(model, args, values):
-            halves = has_only_windows(model.config) and not (
-                config.sequence.fit_documents or config.sequence.line_by_line
-            )
-            counts = np.pad(data.corpus.token_counts, (0, model.config.vocab_size - len(data.corpus.token_counts)))
-            trainer.shortcuts = Shortcuts(counts, halves)
-            trainer.add_callback(trainer.shortcuts)
         if steps := values.get("freeze_encoder_steps"):
             trainer.add_callback(FreezeEncoder(model, steps, self._has_new_tokens))
         return trainer

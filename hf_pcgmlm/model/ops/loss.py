@@ -1,6 +1,6 @@
 """The decoder and the cross-entropy in one, a chunk of tokens at a time."""
 
-from typing import Any, Final, NamedTuple
+from typing import Any, Final
 
 import torch
 import torch.nn.functional as F
@@ -15,12 +15,6 @@ _CHUNK_LOGITS = 1 << 24  # the most logits alive at once on a CPU; an accelerato
 _CPU_CHUNK_TOKENS = 704
 _TILE_LOGITS = 1 << 19
 SMOOTHING: Final = "label_smoothing"  # a keyword of the fast masked LMs
-CANDIDATES: Final = "softmax_candidates"  # a keyword of this package's masked LMs
-
-
-class Candidates(NamedTuple):
-    ids: Tensor  # a sample of the vocabulary, in ascending order
-    log_chances: Tensor  # with which each was drawn
 
 
 def at_least_float32(x: Tensor) -> Tensor:
@@ -129,18 +123,3 @@ def decoder_loss(
         weight, bias, target = at_least_float32(decoder.weight), at_least_float32(bias), labels.long().clamp(min=0)
         margins = (hidden * (weight[target] - weight.mean(0))).sum(1) + bias[target] - bias.mean()
         return loss + smoothing * (margins * (labels != IGNORE)).sum() / count
-
-
-def sampled_loss(
-    hidden: Tensor, decoder: nn.Linear, labels: Tensor, total: Tensor | float | None, candidates: Candidates
-) -> Tensor:
-    """`decoder_loss`, with the softmax's sum over all tokens but the label estimated from the candidates."""
-    is_real, labels, zero = labels != IGNORE, labels.clamp(min=0), labels.new_zeros(len(labels))
-    ids, log_chances = (F.pad(each, (1, 0)) for each in candidates)  # the first column is for each token's own label
-    logits = at_least_float32(linear(hidden, decoder.weight.index_select(0, ids), decoder.bias[ids] - log_chances))
-    own = (hidden * decoder.weight.index_select(0, labels)).sum(1) + decoder.bias[labels]
-    places = torch.searchsorted(candidates.ids, labels).clamp(max=len(ids) - 2) + 1
-    (drawn,), rows = (ids[places] == labels).nonzero(as_tuple=True), torch.arange(len(labels), device=labels.device)
-    changed = torch.cat([rows, drawn]), torch.cat([zero, places[drawn]])
-    logits.index_put_(changed, F.pad(own, (0, len(drawn)), value=-torch.inf).to(logits.dtype))
-    return cross_entropy(logits, zero.masked_fill(~is_real, IGNORE), total)

@@ -19,7 +19,8 @@ class _Progress(TrainerCallback):
     bar: tqdm | None = None
 
     def on_train_begin(self, args: TrainingArguments, state: TrainerState, *_: object, **__: object) -> None:
-        self.began, self.first_step, self.printed, self.figures = time.monotonic(), state.global_step, 0.0, {}
+        self.began, self.first_step, self.printed = time.monotonic(), state.global_step, 0.0
+        self.figures: dict[str, str] = {}
         hidden = args.disable_tqdm or not state.is_world_process_zero
         self.bar = tqdm(total=1.0, bar_format="{bar:20} {desc}", disable=hidden, leave=False)
 
