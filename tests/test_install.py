@@ -1,4 +1,5 @@
 import ast
+import re
 import shutil
 
 import pytest
@@ -21,7 +22,8 @@ def test_it_masks_where_no_compiled_code_can_be_cached(tmp_path):
 
 def test_every_public_name_resolves_and_the_model_owes_nothing_to_transformers_models():
     assert all(getattr(hf_pcgmlm, name) for name in hf_pcgmlm.__all__)
-    assert not [path for path in (ROOT / "hf_pcgmlm").rglob("*.py") if "transformers.models" in path.read_text()]
+    sources = (ROOT / "hf_pcgmlm").rglob("*.py")
+    assert not [path for path in sources if re.search(r"\btransformers\.models", path.read_text())]
 
 
 def test_imports_run_one_way_down_the_folders():

@@ -217,7 +217,7 @@ def test_two_processes_share_the_labelling_and_the_learning(models):
         *launcher(), "-m", "hf_pcgmlm", "distill", models("tags"), "--unlabelled_file", "raw.txt", *flags, "--json"
     )
     result = json.loads(out)
-    assert result["agreement"]["entity_f1"] > 0.95 and result["plan"]["rows_a_step"] == 64
+    assert result["agreement"]["entity_f1"] > 0.95 and result["plan"]["device"] == "2 x cpu"
     assert sum(len(load_file(path)) for path in Path("cache").rglob("*.safetensors")) == len(set(texts(900, 1)))
 
 

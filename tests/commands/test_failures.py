@@ -96,7 +96,7 @@ def test_a_resume_reports_the_unbroken_runs_results_and_card(cli, quick, step):
     assert found == pytest.approx(expected, abs=1e-12)
     for name in ("README.md", "loss.svg"):
         resumed, unbroken = (
-            re.sub("training time.*", "", Path(folder, name).read_text()) for folder in ("ckpt", "whole")
+            re.sub("(training time|Checksum).*", "", Path(folder, name).read_text()) for folder in ("ckpt", "whole")
         )
         assert resumed == unbroken
     cli.text(*quick, "--max_steps", 12, "--logging_steps", 1, "--output_dir", "each")

@@ -16,17 +16,20 @@ _LINES, _LONGEST_SILENCE, _SHORTEST_SILENCE = 5, 600, 10  # the lines of a run i
 class _Progress(TrainerCallback):
     """Shows no step total, since a budget changes that as it goes."""
 
-    bar: tqdm | None = None
+    def __init__(self, has_bar: bool) -> None:
+        self.has_bar = has_bar
+        self.bar: tqdm | None = None
 
     def on_train_begin(self, args: TrainingArguments, state: TrainerState, *_: object, **__: object) -> None:
         self.began, self.first_step, self.printed = time.monotonic(), state.global_step, 0.0
         self.figures: dict[str, str] = {}
-        hidden = args.disable_tqdm or not state.is_world_process_zero
+        hidden = not (self.has_bar and state.is_world_process_zero)
         self.bar = tqdm(total=1.0, bar_format="{bar:20} {desc}", disable=hidden, leave=False)
 
     def on_log(self, args: TrainingArguments, *_: object, logs: dict[str, float], **__: object) -> None:
         chosen = f"eval_{(args.metric_for_best_model or 'loss').removeprefix('eval_')}"
         if self.bar is not None:
+            self.printed *= chosen in self.figures or chosen not in logs  # the first evaluation is shown at once
             self.figures |= {name: f"{name} {logs[name]:.3f}" for name in ("loss", chosen) if name in logs}
 
     def on_step_begin(self, args: TrainingArguments, state: TrainerState, *_: object, **__: object) -> None:
@@ -36,7 +39,7 @@ class _Progress(TrainerCallback):
         left = spent * (state.max_steps - state.global_step) / steps
         line = f"{duration(spent)} done, about {duration(left)} left: {', '.join(self.figures.values())}"
         interval = min(_LONGEST_SILENCE, max(_SHORTEST_SILENCE, (spent + left) / _LINES))
-        if not args.disable_tqdm:
+        if self.has_bar:
             self.bar.set_description_str(line, refresh=False)
             self.bar.update(state.global_step / state.max_steps - self.bar.n)
         elif not self.printed or spent > self.printed + interval:
@@ -57,7 +60,7 @@ def shorten_logs(trainer: Trainer) -> None:
             PrinterCallback,
         ):
             trainer.remove_callback(callback)
-            trainer.add_callback(_Progress)
+            trainer.add_callback(_Progress(has_bar=type(callback) is not PrinterCallback))
 
 
 @contextmanager
