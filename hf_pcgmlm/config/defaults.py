@@ -1,6 +1,6 @@
 """The defaults of `train` and `finetune` that differ from those of `TrainingArguments`, or depend on other options."""
 
-from .options import Values
+from .options import DistillOptions, Values
 from .trainer_options import DEFAULT_OPTIMIZER
 
 # Those that equal Trainer's own are spelt out too, so that a run's record holds them whatever Trainer's become.
@@ -32,7 +32,7 @@ FINETUNING = {
     "warmup_steps": 0.06,
     "logging_steps": 0.05,
 }
-DISTILLING = {**FINETUNING, "budget": "30m", "warmup_steps": 0.03, "decay_share": 0.8, "dropout": 0.0}
+DISTILLING = {**FINETUNING, "budget": DistillOptions.budget, "warmup_steps": 0.03, "decay_share": 0.8, "dropout": 0.0}
 LOWER_IS_BETTER = ("loss", "perplexity", "mse")  # the endings of metrics' names
 _EVAL_INTERVAL = 0.125  # as a share of the run
 

@@ -7,6 +7,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from ..errors import UsageError
+from ..utils.atomic import discard, replace_file
 from ..utils.stored_json import check_format, read_json
 from .options import Values
 
@@ -26,9 +27,7 @@ class Record:
     spent: dict[str, float] = field(default_factory=dict)  # tokens and seconds, for the card
 
     def write(self, checkpoint: Path) -> None:
-        partial = checkpoint / f"{RECORD}.partial"  # a resume with a new total replaces the record in place
-        partial.write_text(json.dumps(asdict(self), indent=1))
-        partial.replace(checkpoint / RECORD)
+        replace_file(checkpoint / RECORD, json.dumps(asdict(self), indent=1).encode())
 
     @classmethod
     def read(cls, checkpoint: Path) -> "Record | None":
@@ -45,6 +44,11 @@ def list_checkpoints(output_dir: str | Path) -> list[Path]:
     """Return a run's checkpoints, oldest first."""
     found = [path for path in Path(output_dir).glob("checkpoint-*") if re.fullmatch(r"checkpoint-\d+", path.name)]
     return sorted(found, key=step_of)
+
+
+def discard_checkpoints(output_dir: str | Path) -> None:
+    for checkpoint in list_checkpoints(output_dir):
+        discard(checkpoint)
 
 
 def step_of(checkpoint: Path) -> int:

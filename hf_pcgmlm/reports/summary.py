@@ -197,14 +197,14 @@ def before_and_after(by_file: Mapping[str, Any]) -> dict[str, str]:
     }
 
 
-def plan_lines(outline: Mapping[str, Any], command: str | None = None, about: bool = False) -> list[str]:
-    """With `about`, the run will correct its number of steps, so that is not shown."""
+def plan_lines(outline: Mapping[str, Any], command: str | None = None, shows_steps: bool = True) -> list[str]:
+    """A run that will correct its number of steps does not show it."""
     steps = outline["steps"] and f"{outline['steps']:,}, over about {outline['tokens_to_read']:,} tokens"
     facts = {
         "device": f"{outline['device']}, in {outline['precision']}",
         "parameters": outline["parameters"],
         "batch size": outline["rows_a_step"],
-        **({} if about else {"steps": steps or "not known for a stream; give --max_steps"}),
+        **({"steps": steps or "not known for a stream; give --max_steps"} if shows_steps else {}),
         "optimizer": f"{outline['optimizer']}, learning rate {outline['learning_rate']:.3g}",
         **source_facts(outline.get("sources", ())),
         **({"command": command} if command else {}),

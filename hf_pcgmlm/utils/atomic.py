@@ -49,6 +49,15 @@ def flush(*paths: Path) -> None:
             os.close(descriptor)
 
 
+def replace_file(target: Path, content: bytes, advice: str = "") -> None:
+    """Write one file, so that it is never found half written under its name."""
+    with writing(target, advice):
+        target.parent.mkdir(parents=True, exist_ok=True)
+        (partial := target.with_name(f".{target.name}.partial")).write_bytes(content)
+        flush(partial)
+        partial.replace(target)
+
+
 def discard(folder: Path) -> None:
     """Delete a directory, if it exists, so that it is never found half deleted under its name."""
     if folder.exists():

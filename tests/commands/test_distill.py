@@ -310,3 +310,42 @@ def test_labelled_examples_that_are_also_in_the_text_keep_their_labels(models, l
     given, options = records("classes", 300, 1), {"student": models("student"), "max_steps": 2, "cache_dir": "cache"}
     result = distill(models("classes"), unlabelled_dataset=texts(600, 1), train_dataset=given, **options)
     assert result["train_examples"] == 300 and not {each["text"] for each in given} & set(labelled)
+
+
+def test_checkpoints_that_distill_did_not_write_are_kept(models):
+    Path("distilled/pretrained/checkpoint-7").mkdir(parents=True)
+    (mine := Path("distilled/pretrained/checkpoint-7/trainer_state.json")).write_text("{}")
+    options = {"unlabelled_dataset": texts(600, 1), "max_steps": 2, "budget": "20s"}
+    for _ in range(2):  # the second call must not take the first for a run to continue
+        with pytest.raises(UsageError, match="pretrained exists and is not an empty folder"):
+            distill(models("classes"), **options)
+    distill(models("classes"), **options, student=models("student"))
+    assert mine.exists()
+
+
+def test_a_labelled_example_that_is_scored_is_not_learnt_however_it_is_spaced(models):
+    scored = records("classes", 20, 2)
+    copies = [{**each, "text": each["text"].upper().replace(" ", "  ")} for each in scored]
+    options = {"student": models("student"), "max_steps": 2, "test_dataset": scored}
+    given = records("classes", 30, 3) + copies
+    assert (
+        distill(models("classes"), unlabelled_dataset=texts(600, 1), train_dataset=given, **options)["train_examples"]
+        == 30
+    )
+
+
+def test_eight_words_in_a_row_are_recognized_inside_a_longer_sentence():
+    eight = "one two three four five six seven eight"
+    assert f"Count {eight} aloud." in HeldOut([Example("", eight, None, "")])
+    assert eight in HeldOut([Example("", f"Count {eight} aloud.", None, "")])
+
+
+def test_unlabelled_pairs_are_counted_where_a_text_is_missing_and_refused_where_damaged(models):
+    pairs = [{"text": text, "text_pair": text[3:] * (i >= 7)} for i, text in enumerate(texts(600, 1))]
+    options = {"student": models("student"), "max_steps": 2}
+    assert distill(models("pairs"), unlabelled_dataset=pairs, **options)["skipped"] == {"pairs that lack a text": 7}
+    pairs[500]["text_pair"] = {"not": "a text"}
+    with pytest.raises(UsageError, match="item 500: expected text"):
+        distill(
+            models("pairs"), unlabelled_dataset=pairs, train_dataset=records("pairs", 300, 0), output_dir="b", **options
+        )

@@ -17,7 +17,7 @@ from transformers import PreTrainedModel, TrainingArguments
 from transformers.integrations import get_reporting_integration_callbacks
 
 from ...config.options import Values
-from ...config.record import list_checkpoints
+from ...config.record import discard_checkpoints
 from ...config.resolve import RunConfig
 from ...config.trainer_options import MUON
 from ...errors import UsageError, as_usage_error
@@ -26,7 +26,7 @@ from ...reports.cards import Card
 from ...training.base import BaseTrainer
 from ...training.callbacks.progress import shorten_logs
 from ...training.optimizers import muon_for
-from ...utils.atomic import discard, model_directory
+from ...utils.atomic import model_directory
 from ...utils.display import json_text, printable
 from ...utils.paths import InMemory
 from .arguments import Schedule
@@ -37,7 +37,7 @@ from .output_dir import resumes_in_place
 _OUT_OF_MEMORY = ("allocate memory", "not enough memory", "out of memory", "bad_alloc", "No executable batch size")
 SHORT_FOLDER, PRETRAINED_FOLDER = "short-context", "pretrained"  # in an output folder: the model of an earlier stage
 HOW_TO_CONTINUE: ContextVar[str] = ContextVar("how_to_continue", default="")  # where a run is a stage of a command
-_NOT_PUSHED = ["checkpoint-*", ".*", "_*.lock", "*.bak", f"{SHORT_FOLDER}/*", f"{PRETRAINED_FOLDER}/*"]
+_NOT_PUSHED = ["checkpoint-*", ".*", "_*.lock", "*.bak", f"{SHORT_FOLDER}/*"]
 SomeTrainer = TypeVar("SomeTrainer", bound=BaseTrainer)
 
 
@@ -90,8 +90,7 @@ def run_training(schedule: Schedule, trainer: BaseTrainer, *positional: object) 
     config = schedule.config
     trainer.accelerator.wait_for_everyone()
     if trainer.args.should_save and not resumes_in_place(config):
-        for old in list_checkpoints(config.trainer.output_dir):  # a later resume must not find the replaced run
-            discard(old)
+        discard_checkpoints(config.trainer.output_dir)  # a later resume must not find the replaced run
     follow_schedule(schedule, trainer)
     trainer.signals.how_to_continue = partial(_how_to_continue, schedule, trainer.args.world_size, positional)
     shorten_logs(trainer)
@@ -142,8 +141,9 @@ def save_run(
         (output / "training_args.bin").unlink(missing_ok=True)  # a push during training leaves one
         if args.push_to_hub:
             where = {"repo_id": trainer.hub_model_id, "revision": args.hub_revision, "token": args.hub_token}
+            unpushed = [*_NOT_PUSHED, f"{PRETRAINED_FOLDER}/*"] if card.teacher else _NOT_PUSHED
             with as_usage_error(f"the model is saved in {output}, but the push failed", Exception):
-                upload_folder(folder_path=args.output_dir, ignore_patterns=_NOT_PUSHED, **where)
+                upload_folder(folder_path=args.output_dir, ignore_patterns=unpushed, **where)
     else:
         trainer.save_whole(None)  # all processes gather sharded weights together
     trainer.accelerator.wait_for_everyone()

@@ -15,6 +15,7 @@ from ...errors import UsageError
 from ...model.io.loading import ModelSource, load_config
 from ...reports.comparison import PLOT_FILE, Comparison, markdown
 from ...reports.plots import comparison_plot
+from ...utils.atomic import replace_file
 from ...utils.display import json_text
 from ...utils.paths import InMemory
 from ..common.objects import Model, as_models, as_options, restoring_process_state
@@ -137,7 +138,10 @@ def compare(models: Model | Sequence[Model], **options: object) -> Comparison:
         if not runner.finished:
             raise runner.errors[-1]
         result = summarize(runner, next(iter(sources)), _publish_best(runner))
-        store.write_report("comparison.json", json_text(result))
-        store.write_report("comparison.md", markdown(result))
-        store.write_report(PLOT_FILE, comparison_plot(result))
+        for name, write in {
+            "comparison.json": json_text,
+            "comparison.md": markdown,
+            PLOT_FILE: comparison_plot,
+        }.items():
+            replace_file(store.output_dir / name, write(result).encode())
     return result

@@ -10,11 +10,10 @@ import torch
 
 from ...config.defaults import FINETUNING
 from ...config.options import Values
-from ...config.record import list_checkpoints
+from ...config.record import discard_checkpoints
 from ...errors import UsageError
 from ...model.io.loading import ModelSource
 from ...training.classifier import sequence_logits
-from ...utils.atomic import discard
 from ...utils.display import describe
 from ..common.objects import restoring_process_state
 from ..common.result import RunResult
@@ -48,8 +47,7 @@ def fine_tune_and_measure(source: ModelSource, options: Values, shows_data: bool
         Path(result["output_dir"]),
         options.get("per_device_eval_batch_size", FINETUNING["per_device_eval_batch_size"]),
     )
-    for checkpoint in list_checkpoints(folder):
-        discard(checkpoint)
+    discard_checkpoints(folder)
     model, tokenizer, task = load_classifier(folder)
     if options.get("use_cpu"):
         model.cpu()

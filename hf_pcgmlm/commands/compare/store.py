@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import os
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -153,8 +152,3 @@ class RunStore:
         with model_directory(best) as staged:
             shutil.copytree(self.model(key), staged, dirs_exist_ok=True)
         return best
-
-    def write_report(self, name: str, text: str) -> None:
-        with self.scratch() as scratch, writing(self.output_dir / name):
-            (scratch / name).write_text(text, encoding="utf-8")
-            os.replace(scratch / name, self.output_dir / name)

@@ -24,6 +24,8 @@ from .predictor import Predictor
 class Embedder(Predictor):
     """A model of sentence-transformers. Its labelled examples are pairs of texts with a similarity."""
 
+    embeds = True
+
     def __init__(self, source: ModelSource, device: torch.device) -> None:
         with as_usage_error(f"the embedder {source} cannot be opened with sentence-transformers", Exception):
             from sentence_transformers import SentenceTransformer

@@ -8,13 +8,13 @@ import torch
 from accelerate import PartialState
 from accelerate.utils import gather_object
 from safetensors import SafetensorError
-from safetensors.torch import load, save_file
+from safetensors.torch import load, save
 from torch import Tensor
 
 from ...data.labelled.examples import Example
 from ...errors import UsageError, as_usage_error
 from ...training.distributed import broadcast
-from ...utils.atomic import flush, writing
+from ...utils.atomic import replace_file
 from .predictor import Predictor
 
 
@@ -47,12 +47,6 @@ class TeacherLabels:
                 raise UsageError("the teacher's outputs are not finite, so its weights are damaged")
             self._known |= found
             if self.processes.is_main_process:
-                self._write(found, self.folder / f"{new[0][0]}.partial")
+                advice = "; free some space, or choose another --cache_dir"
+                replace_file(self.folder / f"{new[0][0]}.safetensors", save(found), advice)
         return [self._known[key] for key in keys]
-
-    def _write(self, outputs: dict[str, Tensor], partial: Path) -> None:
-        with writing(self.folder, "; free some space, or choose another --cache_dir"):
-            self.folder.mkdir(parents=True, exist_ok=True)
-            save_file(outputs, partial)
-            flush(partial)
-            partial.replace(partial.with_suffix(".safetensors"))

@@ -33,6 +33,8 @@ _MOST_ERROR = 0.01  # the mean squared error that a faster precision may cause, 
 class Predictor:
     """A classifier or a tagger. A tagger's examples hold words."""
 
+    embeds = False
+
     def __init__(self, model: Any, tokenizer: PreTrainedTokenizerBase, task: Task, truncate: bool) -> None:
         self.model, self.tokenizer, self.task, self.precision = model, tokenizer, task, "float32"
         self.names, self.hints = stored_labels(model.config), saved_hints(model.config, task, tokenizer)

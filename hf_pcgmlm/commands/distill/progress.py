@@ -8,7 +8,7 @@ from typing import Any
 from transformers import TrainerCallback
 
 from ...training.distributed import broadcast
-from ...utils.atomic import flush, writing
+from ...utils.atomic import replace_file
 from ...utils.stored_json import read_json
 
 PROGRESS_FILE = ".pcgmlm_distill.json"
@@ -29,10 +29,7 @@ class Progress(TrainerCallback):
     def save(self, **results: object) -> None:
         self.done |= {**results, "seconds": time.monotonic() - self.started}
         if self.saves:
-            with writing(self.path):
-                (partial := self.path.with_suffix(".partial")).write_text(json.dumps(self.done))
-                flush(partial)
-                partial.replace(self.path)
+            replace_file(self.path, json.dumps(self.done).encode())
 
     def on_save(self, *_: object, **__: object) -> None:
         self.save()

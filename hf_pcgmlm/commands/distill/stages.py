@@ -13,7 +13,7 @@ from tqdm.auto import tqdm
 from transformers import TrainingArguments, set_seed
 
 from ...config.options import seconds_in
-from ...config.record import list_checkpoints
+from ...config.record import discard_checkpoints
 from ...config.resolve import DistillConfig
 from ...config.resume import recordable
 from ...data.corpus.prepare import cache_folder
@@ -28,7 +28,7 @@ from ...reports.distillation import card_facts
 from ...reports.summary import fact_lines
 from ...training.classifier import ClassifierTrainer
 from ...training.distributed import broadcast
-from ...utils.atomic import discard
+from ...utils.atomic import check_unused
 from ...utils.display import describe, duration
 from ...utils.paths import without_root
 from ..budget.deadline import Deadline, can_correct_total
@@ -77,6 +77,8 @@ class Distillation:
                 f"{self.output} holds an unfinished run with another teacher, other data or other options; repeat "
                 "its command to continue it, or start over with --overwrite_output_dir"
             )
+        if not (progress.done or config.distill.student or config.run.overwrite_output_dir):
+            check_unused(self.output / PRETRAINED_FOLDER, "name it as --student, or pass --overwrite_output_dir")
         name = f"labels-{digest}" + "-truncated" * config.task.truncate
         self.labels = TeacherLabels(teacher, cache_folder(config.distill.cache_dir, name))
 
@@ -104,9 +106,7 @@ class Distillation:
         self.timed = list(map(teacher.as_input, data.pool[: min(_TIMED_TEXTS, len(data.pool) // 10)]))
         speed = done.get("speed") or broadcast(teacher.prediction_speed(self.timed))
         affordable = max(len(self.timed), int(_HELD_OUT_SHARE * self.budget * speed))
-        self.held_out = list(
-            map(teacher.as_input, data.hold_out(min(_HELD_OUT_TEXTS, affordable, len(data.pool) // 10)))
-        )
+        self.held_out = list(map(teacher.as_input, data.hold_out(min(_HELD_OUT_TEXTS, affordable))))
         outputs, searched = self.labels(self.held_out), data.pool[:_SEARCHED_TEXTS]  # these are labelled in float32
         if "taught_texts" not in done:
             self.labels.teacher = teacher.fastest(self.timed)
@@ -125,9 +125,10 @@ class Distillation:
             self.progress.save(key=self.key, speed=speed, teacher_scores=self._scores(teacher))
 
     def _discard_checkpoints(self) -> None:
-        for folder in (self.output, self.output / PRETRAINED_FOLDER) if self.args.should_save else ():
-            for checkpoint in list_checkpoints(folder):
-                discard(checkpoint)
+        if self.args.should_save:
+            discard_checkpoints(self.output)
+            if not self.config.distill.student:  # otherwise that folder is not this run's
+                discard_checkpoints(self.output / PRETRAINED_FOLDER)
 
     def _scores(self, model: Predictor) -> dict[str, float]:
         return {f"{split}_{name}": x for split, some in self.scored.items() for name, x in model.scores(some).items()}
@@ -169,7 +170,7 @@ class Distillation:
                 per_device_train_batch_size=max(default_batch_size(length := student.mean_length), int(1024 / length)),
                 learning_rate=min(2e-3, 3 * default_learning_rate(student.config)),
                 token_dropout=0.1 * (student.task.is_tagger and student.tokenizer.mask_token_id is not None),
-                standardize_labels=student.task.name == "regression" and not isinstance(self.teacher, Embedder),
+                standardize_labels=student.task.name == "regression" and not self.teacher.embeds,
                 bf16=prefers_bfloat16(args, student.config),
             )
         if not config.sources.recorded and not {"max_steps", "num_train_epochs"} & config.sources.user.keys():
@@ -234,7 +235,7 @@ class Distillation:
         scored_parts = data.labelled_parts["eval"] or data.labelled_parts["test"]
         card = Card(
             self.output.resolve().name,
-            "feature-extraction" if isinstance(trained, Embedder) else student.task.pipeline,
+            "feature-extraction" if trained.embeds else student.task.pipeline,
             trainer.model,
             config.distill.student and str(config.distill.student),
             None,

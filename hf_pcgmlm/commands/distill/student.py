@@ -33,7 +33,7 @@ from ..finetune.data import READING, ClassifierData, record_task
 from ..finetune.train import build_classifier
 from ..pretrain.command import run_pretraining
 from ..pretrain.config import resolve_pretraining
-from .embedder import Embedder, EmbeddingModel
+from .embedder import EmbeddingModel
 from .predictor import Predictor
 from .progress import Progress
 
@@ -92,8 +92,7 @@ class Student:
         self, source: ModelSource, teacher: Predictor, config: DistillConfig, sample: Sequence[Tensor]
     ) -> None:
         self.teacher, self.task, self.tokenizer = teacher, teacher.task, load_tokenizer(source)
-        embeds, self.config = isinstance(teacher, Embedder), load_config(source)
-        self.config = in_saved_format(self.config, "stock", None, {})
+        embeds, self.config = teacher.embeds, in_saved_format(load_config(source), "stock", None, {})
         check_tokenizer_fits(self.tokenizer, self.config)
         usual = min(classifier_length(self.config), TAGGER_WINDOW if self.task.is_tagger else math.inf)
         check_length(self.config, length := config.task.max_seq_length or int(usual))

@@ -33,6 +33,16 @@ def text_of(example: Example) -> str:
     return text if example.pair is None else f"{text}\n{example.pair}"
 
 
+def hash_of(example: Example) -> int:
+    """Return a hash that is equal for texts that differ only in letter case or whitespace."""
+    return passage_hash(text_of(example))
+
+
+def without(examples: Iterable[Example], others: Iterable[Example]) -> list[Example]:
+    hashes = set(map(hash_of, others))
+    return [each for each in examples if hash_of(each) not in hashes]
+
+
 def sentences_of(text: str) -> list[str]:
     return [str(each) for each in passages(filter(None, _SENTENCE_END.split(text)), _LONGEST_SENTENCE)]
 
@@ -53,12 +63,17 @@ class HeldOut:
         return bool(self._runs) and not self._runs.isdisjoint(self._runs_of(text))
 
 
-def read_pairs(parts: Sequence[Part], columns: tuple[str | None, str | None], hints: Hints) -> list[Example]:
-    """Return the pairs of texts that the files hold, if they have the columns for that."""
+def read_pairs(
+    parts: Sequence[Part], columns: tuple[str | None, str | None], hints: Hints, skipped: Counter[str]
+) -> list[Example]:
+    """Return the pairs of texts that the files hold, if the first has the columns for that."""
+    inputs, first = (example for example, _ in read_inputs(parts, *columns, hints, skipped)), None
     with suppress(UsageError):  # reading them as documents then names any fault of the files
-        inputs = takewhile(lambda each: each[0].pair is not None, read_inputs(parts, *columns, hints, Counter()))
-        return [example for example, _ in inputs if example.text and example.pair]
-    return []
+        first = next(inputs, None)
+    examples = [first, *inputs] if first and first.pair is not None else []
+    whole = [each for each in examples if str(each.text).strip() and (each.pair or "").strip()]
+    skipped["pairs that lack a text"] += len(examples) - len(whole)
+    return whole
 
 
 def read_sentences(
@@ -103,7 +118,7 @@ def with_phrases(pieces: Iterable[str]) -> Iterator[str]:
 
 def shuffled(examples: Sequence[Example]) -> list[Example]:
     """Return each distinct text once, in an order that no seed changes, so that students share a teacher's labels."""
-    return [example for _, example in sorted({passage_hash(text_of(each)): each for each in examples}.items())]
+    return [example for _, example in sorted({hash_of(each): each for each in examples}.items())]
 
 
 def likest_first(pool: Sequence[Example], labelled: Sequence[Example]) -> list[Example]:

@@ -214,7 +214,7 @@ def _run(planned: PlannedRun, args: TrainingArguments, hooks: Values) -> RunResu
     if config.run.dry_run:
         return RunResult(result, options=schedule.config.explain())
     trains = config.trainer.do_train
-    log(args, [*corpus_lines(result), *plan_lines(result["plan"], about=bool(planned.deadline)) * trains])
+    log(args, [*corpus_lines(result), *plan_lines(result["plan"], shows_steps=not planned.deadline) * trains])
 
     trainer, splits = setup.trainer(values, **hooks), _validation_splits(config, data)
     if trains:

@@ -6,11 +6,10 @@ from collections.abc import Callable
 from pathlib import Path
 
 from ...config.options import PRETRAIN_OPTIONS, ModelOptions, Values, field_names, seconds_in
-from ...config.record import list_checkpoints
+from ...config.record import discard_checkpoints, list_checkpoints
 from ...config.resolve import PretrainConfig, Sources
 from ...config.resume import SECRETS
 from ...errors import UsageError
-from ...utils.atomic import discard
 from ..common.arguments import checked_arguments
 from ..common.output_dir import lock_output_dir
 from ..common.result import RunResult
@@ -38,8 +37,8 @@ def _first_run(config: PretrainConfig, options: Values) -> Values:
             "to extend a finished model, give it as --model_name_or_path"
         )
     with lock_output_dir(config, args := checked_arguments(config)):
-        for old in list_checkpoints(config.trainer.output_dir) if args.should_save and not config.run.dry_run else ():
-            discard(old)
+        if args.should_save and not config.run.dry_run:
+            discard_checkpoints(config.trainer.output_dir)
     shorter: dict[str, object] = {"output_dir": Path(config.trainer.output_dir, SHORT_FOLDER), "push_to_hub": None}
     if config.data.budget:
         shorter["budget"] = f"{(1 - _LONG_SHARE) * seconds_in(config.data.budget):.3f}s"

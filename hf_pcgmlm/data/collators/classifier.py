@@ -11,7 +11,7 @@ from .padding import Padding
 
 
 def padded_inputs(tokenizer: PreTrainedTokenizerBase, sequences: Sequence[Mapping]) -> dict[str, torch.Tensor]:
-    """Return what `tokenizer.pad` does with padding on the right, in a tenth of its time."""
+    """Return what `tokenizer.pad` does with padding on the right, without its loops in Python."""
     padding = Padding([len(each["input_ids"]) for each in sequences])
     fillers = {"input_ids": tokenizer.pad_token_id or 0, "token_type_ids": tokenizer.pad_token_type_id}
     batch = {"attention_mask": padding.inside.astype(np.int64)}

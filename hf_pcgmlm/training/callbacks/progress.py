@@ -29,7 +29,8 @@ class _Progress(TrainerCallback):
     def on_log(self, args: TrainingArguments, *_: object, logs: dict[str, float], **__: object) -> None:
         chosen = f"eval_{(args.metric_for_best_model or 'loss').removeprefix('eval_')}"
         if self.bar is not None:
-            self.printed *= chosen in self.figures or chosen not in logs  # the first evaluation is shown at once
+            if chosen in logs and chosen not in self.figures:  # the first evaluation is shown at once
+                self.printed = 0.0
             self.figures |= {name: f"{name} {logs[name]:.3f}" for name in ("loss", chosen) if name in logs}
 
     def on_step_begin(self, args: TrainingArguments, state: TrainerState, *_: object, **__: object) -> None:
