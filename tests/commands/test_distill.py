@@ -112,20 +112,33 @@ def test_a_student_with_another_tokenizer_learns_each_task_without_labels(models
         assert [(each["start"], each["end"]) for each in found] == [(7, 10)]
 
 
-def test_an_embedders_student_opens_in_sentence_transformers(models):
-    scramble(small_model(hf_pcgmlm.PCGBertModel, num_hidden_layers=1)).save_pretrained("encoder")
+@pytest.mark.parametrize("steps", [0, 300])
+def test_an_embedders_student_has_its_similarities_in_sentence_transformers(models, steps):
+    """Without steps, a new student is scored as it starts: as a sum of token vectors."""
+    encoder, (one, other) = small_model(hf_pcgmlm.PCGBertModel), make_tokenizer().convert_tokens_to_ids(["w10", "w11"])
+    embeddings = encoder.get_input_embeddings().weight.data
+    embeddings[one] = embeddings[other]  # synonyms, which only the teacher can reveal
+    encoder.save_pretrained("encoder")
     make_tokenizer().save_pretrained("encoder")
-    teacher = SentenceTransformer("encoder")
-    teacher.save("teacher")
-    new = texts(80, 2)
-    vectors = teacher.encode(new, convert_to_tensor=True)
-    similar = torch.cosine_similarity(vectors[:40], vectors[40:]).tolist()
-    pairs = [{"text": a, "text_pair": b, "label": x} for a, b, x in zip(new[:40], new[40:], similar, strict=True)]
-    options = {"student": models("base"), "eval_dataset": pairs, **LEARN, "max_steps": 300}
-    result = distill("teacher", unlabelled_dataset=texts(600, 1), **options)
-    found = SentenceTransformer("distilled").encode(new, convert_to_tensor=True)
-    assert (found - vectors).square().mean() < 0.3 * vectors.var(0).mean()
-    assert result["teacher"]["scores"]["eval_spearman"] > 0.999 and result["eval_spearman"] > 0.5
+    SentenceTransformer("encoder").save("teacher")
+    new = texts(200, 2)
+
+    def similarities(folder):
+        vectors = SentenceTransformer(folder).encode(new, convert_to_tensor=True)
+        return torch.cosine_similarity(vectors[:100], vectors[100:])
+
+    similar = similarities("teacher")
+    pairs = [{"text": a, "text_pair": b, "label": x} for a, b, x in zip(new, new[100:], similar.tolist(), strict=False)]
+    options = (
+        {**LEARN, "student": models("base"), "max_steps": steps} if steps else {"max_steps": 1, "learning_rate": 0}
+    )
+    result = distill("teacher", unlabelled_dataset=texts(600, 1), eval_dataset=pairs, **options)
+    correlation = float(torch.corrcoef(torch.stack([similar, similarities("distilled")]))[0, 1])
+    assert result["eval_pearson"] == pytest.approx(correlation, abs=1e-4)
+    assert min(correlation, result["agreement"]["pearson"]) > 0.7 or not steps
+    first, synonym, unrelated = SentenceTransformer("distilled").encode(["w10 w10", "w11 w11", "w12 w12"])
+    assert first @ synonym > 0.9 and first @ unrelated < 0.8
+    assert result["teacher"]["scores"]["eval_spearman"] > 0.999 and not Path("distilled/pretrained").exists()
     assert "SentenceTransformer(" in Path("distilled/README.md").read_text()
 
 

@@ -1,24 +1,39 @@
-"""Sentence embedders as teachers and as students. A student learns its teacher's vectors as a regression."""
+"""A sentence embedder as a teacher or a trained student, and the task of learning its vectors."""
 
-import json
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
-from safetensors.torch import save
-from torch import Tensor, nn
-from transformers import PreTrainedModel
-from transformers.modeling_outputs import SequenceClassifierOutput
+from torch import Tensor
 
+from ...data.labelled.cells import as_number
 from ...data.labelled.examples import Example
 from ...data.labelled.layout import Hints
 from ...errors import UsageError, as_usage_error
 from ...model.io.loading import ModelSource
 from ...tasks.regression import Regression
 from .predictor import Predictor
+
+_SCALE = 10.0  # of the cosines, before the softmax
+
+
+class Embedding(Regression):
+    """A student learns to pick each text's vector among the teacher's for a batch, as the teacher's own would.
+
+    Under a squared error, a small model would keep a text's topic and lose what tells it from similar texts.
+    """
+
+    name, pipeline = "embedding", "feature-extraction"
+    centre: Tensor | float = 0.0  # the teacher's mean vector, which tells no texts apart
+
+    def soft_targets(self, logits: Tensor) -> Tensor:
+        return F.normalize(logits - self.centre, dim=-1)
+
+    def summed_loss(self, logits: Tensor, targets: Tensor, smoothing: float = 0.0) -> Tensor:
+        own, teachers = (_SCALE * vectors @ targets.T for vectors in (logits, targets))
+        return F.cross_entropy(own, teachers.softmax(-1), reduction="sum") * targets.shape[1]
 
 
 class Embedder(Predictor):
@@ -31,7 +46,7 @@ class Embedder(Predictor):
             from sentence_transformers import SentenceTransformer
 
             self.model = SentenceTransformer(str(source), device=str(device)).float()
-        self.tokenizer, self.task, self.precision = self.model.tokenizer, Regression(), "float32"
+        self.tokenizer, self.task, self.precision = self.model.tokenizer, Embedding(), "float32"
         self.names, self.hints = ["value"], Hints("regression")
 
     def _outputs(self, examples: Sequence[Example]) -> list[Tensor]:
@@ -41,60 +56,21 @@ class Embedder(Predictor):
     def _answers(self, texts: Sequence[Example]) -> Sequence[object]:
         return self._outputs(texts)
 
+    def _correlations(self, found: Tensor, expected: Sequence[float] | Tensor) -> dict[str, float]:
+        metrics = self.task.metrics(np.column_stack([np.arange(len(found)), found.numpy(), np.asarray(expected)]))
+        return {name: value for name, value in metrics.items() if name != "mse"}
+
     def scores(self, examples: Sequence[Example]) -> dict[str, float]:
         if examples[0].pair is None:
             raise UsageError("an embedder is scored on pairs of texts with a similarity; give --text_pair_column")
         sides = examples, [replace(each, text=each.pair or "") for each in examples]
         one, other = (torch.stack(self.outputs(side)) for side in sides)
-        cosines = F.cosine_similarity(one, other).tolist()
-        outcomes = np.array([(i, cosines[i], float(str(each.label))) for i, each in enumerate(examples)])
-        return {name: value for name, value in self.task.metrics(outcomes).items() if name != "mse"}
+        return self._correlations(F.cosine_similarity(one, other), [as_number(each.label) or 0.0 for each in examples])
 
     def agreement(self, examples: Sequence[Example], teachers: Sequence[Tensor]) -> dict[str, float]:
-        cosines = F.cosine_similarity(torch.stack(self.outputs(examples)), torch.stack(list(teachers)))
-        return {"cosine_similarity": float(cosines.mean())}
+        """Correlate the two models' distances between all pairs of these texts."""
+        own, other = (torch.pdist(F.normalize(torch.stack([*each]))) for each in (self.outputs(examples), teachers))
+        return self._correlations(own, other)
 
     def only_answer(self, outputs: Sequence[Tensor]) -> str | None:
         return None if torch.stack(list(outputs)).std(0).any() else "of one vector"
-
-
-class EmbeddingModel(nn.Module):
-    """The mean of an encoder's hidden states, projected to the teacher's width, and normalized if the teacher's is."""
-
-    def __init__(self, encoder: PreTrainedModel, vectors: Tensor) -> None:
-        super().__init__()
-        self.base_model, self.config = encoder, encoder.config
-        self.linear = nn.Linear(encoder.config.hidden_size, vectors.shape[1])
-        self.normalizes = bool((vectors.norm(dim=1) - 1).abs().max() < 0.01)
-        self.scale = float(vectors.square().mean().sqrt())  # the layer learns values of about 1
-
-    @property
-    def device(self) -> torch.device:
-        return self.linear.weight.device
-
-    def forward(self, attention_mask: Tensor, **inputs: Any) -> SequenceClassifierOutput:
-        hidden = self.base_model(input_ids=inputs["input_ids"], attention_mask=attention_mask).last_hidden_state
-        vectors = self.linear((hidden * attention_mask[..., None]).sum(1) / attention_mask.sum(1, keepdim=True))
-        return SequenceClassifierOutput(logits=(F.normalize(vectors) if self.normalizes else vectors * self.scale))
-
-    def files(self, length: int, similarity: str) -> dict[str, bytes]:
-        """Return the files that make the saved encoder this model in sentence-transformers."""
-        kinds, (width, own) = (
-            ["Transformer", "Pooling", "Dense", *["Normalize"] * self.normalizes],
-            self.linear.weight.shape,
-        )
-        modules = [
-            {"idx": i, "name": str(i), "path": f"{i}_{kind}" * bool(i), "type": f"sentence_transformers.models.{kind}"}
-            for i, kind in enumerate(kinds)
-        ]
-        dense = {"in_features": own, "out_features": width, "activation_function": "torch.nn.modules.linear.Identity"}
-        settings = {
-            "modules.json": modules,
-            "sentence_bert_config.json": {"max_seq_length": length},
-            "config_sentence_transformers.json": {"similarity_fn_name": similarity},
-            "1_Pooling/config.json": {"word_embedding_dimension": own, "pooling_mode_mean_tokens": True},
-            "2_Dense/config.json": dense,
-        }
-        tensors = {name: self.scale * x.cpu() for name, x in self.linear.state_dict(prefix="linear.").items()}
-        files = {name: json.dumps(content, indent=2).encode() for name, content in settings.items()}
-        return files | {"2_Dense/model.safetensors": save(tensors)}

@@ -9,6 +9,7 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
+import torch
 from tqdm.auto import tqdm
 from transformers import TrainingArguments, set_seed
 
@@ -44,11 +45,12 @@ from ..finetune.data import tagger_window
 from ..finetune.recipe import default_batch_size, default_learning_rate, prefers_bfloat16
 from ..finetune.train import train_classifier
 from .data import DistillationData
-from .embedder import Embedder, EmbeddingModel
+from .embedder import Embedder
+from .embedding_model import EmbeddingModel
 from .labels import TeacherLabels
 from .predictor import Predictor
 from .progress import Progress
-from .student import Student, pretrain_student
+from .student import Student, pretrain_student, untrained_student
 from .variants import variants_of
 
 _TIMED_TEXTS, _HELD_OUT_TEXTS, _SEARCHED_TEXTS = 64, 1000, 2000  # the last: for a second label, before giving up
@@ -70,6 +72,8 @@ class Distillation:
         self.source, self.teacher, self.config, self.args, self.progress = source, teacher, config, args, progress
         self.data, self.budget = DistillationData(config, teacher), seconds_in(config.distill.budget)
         self.output, digest = Path(config.trainer.output_dir), model_digest(source)
+        self.fits_tokens = teacher.embeds and not config.distill.student  # in place of pretraining
+        self.pretrains = not (teacher.embeds or config.distill.student)
         parts = chain(self.data.parts, *self.data.labelled_parts.values())
         self.key = content_key([digest, recordable(config.sources.user), [part.digest() for part in parts]])
         if progress.done.get("key", self.key) != self.key:
@@ -77,28 +81,36 @@ class Distillation:
                 f"{self.output} holds an unfinished run with another teacher, other data or other options; repeat "
                 "its command to continue it, or start over with --overwrite_output_dir"
             )
-        if not (progress.done or config.distill.student or config.run.overwrite_output_dir):
+        if self.pretrains and not (progress.done or config.run.overwrite_output_dir):
             check_unused(self.output / PRETRAINED_FOLDER, "name it as --student, or pass --overwrite_output_dir")
         name = f"labels-{digest}" + "-truncated" * config.task.truncate
         self.labels = TeacherLabels(teacher, cache_folder(config.distill.cache_dir, name))
 
     def run(self) -> RunResult:
-        counts, done = self.data.counts, self.progress.done
-        facts = {"texts to label": len(self.data.pool), "labelled": len(self.data.train)}
+        counts, facts = self.data.counts, {"texts to label": len(self.data.pool), "labelled": len(self.data.train)}
         log(self.args, fact_lines({**facts, "skipped": describe(counts.skipped)}, counts.warnings()))
         self._try_teacher()
-        student_source = self.config.distill.student or str(self.output / PRETRAINED_FOLDER)
-        if not self.config.distill.student and "pretrained_tokens" not in done:
-            log(self.args, ["== Pretraining the student"])
-            pretrain_student(
-                Path(student_source), self.data.documents, self.teacher, self.config, self.args, self.progress
-            )
+        student_source = self._student_source()
         set_seed(self.args.seed)
         student = Student(student_source, self.teacher, self.config, self.labels(self.held_out))
         student.add_labelled(self.data.train)
         seconds_per_text = broadcast(student.seconds_per_text(self.timed, self.args.device)) / self.args.world_size
+        alone = self.labels(student.token_texts()) if self.fits_tokens else []
         self._label(student, student_source, seconds_per_text)
+        if alone and isinstance(student.model, EmbeddingModel):
+            targets = student.task.soft_targets(torch.stack(alone))
+            student.model.fit_token_vectors(student.data.train, targets, student.tokenizer.all_special_ids)
         return self._finish(student, *self._learn(student, seconds_per_text))
+
+    def _student_source(self) -> ModelSource:
+        if self.fits_tokens:
+            set_seed(self.args.seed)
+            return untrained_student(self.data.documents, self.config)
+        folder = self.output / PRETRAINED_FOLDER
+        if self.pretrains and "pretrained_tokens" not in self.progress.done:
+            log(self.args, ["== Pretraining the student"])
+            pretrain_student(folder, self.data.documents, self.teacher, self.config, self.args, self.progress)
+        return self.config.distill.student or str(folder)
 
     def _try_teacher(self) -> None:
         """Measure the teacher, choose its precision, and refuse a text from which it could teach nothing."""
@@ -127,7 +139,7 @@ class Distillation:
     def _discard_checkpoints(self) -> None:
         if self.args.should_save:
             discard_checkpoints(self.output)
-            if not self.config.distill.student:  # otherwise that folder is not this run's
+            if self.pretrains:  # otherwise that folder is not this run's
                 discard_checkpoints(self.output / PRETRAINED_FOLDER)
 
     def _scores(self, model: Predictor) -> dict[str, float]:
@@ -168,9 +180,9 @@ class Distillation:
         if not config.sources.recorded:
             config = config.with_defaults(
                 per_device_train_batch_size=max(default_batch_size(length := student.mean_length), int(1024 / length)),
-                learning_rate=min(2e-3, 3 * default_learning_rate(student.config)),
+                learning_rate=min(5e-4 if self.fits_tokens else 2e-3, 3 * default_learning_rate(student.config)),
                 token_dropout=0.1 * (student.task.is_tagger and student.tokenizer.mask_token_id is not None),
-                standardize_labels=student.task.name == "regression" and not self.teacher.embeds,
+                standardize_labels=student.task.name == "regression",
                 bf16=prefers_bfloat16(args, student.config),
             )
         if not config.sources.recorded and not {"max_steps", "num_train_epochs"} & config.sources.user.keys():
@@ -195,7 +207,7 @@ class Distillation:
         model = trainer.accelerator.unwrap_model(trainer.model, keep_fp32_wrapper=False)
         model.config.update(student.own_dropout)
         if isinstance(model, EmbeddingModel):
-            files = model.files(student.encoder.max_length, self.teacher.model.similarity_fn_name)
+            files = model.files(student.encoder.max_length)
             trainer.model, trainer.untrained = model.base_model, UntrainedParts(files=files)
             with tempfile.TemporaryDirectory() as folder:
                 model.base_model.should_save_on_this_rank = bool
@@ -235,7 +247,7 @@ class Distillation:
         scored_parts = data.labelled_parts["eval"] or data.labelled_parts["test"]
         card = Card(
             self.output.resolve().name,
-            "feature-extraction" if trained.embeds else student.task.pipeline,
+            student.task.pipeline,
             trainer.model,
             config.distill.student and str(config.distill.student),
             None,

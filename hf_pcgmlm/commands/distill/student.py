@@ -14,15 +14,18 @@ import torch
 from torch import Tensor, nn
 from transformers import AutoModel, TrainingArguments
 
-from ...config.options import PRETRAIN_OPTIONS
-from ...config.presets import BUDGET_PRESETS
+from ...config.options import PRETRAIN_OPTIONS, ModelOptions
+from ...config.presets import BUDGET_PRESETS, SEQUENCE_LENGTH
 from ...config.resolve import DistillConfig, Sources
+from ...data.corpus.prepare import tokenizer_for
 from ...data.labelled.examples import Example
+from ...data.tokenizing.kinds import TokenizerSpec, suitable_kind
 from ...data.tokenizing.matching import ignores_case
 from ...data.windows import WINDOWS
 from ...masking.recipe import IGNORE
 from ...model.io.lengths import TAGGER_WINDOW, classifier_length
 from ...model.io.loading import ModelSource, check_tokenizer_fits, load_config, load_model, load_tokenizer
+from ...model.modernbert.models import PCGModernBertModel
 from ...tasks.base import ExampleEncoder, stored_labels
 from ...tasks.token_classification import tag_inner_words
 from ...training.classifier import sequence_logits
@@ -33,7 +36,9 @@ from ..finetune.data import READING, ClassifierData, record_task
 from ..finetune.train import build_classifier
 from ..pretrain.command import run_pretraining
 from ..pretrain.config import resolve_pretraining
-from .embedder import EmbeddingModel
+from ..pretrain.model import build_model_config
+from .embedder import Embedding
+from .embedding_model import EmbeddingModel
 from .predictor import Predictor
 from .progress import Progress
 
@@ -85,6 +90,17 @@ def pretrain_student(
     progress.save(pretrained_tokens=result["plan"]["tokens_to_read"])
 
 
+def untrained_student(documents: list[str], config: DistillConfig) -> InMemory:
+    """Return a new encoder with a tokenizer for this text. An embedder's vectors teach it more than pretraining."""
+    preset, options = BUDGET_PRESETS[1], config.distill
+    layers = options.num_layers or (None if options.size else preset.num_layers)
+    spec = TokenizerSpec(preset.vocab_size, suitable_kind(documents[:: 1 + len(documents) // 100], preset.vocab_size))
+    tokenizer = tokenizer_for(documents, sum(map(len, documents)), spec)
+    shape = ModelOptions(size=options.size or preset.size, num_layers=layers, model_type="modernbert")
+    encoder = PCGModernBertModel(build_model_config(shape, tokenizer, SEQUENCE_LENGTH, {}))
+    return InMemory("<student>", encoder, tokenizer)
+
+
 class Student:
     """A pretrained model with a head for the teacher's task, and the sequences that it is to learn."""
 
@@ -103,8 +119,8 @@ class Student:
         if embeds:
             self.config.update(dropout_values(self.config, config.task.dropout))
             encoder = load_model(source, AutoModel, self.config, new_head=True)
-            self.model: nn.Module = EmbeddingModel(encoder, torch.stack(list(sample)))
-            self.data.label_scale = cast(float, self.model.scale)
+            self.model: nn.Module = EmbeddingModel(encoder, len(sample[0]))
+            cast(Embedding, self.task).centre = torch.stack(list(sample)).mean(0)
         else:
             reading = [getattr(teacher.model.config, field, None) for field in READING]
             record_task(self.config, self.task, teacher.names, length, reading)
@@ -121,6 +137,11 @@ class Student:
             start = time.perf_counter()
             list(sequence_logits(model, self.tokenizer, sequences, 32))
         return _STEP_COST * (time.perf_counter() - start) / len(examples)
+
+    def token_texts(self) -> list[Example]:
+        """Return each token of the vocabulary as a text."""
+        spelt = (self.tokenizer.decode([i]).removeprefix("##") for i in range(len(self.tokenizer)))
+        return [Example("", text, None, "") for text in spelt]
 
     def add_labelled(self, examples: Sequence[Example]) -> None:
         sequences = self.task.encode(examples, self.encoder, to_train=True)

@@ -1,0 +1,97 @@
+"""An embedder's student. A new one starts as the best weighted sum of token vectors, which takes seconds to find."""
+
+import json
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from safetensors.torch import save
+from scipy.sparse import csr_array
+from scipy.sparse.linalg import LinearOperator, cg
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+from transformers.modeling_outputs import SequenceClassifierOutput
+
+_HALF_WEIGHT = 3e-3  # the frequency at which a token counts half (Arora, Liang and Ma, 2017)
+_RIDGE, _ITERATIONS, _MOST_TEXTS, _TEXTS_FOR_AXES = 0.3, 10, 200_000, 10_000
+_EMBEDDING_NORM, _OUTPUT_GAIN = 2.3, 3.0  # they change no output, and set how far a step moves these weights
+
+
+def _ridge(inputs: csr_array, targets: np.ndarray, prior: np.ndarray) -> np.ndarray:
+    """Return the weights that map the inputs to the targets, drawn towards `prior`, by conjugate gradients."""
+
+    def operator(function: Callable[[np.ndarray], np.ndarray]) -> LinearOperator:
+        return LinearOperator((prior.size,) * 2, lambda x: function(x.reshape(prior.shape)).ravel(), dtype=prior.dtype)
+
+    gram, diagonal = operator(lambda x: inputs.T @ (inputs @ x) + _RIDGE * x), (inputs * inputs).sum(0) + _RIDGE
+    wanted, scaling = (inputs.T @ targets + _RIDGE * prior).ravel(), operator(lambda x: x / diagonal[:, None])
+    return cg(gram, wanted, prior.ravel(), maxiter=_ITERATIONS, M=scaling)[0].reshape(prior.shape)
+
+
+class EmbeddingModel(nn.Module):
+    """The mean of an encoder's hidden states, projected to the teacher's width and normalized."""
+
+    def __init__(self, encoder: PreTrainedModel, width: int) -> None:
+        super().__init__()
+        self.base_model, self.config = encoder, encoder.config
+        self.linear = nn.Linear(encoder.config.hidden_size, width)
+
+    @property
+    def device(self) -> torch.device:
+        return self.linear.weight.device
+
+    def forward(self, attention_mask: Tensor, **inputs: Any) -> SequenceClassifierOutput:
+        hidden = self.base_model(input_ids=inputs["input_ids"], attention_mask=attention_mask).last_hidden_state
+        vectors = self.linear((hidden * attention_mask[..., None]).sum(1) / attention_mask.sum(1, keepdim=True))
+        return SequenceClassifierOutput(logits=F.normalize(vectors))
+
+    @torch.no_grad()
+    def fit_token_vectors(self, sequences: Sequence[dict], alone: Tensor, special_ids: list[int]) -> None:
+        """Make a new ModernBERT give a weighted sum of token vectors, fitted to the sequences' target vectors.
+
+        Args:
+            sequences: each has `input_ids`, and its target as `labels`.
+            alone: the target of each token as a text by itself, which a token keeps if the sequences lack it.
+            special_ids: these get no weight.
+        """
+        rows, width = [each["input_ids"] for each in sequences[:_MOST_TEXTS]], self.config.hidden_size
+        ids, starts = np.concatenate(rows), np.cumsum([0, *map(len, rows)])
+        weights = _HALF_WEIGHT / (_HALF_WEIGHT + np.bincount(ids, minlength=len(alone)) / len(ids))
+        weights[special_ids] = 0
+        bags = csr_array((weights[ids], ids, starts), (len(rows), len(alone)))
+        bags = csr_array(bags / np.sqrt((bags * bags).sum(1) + 0.01)[:, None]).astype(np.float32)
+        vectors = _ridge(bags, np.stack([each["labels"] for each in sequences[:_MOST_TEXTS]]), alone.numpy())
+        _, spreads, axes = torch.linalg.svd(torch.from_numpy(bags[:_TEXTS_FOR_AXES] @ vectors), full_matrices=False)
+        spreads, axes = spreads[: width - 2].clamp(min=0.1 * spreads[0]), axes[: width - 2]
+        lengths = torch.from_numpy(weights).float()[:, None]
+        whitened = F.normalize(torch.from_numpy(vectors) @ axes.T / spreads) * lengths
+        # A LayerNorm removes the mean and the length. So the vectors lie across the direction of the mean, and one
+        # more direction, which the output ignores, makes them all equally long.
+        basis = torch.linalg.qr(torch.cat([torch.ones(width, 1), torch.randn(width, len(axes) + 1)], 1))[0][:, 1:]
+        filled = torch.cat([whitened, (1 - lengths**2).sqrt()], 1)
+        self.base_model.get_input_embeddings().weight.copy_(_EMBEDDING_NORM * filled @ basis.T)
+        self.linear.weight.copy_(_OUTPUT_GAIN * axes.T @ basis[:, :-1].T)
+        self.linear.bias.zero_()
+        for layer in self.base_model.layers:  # they add nothing at first
+            layer.attn.Wo.weight.zero_()
+            layer.mlp.Wo.weight.zero_()
+
+    def files(self, length: int) -> dict[str, bytes]:
+        """Return the files that make the saved encoder this model in sentence-transformers."""
+        width, own = self.linear.weight.shape
+        modules = [
+            {"idx": i, "name": str(i), "path": f"{i}_{kind}" * bool(i), "type": f"sentence_transformers.models.{kind}"}
+            for i, kind in enumerate(["Transformer", "Pooling", "Dense", "Normalize"])
+        ]
+        dense = {"in_features": own, "out_features": width, "activation_function": "torch.nn.modules.linear.Identity"}
+        settings = {
+            "modules.json": modules,
+            "sentence_bert_config.json": {"max_seq_length": length},
+            "1_Pooling/config.json": {"word_embedding_dimension": own, "pooling_mode_mean_tokens": True},
+            "2_Dense/config.json": dense,
+        }
+        tensors = {name: x.cpu() for name, x in self.linear.state_dict(prefix="linear.").items()}
+        files = {name: json.dumps(content, indent=2).encode() for name, content in settings.items()}
+        return files | {"2_Dense/model.safetensors": save(tensors)}
