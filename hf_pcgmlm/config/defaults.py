@@ -33,6 +33,7 @@ FINETUNING = {
     "logging_steps": 0.05,
 }
 DISTILLING = {**FINETUNING, "budget": DistillOptions.budget, "warmup_steps": 0.03, "decay_share": 0.8, "dropout": 0.0}
+FEW_EXAMPLES = 50  # a score on fewer is rough
 LOWER_IS_BETTER = ("loss", "perplexity", "mse")  # the endings of metrics' names
 _EVAL_INTERVAL = 0.125  # as a share of the run
 

@@ -8,7 +8,7 @@ from ..errors import UsageError
 
 FORMATS = (
     *("text", "csv", "tsv", "json", "jsonl", "parquet", "conll", "fasta", "wikiextractor", "paragraphs"),
-    *("fasttext", "brat", "pubtator"),
+    *("document", "fasttext", "brat", "pubtator"),
 )
 
 

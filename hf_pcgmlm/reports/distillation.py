@@ -14,8 +14,9 @@ def _rows(result: Mapping[str, Any]) -> dict[str, list[str]]:
     models = result["teacher"], result["student"]
     rows = {name.replace("_", " "): [f"{x[name]:,.0f}" for x in models] for name in ("parameters", "texts_per_second")}
     for key in (key for key in models[0]["scores"] if not key.endswith(_LEFT_OUT)):
-        count = result["scored_examples"][key.partition("_")[0]]
-        rows[f"{metric_name(key)}, on {count:,} examples"] = [score_text(x["scores"][key], count) for x in models]
+        count, given = (result[f"{kind}_examples"][key.partition("_")[0]] for kind in ("scored", "given"))
+        sample = f"{count:,} of its {given:,}" if count < given else f"{count:,}"
+        rows[f"{metric_name(key)}, on {sample} examples"] = [score_text(x["scores"][key], count) for x in models]
     return rows
 
 
@@ -38,5 +39,7 @@ def card_facts(result: Mapping[str, Any]) -> dict[str, str]:
 
 def terminal_lines(result: Mapping[str, Any]) -> Iterator[str]:
     yield f"In {duration(result['seconds'])}, the student learnt from {_learnt_from(result)}"
+    if result["taught_texts"] < (result["available_texts"] or 0):
+        yield f"A longer --budget would have the teacher label more of the {result['available_texts']:,} texts"
     yield f"Agreement with the teacher: {_agreement(result)}"
     yield from aligned([["", "teacher", "student"], *([name, *values] for name, values in _rows(result).items())])

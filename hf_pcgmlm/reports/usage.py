@@ -24,13 +24,15 @@ def usage(config: PreTrainedConfig, task: str, is_embedder: bool) -> list[str]:
     else:
         is_pair = "pair" in getattr(config, "pcgmlm_columns", {})
         text = '{"text": "Some text.", "text_pair": "Another."}' if is_pair else '"Some text."'
-        options, reach = f"truncation=True{_OPTIONS.get(config.problem_type, '')}", "reads only the first"
+        options = f"truncation=True{_OPTIONS.get(config.problem_type, '')}"
+        reach = f"reads only the first {length:,} tokens"
         if task == "token-classification":
-            options, reach = f'aggregation_strategy="first", stride={length // 3}', "reads a text in windows of"
+            options = f'aggregation_strategy="first", stride={length // 3}'
+            reach = f"reads windows of {length:,} tokens and tags each word by itself"
         code = "from transformers import AutoTokenizer, pipeline\n\n"
         code += f"tokenizer = AutoTokenizer.from_pretrained({_FOLDER}, model_max_length={length})\n"
         code += f'classify = pipeline("{task}", {_FOLDER}, tokenizer=tokenizer, {options})\nanswer = classify({text})'
-        notes = [f"This pipeline {reach} {length:,} tokens. `pcgmlm predict` reads a text of any length."]
+        notes = [f"This pipeline {reach}, so it can differ from `pcgmlm predict`, which the scores are for."]
         if getattr(config, "pcgmlm_tag_scheme", None) in ("BIOES", "BILOU", "BMES"):
             notes.append("The pipeline joins only `B-` and `I-` tags into entities. `pcgmlm predict` joins all.")
     return [code_block(IMPORT_LINE * (config.model_type == "pcg-bert") + code, "python"), *notes]

@@ -362,3 +362,27 @@ def test_unlabelled_pairs_are_counted_where_a_text_is_missing_and_refused_where_
         distill(
             models("pairs"), unlabelled_dataset=pairs, train_dataset=records("pairs", 300, 0), output_dir="b", **options
         )
+
+
+def test_the_report_says_what_the_budget_left_out(cli, models, monkeypatch):
+    monkeypatch.setattr(stages.Predictor, "prediction_speed", lambda self, examples: 1.0)
+    Path("raw.txt").write_text("\n".join(texts(1500, 1)))
+    Path("test.jsonl").write_text("\n".join(map(json.dumps, records("classes", 300, 2))))
+    files, flags = ["--unlabelled_file", "raw.txt", "--test_file", "test.jsonl"], ["--budget", "0.5s", "--max_steps", 2]
+    out = cli.text("distill", models("classes"), "--student", models("student"), *files, *flags)
+    assert "on 150 of its 300 examples" in out and "A longer --budget would have the teacher label more" in out
+    assert "| validation set | none |\n| test set | test.jsonl |" in Path("distilled/README.md").read_text()
+
+
+def test_predict_answers_whole_files_with_their_names_and_offsets(models):
+    contents = {"a": "w5 w12 w13\r\n\r\nw6 w12 w11 w13\r\n", "b": "w5 w12 w13\nw7 w14 w15\n"}
+    Path("docs").mkdir()
+    for name, text in contents.items():
+        Path(f"docs/{name}.txt").write_bytes(text.encode())
+    assert len(predict(models("tags"), "docs")) == 5
+    answers = predict(models("tags"), "docs", file_format="document")
+    assert [(each["file"], each["text"]) for each in answers] == [(f"docs/{k}.txt", v) for k, v in contents.items()]
+    assert [[x["start"] for x in each["entities"]] for each in answers] == [[contents["a"].index("w11")], []]
+    for name in contents:  # which makes it a brat folder
+        Path(f"docs/{name}.ann").touch()
+    assert predict(models("tags"), "docs") == answers

@@ -1,3 +1,4 @@
+from ...config.defaults import FEW_EXAMPLES
 from ...config.options import FINETUNE_OPTIONS, Values
 from ...reports.summary import chosen_step, labelled_lines, plan_lines
 from ...utils.display import printable
@@ -50,4 +51,6 @@ def lines(result: Values) -> list[str]:
         return [*option_lines(result), *map(printable, facts)]
     warnings = [printable(f"warning: {warning}") for warning in result.get("learning_warnings", [])]
     chosen = [f"The saved model is from {chosen_step(result)}"] if "chosen_step" in result else []
+    if 0 < result["validation_examples"] < FEW_EXAMPLES and not result["test_examples"]:
+        chosen.append("So few examples give only a rough score; a larger --validation_file gives a better one")
     return [*metric_lines(result), *warnings, *chosen, *closing_lines(result)]

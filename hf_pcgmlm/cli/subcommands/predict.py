@@ -7,7 +7,7 @@ from ..parser import Options, Parser
 
 def configure(parser: Parser) -> None:
     parser.add_argument("model", help="A classifier's directory, or its name on the Hub.")
-    parser.add_argument("files", nargs="+", help="Files, folders, globs or save_to_disk directories.")
+    parser.add_argument("files", nargs="+", help="Files, folders or globs. Lines are texts; see --file_format.")
     parser.add_options(*PREDICT_OPTIONS)
 
 

@@ -7,6 +7,7 @@ from statistics import fmean, median
 
 import numpy as np
 
+from ...config.defaults import FEW_EXAMPLES
 from ...reports.comparison import (
     BestModel,
     Comparison,
@@ -21,8 +22,6 @@ from ...tasks.intervals import Scores, lowest_score
 from ..finetune.recipe import MIN_EXAMPLES_TO_CHOOSE
 from .runs import Runner, Trial
 from .store import RunRecord
-
-_FEW_EXAMPLES = 50
 
 
 def selection_mean(runner: Runner, trial: Trial) -> float:
@@ -100,7 +99,7 @@ def _notes(runner: Runner, sizes: Sequence[SampleSizeResult], examples: int, fir
         )
     if len(runner.seeds) == 1:
         yield "With one seed, the intervals leave out the variation between runs, so they are too narrow."
-    if examples < _FEW_EXAMPLES:
+    if examples < FEW_EXAMPLES:
         yield f"With only {examples} examples to score, the intervals are rough."
     for size in sizes:
         if (reference := size["models"][0]["name"]) != first_name:

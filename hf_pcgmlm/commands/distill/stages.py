@@ -87,7 +87,10 @@ class Distillation:
         self.labels = TeacherLabels(teacher, cache_folder(config.distill.cache_dir, name))
 
     def run(self) -> RunResult:
-        counts, facts = self.data.counts, {"texts to label": len(self.data.pool), "labelled": len(self.data.train)}
+        counts, facts = (
+            self.data.counts,
+            {"unlabelled texts": len(self.data.pool), "train examples": len(self.data.train)},
+        )
         log(self.args, fact_lines({**facts, "skipped": describe(counts.skipped)}, counts.warnings()))
         self._try_teacher()
         student_source = self._student_source()
@@ -234,7 +237,9 @@ class Distillation:
             student=figures(trained, trained.prediction_speed(self.timed), metrics),
             scored_examples={name: len(examples) for name, examples in self.scored.items()},
             held_out_texts=len(self.held_out),
+            given_examples={name: len(examples) for name, examples in data.scored.items()},
             taught_texts=done["taught_texts"],
+            available_texts=len(data.pool) if data.markers is None else None,
             train_examples=len(data.train),
             pretrained_tokens=done.get("pretrained_tokens"),
             teacher_precision=done["precision"],
@@ -244,14 +249,15 @@ class Distillation:
         )
         sections = {"Teacher": source_section(self.source)}
         sections |= {"Source model": source_section(config.distill.student)} if config.distill.student else {}
-        scored_parts = data.labelled_parts["eval"] or data.labelled_parts["test"]
+        train_parts, eval_parts, test_parts = data.labelled_parts.values()
+        tested_on = {"test set": names_of(list(map(without_root, test_parts)))} if test_parts else {}
         card = Card(
             self.output.resolve().name,
             student.task.pipeline,
             trainer.model,
             config.distill.student and str(config.distill.student),
             None,
-            data_sources([*data.parts, *data.labelled_parts["train"]], scored_parts, bool(scored_parts)),
+            data_sources([*data.parts, *train_parts], eval_parts, bool(eval_parts)) | tested_on,
             sections
             | {"Training": training_facts(result["plan"], trainer) | {"time in all": duration(result["seconds"])}},
             metrics,

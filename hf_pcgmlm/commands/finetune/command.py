@@ -10,7 +10,7 @@ from transformers import (
     set_seed,
 )
 
-from ...config.defaults import FINETUNING, evaluation_defaults
+from ...config.defaults import FEW_EXAMPLES, FINETUNING, evaluation_defaults
 from ...config.options import FINETUNE_OPTIONS, Values
 from ...config.resolve import FinetuneConfig, Sources
 from ...model.io.lengths import classifier_length, max_sequence_length
@@ -34,7 +34,7 @@ from .recipe import check_options, with_recipe
 from .train import build_classifier, train_classifier
 
 HOOKS = ("callbacks", "compute_metrics")  # keywords that go to the trainer
-_FEW_EXAMPLES, _CHECKED_EXAMPLES = 50, 256
+_CHECKED_EXAMPLES = 256
 
 
 @restoring_process_state()
@@ -147,7 +147,7 @@ def _evaluate(
             result["intervals"][f"{prefix}_{task.headline_metric}"] = headline_interval(task, trainer.outcomes)
         if sequences and prefix == "eval":
             result["by_label"] = task.by_label(trainer.outcomes, names)
-            judged = trainer.outcomes if len(sequences) >= _FEW_EXAMPLES else None
+            judged = trainer.outcomes if len(sequences) >= FEW_EXAMPLES else None
     result.scored_sequences = data.test or data.validation
     if config.trainer.do_train:
         if judged is None:  # a model that has not learnt its training examples has learnt nothing

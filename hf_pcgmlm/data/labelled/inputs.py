@@ -34,6 +34,8 @@ def _text_column(sample: Sequence[Record], part: Part, hints: Hints) -> str:
 
 def _with_every_record(file: FilePart, text: str | None, hints: Hints) -> FilePart:
     """A text file is CoNLL if its last column has the model's tags, and a table if it has a header with tabs."""
+    if file.format == "text" and not file.options.file_format and file.path.with_suffix(".ann").is_file():
+        return replace(file, format="document")  # as in brat, whose offsets count in the whole file
     others = {part.format: part for part in replace(file, every_row=True).candidates()[1:]}
     with suppress(UsageError):
         records = others["conll"].records(Counter()) if others and hints.problem_type == TAGGING else ()
@@ -80,5 +82,7 @@ def read_inputs(
             others = [record.without(pair_at) for record in sample]
             text_at = find_column(others, text, part, "--text_column") if text else _text_column(others, part, hints)
             columns = text_at, pair_at, _words_column(others)
+        named = {"file": str(part)} if part.format == "document" else {}
         for record in part.records(skipped):
-            yield _input(record, part.format, hints, *columns)
+            example, fields = _input(record, part.format, hints, *columns)
+            yield example, named | fields

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ...errors import UsageError
+from .corpora import read_document
 from .lines import read_lines
 from .records import Record
 
@@ -58,7 +59,7 @@ def read_brat(path: Path, encoding: str | None) -> Iterator[Record]:
             spans += [{"start": a, "end": b, **known} for a, b in map(str.split, match[2].split(";"))]
         elif line.strip() and not re.match(r"([REAMN#]\S*|\*)\t", line):  # relations, events, attributes and notes
             raise UsageError(f"{path}, line {number}: expected an annotation such as 'T1<tab>PER 0 4<tab>Anna'")
-    yield Record(1, {"text": "".join(line for _, line in read_lines(source, encoding, True)), "entities": spans})
+    yield Record(1, {**next(read_document(source, encoding)).values, "entities": spans})
 
 
 def read_pubtator(path: Path, encoding: str | None) -> Iterator[Record]:

@@ -1,4 +1,4 @@
-"""Corpora in which a document takes several lines: FASTA, WikiExtractor's shards, and BERT's own format."""
+"""Documents of several lines: a whole file, FASTA, WikiExtractor's shards, and BERT's own format."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -24,6 +24,11 @@ def _joined(lines: Iterable[str], where: str) -> str:
 
 def read_text(path: Path, encoding: str | None) -> Iterator[Record]:
     return (Record(number, {"text": line}) for number, line in read_lines(path, encoding))
+
+
+def read_document(path: Path, encoding: str | None) -> Iterator[Record]:
+    """The whole file is one document. It keeps its line ends, so that character offsets index the file."""
+    yield Record(1, {"text": _joined((line for _, line in read_lines(path, encoding, True)), str(path))})
 
 
 def read_paragraphs(path: Path, encoding: str | None) -> Iterator[Record]:

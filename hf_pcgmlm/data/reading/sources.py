@@ -17,7 +17,7 @@ from ...errors import UsageError, as_usage_error
 from ...utils.paths import InMemory, Paths, as_list, file_digest, matches
 from .annotated import read_brat, read_fasttext, read_label_and_text, read_pubtator
 from .conll import read_conll
-from .corpora import read_fasta, read_paragraphs, read_text, read_wikiextractor
+from .corpora import read_document, read_fasta, read_paragraphs, read_text, read_wikiextractor
 from .datasets import DatasetPart, read_parquet
 from .formats import format_of
 from .json_files import read_json, read_jsonl
@@ -27,7 +27,7 @@ from .tables import read_table
 _NOT_DATA = re.compile(r"\..*|_SUCCESS|__MACOSX|Thumbs\.db|desktop\.ini|(annotation|visual|tools|kb_shortcuts)\.conf")
 _READERS = {"json": read_json, "jsonl": read_jsonl, "parquet": read_parquet, "fasta": read_fasta}
 _READERS |= {"wikiextractor": read_wikiextractor, "paragraphs": read_paragraphs, "text": read_text}
-_READERS |= {"brat": read_brat, "pubtator": read_pubtator}
+_READERS |= {"document": read_document, "brat": read_brat, "pubtator": read_pubtator}
 _TRIED_READERS = {"conll": read_conll, "fasttext": read_fasttext, "text": read_label_and_text}
 
 
