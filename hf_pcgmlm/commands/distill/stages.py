@@ -56,7 +56,8 @@ from .variants import variants_of
 _TIMED_TEXTS, _HELD_OUT_TEXTS, _SEARCHED_TEXTS = 64, 1000, 2000  # the last: for a second label, before giving up
 _HELD_OUT_SHARE, _SCORING_SHARE = 0.04, 0.1  # of the budget: the most that the teacher spends on each
 _CHUNK = 256  # texts that each process labels between two writes to the cache
-_FEWEST_PASSES, _PASSES, _MOST_PASSES = 3, 8, 40  # over its texts, that the student must have time for, or may take
+_PASSES = 3, 8, 40  # over its texts: the fewest and the usual that the student must have time for, and the most
+_PASSES_AFTER_FITTING = 1, 1, 1  # more make an embedder worse than its fitted token vectors
 _LEAST_STEPS, _CLOSING_SECONDS = 20, 3.0
 
 
@@ -73,6 +74,7 @@ class Distillation:
         self.data, self.budget = DistillationData(config, teacher), seconds_in(config.distill.budget)
         self.output, digest = Path(config.trainer.output_dir), model_digest(source)
         self.fits_tokens = teacher.embeds and not config.distill.student  # in place of pretraining
+        self.passes = _PASSES_AFTER_FITTING if self.fits_tokens else _PASSES
         self.pretrains = not (teacher.embeds or config.distill.student)
         parts = chain(self.data.parts, *self.data.labelled_parts.values())
         self.key = content_key([digest, recordable(config.sources.user), [part.digest() for part in parts]])
@@ -165,9 +167,8 @@ class Distillation:
         with tqdm(unit=" texts", leave=False, disable=None if self.args.process_index == 0 else True) as bar:
             texts = texts if wanted is None else islice(texts, wanted)
             while chunk := broadcast(list(islice(texts, _CHUNK * self.args.world_size))):
-                passes = (
-                    _FEWEST_PASSES if (is_cached := self.labels.has(chunk)) else min(_PASSES, max(_FEWEST_PASSES, cost))
-                )
+                is_cached = self.labels.has(chunk)
+                passes = self.passes[0] if is_cached else min(self.passes[1], max(self.passes[0], cost))
                 needed = passes * seconds_per_text * len(student.data.train)
                 if wanted is None and count and progress.seconds_left() < needed:
                     break
@@ -194,7 +195,7 @@ class Distillation:
                 _CLOSING_SECONDS + seconds_per_text * sum(map(len, scored)) / 2,
                 seconds_per_text * batch_size,
             )
-            most = max(_LEAST_STEPS, _MOST_PASSES * len(train) // batch_size)
+            most = max(_LEAST_STEPS, self.passes[2] * len(train) // batch_size)
             steps = min(most, max(_LEAST_STEPS, int((self.progress.seconds_left() - closing) / seconds)))
             config = with_fixed_warmup(config.with_choices(max_steps=steps), steps)
             if can_correct_total(config, args) and steps > _LEAST_STEPS:
