@@ -89,16 +89,14 @@ class Distillation:
         self.labels = TeacherLabels(teacher, cache_folder(config.distill.cache_dir, name))
 
     def run(self) -> RunResult:
-        counts, facts = (
-            self.data.counts,
-            {"unlabelled texts": len(self.data.pool), "train examples": len(self.data.train)},
-        )
+        data, counts = self.data, self.data.counts
+        facts = {"unlabelled texts": len(data.pool), "train examples": len(data.train)}
         log(self.args, fact_lines({**facts, "skipped": describe(counts.skipped)}, counts.warnings()))
         self._try_teacher()
         student_source = self._student_source()
         set_seed(self.args.seed)
         student = Student(student_source, self.teacher, self.config, self.labels(self.held_out))
-        student.add_labelled(self.data.train)
+        student.add_labelled(data.train)
         seconds_per_text = broadcast(student.seconds_per_text(self.timed, self.args.device)) / self.args.world_size
         alone = self.labels(student.token_texts()) if self.fits_tokens else []
         self._label(student, student_source, seconds_per_text)
