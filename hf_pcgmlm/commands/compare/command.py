@@ -26,7 +26,6 @@ from .summary import best_trial, summarize
 CONTROL_NAME = "untrained control"
 _DATA_OPTIONS = ("train_file", "validation_file", "test_file")
 _TASK_OPTIONS = ("text_column", "text_pair_column", "label_column", "problem_type")
-_REPORTS = {"comparison.json": json_text, "comparison.md": markdown, PLOT_FILE: comparison_plot}
 _WITHOUT_EFFECT = ("disable_tqdm", "log_level", "logging_steps", "logging_strategy", "report_to", "hub_token")
 
 
@@ -139,6 +138,7 @@ def compare(models: Model | Sequence[Model], **options: object) -> Comparison:
         if not runner.finished:
             raise runner.errors[-1]
         result = summarize(runner, next(iter(sources)), _publish_best(runner))
-        for name, write in _REPORTS.items():
-            replace_file(store.output_dir / name, write(result).encode())
+        replace_file(store.output_dir / "comparison.json", json_text(result).encode())
+        replace_file(store.output_dir / "comparison.md", markdown(result).encode())
+        replace_file(store.output_dir / PLOT_FILE, comparison_plot(result).encode())
     return result

@@ -31,6 +31,8 @@ class DistillationData:
             these are the words that must stay as they are.
     """
 
+    pool: list[Example]
+
     def __init__(self, config: DistillConfig, teacher: Predictor) -> None:
         self.counts, self.markers = ReadCounts(), None
         self._read_labelled(config, teacher)
