@@ -15,10 +15,9 @@ _MOMENTUM, _STEPS, _QUINTIC = 0.95, 5, (3.4445, -4.775, 2.0315)
 _ADAMW_RMS = 0.2  # the RMS of AdamW's update. Muon's is scaled to it, so that one learning rate serves both
 
 
-def _orthogonalize(matrices: Tensor) -> Tensor:
+def _orthogonalize(matrices: Tensor, dtype: torch.dtype) -> Tensor:
     """Bring the singular values of (n, rows, columns) matrices near 1 by Newton-Schulz steps."""
     wide = matrices.shape[1] < matrices.shape[2]
-    dtype = torch.bfloat16 if has_native_bfloat16(matrices.device) else torch.float32
     x = (matrices.mT if wide else matrices).to(dtype)
     x = x.contiguous() / torch.linalg.matrix_norm(x, keepdim=True).clamp(min=1e-7)
     a, b, c = _QUINTIC
@@ -36,8 +35,9 @@ class Muon(torch.optim.AdamW):
     That class takes one matrix at a time, in bfloat16, which most CPUs only emulate; and Trainer takes one optimizer.
     """
 
-    def __init__(self, groups: list[dict[str, Any]], **settings: Any) -> None:
+    def __init__(self, groups: list[dict[str, Any]], dtype: torch.dtype, **settings: Any) -> None:
         super().__init__(groups, fused=True, **settings)
+        self.dtype = dtype  # of the Newton-Schulz steps
         self._step_supports_amp_scaling = False  # so a gradient scaler unscales first, and skips a step itself
 
     def _orthogonal_step(self, group: dict[str, Any]) -> None:
@@ -52,7 +52,7 @@ class Muon(torch.optim.AdamW):
                     state.update(step=torch.zeros(()), momentum=torch.zeros_like(matrix))  # AdamW's loader needs a step
                 updates.append(matrix.grad.lerp(state["momentum"].lerp_(matrix.grad, 1 - _MOMENTUM), _MOMENTUM))
             step_size = group["lr"] * _ADAMW_RMS * max(shape) ** 0.5
-            for matrix, update in zip(matrices, _orthogonalize(torch.stack(updates)), strict=True):
+            for matrix, update in zip(matrices, _orthogonalize(torch.stack(updates), self.dtype), strict=True):
                 matrix.mul_(1 - group["lr"] * group["weight_decay"]).sub_(update, alpha=step_size)
                 matrix.grad = None  # so that AdamW skips it
 
@@ -76,5 +76,6 @@ def muon_for(model: nn.Module, args: TrainingArguments) -> Muon:
         {"params": [p for p in parameters if p.ndim < 2], "weight_decay": 0.0},
         {"params": [p for p in parameters if id(p) in inner], MUON: True},
     ]
-    betas = args.adam_beta1, args.adam_beta2
-    return Muon(groups, lr=args.learning_rate, betas=betas, eps=args.adam_epsilon, weight_decay=args.weight_decay)
+    dtype = torch.bfloat16 if args.bf16 or has_native_bfloat16(args.device) else torch.float32
+    adamw = {"betas": (args.adam_beta1, args.adam_beta2), "eps": args.adam_epsilon, "weight_decay": args.weight_decay}
+    return Muon(groups, dtype, lr=args.learning_rate, **adamw)

@@ -2,6 +2,8 @@
 
 import torch
 
+FAILS_UNDER_AUTOCAST = ("deberta",)  # model types. transformers fills 16-bit scores with the lowest 32-bit number
+
 
 def has_native_bfloat16(device: torch.device) -> bool:
     """Is this a GPU with bfloat16 matrix units? Those of NVIDIA have them from Ampere on."""

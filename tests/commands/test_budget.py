@@ -152,11 +152,11 @@ def test_the_vocabulary_suits_the_text_and_not_the_size_of_its_file(cli, corpus,
         ("avx2", [], "float32"),
         ("avx512_bf16", ["--bf16", "false"], "float32"),
         ("avx512_bf16", ["--dtype", "float32"], "float32"),
-        ("avx512_bf16", ["--model_type", "roberta"], "float32"),
+        ("avx512_bf16", ["--model_type", "roberta"], "bfloat16 on float32 weights"),
         ("avx512_bf16", ["--objective", "t5"], "float32"),
     ],
 )
-def test_a_cpu_trains_our_encoders_in_bfloat16_where_that_is_native(
+def test_a_cpu_trains_a_masked_lm_in_bfloat16_where_that_is_native(
     cli, corpus, machine, monkeypatch, instructions, flags, precision
 ):
     machine(step=1.0)
@@ -172,7 +172,8 @@ def test_a_cpu_trains_our_encoders_in_bfloat16_where_that_is_native(
         ("amx_bf16", "modernbert", ["--num_layers", 1], "bfloat16 on float32 weights"),
         ("avx2", "bert", [], "float32"),
         ("avx512_bf16", "bert", ["--bf16", "false"], "float32"),
-        ("avx512_bf16", "roberta", [], "float32"),
+        ("avx512_bf16", "roberta", [], "bfloat16 on float32 weights"),
+        ("avx512_bf16", "deberta", [], "float32"),
     ],
 )
 def test_a_pretrained_model_gets_the_precision_that_a_new_one_of_its_type_does(

@@ -189,3 +189,15 @@ def test_test_examples_are_counted_only_where_there_are_some(cli, base):
     Path("b.csv").write_text("text,label\nw5,pos\n")
     assert "test examples" in cli.text("finetune", base, *flags, "--test_file", "b.csv")
     assert "also in the test data" in cli.error("finetune", base, *flags, "--test_file", "a.csv")
+
+
+@pytest.mark.parametrize(
+    ("model_type", "precision"), [("roberta", "bfloat16 on float32 weights"), ("deberta", "float32")]
+)
+def test_a_cpu_with_bfloat16_uses_it_for_every_family_that_runs_in_it(cli, tok, monkeypatch, model_type, precision):
+    config = transformers.AutoConfig.for_model(model_type, **MODERN | {"hidden_size": 128, "num_hidden_layers": 1})
+    transformers.AutoModel.from_config(config).save_pretrained("source")
+    tok.save_pretrained("source")
+    Path("a.jsonl").write_text(FILES["a.jsonl"])
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": True})
+    assert cli.json("finetune", "source", "--train_file", "a.jsonl", "--max_steps", 1)["plan"]["precision"] == precision

@@ -28,7 +28,7 @@ from hf_pcgmlm.commands.budget import choose_model, fit
 from hf_pcgmlm.commands.budget.timing import Throughput
 from hf_pcgmlm.commands.common.pretrained import load_pretrained
 from hf_pcgmlm.model.ops import kernels
-from hf_pcgmlm.training.optimizers import _orthogonalize
+from hf_pcgmlm.training.optimizers import muon_for
 
 NAME = os.environ["SIMULATED_DEVICE"]
 DEVICE = torch.device("mps" if NAME == "mps" else "cuda", 0)
@@ -166,7 +166,7 @@ def test_a_kernel_that_is_wrong_only_on_long_sequences_is_dropped_for_those(tok,
 
 
 @on("a100", "t4", "mps")
-def test_muon_multiplies_in_a_native_type():
+def test_muon_multiplies_in_a_native_type(tmp_path):
     class Products(TorchFunctionMode):
         dtypes = set()
 
@@ -175,8 +175,11 @@ def test_muon_multiplies_in_a_native_type():
                 self.dtypes.add(args[0].dtype)
             return function(*args, **kwargs or {})
 
+    model = small_model().to(DEVICE)
+    matrix = model.bert.encoder.layer[0].output.dense.weight
+    matrix.grad = torch.ones_like(matrix)
     with Products():
-        _orthogonalize(torch.randn(2, 8, 4, device=DEVICE))
+        muon_for(model, transformers.TrainingArguments(tmp_path)).step()
     assert Products.dtypes == {torch.bfloat16 if NAME == "a100" else torch.float32}
 
 

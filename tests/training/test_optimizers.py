@@ -9,14 +9,15 @@ from transformers import TrainingArguments
 from hf_pcgmlm.training.optimizers import muon_for
 
 
-def test_the_layers_matrices_follow_torchs_muon_and_the_rest_torchs_adamw(tmp_path):
+@pytest.mark.parametrize("bf16", [False, True])
+def test_the_layers_matrices_follow_torchs_muon_and_the_rest_torchs_adamw(tmp_path, bf16):
     ours = small_model()
     theirs, before = copy.deepcopy(ours), copy.deepcopy(ours.state_dict())
     named = dict(theirs.named_parameters())
     inner = [name for name, p in named.items() if ".layer." in name and p.ndim == 2]
     rest = [{"params": [p], "weight_decay": 0.5 * (p.ndim > 1)} for name, p in named.items() if name not in inner]
     optimizers = [
-        muon_for(ours, TrainingArguments(tmp_path, learning_rate=0.01, weight_decay=0.5)),
+        muon_for(ours, TrainingArguments(tmp_path, learning_rate=0.01, weight_decay=0.5, bf16=bf16, use_cpu=True)),
         torch.optim.Muon([named[name] for name in inner], 0.01, 0.5, adjust_lr_fn="match_rms_adamw"),
         torch.optim.AdamW(rest, 0.01),
     ]

@@ -16,10 +16,9 @@ from ...config.resolve import PretrainConfig
 from ...data.corpus.prepare import SAMPLE_CHARS
 from ...data.reading.lines import COMPRESSED_ENDINGS
 from ...data.reading.sources import Part
-from ...model.architectures import architecture_named, architecture_of
-from ...model.io.loading import load_config
+from ...model.architectures import architecture_named
 from ...training.arguments import sampling_strategy
-from ...utils.devices import cpu_has_bfloat16, has_fast_float16, has_native_bfloat16
+from ...utils.devices import FAILS_UNDER_AUTOCAST, cpu_has_bfloat16, has_fast_float16, has_native_bfloat16
 from ...utils.workers import cores_per_process
 from ..common.arguments import is_sharded
 from ..pretrain.config import resolve_pretraining
@@ -77,27 +76,17 @@ def _fit_in_memory(config: PretrainConfig, args: TrainingArguments) -> tuple[Pre
     return config, speed
 
 
-def _cpu_prefers_bfloat16(config: PretrainConfig, args: TrainingArguments) -> bool:
-    """Return whether bfloat16 is native and the encoder is ours. transformers' attention is slower in it on a CPU."""
-    source = config.model.model_name_or_path
-    ours = architecture_of(load_config(source, config.hub)) if source else architecture_named(config.model.model_type)
-    return bool(
-        ours
-        and cpu_has_bfloat16()
-        and config.model.objective == "mlm"
-        and not args.fp16
-        and "dtype" not in config.sources.user
-    )
-
-
 def _device_options(config: PretrainConfig, args: TrainingArguments) -> Values:
     """Return the fastest native number types of the device, and for a GPU the workers that keep it supplied."""
-    if args.device.type != "cuda":
-        return {"bf16": True} if args.device.type == "cpu" and _cpu_prefers_bfloat16(config, args) else {}
     given, options = config.sources.user, dict[str, object]()
+    source = config.model.config_source
+    mixes = (load_config(source, config.hub) if source else config.model).model_type not in FAILS_UNDER_AUTOCAST
+    if args.device.type != "cuda":
+        is_free = mixes and config.model.objective == "mlm" and not args.fp16 and "dtype" not in given
+        return {"bf16": True} if args.device.type == "cpu" and cpu_has_bfloat16() and is_free else {}
     if has_native_bfloat16(args.device):
-        options |= {} if args.fp16 else {"bf16": True}
-    elif has_fast_float16(args.device) and not args.bf16 and config.model.dtype == "float32":
+        options |= {"bf16": True} if mixes and not args.fp16 else {}
+    elif mixes and has_fast_float16(args.device) and not args.bf16 and config.model.dtype == "float32":
         options |= {} if config.model.objective == "t5" else {"fp16": True}  # T5's activations overflow in float16
     if is_torch_tf32_available():
         options["tf32"] = True

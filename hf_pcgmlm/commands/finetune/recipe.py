@@ -8,8 +8,7 @@ from ...config.defaults import evaluation_defaults
 from ...config.options import Values
 from ...config.resolve import FinetuneConfig
 from ...errors import UsageError
-from ...model.architectures import architecture_of
-from ...utils.devices import cpu_has_bfloat16
+from ...utils.devices import FAILS_UNDER_AUTOCAST, cpu_has_bfloat16
 from ..common.arguments import Schedule
 from ..common.pretrained import dropout_values
 from .data import LabelledData
@@ -45,9 +44,9 @@ def default_batch_size(mean_length: float) -> int:
 
 
 def prefers_bfloat16(args: TrainingArguments, model: PreTrainedConfig) -> bool:
-    """On a CPU, transformers' attention is slower in bfloat16, and a narrow model is no faster."""
-    on_cpu = args.device.type == "cpu" and cpu_has_bfloat16() and architecture_of(model) and model.hidden_size >= 128
-    return bool(on_cpu and not args.fp16)
+    """Return whether this is a CPU that has it. A narrow model is no faster in it."""
+    gains = model.hidden_size >= 128 and model.model_type not in FAILS_UNDER_AUTOCAST
+    return args.device.type == "cpu" and cpu_has_bfloat16() and gains and not args.fp16
 
 
 def _model_selection(config: FinetuneConfig, data: LabelledData, steps: int) -> Values:

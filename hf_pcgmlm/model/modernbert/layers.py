@@ -13,7 +13,7 @@ from transformers.activations import ACT2FN
 
 from ..ops.attention import attend
 from ..ops.dropout import drop
-from ..ops.linear import is_worth_splitting, linear, project, split_linear
+from ..ops.linear import cast_for_products, is_worth_splitting, linear, project, split_linear
 from ..packed.encoder import Encoded, LayerOutput, embed_tokens, run_block, run_layers
 from ..packed.inputs import Inputs
 from ..packed.layout import Layout
@@ -62,6 +62,7 @@ class Attention(nn.Module):
 
 def gated_mlp(module: GatedMLP, hidden: Tensor) -> Tensor:
     if is_worth_splitting(module.Wi, hidden):
+        hidden = cast_for_products(hidden)
         inner, gate = (linear(hidden, *part) for part in split_linear(module.Wi, 2))
     else:
         inner, gate = project(module.Wi, hidden).chunk(2, -1)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from transformers import ModernBertConfig
 
-from ..ops.linear import is_worth_splitting, linear, project, split_linear
+from ..ops.linear import cast_for_products, is_worth_splitting, linear, project, split_linear
 from ..packed.inputs import Inputs
 from ..packed.layout import Layout
 
@@ -74,7 +74,7 @@ def rotated_qkv(
     if not is_worth_splitting(projection, hidden):
         query, key, value = project(projection, hidden).unflatten(-1, (3, -1, size)).unbind(1)
         return _rotate(*(layout.query_tokens(x, prune) for x in (query, cos, sin))), _rotate(key, cos, sin), value
-    rotations = positions.rotations(hidden.shape[-1] // size)
+    hidden, rotations = cast_for_products(hidden), positions.rotations(hidden.shape[-1] // size)
     to_query, to_key, to_value = split_linear(projection, 3)
     return (
         _project_and_rotate(layout.query_tokens(hidden, prune), *to_query, layout.query_tokens(rotations, prune)),

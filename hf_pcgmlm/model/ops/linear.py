@@ -72,10 +72,15 @@ def autocasts_on_cpu(x: Tensor) -> bool:
     return x.is_cpu and x.dtype != torch.float64 and torch.is_autocast_enabled("cpu") and not is_capturing()
 
 
+def cast_for_products(x: Tensor) -> Tensor:
+    """Cast an input that several products share. Autocast would cast it, and its gradient, for each of them."""
+    return x.to(torch.get_autocast_dtype("cpu")) if autocasts_on_cpu(x) else x
+
+
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`F.linear`."""
     if autocasts_on_cpu(x) and x.ndim == 2 and rounded(len(x), 5) != len(x):  # so that few shapes occur
-        padded = F.pad(x.to(torch.get_autocast_dtype("cpu")), (0, 0, 0, rounded(len(x), 4) - len(x)))
+        padded = F.pad(cast_for_products(x), (0, 0, 0, rounded(len(x), 4) - len(x)))
         return F.linear(padded, weight, bias)[: len(x)]
     if not _takes_onednn(x, weight):
         return F.linear(x, weight, bias)
