@@ -11,6 +11,8 @@ from pathlib import Path
 import torch
 import transformers
 
+from hf_pcgmlm.utils.devices import cpu_has_bfloat16
+
 NAMES = ("pretraining", "classifiers", "step", "collator", "windows", "race")
 
 
@@ -33,6 +35,12 @@ def main() -> None:
     parser.add_argument("--texts", nargs="+", default=["biomed", "wikipedia"], help="in `race`")
     parser.add_argument("--steps", type=int, default=2500, help="in `race`, of the release")
     parser.add_argument("--epochs", type=float, help="in `race`, of the tagger; by default finetune's own")
+    parser.add_argument(
+        "--bf16",
+        action=argparse.BooleanOptionalAction,
+        default=cpu_has_bfloat16(),
+        help="in `pretraining` and `race`; by default where it is native, as with --budget",
+    )
     options = parser.parse_args()
     if unknown := set(options.names) - set(NAMES):
         parser.error(f"unknown benchmark {min(unknown)}")

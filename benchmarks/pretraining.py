@@ -22,11 +22,11 @@ from .release import RELEASE, pretrainer
 _STEPS, _BUSY_STEPS = 40, 10
 
 
-def peak_rate() -> float:
-    """FLOPs per second of the fastest square float32 product, by torch's default library or by oneDNN."""
+def peak_rate(bf16: bool) -> float:
+    """FLOPs per second of the fastest square product, by torch's default library or by oneDNN."""
     rates = []
     for size in (512, 1024, 2048):
-        x, weight = torch.randn(2, size, size)
+        x, weight = torch.randn(2, size, size, dtype=torch.bfloat16 if bf16 else torch.float32)
         products = {"default": partial(F.linear, weight=weight)}
         products |= {"oneDNN": partial(onednn_linear, weight=weight, bias=None)} if HAS_ONEDNN_LINEAR else {}
         rates += [2 * size**3 / median(seconds) for seconds in interleaved(products, [x] * 7).values()]
@@ -46,10 +46,11 @@ def run(options: Namespace) -> Table:
     config = ModernBertConfig(vocab_size=8000, hidden_size=128, num_hidden_layers=4, **preset_shape(4, 128, 0.0, 128))
     flops, speeds = model_flops(config, [128], 0.3) / 128, {}
     flags = {"train_file": options.data / "wikitext2-valid.txt", "init": "neighbours", "do_eval": False}
+    flags["bf16"] = options.bf16
     with pretrainer(None, options.threads) as ours, pretrainer(RELEASE, options.threads) as release:
         for train in (ours, release):
             train(**flags, max_steps=2)
-        peak = peak_rate()
+        peak = peak_rate(options.bf16)
         for steps, load in ((_STEPS, nullcontext()), (_BUSY_STEPS, busy_process())):
             with load:
                 pairs = [[train(**flags, max_steps=steps) for train in (ours, release)] for _ in range(options.pairs)]

@@ -28,6 +28,7 @@ def baseline(flags: dict[str, Any], seconds: float, folder: str) -> tuple[float,
     setup.model_config.sparse_prediction, steps = True, _TIMED_STEPS
     settings = {"learning_rate": 4e-3, "adam_beta2": 0.98, "weight_decay": 0.1, "per_device_train_batch_size": 32}
     settings |= {"warmup_steps": 0.1, "lr_scheduler_type": "warmup_stable_decay", "save_strategy": "no"}
+    settings |= {"bf16": flags["bf16"]}
     collator = DataCollatorForLanguageModeling(setup.data.tokenizer, mlm_probability=0.3)
     for _ in range(2):  # the first times a step
         transformers.set_seed(0)
@@ -54,6 +55,7 @@ def run(options: Namespace) -> Table:
         for text in options.texts:
             test, found = options.data / f"{text}-test.jsonl.gz", []
             flags = {"train_file": options.data / f"{text}-train.jsonl.gz", "validation_file": test, "do_eval": False}
+            flags["bf16"] = options.bf16
 
             def loss(folder: str, test: Path = test) -> float:
                 return evaluate_mlm(folder, [test], max_seq_length=128)["eval_loss"]

@@ -37,9 +37,12 @@ _HUB_LICENSES = re.compile(
 )
 
 
-def data_sources(parts: Sequence[object], validation_parts: Sequence[object], has_validation: bool) -> dict[str, str]:
-    source, validation = (names_of(list(map(without_root, some))) for some in (parts, validation_parts))
-    return {"source": source, "validation set": (validation or f"part of {source}") if has_validation else "none"}
+def data_sources(
+    parts: Sequence[object], validation_parts: Sequence[object], has_validation: bool, test_parts: Sequence[object] = ()
+) -> dict[str, str]:
+    source, validation, test = (names_of(list(map(without_root, x))) for x in (parts, validation_parts, test_parts))
+    found = {"source": source, "validation set": (validation or f"part of {source}") if has_validation else "none"}
+    return found | ({"test set": test} if test else {})
 
 
 def results_only(metrics: Mapping[str, Any]) -> dict[str, Any]:

@@ -14,7 +14,8 @@ from sentence_transformers import SentenceTransformer
 import hf_pcgmlm
 from hf_pcgmlm import PCGBertForSequenceClassification, UsageError, distill, finetune, predict
 from hf_pcgmlm.commands.distill import labels, stages
-from hf_pcgmlm.commands.distill.text import HeldOut, cut_pieces, likest_first, markers_of, sentences_of
+from hf_pcgmlm.commands.distill.markers import marked_like, markers_of
+from hf_pcgmlm.commands.distill.text import HeldOut, cut_pieces, likest_first, sentences_of
 from hf_pcgmlm.commands.distill.variants import variants_of
 from hf_pcgmlm.data.labelled.examples import Example
 from hf_pcgmlm.model.ops.int8 import quantize
@@ -112,33 +113,35 @@ def test_a_student_with_another_tokenizer_learns_each_task_without_labels(models
         assert [(each["start"], each["end"]) for each in found] == [(7, 10)]
 
 
-@pytest.mark.parametrize("steps", [0, 300])
-def test_an_embedders_student_has_its_similarities_in_sentence_transformers(models, steps):
-    """Without steps, a new student is scored as it starts: as a sum of token vectors."""
-    encoder, (one, other) = small_model(hf_pcgmlm.PCGBertModel), make_tokenizer().convert_tokens_to_ids(["w10", "w11"])
+@pytest.mark.parametrize("student", ["new", "given"])
+def test_an_embedders_student_has_its_similarities_in_sentence_transformers(models, student):
+    """The words come in groups of four synonyms, which only the teacher can reveal."""
+    encoder, rng = small_model(hf_pcgmlm.PCGBertModel), random.Random(0)
     embeddings = encoder.get_input_embeddings().weight.data
-    embeddings[one] = embeddings[other]  # synonyms, which only the teacher can reveal
+    embeddings[8:] = embeddings[8::4].repeat_interleave(4, 0)[: len(embeddings) - 8]
+    encoder.embeddings.position_embeddings.weight.data.zero_()  # random ones would mostly encode a text's length
     encoder.save_pretrained("encoder")
     make_tokenizer().save_pretrained("encoder")
     SentenceTransformer("encoder").save("teacher")
-    new = texts(200, 2)
+    words = make_tokenizer().convert_ids_to_tokens(range(8, len(embeddings)))
+    every = [" ".join(rng.sample(words, 6)) for _ in range(1900)]
+    ones, others, unlabelled = every[:200], every[200:400], every[400:]
 
-    def similarities(folder):
-        vectors = SentenceTransformer(folder).encode(new, convert_to_tensor=True)
-        return torch.cosine_similarity(vectors[:100], vectors[100:])
+    def vectors(folder):
+        return SentenceTransformer(folder).encode(ones + others, convert_to_tensor=True)
 
-    similar = similarities("teacher")
-    pairs = [{"text": a, "text_pair": b, "label": x} for a, b, x in zip(new, new[100:], similar.tolist(), strict=False)]
-    options = (
-        {**LEARN, "student": models("base"), "max_steps": steps} if steps else {"max_steps": 1, "learning_rate": 0}
-    )
-    result = distill("teacher", unlabelled_dataset=texts(600, 1), eval_dataset=pairs, **options)
-    correlation = float(torch.corrcoef(torch.stack([similar, similarities("distilled")]))[0, 1])
-    assert result["eval_pearson"] == pytest.approx(correlation, abs=1e-4)
-    assert min(correlation, result["agreement"]["pearson"]) > 0.7 or not steps
-    first, synonym, unrelated = SentenceTransformer("distilled").encode(["w10 w10", "w11 w11", "w12 w12"])
-    assert first @ synonym > 0.9 and first @ unrelated < 0.8
-    assert result["teacher"]["scores"]["eval_spearman"] > 0.999 and not Path("distilled/pretrained").exists()
+    teachers = vectors("teacher")  # their mean, which is most of each, tells no texts apart
+    similar = torch.cosine_similarity(*(teachers - teachers.mean(0)).chunk(2))
+    pairs = [{"text": a, "text_pair": b, "label": x} for a, b, x in zip(ones, others, similar.tolist(), strict=True)]
+    options = {**LEARN, "student": models("base"), "max_steps": 150} if student == "given" else {}
+    result = distill("teacher", unlabelled_dataset=unlabelled, eval_dataset=pairs, **options)
+    shared = torch.tensor([len({*each["text"].split()} & {*each["text_pair"].split()}) for each in pairs])
+    found = [torch.cosine_similarity(*each.chunk(2)) for each in (vectors("distilled"), teachers)]
+    *correlations, control = torch.corrcoef(torch.stack([similar, *found, shared]))[0, 1:].tolist()
+    reported = [result[name]["scores"]["eval_pearson"] for name in ("student", "teacher")]
+    assert reported == pytest.approx(correlations, abs=1e-3)
+    assert min(correlations[0], result["agreement"]["pearson"]) > 0.65 and control < 0.35
+    assert not Path("distilled/pretrained").exists()
     assert "SentenceTransformer(" in Path("distilled/README.md").read_text()
 
 
@@ -251,6 +254,44 @@ def test_variants_change_words_and_keep_markers():
     columns = list(map(set, zip(*(next(variants).text.split() for _ in range(100)), strict=True)))
     assert [columns[i] for i in (2, 4, 5)] == [{"<<"}, {"GENE"}, {"7"}]
     assert all(len(columns[i]) > 3 and columns[i] <= set("abcdefghijklmnop") for i in (0, 1, 3, 6, 7))
+
+
+@pytest.mark.parametrize(
+    "marks", [("<< ", " >>", "[[ ", " ]]"), ("<e1>", "</e1>", "<e2>", "</e2>"), ("@ ", " @", "# ", " #")]
+)
+def test_the_labelled_entities_are_marked_in_raw_text_also_where_markers_touch_other_signs(marks):
+    def examples(*texts):
+        return [Example("", text.format(*marks), None, "") for text in texts]
+
+    given = examples("A drug ({}aspirin{}) blocks {}COX-1{}.", "The anti-{}tumour factor{}-like {}c++{}, too.")
+    raw = examples(
+        "Does c++ (a drug) bind aspirin, or aspirins?",
+        "Only COX-1 is here, and COX-1.",
+        "A tumour factor-like COX-1 blocks. The anti, too.",
+    )
+    markers = markers_of(given, raw)
+    assert markers == set(map(str.strip, marks))
+    assert list(marked_like(given, markers, raw)) == examples(
+        "Does {}c++{} (a drug) bind {}aspirin{}, or aspirins?",
+        "A {}tumour factor{}-like {}COX-1{} blocks. The anti, too.",
+    )
+
+
+def test_punctuation_is_no_marker():
+    given = [Example("", text, None, "") for text in ("Who wrote it ?", "When was that ?")]
+    assert markers_of(given, [Example("", "It was written then.", None, "")]) == set()
+
+
+def test_a_task_with_marked_entities_is_taught_on_marked_text_alone(models, labelled):
+    def marked(text):
+        words = text.split()
+        return "{} (<< {} >>) {} [[ {} ]], {} {} {}".format(*words)
+
+    given = [{**each, "text": marked(each["text"])} for each in records("classes", 300, 0)]
+    raw = [f"({text}), in raw text" for text in texts(300, 1)]
+    options = {"student": models("student"), "max_steps": 2, "budget": "1s", "cache_dir": "cache"}
+    distill(models("classes"), unlabelled_dataset=raw, train_dataset=given, **options)
+    assert all("<< w" in text and "[[ w" in text for text in labelled) and any("raw text" in text for text in labelled)
 
 
 def test_what_could_teach_nothing_is_refused_and_leaves_no_folder(models):

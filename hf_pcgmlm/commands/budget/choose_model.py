@@ -17,6 +17,7 @@ from ...data.corpus.prepare import SAMPLE_CHARS
 from ...data.reading.lines import COMPRESSED_ENDINGS
 from ...data.reading.sources import Part
 from ...model.architectures import architecture_named
+from ...model.io.loading import load_config
 from ...training.arguments import sampling_strategy
 from ...utils.devices import FAILS_UNDER_AUTOCAST, cpu_has_bfloat16, has_fast_float16, has_native_bfloat16
 from ...utils.workers import cores_per_process

@@ -11,6 +11,7 @@ from ...data.reading.documents import ReadCounts, names_of
 from ...data.reading.sources import file_parts, saved_validation_parts
 from ...errors import UsageError
 from . import text
+from .markers import markers_of
 from .predictor import Predictor
 from .text import HeldOut, text_of
 
@@ -29,21 +30,23 @@ class DistillationData:
         pool: the texts for the teacher to label, in the order in which they are taken.
         markers: None if raw text suits the task. Otherwise the pool holds the labelled inputs, to make variants of, and
             these are the words that must stay as they are.
+        unmarked: raw texts in which to mark entities, if the task has markers.
     """
 
     pool: list[Example]
 
     def __init__(self, config: DistillConfig, teacher: Predictor) -> None:
-        self.counts, self.markers = ReadCounts(), None
+        self.counts, self.markers, self.unmarked = ReadCounts(), None, list[Example]()
         self._read_labelled(config, teacher)
         takes_pairs = not teacher.embeds and bool(
             "pair" in {**teacher.hints.columns, **self.counts.roles} or config.task.text_pair_column
         )
         self._read_unlabelled(config, teacher, takes_pairs)
-        markers = set() if teacher.task.is_tagger else text.markers_of(self.train, self.pool[:_SAMPLED_PIECES])
+        markers = set() if teacher.task.is_tagger else markers_of(self.train, self.pool[:_SAMPLED_PIECES])
         if markers or (takes_pairs and all(each.pair is None for each in self.pool)):
             if not self.train:
                 raise UsageError(f"the teacher takes pairs; give {names_of(self.parts)} its columns, or a --train_file")
+            self.unmarked = [] if takes_pairs else text.likest_first(self.pool, self.train)
             self.pool, self.markers = text.shuffled(self.train), markers
         elif self.train:  # a text that has a label needs none from the teacher
             self.pool = text.without(text.likest_first(self.pool, self.train), self.train)

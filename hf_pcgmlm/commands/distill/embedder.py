@@ -26,7 +26,9 @@ class Embedding(Regression):
     """
 
     name, pipeline = "embedding", "feature-extraction"
-    centre: Tensor | float = 0.0  # the teacher's mean vector, which tells no texts apart
+
+    def __init__(self, centre: Tensor | float = 0.0) -> None:
+        self.centre = centre  # the teacher's mean vector, which tells no texts apart
 
     def soft_targets(self, logits: Tensor) -> Tensor:
         return F.normalize(logits - self.centre, dim=-1)

@@ -9,7 +9,6 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-import torch
 from tqdm.auto import tqdm
 from transformers import TrainingArguments, set_seed
 
@@ -17,6 +16,7 @@ from ...config.options import seconds_in
 from ...config.record import discard_checkpoints
 from ...config.resolve import DistillConfig
 from ...config.resume import recordable
+from ...config.trainer_options import MUON
 from ...data.corpus.prepare import cache_folder
 from ...data.labelled.examples import Example
 from ...data.reading.documents import names_of
@@ -48,16 +48,15 @@ from .data import DistillationData
 from .embedder import Embedder
 from .embedding_model import EmbeddingModel
 from .labels import TeacherLabels
+from .markers import marked_like
 from .predictor import Predictor
 from .progress import Progress
-from .student import Student, pretrain_student, untrained_student
+from .student import NewEmbedder, Student, pretrain_student, untrained_student
 from .variants import variants_of
 
 _TIMED_TEXTS, _HELD_OUT_TEXTS, _SEARCHED_TEXTS = 64, 1000, 2000  # the last: for a second label, before giving up
 _HELD_OUT_SHARE, _SCORING_SHARE = 0.04, 0.1  # of the budget: the most that the teacher spends on each
 _CHUNK = 256  # texts that each process labels between two writes to the cache
-_PASSES = 3, 8, 40  # over its texts: the fewest and the usual that the student must have time for, and the most
-_PASSES_AFTER_FITTING = 1, 1, 1  # more make an embedder worse than its fitted token vectors
 _LEAST_STEPS, _CLOSING_SECONDS = 20, 3.0
 
 
@@ -73,8 +72,6 @@ class Distillation:
         self.source, self.teacher, self.config, self.args, self.progress = source, teacher, config, args, progress
         self.data, self.budget = DistillationData(config, teacher), seconds_in(config.distill.budget)
         self.output, digest = Path(config.trainer.output_dir), model_digest(source)
-        self.fits_tokens = teacher.embeds and not config.distill.student  # in place of pretraining
-        self.passes = _PASSES_AFTER_FITTING if self.fits_tokens else _PASSES
         self.pretrains = not (teacher.embeds or config.distill.student)
         parts = chain(self.data.parts, *self.data.labelled_parts.values())
         self.key = content_key([digest, recordable(config.sources.user), [part.digest() for part in parts]])
@@ -93,27 +90,27 @@ class Distillation:
         facts = {"unlabelled texts": len(data.pool), "train examples": len(data.train)}
         log(self.args, fact_lines({**facts, "skipped": describe(counts.skipped)}, counts.warnings()))
         self._try_teacher()
-        student_source = self._student_source()
+        kind, student_source = self._new_student()
         set_seed(self.args.seed)
-        student = Student(student_source, self.teacher, self.config, self.labels(self.held_out))
+        student = kind(student_source, self.labels, self.config, self.held_out)
         student.add_labelled(data.train)
         seconds_per_text = broadcast(student.seconds_per_text(self.timed, self.args.device)) / self.args.world_size
-        alone = self.labels(student.token_texts()) if self.fits_tokens else []
         self._label(student, student_source, seconds_per_text)
-        if alone and isinstance(student.model, EmbeddingModel):
-            targets = student.task.soft_targets(torch.stack(alone))
-            student.model.fit_token_vectors(student.data.train, targets, student.tokenizer.all_special_ids)
+        if not self.config.checkpoint:
+            student.initialize()
         return self._finish(student, *self._learn(student, seconds_per_text))
 
-    def _student_source(self) -> ModelSource:
-        if self.fits_tokens:
+    def _new_student(self) -> tuple[type[Student], ModelSource]:
+        if given := self.config.distill.student:
+            return Student, given
+        if self.teacher.embeds:
             set_seed(self.args.seed)
-            return untrained_student(self.data.documents, self.config)
+            return NewEmbedder, untrained_student(self.data.documents, self.config)
         folder = self.output / PRETRAINED_FOLDER
-        if self.pretrains and "pretrained_tokens" not in self.progress.done:
+        if "pretrained_tokens" not in self.progress.done:
             log(self.args, ["== Pretraining the student"])
             pretrain_student(folder, self.data.documents, self.teacher, self.config, self.args, self.progress)
-        return self.config.distill.student or str(folder)
+        return Student, str(folder)
 
     def _try_teacher(self) -> None:
         """Measure the teacher, choose its precision, and refuse a text from which it could teach nothing."""
@@ -151,7 +148,8 @@ class Distillation:
     def _texts(self, student_source: ModelSource) -> Iterator[Example]:
         if self.data.markers is None:
             return map(self.teacher.as_input, self.data.pool)
-        return variants_of(self.data.pool, self.data.markers, *load_pretrained(student_source))
+        marked = marked_like(self.data.pool, self.data.markers, self.data.unmarked)
+        return chain(marked, variants_of(self.data.pool, self.data.markers, *load_pretrained(student_source)))
 
     def _label(self, student: Student, student_source: ModelSource, seconds_per_text: float) -> None:
         """Label until the time that is left is what the student needs for the texts so far.
@@ -159,6 +157,7 @@ class Distillation:
         The cheaper a label is, the fewer passes it gets, since a new text then teaches more than a repeated one.
         """
         texts, progress, count = self._texts(student_source), self.progress, 0
+        fewest, usual, _ = student.passes
         cost = 1 / (progress.done["speed"] * self.args.world_size * seconds_per_text)  # of a label, in passes
         if (wanted := progress.done.get("taught_texts")) is None:
             log(self.args, [f"== Labelling with the teacher, in {self.labels.teacher.precision}"])
@@ -166,7 +165,7 @@ class Distillation:
             texts = texts if wanted is None else islice(texts, wanted)
             while chunk := broadcast(list(islice(texts, _CHUNK * self.args.world_size))):
                 is_cached = self.labels.has(chunk)
-                passes = self.passes[0] if is_cached else min(self.passes[1], max(self.passes[0], cost))
+                passes = fewest if is_cached else min(usual, max(fewest, cost))
                 needed = passes * seconds_per_text * len(student.data.train)
                 if wanted is None and count and progress.seconds_left() < needed:
                     break
@@ -182,7 +181,8 @@ class Distillation:
         if not config.sources.recorded:
             config = config.with_defaults(
                 per_device_train_batch_size=max(default_batch_size(length := student.mean_length), int(1024 / length)),
-                learning_rate=min(5e-4 if self.fits_tokens else 2e-3, 3 * default_learning_rate(student.config)),
+                learning_rate=min(student.highest_learning_rate, 3 * default_learning_rate(student.config)),
+                **({"optim": MUON} if student.config.model_type == "modernbert" and not self.teacher.embeds else {}),
                 token_dropout=0.1 * (student.task.is_tagger and student.tokenizer.mask_token_id is not None),
                 standardize_labels=student.task.name == "regression",
                 bf16=prefers_bfloat16(args, student.config),
@@ -193,7 +193,7 @@ class Distillation:
                 _CLOSING_SECONDS + seconds_per_text * sum(map(len, scored)) / 2,
                 seconds_per_text * batch_size,
             )
-            most = max(_LEAST_STEPS, self.passes[2] * len(train) // batch_size)
+            most = max(_LEAST_STEPS, student.passes.most * len(train) // batch_size)
             steps = min(most, max(_LEAST_STEPS, int((self.progress.seconds_left() - closing) / seconds)))
             config = with_fixed_warmup(config.with_choices(max_steps=steps), steps)
             if can_correct_total(config, args) and steps > _LEAST_STEPS:
@@ -248,15 +248,14 @@ class Distillation:
         )
         sections = {"Teacher": source_section(self.source)}
         sections |= {"Source model": source_section(config.distill.student)} if config.distill.student else {}
-        train_parts, eval_parts, test_parts = data.labelled_parts.values()
-        tested_on = {"test set": names_of(list(map(without_root, test_parts)))} if test_parts else {}
+        parts = data.labelled_parts
         card = Card(
             self.output.resolve().name,
             student.task.pipeline,
             trainer.model,
             config.distill.student and str(config.distill.student),
             None,
-            data_sources([*data.parts, *train_parts], eval_parts, bool(eval_parts)) | tested_on,
+            data_sources([*data.parts, *parts["train"]], parts["eval"], bool(parts["eval"]), parts["test"]),
             sections
             | {"Training": training_facts(result["plan"], trainer) | {"time in all": duration(result["seconds"])}},
             metrics,

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 from statistics import fmean
-from typing import cast
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -21,6 +21,7 @@ from ...data.corpus.prepare import tokenizer_for
 from ...data.labelled.examples import Example
 from ...data.tokenizing.kinds import TokenizerSpec, suitable_kind
 from ...data.tokenizing.matching import ignores_case
+from ...data.tokenizing.vocabulary import special_ids, spellings
 from ...data.windows import WINDOWS
 from ...masking.recipe import IGNORE
 from ...model.io.lengths import TAGGER_WINDOW, classifier_length
@@ -39,6 +40,7 @@ from ..pretrain.config import resolve_pretraining
 from ..pretrain.model import build_model_config
 from .embedder import Embedding
 from .embedding_model import EmbeddingModel
+from .labels import TeacherLabels
 from .predictor import Predictor
 from .progress import Progress
 
@@ -101,14 +103,25 @@ def untrained_student(documents: list[str], config: DistillConfig) -> InMemory:
     return InMemory("<student>", encoder, tokenizer)
 
 
+class Passes(NamedTuple):
+    """Over a student's texts: the fewest and the usual number that it must have time for, and the most."""
+
+    fewest: int
+    usual: int
+    most: int
+
+
 class Student:
     """A pretrained model with a head for the teacher's task, and the sequences that it is to learn."""
 
+    passes, highest_learning_rate = Passes(3, 8, 40), 2e-3
+
     def __init__(
-        self, source: ModelSource, teacher: Predictor, config: DistillConfig, sample: Sequence[Tensor]
+        self, source: ModelSource, labels: TeacherLabels, config: DistillConfig, sample: Sequence[Example]
     ) -> None:
-        self.teacher, self.task, self.tokenizer = teacher, teacher.task, load_tokenizer(source)
+        teacher, self.tokenizer = labels.teacher, load_tokenizer(source)
         embeds, self.config = teacher.embeds, in_saved_format(load_config(source), "stock", None, {})
+        self.task = Embedding(torch.stack(labels(sample)).mean(0)) if embeds else teacher.task
         check_tokenizer_fits(self.tokenizer, self.config)
         usual = min(classifier_length(self.config), TAGGER_WINDOW if self.task.is_tagger else math.inf)
         check_length(self.config, length := config.task.max_seq_length or int(usual))
@@ -119,8 +132,7 @@ class Student:
         if embeds:
             self.config.update(dropout_values(self.config, config.task.dropout))
             encoder = load_model(source, AutoModel, self.config, new_head=True)
-            self.model: nn.Module = EmbeddingModel(encoder, len(sample[0]))
-            cast(Embedding, self.task).centre = torch.stack(list(sample)).mean(0)
+            self.model: nn.Module = EmbeddingModel(encoder, len(labels(sample)[0]))
         else:
             reading = [getattr(teacher.model.config, field, None) for field in READING]
             record_task(self.config, self.task, teacher.names, length, reading)
@@ -138,10 +150,8 @@ class Student:
             list(sequence_logits(model, self.tokenizer, sequences, 32))
         return _STEP_COST * (time.perf_counter() - start) / len(examples)
 
-    def token_texts(self) -> list[Example]:
-        """Return each token of the vocabulary as a text."""
-        spelt = (self.tokenizer.decode([i]).removeprefix("##") for i in range(len(self.tokenizer)))
-        return [Example("", text, None, "") for text in spelt]
+    def initialize(self) -> None:
+        """Set the weights that learning starts from, once all texts are added. A pretrained model has them."""
 
     def add_labelled(self, examples: Sequence[Example]) -> None:
         sequences = self.task.encode(examples, self.encoder, to_train=True)
@@ -177,6 +187,23 @@ class Student:
             self.data.train.append({**sequence, "labels": labels})
             self._digest.update(repr(sequence["input_ids"]).encode())
         self.data.summary["fingerprint"] = self._digest.hexdigest()[:32]
+
+
+class NewEmbedder(Student):
+    """An embedder's student that is not pretrained, and starts from token vectors that are fitted to its texts."""
+
+    passes, highest_learning_rate = Passes(1, 1, 1), 5e-4  # more make it worse than its fitted token vectors
+    model: EmbeddingModel
+
+    def __init__(
+        self, source: ModelSource, labels: TeacherLabels, config: DistillConfig, sample: Sequence[Example]
+    ) -> None:
+        super().__init__(source, labels, config, sample)
+        tokens = [Example("", text, None, "") for text in spellings(self.tokenizer)]
+        self._token_targets = self.task.soft_targets(torch.stack(labels(tokens)))
+
+    def initialize(self) -> None:
+        self.model.fit_token_vectors(self.data.train, self._token_targets, special_ids(self.tokenizer))
 
 
 def _parts(sequence: dict) -> list[dict]:

@@ -129,9 +129,3 @@ def likest_first(pool: Sequence[Example], labelled: Sequence[Example]) -> list[E
     gains = {word: math.log((1 + scale * wanted[word] / times) / 2) for word, times in raw.items()}
     scores = np.array([sum(map(gains.__getitem__, each)) / (len(each) + 5) for each in words])
     return [pool[i] for i in np.argsort(-_SHARPNESS * scores - np.random.default_rng(0).gumbel(size=len(pool)))]
-
-
-def markers_of(labelled: Sequence[Example], pieces: Sequence[Example]) -> set[str]:
-    """Return the words that nearly every labelled text has and raw text lacks, such as those that mark an entity."""
-    inputs, raw = (Counter(w for each in some for w in set(text_of(each).split())) for some in (labelled, pieces))
-    return {word for word, times in inputs.items() if times > 0.9 * len(labelled) and raw[word] < 0.01 * len(pieces)}

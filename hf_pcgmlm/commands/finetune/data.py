@@ -102,7 +102,6 @@ class ClassifierData:
     train: list[dict]
     validation: list[dict]
     summary: dict[str, Any]  # what was understood, as `finetune` reports it
-    label_scale: float | None = None  # of labels that the model gives as they are
 
 
 class LabelledData(ClassifierData):
@@ -117,7 +116,7 @@ class LabelledData(ClassifierData):
         self.parts = file_parts(run.train_file or (), read, labelled=True)
         self.validation_parts = file_parts(run.validation_file or (), read, validation=True, labelled=True)
         self.validation_parts = self.validation_parts or saved_validation_parts(run.train_file or ())
-        test_parts = file_parts(settings.test_file or (), read, validation=True, labelled=True)
+        self.test_parts = file_parts(settings.test_file or (), read, validation=True, labelled=True)
         columns, counts = settings.columns(read), ReadCounts()
         self._default_splitter = default_splitter(TextEncoder(tokenizer))
         hints = Hints(settings.problem_type, splitter=self._default_splitter)
@@ -131,7 +130,7 @@ class LabelledData(ClassifierData):
         validation_counts = ReadCounts(notes=counts.notes, formats=counts.formats)
         given_validation, tested = (
             read_examples(parts, columns, validation_counts, hints) if parts else []
-            for parts in (self.validation_parts, test_parts)
+            for parts in (self.validation_parts, self.test_parts)
         )
         settle([examples, given_validation, tested], hints, settings.merge_labels, counts)
         self._columns = {  # a column given by its position has no name to store

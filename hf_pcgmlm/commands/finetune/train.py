@@ -54,7 +54,7 @@ def train_classifier(
     deadline: Deadline | None = None,
 ) -> tuple[ClassifierTrainer, dict[str, float]]:
     """Build the trainer, and train unless the run only evaluates. Also returns the metrics of training."""
-    config, options, scale = schedule.config, build(schedule.config.values, FinetuneOptions), data.label_scale
+    config, options, scale = schedule.config, build(schedule.config.values, FinetuneOptions), None
     trains = config.trainer.do_train
     with ExitStack() as while_training:
         if trains and options.standardize_labels:

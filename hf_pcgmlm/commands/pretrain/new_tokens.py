@@ -10,6 +10,7 @@ from ...data.reading.lines import read_lines
 from ...data.reading.sources import Part
 from ...data.tokenizing.coverage import Sampler
 from ...data.tokenizing.domain_words import AddedWords, add_whole_words, pieces_of, saving_most
+from ...data.tokenizing.vocabulary import spellings
 from ...errors import UsageError
 from ...model.io.loading import has_tokenizer, load_tokenizer
 
@@ -43,5 +44,4 @@ def new_words(
     own = load_tokenizer(source, hub) if has_tokenizer(source) else tokenizer
     if len(tokenizer) <= len(own) or not own.get_vocab().items() <= tokenizer.get_vocab().items():
         return len(tokenizer), []
-    spelt = [tokenizer.decode([i]).removeprefix("##") for i in range(len(own), len(tokenizer))]
-    return len(own), pieces_of(own, spelt)
+    return len(own), pieces_of(own, spellings(tokenizer, len(own)))

@@ -37,6 +37,11 @@ def special_ids(tok: PreTrainedTokenizerBase) -> list[int]:
     return sorted(added.union(i for i in tok.all_special_ids if i is not None))
 
 
+def spellings(tok: PreTrainedTokenizerBase, start: int = 0) -> list[str]:
+    """Return the text of each token from this id on, as it would be written by itself."""
+    return [tok.decode([i]).removeprefix("##") for i in range(start, len(tok))]
+
+
 def check_ids(ids: np.ndarray, vocab: int, where: str = "input_ids") -> None:
     if ids.size and not (ids.min() >= 0 and ids.max() < vocab):
         bad = ids.min() if ids.min() < 0 else ids.max()
