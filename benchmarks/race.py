@@ -6,7 +6,6 @@ config and tokenizer, `sparse_prediction`, its own `Trainer`, collator and AdamW
 
 import math
 import tempfile
-import time
 from argparse import Namespace
 from pathlib import Path
 from typing import Any
@@ -19,27 +18,30 @@ from hf_pcgmlm import evaluate_mlm, finetune
 from .common import Table, pretraining_setup, spread
 from .release import PRESET, RELEASE, pretrainer
 
-_LONGER, _TIMED_STEPS = 1.25, 6
+_LONGER, _TIMED_STEPS = 1.25, 10
 
 
 def baseline(flags: dict[str, Any], seconds: float, folder: str) -> tuple[float, int]:
     """Train transformers' model for about this long, into `folder`. Returns its seconds and its steps."""
     setup = pretraining_setup(**PRESET, **flags, output_dir=folder)
-    setup.model_config.sparse_prediction, steps = True, _TIMED_STEPS
+    setup.model_config.sparse_prediction = True
     settings = {"learning_rate": 4e-3, "adam_beta2": 0.98, "weight_decay": 0.1, "per_device_train_batch_size": 32}
     settings |= {"warmup_steps": 0.1, "lr_scheduler_type": "warmup_stable_decay", "save_strategy": "no"}
     settings |= {"bf16": flags["bf16"]}
     collator = DataCollatorForLanguageModeling(setup.data.tokenizer, mlm_probability=0.3)
-    for _ in range(2):  # the first times a step
+
+    def train(steps: int) -> tuple[Trainer, float]:
         transformers.set_seed(0)
         decay = {"num_decay_steps": int(0.6 * steps)}
         args = TrainingArguments(folder, max_steps=steps, lr_scheduler_kwargs=decay, use_cpu=True, **settings)
-        model, start = transformers.AutoModelForMaskedLM.from_config(setup.model_config), time.perf_counter()
+        model = transformers.AutoModelForMaskedLM.from_config(setup.model_config)
         trainer = Trainer(model, args, collator, setup.data.train.select_columns("input_ids"))
-        trainer.train()
-        spent, steps = time.perf_counter() - start, round(steps * seconds / (time.perf_counter() - start))
+        return trainer, trainer.train().metrics["train_runtime"]
+
+    train(2)  # a warm-up
+    trainer, spent = train(round(_TIMED_STEPS * seconds / train(_TIMED_STEPS)[1]))
     trainer.save_model()
-    return spent, args.max_steps
+    return spent, trainer.args.max_steps
 
 
 def ncbi_scores(model: str, data: Path, epochs: float | None, folder: str) -> str:
