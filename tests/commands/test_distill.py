@@ -222,7 +222,8 @@ def test_ctrl_c_in_pretraining_says_how_to_continue_and_that_works(models, monke
         patch.setattr(stages.Progress, "on_step_begin", interrupt)
         distill(models("classes"), **options)
     assert "Run the same command again" in caplog.text and Path("distilled/pretrained/checkpoint-4").exists()
-    assert distill(models("classes"), **options)["pretrained_tokens"] > 0
+    result = distill(models("classes"), **options)
+    assert result["pretrained_tokens"] > 0 and result["plan"]["optimizer"] == "muon"
 
 
 @pytest.mark.distributed

@@ -182,7 +182,7 @@ class Distillation:
             config = config.with_defaults(
                 per_device_train_batch_size=max(default_batch_size(length := student.mean_length), int(1024 / length)),
                 learning_rate=min(student.highest_learning_rate, 3 * default_learning_rate(student.config)),
-                **({"optim": MUON} if student.config.model_type == "modernbert" and not self.teacher.embeds else {}),
+                **({"optim": MUON} if student.suits_muon else {}),
                 token_dropout=0.1 * (student.task.is_tagger and student.tokenizer.mask_token_id is not None),
                 standardize_labels=student.task.name == "regression",
                 bf16=prefers_bfloat16(args, student.config),

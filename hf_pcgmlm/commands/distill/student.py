@@ -142,6 +142,11 @@ class Student:
     def mean_length(self) -> float:
         return fmean(len(each["input_ids"]) for each in self.data.train)
 
+    @property
+    def suits_muon(self) -> bool:
+        """`train` pretrains a ModernBERT with it. A tagger learns no better than with AdamW, whose steps cost less."""
+        return self.config.model_type == "modernbert" and not (self.task.is_tagger or isinstance(self.task, Embedding))
+
     def seconds_per_text(self, examples: Sequence[Example], device: torch.device) -> float:
         """Estimate what a pass over one text costs in training."""
         sequences, model = self.task.encode_unlabelled(examples, self.encoder), self.model.to(device)
