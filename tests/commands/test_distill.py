@@ -278,6 +278,11 @@ def test_the_labelled_entities_are_marked_in_raw_text_also_where_markers_touch_o
     )
 
 
+def test_entities_are_marked_in_a_script_without_spaces():
+    given, raw = ([Example("", text, None, "")] for text in ("<e>北京</e>很大", "他在北京工作"))
+    assert [each.text for each in marked_like(given, {"<e>", "</e>"}, raw)] == ["他在<e>北京</e>工作"]
+
+
 def test_punctuation_is_no_marker():
     given = [Example("", text, None, "") for text in ("Who wrote it ?", "When was that ?")]
     assert markers_of(given, [Example("", "It was written then.", None, "")]) == set()

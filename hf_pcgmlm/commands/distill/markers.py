@@ -8,10 +8,12 @@ import numpy as np
 import regex
 
 from ...data.labelled.examples import Example
+from ...masking.words import UNSPACED
 from .text import text_of
 
 # A tag such as </e1>, a run of one sign that ends no clause, or a word.
 _PIECE = regex.compile(r"[<\[]/?\w+[>\]]|([^\w\s\p{Terminal_Punctuation}])\1*|\w+")
+_WHOLE_NAME = rf"(?<![\w--[{UNSPACED}]])\L<names>(?![\w--[{UNSPACED}]])"
 _MOST_MARKINGS = 3  # of one sentence
 
 
@@ -38,7 +40,7 @@ def marked_like(labelled: Sequence[Example], markers: Collection[str], raw: Iter
     names = {name for each in spans for _, name, _ in each if len(name) > 1}
     if not (form and names):
         return
-    entity, rng = regex.compile(r"(?<!\w)\L<names>(?!\w)", names=sorted(names)), np.random.default_rng(0)
+    entity, rng = regex.compile(_WHOLE_NAME, regex.V1, names=sorted(names)), np.random.default_rng(0)
     for example in raw:
         found = list(entity.finditer(text := text_of(example)))
         draws = _MOST_MARKINGS if len({each[0] for each in found}) >= len(form) else 0

@@ -167,8 +167,8 @@ def _card(
     result: RunResult,
     metrics: Values,
 ) -> Card:
-    facts = data_sources(data.parts, data.validation_parts, bool(data.validation), data.test_parts)
-    facts |= labelled_facts(data.summary)
+    sources = data_sources(data.parts, data.validation_parts, bool(data.validation), data.test_parts)
+    facts = sources | labelled_facts(data.summary)
     training = training_facts(result["plan"], trainer) | {"saved model": chosen_step(result)}
     return Card(
         Path(config.trainer.output_dir).resolve().name,
