@@ -139,8 +139,11 @@ def test_an_embedders_student_has_its_similarities_in_sentence_transformers(mode
     found = [torch.cosine_similarity(*each.chunk(2)) for each in (vectors("distilled"), teachers)]
     *correlations, control = torch.corrcoef(torch.stack([similar, *found, shared]))[0, 1:].tolist()
     reported = [result[name]["scores"]["eval_pearson"] for name in ("student", "teacher")]
-    assert reported == pytest.approx(correlations, abs=1e-3)
-    assert min(correlations[0], result["agreement"]["pearson"]) > 0.65 and control < 0.35
+    assert reported == pytest.approx(correlations, abs=1e-4)
+    assert correlations[0] > 0.7 and control < 0.35
+    assert result["agreement"]["pearson"] > {"new": 0.65, "given": 0.7}[student]
+    first, synonym, unrelated = SentenceTransformer("distilled").encode([f"{words[i]} {words[i]}" for i in (0, 1, 4)])
+    assert first @ synonym > 0.9 and first @ unrelated < 0.8
     assert not Path("distilled/pretrained").exists()
     assert "SentenceTransformer(" in Path("distilled/README.md").read_text()
 
