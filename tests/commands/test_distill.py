@@ -111,6 +111,8 @@ def test_a_student_with_another_tokenizer_learns_each_task_without_labels(models
             "w5 w12 w11 w13"
         )
         assert [(each["start"], each["end"]) for each in found] == [(7, 10)]
+        _, loading = transformers.AutoModelForTokenClassification.from_pretrained("distilled", output_loading_info=True)
+        assert not any(loading.values())
 
 
 @pytest.mark.parametrize("student", ["new", "given"])
@@ -214,6 +216,25 @@ def test_an_interrupted_run_continues_to_the_same_student(models, labelled, monk
     )
 
 
+def test_an_interrupted_embedder_continues_to_the_same_student(monkeypatch):
+    small_model(hf_pcgmlm.PCGBertModel).save_pretrained("encoder")
+    make_tokenizer().save_pretrained("encoder")
+    SentenceTransformer("encoder").save("teacher")
+    options = {"unlabelled_dataset": texts(300, 1), "max_steps": 8, "save_steps": 4, "cache_dir": "cache"}
+    distill("teacher", **options, output_dir="whole")
+
+    def dying(self, *_, **__):
+        raise Killed
+
+    with monkeypatch.context() as patch, pytest.raises(Killed):
+        patch.setattr(stages.Progress, "on_save", dying)
+        distill("teacher", **options)
+    assert any(Path("distilled").glob("checkpoint-*"))
+    distill("teacher", **options)
+    for name in ("model.safetensors", "2_Dense/model.safetensors"):
+        torch.testing.assert_close(*(load_file(f"{each}/{name}") for each in ("whole", "distilled")), rtol=0, atol=0)
+
+
 @pytest.mark.slow
 def test_ctrl_c_in_pretraining_says_how_to_continue_and_that_works(models, monkeypatch, caplog):
     options = {"unlabelled_dataset": texts(900, 1), "max_steps": 2, "budget": "30s", "size": "tiny"}
@@ -238,7 +259,8 @@ def test_two_processes_share_the_labelling_and_the_learning(models):
     )
     result = json.loads(out)
     assert result["agreement"]["entity_f1"] > 0.95 and result["plan"]["device"] == "2 x cpu"
-    assert sum(len(load_file(path)) for path in Path("cache").rglob("*.safetensors")) == len(set(texts(900, 1)))
+    cached = [name for path in Path("cache").rglob("*.safetensors") for name in load_file(path)]
+    assert len(cached) - cached.count("axes") == len(set(texts(900, 1)))
 
 
 def test_a_task_on_pairs_gets_variants_of_its_labelled_examples(models, labelled):
@@ -355,6 +377,12 @@ def test_texts_with_the_words_of_the_labelled_examples_are_labelled_first():
     ordered = likest_first(pool, [Example("", ["the", "tumour", "of", "case"], None, "")] * 20)
     assert sorted(map(id, ordered)) == sorted(map(id, pool))
     assert sum("tumour" in each.text for each in ordered[:50]) > 35
+
+
+def test_a_tagger_in_onnx_teaches_its_tags_without_hidden_states(models):
+    hf_pcgmlm.export(models("tags"), "onnx", format="onnx")
+    result = distill("onnx", unlabelled_dataset=texts(600, 1), student=models("student"), **LEARN)
+    assert result["agreement"]["entity_f1"] > 0.95
 
 
 def test_an_onnx_folder_can_teach_and_the_student_can_be_exported_and_compared(models):

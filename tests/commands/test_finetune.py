@@ -189,6 +189,8 @@ def test_test_examples_are_counted_only_where_there_are_some(cli, base):
     Path("b.csv").write_text("text,label\nw5,pos\n")
     assert "test examples" in cli.text("finetune", base, *flags, "--test_file", "b.csv")
     assert "also in the test data" in cli.error("finetune", base, *flags, "--test_file", "a.csv")
+    cli.text("finetune", base, "--train_file", "a.csv", "--test_file", "b.csv", "--max_steps", 1, "--output_dir", "out")
+    assert "| test set | b.csv |" in Path("out/README.md").read_text()
 
 
 @pytest.mark.parametrize(

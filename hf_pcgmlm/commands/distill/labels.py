@@ -17,9 +17,7 @@ from ...training.distributed import broadcast
 from ...utils.atomic import replace_file
 from .predictor import Predictor
 
-
-def _key(example: Example) -> str:
-    return blake2b(ascii((example.text, example.pair)).encode(), digest_size=12).hexdigest()
+_AXES = "axes"
 
 
 class TeacherLabels:
@@ -31,22 +29,34 @@ class TeacherLabels:
         for path in sorted(folder.glob("*.safetensors")) if self.processes.is_main_process else ():
             with as_usage_error(f"{path} is damaged; delete it, and its texts are labelled again", SafetensorError):
                 known |= load(path.read_bytes())
-        self._known = broadcast(known)
+        self._known, self._salt = broadcast(known), b""
+
+    def include_states(self, sample: Sequence[Example]) -> None:
+        """Have the teacher add its hidden states. The axes are part of each text's hash, so that no run mixes two."""
+        if _AXES not in self._known:
+            self._store({_AXES: broadcast(self.teacher.find_axes(sample))})
+        self.teacher.axes = self._known[_AXES]
+        self._salt = blake2b(self._known[_AXES].numpy().tobytes()).digest()
+
+    def _key(self, example: Example) -> str:
+        return blake2b(ascii((example.text, example.pair)).encode(), digest_size=12, key=self._salt).hexdigest()
+
+    def _store(self, found: dict[str, Tensor]) -> None:
+        if not all(map(torch.all, map(torch.isfinite, found.values()))):
+            raise UsageError("the teacher's outputs are not finite, so its weights are damaged")
+        self._known |= found
+        if self.processes.is_main_process:
+            advice = "; free some space, or choose another --cache_dir"
+            replace_file(self.folder / f"{next(iter(found))}.safetensors", save(found), advice)
 
     def has(self, examples: Sequence[Example]) -> bool:
-        return all(_key(example) in self._known for example in examples)
+        return all(self._key(example) in self._known for example in examples)
 
     def __call__(self, examples: Sequence[Example]) -> list[Tensor]:
         """Return the teacher's outputs. Every process must call this, and labels its share of the new texts."""
-        keys = list(map(_key, examples))
+        keys = list(map(self._key, examples))
         if new := [*{key: each for key, each in zip(keys, examples, strict=True) if key not in self._known}.items()]:
             own = dict(new[self.processes.process_index :: self.processes.num_processes])
             outputs = self.teacher.outputs(list(own.values())) if own else []
-            found = dict(gather_object([(key, x.clone()) for key, x in zip(own, outputs, strict=True)]))
-            if not all(map(torch.all, map(torch.isfinite, found.values()))):
-                raise UsageError("the teacher's outputs are not finite, so its weights are damaged")
-            self._known |= found
-            if self.processes.is_main_process:
-                advice = "; free some space, or choose another --cache_dir"
-                replace_file(self.folder / f"{new[0][0]}.safetensors", save(found), advice)
+            self._store(dict(gather_object([(key, x.clone()) for key, x in zip(own, outputs, strict=True)])))
         return [self._known[key] for key in keys]

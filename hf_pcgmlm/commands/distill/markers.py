@@ -33,6 +33,13 @@ def _marked_spans(text: str, markers: Collection[str]) -> list[tuple[str, str, s
     return [(a + " " * x.startswith(" "), x.strip(), " " * x.endswith(" ") + b) for a, x, b in spans]
 
 
+def _marked(text: str, entities: Sequence[regex.Match], form: Sequence[tuple[str, str]]) -> str:
+    """Put each entity between its opening and its closing marker, from the last, so that the offsets stay right."""
+    for entity, (opening, closing) in zip(entities[::-1], form[::-1], strict=True):
+        text = text[: entity.start()] + opening + entity[0] + closing + text[entity.end() :]
+    return text
+
+
 def marked_like(labelled: Sequence[Example], markers: Collection[str], raw: Iterable[Example]) -> Iterator[Example]:
     """Find the labelled texts' entities in raw texts, and mark a random choice of them as most labelled texts do."""
     spans = [_marked_spans(text_of(each), markers) for each in labelled]
@@ -45,7 +52,4 @@ def marked_like(labelled: Sequence[Example], markers: Collection[str], raw: Iter
         found = list(entity.finditer(text := text_of(example)))
         draws = _MOST_MARKINGS if len({each[0] for each in found}) >= len(form) else 0
         for chosen in sorted({tuple(sorted(rng.permutation(len(found))[: len(form)])) for _ in range(draws)}):
-            marked = text
-            for i, (opening, closing) in zip(chosen[::-1], form[::-1], strict=True):
-                marked = marked[: found[i].start()] + opening + found[i][0] + closing + marked[found[i].end() :]
-            yield replace(example, text=marked)
+            yield replace(example, text=_marked(text, [found[i] for i in chosen], form))

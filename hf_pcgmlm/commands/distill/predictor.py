@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import PreTrainedTokenizerBase
 
 from ...data.labelled.examples import Example
@@ -24,6 +24,7 @@ from ...tasks.base import ExampleEncoder, Task, stored_labels
 from ...training.classifier import sequence_logits
 from ...utils.devices import cpu_has_bfloat16, has_native_bfloat16
 from ..finetune.data import saved_hints
+from .states import WithStates, principal_axes
 from .text import text_of
 
 _BATCH_SIZE = 32
@@ -34,6 +35,7 @@ class Predictor:
     """A classifier or a tagger. A tagger's examples hold words."""
 
     embeds = False
+    axes: Tensor | None = None  # of the hidden states that follow a teacher's logits
 
     def __init__(self, model: Any, tokenizer: PreTrainedTokenizerBase, task: Task, truncate: bool) -> None:
         self.model, self.tokenizer, self.task, self.precision = model, tokenizer, task, "float32"
@@ -53,13 +55,29 @@ class Predictor:
             return example
         return replace(example, text=[text[start:end] for start, end in self.hints.splitter.split(text)])
 
-    def _outputs(self, examples: Sequence[Example]) -> list[Tensor]:
+    def _through(self, model: nn.Module, examples: Sequence[Example]) -> list[Tensor]:
         sequences = self.task.encode_unlabelled(examples, self.encoder)
-        outputs = list(self._forward(self.model, data=sequences))
+        outputs = list(self._forward(model, data=sequences))
         for i, sequence in enumerate(sequences) if self.task.is_tagger else ():
-            words, by_word = torch.tensor(sequence["labels"]), torch.zeros(len(examples[i].text), len(self.names))
+            words, by_word = torch.tensor(sequence["labels"]), torch.zeros(len(examples[i].text), outputs[i].shape[1])
             outputs[i] = by_word.index_copy(0, words[words != IGNORE], outputs[i][words != IGNORE])
         return outputs
+
+    def _outputs(self, examples: Sequence[Example]) -> list[Tensor]:
+        if self.axes is None:
+            return self._through(self.model, examples)
+        return [each.half() for each in self._through(WithStates(self.model, self.axes), examples)]  # to save memory
+
+    @property
+    def teaches_states(self) -> bool:
+        return self.task.is_tagger and not isinstance(self.model, OnnxModel)
+
+    def find_axes(self, examples: Sequence[Example]) -> Tensor:
+        return principal_axes(torch.vstack(self._through(WithStates(self.model, None), examples))[:, len(self.names) :])
+
+    def logits(self, outputs: Tensor) -> Tensor:
+        """Return outputs without the hidden states that may follow the logits."""
+        return outputs[..., : len(self.names)].float() if self.task.is_tagger else outputs
 
     def outputs(self, examples: Sequence[Example]) -> list[Tensor]:
         """Return each text's logits, or those of each of its words. A word without a token gets zeros."""
@@ -98,7 +116,7 @@ class Predictor:
                     quantize(model := copy.deepcopy(self.model, shared))
                     candidate.model = model
                 found, its_speed = candidate.timed_outputs(examples)
-                one, other = torch.vstack(exact), torch.vstack(found)
+                one, other = (self.logits(torch.vstack(each)) for each in (exact, found))
                 if its_speed > speed and (one - other).square().mean() < _MOST_ERROR * one.var(0).mean():
                     best, speed = candidate, its_speed
         return best
@@ -110,11 +128,11 @@ class Predictor:
 
     def agreement(self, examples: Sequence[Example], teachers: Sequence[Tensor]) -> dict[str, float]:
         """Return the task's metrics, with the teacher's answers as the labels."""
-        labels = (self.task.label_of(logits, self.names) for logits in teachers)
+        labels = (self.task.label_of(self.logits(each), self.names) for each in teachers)
         return self.scores([replace(each, label=label) for each, label in zip(examples, labels, strict=True)])
 
     def only_answer(self, outputs: Sequence[Tensor]) -> str | None:
         """Return the answer that all these outputs give, if they all give the same."""
-        labels = [self.task.label_of(logits, self.names) for logits in outputs]
+        labels = [self.task.label_of(self.logits(each), self.names) for each in outputs]
         answers = set(np.concatenate(labels).tolist() if self.task.is_tagger else map(str, labels))
         return answers.pop() if len(answers) == 1 else None

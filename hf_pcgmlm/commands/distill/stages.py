@@ -51,11 +51,13 @@ from .labels import TeacherLabels
 from .markers import marked_like
 from .predictor import Predictor
 from .progress import Progress
-from .student import NewEmbedder, Student, pretrain_student, untrained_student
+from .rare_tags import new_rare_tags_first
+from .student import EmbedderStudent, NewEmbedder, Student, pretrain_student, untrained_student
 from .variants import variants_of
 
 _TIMED_TEXTS, _HELD_OUT_TEXTS, _SEARCHED_TEXTS = 64, 1000, 2000  # the last: for a second label, before giving up
 _HELD_OUT_SHARE, _SCORING_SHARE = 0.04, 0.1  # of the budget: the most that the teacher spends on each
+_TEXTS_FOR_AXES = 128
 _CHUNK = 256  # texts that each process labels between two writes to the cache
 _LEAST_STEPS, _CLOSING_SECONDS = 20, 3.0
 
@@ -102,7 +104,7 @@ class Distillation:
 
     def _new_student(self) -> tuple[type[Student], ModelSource]:
         if given := self.config.distill.student:
-            return Student, given
+            return EmbedderStudent if self.teacher.embeds else Student, given
         if self.teacher.embeds:
             set_seed(self.args.seed)
             return NewEmbedder, untrained_student(self.data.documents, self.config)
@@ -119,6 +121,8 @@ class Distillation:
         speed = done.get("speed") or broadcast(teacher.prediction_speed(self.timed))
         affordable = max(len(self.timed), int(_HELD_OUT_SHARE * self.budget * speed))
         self.held_out = list(map(teacher.as_input, data.hold_out(min(_HELD_OUT_TEXTS, affordable))))
+        if teacher.teaches_states:
+            self.labels.include_states(self.held_out[:_TEXTS_FOR_AXES])
         outputs, searched = self.labels(self.held_out), data.pool[:_SEARCHED_TEXTS]  # these are labelled in float32
         if "taught_texts" not in done:
             self.labels.teacher = teacher.fastest(self.timed)
@@ -146,6 +150,8 @@ class Distillation:
         return {f"{split}_{name}": x for split, some in self.scored.items() for name, x in model.scores(some).items()}
 
     def _texts(self, student_source: ModelSource) -> Iterator[Example]:
+        if self.teacher.task.is_tagger and not self.data.train:
+            return new_rare_tags_first(self.data.pool, self.labels, _CHUNK * self.args.world_size)
         if self.data.markers is None:
             return map(self.teacher.as_input, self.data.pool)
         marked = marked_like(self.data.pool, self.data.markers, self.data.unmarked)
@@ -208,6 +214,7 @@ class Distillation:
         """Make the trainer's model ready to be saved, and return it as a user will have it."""
         model = trainer.accelerator.unwrap_model(trainer.model, keep_fp32_wrapper=False)
         model.config.update(student.own_dropout)
+        student.remove_states_head()
         if isinstance(model, EmbeddingModel):
             files = model.files(student.encoder.max_length)
             trainer.model, trainer.untrained = model.base_model, UntrainedParts(files=files)

@@ -4,7 +4,7 @@ import hashlib
 import math
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from statistics import fmean
 from typing import NamedTuple
@@ -43,6 +43,7 @@ from .embedding_model import EmbeddingModel
 from .labels import TeacherLabels
 from .predictor import Predictor
 from .progress import Progress
+from .states import TagsAndStates
 
 _PRETRAINING_SHARE = 0.4  # of the time that is left when it begins
 _TEACHER_TIMES = 20  # the teacher is at least this many times as large as any student but the smallest
@@ -120,23 +121,29 @@ class Student:
         self, source: ModelSource, labels: TeacherLabels, config: DistillConfig, sample: Sequence[Example]
     ) -> None:
         teacher, self.tokenizer = labels.teacher, load_tokenizer(source)
-        embeds, self.config = teacher.embeds, in_saved_format(load_config(source), "stock", None, {})
-        self.task = Embedding(torch.stack(labels(sample)).mean(0)) if embeds else teacher.task
+        self.task, self.config = teacher.task, in_saved_format(load_config(source), "stock", None, {})
         check_tokenizer_fits(self.tokenizer, self.config)
         usual = min(classifier_length(self.config), TAGGER_WINDOW if self.task.is_tagger else math.inf)
         check_length(self.config, length := config.task.max_seq_length or int(usual))
-        self.encoder = ExampleEncoder(teacher.names, self.tokenizer, length, embeds or config.task.truncate, Counter())
+        truncates = teacher.embeds or config.task.truncate
+        self.encoder = ExampleEncoder(teacher.names, self.tokenizer, length, truncates, Counter())
         keeps_head = teacher.names == stored_labels(self.config)
         self.data = ClassifierData(self.task, self.tokenizer, teacher.names, teacher.names, keeps_head, [], [], {})
         self.own_dropout, self._digest = dropout_values(self.config), hashlib.sha256()
-        if embeds:
-            self.config.update(dropout_values(self.config, config.task.dropout))
-            encoder = load_model(source, AutoModel, self.config, new_head=True)
-            self.model: nn.Module = EmbeddingModel(encoder, len(labels(sample)[0]))
-        else:
-            reading = [getattr(teacher.model.config, field, None) for field in READING]
-            record_task(self.config, self.task, teacher.names, length, reading)
-            self.model = build_classifier(source, self.config, self.data, config.task.dropout)
+        self.remove_states_head: Callable[[], None] = lambda: None
+        outputs = labels(sample)
+        self._width = outputs[0].shape[-1]  # of a target
+        self.model = self._build(source, teacher, outputs, config.task.dropout)
+
+    def _build(self, source: ModelSource, teacher: Predictor, sample: list[Tensor], dropout: float | None) -> nn.Module:
+        """Return the model, and give `data` the task that it learns."""
+        reading = [getattr(teacher.model.config, field, None) for field in READING]
+        record_task(self.config, self.task, teacher.names, self.encoder.max_length, reading)
+        model = build_classifier(source, self.config, self.data, dropout)
+        if teacher.teaches_states:
+            self.data.task = task = TagsAndStates(len(teacher.names), self._width - len(teacher.names))
+            self.remove_states_head = task.add_head(model)
+        return model
 
     @property
     def mean_length(self) -> float:
@@ -145,7 +152,7 @@ class Student:
     @property
     def suits_muon(self) -> bool:
         """`train` pretrains a ModernBERT with it. A tagger learns no better than with AdamW, whose steps cost less."""
-        return self.config.model_type == "modernbert" and not (self.task.is_tagger or isinstance(self.task, Embedding))
+        return self.config.model_type == "modernbert" and not self.task.is_tagger
 
     def seconds_per_text(self, examples: Sequence[Example], device: torch.device) -> float:
         """Estimate what a pass over one text costs in training."""
@@ -168,14 +175,14 @@ class Student:
         for sequence, logits in zip(self.task.encode_unlabelled(examples, self.encoder), outputs, strict=True):
             for part in _parts(sequence) if self.task.is_tagger else [sequence]:
                 words = [word for word in part.get("labels", ()) if word != IGNORE]
-                targets.append(self.task.soft_targets(logits[words] if self.task.is_tagger else logits))
-                tags = logits.argmax(-1).tolist()
+                targets.append(self.data.task.soft_targets(logits[words] if self.task.is_tagger else logits))
+                tags = logits[..., : len(self.data.names)].argmax(-1).tolist()
                 sequences.append({**part, "labels": [i if i == IGNORE else tags[i] for i in part.get("labels", ())]})
         self._add(sequences, targets)
 
     def _add(self, sequences: list[dict], taught: Sequence[Tensor | None]) -> None:
         """Give each sequence an array of targets: the teacher's, or else its own labels with a probability of 1."""
-        certain = np.eye(len(self.data.names) + 1, dtype=np.float32)[:, :-1]
+        certain = np.eye(len(self.data.names) + 1, self._width, dtype=np.float32)
         certain[-1] = IGNORE
         firsts = [np.array(each["labels"]) != IGNORE for each in sequences]
         if self.task.is_tagger:
@@ -184,6 +191,7 @@ class Student:
             if self.task.is_tagger:
                 labels = certain[np.maximum(sequence["labels"], -1)]
                 labels[first] = labels[first] if targets is None else targets.numpy()
+                labels = labels.astype(np.float16 if self._width > len(self.data.names) else np.float32)
             elif targets is None:
                 own = self.task.targets(sequence["labels"], len(self.data.names))
                 labels = own.reshape(-1).numpy() if own.is_floating_point() else certain[int(own)]
@@ -194,7 +202,18 @@ class Student:
         self.data.summary["fingerprint"] = self._digest.hexdigest()[:32]
 
 
-class NewEmbedder(Student):
+class EmbedderStudent(Student):
+    """A pretrained encoder that learns the teacher's vectors."""
+
+    suits_muon = False
+
+    def _build(self, source: ModelSource, teacher: Predictor, sample: list[Tensor], dropout: float | None) -> nn.Module:
+        self.task = self.data.task = Embedding(torch.stack(sample).mean(0))
+        self.config.update(dropout_values(self.config, dropout))
+        return EmbeddingModel(load_model(source, AutoModel, self.config, new_head=True), self._width)
+
+
+class NewEmbedder(EmbedderStudent):
     """An embedder's student that is not pretrained, and starts from token vectors that are fitted to its texts."""
 
     passes, highest_learning_rate = Passes(1, 1, 1), 5e-4  # more make it worse than its fitted token vectors
