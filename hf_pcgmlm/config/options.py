@@ -365,8 +365,8 @@ class DistillOptions:
     unlabelled_column: str | None = option(None, "The column that holds that text. Found where only one fits.")
     budget: str = option("30m", "The time for all of it: pretraining, labelling and learning.")
     student: str | None = option(None, "A pretrained model to teach. By default one is pretrained on the text.")
-    size: str | None = option(None, "A new student's size. By default tiny, or mini where there is time for it.")
-    num_layers: int | None = option(None, "A new student's depth. By default 4, or that of size.")
+    size: str | None = option(None, "A new student's size. By default tiny; mini for an embedder, or if time allows.")
+    num_layers: int | None = option(None, "A new student's depth. By default 4, 1 for an embedder, or size's.")
     cache_dir: str | None = option(None, "Where the teacher's labels and the tokenized text are kept.")
 
     def __post_init__(self) -> None:

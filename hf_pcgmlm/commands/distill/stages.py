@@ -106,6 +106,7 @@ class Distillation:
         if given := self.config.distill.student:
             return EmbedderStudent if self.teacher.embeds else Student, given
         if self.teacher.embeds:
+            del self.data.pool[NewEmbedder.most_texts :]
             set_seed(self.args.seed)
             return NewEmbedder, untrained_student(self.data.documents, self.config)
         folder = self.output / PRETRAINED_FOLDER

@@ -94,9 +94,9 @@ def pretrain_student(
 
 
 def untrained_student(documents: list[str], config: DistillConfig) -> InMemory:
-    """Return a new encoder with a tokenizer for this text. An embedder's vectors teach it more than pretraining."""
-    preset, options = BUDGET_PRESETS[1], config.distill
-    layers = options.num_layers or (None if options.size else preset.num_layers)
+    """Return an embedder's new encoder, with a tokenizer for this text. Width helps it, and depth does not."""
+    preset, options = BUDGET_PRESETS[2], config.distill
+    layers = options.num_layers or (None if options.size else 1)
     spec = TokenizerSpec(preset.vocab_size, suitable_kind(documents[:: 1 + len(documents) // 100], preset.vocab_size))
     tokenizer = tokenizer_for(documents, sum(map(len, documents)), spec)
     shape = ModelOptions(size=options.size or preset.size, num_layers=layers, model_type="modernbert")
@@ -216,7 +216,8 @@ class EmbedderStudent(Student):
 class NewEmbedder(EmbedderStudent):
     """An embedder's student that is not pretrained, and starts from token vectors that are fitted to its texts."""
 
-    passes, highest_learning_rate = Passes(1, 1, 1), 5e-4  # more make it worse than its fitted token vectors
+    # Longer learning makes its similarities worse than those of its fitted token vectors.
+    passes, most_texts, highest_learning_rate = Passes(1, 1, 1), 70_000, 5e-4
     model: EmbeddingModel
 
     def __init__(
