@@ -216,10 +216,21 @@ def test_an_interrupted_run_continues_to_the_same_student(models, labelled, monk
     )
 
 
-def test_an_interrupted_embedder_continues_to_the_same_student(monkeypatch):
+@pytest.fixture
+def embedder():
     small_model(hf_pcgmlm.PCGBertModel).save_pretrained("encoder")
     make_tokenizer().save_pretrained("encoder")
     SentenceTransformer("encoder").save("teacher")
+
+
+def test_a_new_embedder_stops_at_its_most_texts_and_asks_for_no_longer_budget(cli, embedder, monkeypatch):
+    monkeypatch.setattr(stages.NewEmbedder, "most_texts", 200)
+    Path("raw.txt").write_text("\n".join(texts(600, 1)))
+    out = cli.text("distill", "teacher", "--unlabelled_file", "raw.txt")
+    assert "learnt from 200 texts" in out and "longer --budget" not in out
+
+
+def test_an_interrupted_embedder_continues_to_the_same_student(embedder, monkeypatch):
     options = {"unlabelled_dataset": texts(300, 1), "max_steps": 8, "save_steps": 4, "cache_dir": "cache"}
     distill("teacher", **options, output_dir="whole")
 
@@ -328,7 +339,12 @@ def test_a_task_with_marked_entities_is_taught_on_marked_text_alone(models, labe
 def test_what_could_teach_nothing_is_refused_and_leaves_no_folder(models):
     small_model(PCGBertForSequenceClassification).save_pretrained("fresh")
     make_tokenizer().save_pretrained("fresh")
+    damaged = transformers.AutoModelForTokenClassification.from_pretrained(models("tags"))
+    damaged.get_input_embeddings().weight.data[10:] = torch.nan
+    damaged.save_pretrained("damaged")
+    make_tokenizer().save_pretrained("damaged")
     cases = [
+        ("damaged", {}, "the teacher's outputs are not finite"),
         (models("base"), {}, "is not a classifier"),
         ("fresh", {}, "the head of fresh was never trained"),
         (models("classes"), {"unlabelled_dataset": texts(50, 1)}, "gives only 50 distinct texts"),

@@ -23,6 +23,7 @@ _WEIGHT = 2.0  # of the states' mean squared error, beside the tags' cross-entro
 
 def principal_axes(states: Tensor) -> Tensor:
     """Return the mean, and then the axes. They are half whitened, so that no outlier channel takes the whole loss."""
+    states = states.nan_to_num(0, 0, 0)  # a damaged teacher is refused when it labels
     _, spreads, axes = torch.linalg.svd(centred := states - states.mean(0), full_matrices=False)
     axes = axes[:_COMPONENTS] / spreads[:_COMPONENTS, None].clamp(min=1e-3 * spreads[0] + 1e-9).sqrt()
     return torch.vstack([states.mean(0), axes / (centred @ axes.T).std().clamp(min=1e-9)])
@@ -63,11 +64,11 @@ class TagsAndStates(TokenClassification):
     def add_head(self, model: PreTrainedModel) -> Callable[[], None]:
         """Make the model predict the states in training mode. Returns the function that undoes this."""
         layer = output_layer(model)
-        model.states_head = head = nn.Linear(layer.in_features, self.sizes[1])
-        hook = layer.register_forward_hook(lambda _, x, y: torch.cat([y, head(x[0])], -1) if layer.training else y)
+        layer.states = nn.Linear(layer.in_features, self.sizes[1])  # inside it, so that a replica has its own
+        hook = layer.register_forward_hook(lambda own, x, y: torch.cat([y, own.states(*x)], -1) if own.training else y)
 
         def remove() -> None:
             hook.remove()
-            del model.states_head
+            del layer.states
 
         return remove

@@ -94,7 +94,10 @@ def pretrain_student(
 
 
 def untrained_student(documents: list[str], config: DistillConfig) -> InMemory:
-    """Return an embedder's new encoder, with a tokenizer for this text. Width helps it, and depth does not."""
+    """Return an embedder's new encoder, with a tokenizer for this text.
+
+    The teacher's vectors teach it more than pretraining. Width helps it, and depth does not.
+    """
     preset, options = BUDGET_PRESETS[2], config.distill
     layers = options.num_layers or (None if options.size else 1)
     spec = TokenizerSpec(preset.vocab_size, suitable_kind(documents[:: 1 + len(documents) // 100], preset.vocab_size))
