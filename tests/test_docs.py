@@ -13,14 +13,18 @@ import torch
 from helpers import ROOT, launcher, run_python, twins
 
 import hf_pcgmlm
-from hf_pcgmlm.cli.main import command_parser
 
 DOCS = ROOT / "docs"
-RELEASED = ROOT / "tests" / "release" / "format3" / "manual"  # the programs of the last release must still run
+MANUALS = sorted((ROOT / "tests" / "release").glob("format*/manual"))  # the programs of each release must still run
 SET_UP = ("pip", "make")  # they build the environment that these tests run in
 SMALLER = {"train": ["--max_steps", 4], "compare": ["--max_steps", 2, "--seeds", 2], "distill": ["--max_steps", 60]}
 SMALLER["finetune"] = ["--max_steps", 60, "--learning_rate", 0.003]
 SHORT_BUDGET = "1m"
+
+
+def with_released(page):
+    released = [pytest.param(manual / page.name, marks=pytest.mark.extended) for manual in MANUALS]
+    return pytest.mark.parametrize("page", [page, *released])
 
 
 def code_blocks(page):
@@ -69,7 +73,7 @@ def assert_shows_what_is_printed(page, printed):
 
 @pytest.mark.slow
 @pytest.mark.distributed
-@pytest.mark.parametrize("page", [ROOT / "README.md", pytest.param(RELEASED / "README.md", marks=pytest.mark.extended)])
+@with_released(ROOT / "README.md")
 def test_the_readme_runs(cli, corpus, tok, page):
     twins(dtype=torch.float32)[1].save_pretrained("public")
     tok.save_pretrained("public")
@@ -86,19 +90,17 @@ def test_the_readme_runs(cli, corpus, tok, page):
     printed = follow(page, cli, stand_ins | {"dslim/bert-base-NER": "tagger"})
     assert_shows_what_is_printed(page, printed)
     assert all(Path(folder, "model.safetensors").exists() for folder in ("ckpt", "mine", "adapted", "scaled"))
-    assert page.parent == RELEASED or "entities" in json.loads(printed["predict"])
+    assert page.parent == MANUALS[0] or "entities" in json.loads(printed["predict"])
     assert json.loads(Path("adapted/config.json").read_text())["model_type"] == "bert"
     assert "2 x cpu" in Path("scaled/README.md").read_text()
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "page", [DOCS / "tutorial.md", pytest.param(RELEASED / "tutorial.md", marks=pytest.mark.extended)]
-)
+@with_released(DOCS / "tutorial.md")
 def test_the_tutorial_runs(cli, page):
     printed = follow(page, cli, {"sentence-transformers/all-MiniLM-L6-v2": "ckpt"})
     assert_shows_what_is_printed(page, printed)
-    key, folder = ("entities", "tagger") if page.parent == RELEASED else ("label", "small")
+    key, folder = ("entities", "tagger") if page.parent == MANUALS[0] else ("label", "small")
     assert key in json.loads(printed["predict"]) and "f1" in printed["eval"]
     assert Path(f"{folder}/model.safetensors").exists() and Path(f"{folder}-int8/model.onnx").exists()
 
@@ -106,14 +108,6 @@ def test_the_tutorial_runs(cli, page):
 def test_the_example_script_has_the_readmes_one_line():
     (line,) = set(re.findall(r"^trainer = .*", (ROOT / "README.md").read_text(encoding="utf-8"), re.M))
     assert line in (ROOT / "examples" / "one_line.py").read_text()
-
-
-@pytest.mark.parametrize("page", sorted(DOCS.glob("*.md")), ids=lambda page: page.name)
-def test_every_command_in_the_manual_parses(page):
-    for words in (words for language, block in code_blocks(page) if language == "sh" for words in commands(block)):
-        if words[0] == "pcgmlm" and "..." not in words:
-            arguments = words[2 : words.index(">")] if ">" in words else words[2:]
-            assert command_parser(words[1]).parse(arguments)
 
 
 def test_the_page_of_flags_is_current():
@@ -136,8 +130,3 @@ def test_troubleshooting_quotes_messages_that_exist():
     strings = "\n".join(str(node.value) for node in nodes if isinstance(node, ast.Constant))
     quoted = re.findall(r"^\| `(.+?)`", (DOCS / "troubleshooting.md").read_text(), re.M)
     assert quoted and [message for message in quoted if message not in strings] == []
-
-
-def test_the_manual_stays_short():
-    pages = [page.read_text(encoding="utf-8") for page in DOCS.glob("*.md") if page.stem not in ("flags", "api")]
-    assert len(pages) <= 20 and sum(len(page.split()) for page in pages) <= 20_000

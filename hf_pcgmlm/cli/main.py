@@ -10,6 +10,7 @@ import os
 import sys
 from collections.abc import Sequence
 from contextlib import redirect_stdout
+from pathlib import Path
 
 from .. import __version__
 from ..errors import UsageError
@@ -64,7 +65,8 @@ def _run(argv: list[str]) -> None:
     logging.disable_progress_bar()  # of loading and writing weights
     with redirect_stdout(sys.stderr):  # Trainer logs with `print`
         models = {name: as_source(options[name]) for name in options.keys() & {"model", "model_name_or_path"}}
-        result = command.run(options | models)
+        files = {"files": list(map(Path, options["files"]))} if "files" in options else {}  # strings would be texts
+        result = command.run(options | models | files)
     if int(os.environ.get("RANK", 0)) == 0:
         json_lines = getattr(command, "json_lines", lambda result: [json_text(result)])
         for line in (json_lines if as_json else command.lines)(result):  # `predict` computes them as they are printed

@@ -363,6 +363,7 @@ class FinetuneOptions(LabelledOptions):
 class DistillOptions:
     unlabelled_file: list[str] | None = option(None, "Text like that which the model will meet: files, folders, globs.")
     unlabelled_column: str | None = option(None, "The column that holds that text. Found where only one fits.")
+    unlabelled_encoding: str | None = option(None, "That text's encoding, if it is not that of the labelled files.")
     budget: str = option("30m", "The time for all of it: pretraining, labelling and learning.")
     student: str | None = option(None, "A pretrained model to teach. By default one is pretrained on the text.")
     size: str | None = option(None, "A new student's size. By default tiny; mini for an embedder, or if time allows.")

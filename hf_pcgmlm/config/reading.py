@@ -8,7 +8,7 @@ from ..errors import UsageError
 
 FORMATS = (
     *("text", "csv", "tsv", "json", "jsonl", "parquet", "conll", "fasta", "wikiextractor", "paragraphs"),
-    *("document", "fasttext", "brat", "pubtator"),
+    *("document", "fasttext", "brat", "pubtator", "spreadsheet"),
 )
 
 
@@ -27,6 +27,7 @@ class ReadOptions:
     delimiter: str | None = option(None, "A table's separator, one character or 'tab'. By default it is found.")
     header_line: int | None = option(None, "The line of a table's header; 0 for none, which names columns 1, 2, ...")
     quoting: str | None = option(None, "'csv' or 'none': whether quotation marks in a table enclose cells.")
+    sheet: str | None = option(None, "The sheet of a workbook to read. Needed only where several hold data.")
 
     def __post_init__(self) -> None:
         if self.file_format not in (None, *FORMATS):

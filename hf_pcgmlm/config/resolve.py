@@ -32,7 +32,7 @@ from .resume import ResumeState, read_resume_state, recordable
 from .trainer_options import TrainerOptions, trainer_option_names
 
 _DEFAULT_OUTPUT_DIRS = {"train": "ckpt", "finetune": "finetuned", "distill": "distilled"}
-_RECIPE = "recipe"  # in the state of every run that began after release 0.3.0
+_RECIPE = "recipe"  # in a run's state: absent up to release 0.3.0, 2 in release 0.4.0, and 3 since
 _PYTHON_ONLY = ("train_dataset", "eval_dataset", "callbacks", "compute_metrics")  # here, only to suggest them
 
 
@@ -59,7 +59,7 @@ class Sources:
             raise UsageError(f"output_dir {output_dir} is a file")
         resume = read_resume_state(command, user, output_dir)
         recorded, state = (resume.options, resume.state) if resume else ({}, {})
-        state = state if resume and resume.record_format else {_RECIPE: 2}
+        state = state if resume and resume.record_format else {_RECIPE: 3}
         if "warmup_share" in state and user.get("warmup_steps") == state["warmup_share"]:
             del user["warmup_steps"]  # it is a share of the run's first total, and the record has it in steps
         prepared = PreparedFolder.find({**recorded, **user}.get("train_file")) if command == "train" else None
@@ -97,6 +97,11 @@ class Sources:
     def from_older_release(self) -> bool:
         """Whether the run began with release 0.3.0 or earlier, and so must go on preparing its data in that way."""
         return self.resume is not None and self.resume.record_format is not None and _RECIPE not in self.state
+
+    @property
+    def interleaves_streams(self) -> bool:
+        """Whether a stream draws from all over its sources. One that began with release 0.4.0 or earlier does not."""
+        return self.state.get(_RECIPE, 0) >= 3
 
     @property
     def on_builtin_corpus(self) -> bool:

@@ -23,7 +23,7 @@ from .plots import loss_curve
 from .summary import before_and_after, described_metrics, label_cells, metric_name
 from .usage import IMPORT_LINE, usage
 
-CURVE = "loss.svg"
+CARD, CURVE = "README.md", "loss.svg"
 _TIMINGS = ("runtime", "per_second", "preparation_time", "epoch")
 _BASELINE_NOTE = (
     "The loss and the accuracy cover all tokens selected for masking, some of which the model sees unchanged. "
@@ -149,8 +149,8 @@ class Card:
             f"## Reproduce\n\n{code_block(self.command, 'sh')}",
             _table(versions),
         ]
-        (folder / "README.md").write_bytes(sealed("\n\n".join([*blocks, ""]).encode()))
-        (folder / CURVE).write_text(loss_curve(history, self.by_file or {}), encoding="utf-8")
+        (folder / CARD).write_bytes(sealed("\n\n".join([*blocks, ""]).encode()))
+        (folder / CURVE).write_bytes(sealed(loss_curve(history, self.by_file or {}).encode()))
 
 
 def exported_card(card: bytes, architecture: str) -> bytes:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from ..utils.display import aligned, duration
+from ..utils.display import aligned, duration, printable
 from .summary import metric_name, score_text
 
 _LEFT_OUT = ("precision", "recall", "mse")
@@ -43,3 +43,4 @@ def terminal_lines(result: Mapping[str, Any]) -> Iterator[str]:
         yield f"A longer --budget would have the teacher label more of the {result['available_texts']:,} texts"
     yield f"Agreement with the teacher: {_agreement(result)}"
     yield from aligned([["", "teacher", "student"], *([name, *values] for name, values in _rows(result).items())])
+    yield from (printable(f"warning: {warning}") for warning in result["learning_warnings"])

@@ -112,6 +112,18 @@ def evaluated_part(summary: Mapping[str, Any]) -> str:
     return f"the first {summary['evaluated_sequences']:,} of {summary['validation_rows']:,} validation sequences"
 
 
+def _prepared_part(summary: Mapping[str, Any]) -> str:
+    if "stream_tokens" not in summary:
+        return "the beginning of the stream"
+    return f"a sample of about {100 * summary['train_tokens'] / summary['stream_tokens']:.2g}% of the stream"
+
+
+def share_of_stream(streamed: Mapping[str, Any]) -> str:
+    if (share := streamed["share"]) is None:
+        return "an unknown share of the text"
+    return "all of the text" if share > 0.995 else f"about {100 * share:.2g}% of the text"
+
+
 def corpus_facts(summary: Mapping[str, Any], sequence_length: int | None = None) -> dict[str, object]:
     """The facts of a `CorpusSummary`, by their names in a report."""
     return {
@@ -124,7 +136,8 @@ def corpus_facts(summary: Mapping[str, Any], sequence_length: int | None = None)
         "unknown tokens": f"{summary['unknown_share']:.2%}, with a vocabulary of {summary['vocab_size']:,}",
         "characters lost": f"{summary['lost_share']:.2%}",
         "fingerprint": summary["fingerprint"],
-        **({"measured on": "the beginning of the stream"} if summary["head_of_stream_only"] else {}),
+        **({"measured on": _prepared_part(summary)} if summary["head_of_stream_only"] else {}),
+        **({"trained on": share_of_stream(summary["streamed"])} if "streamed" in summary else {}),
     }
 
 

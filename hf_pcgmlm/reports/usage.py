@@ -35,4 +35,6 @@ def usage(config: PreTrainedConfig, task: str, is_embedder: bool) -> list[str]:
         notes = [f"This pipeline {reach}, so it can differ from `pcgmlm predict`, which the scores are for."]
         if getattr(config, "pcgmlm_tag_scheme", None) in ("BIOES", "BILOU", "BMES"):
             notes.append("The pipeline joins only `B-` and `I-` tags into entities. `pcgmlm predict` joins all.")
+    if config.model_type == "modernbert":
+        notes.append("It needs transformers 5.1 or later. Older releases ignore `layer_types`, and run it wrongly.")
     return [code_block(IMPORT_LINE * (config.model_type == "pcg-bert") + code, "python"), *notes]

@@ -105,7 +105,7 @@ class Task(ABC):
         """Whether a model with this config was trained for this task."""
 
     @abstractmethod
-    def prepare_examples(self, examples: Sequence[Example]) -> None:
+    def prepare_examples(self, examples: Sequence[Example], remedy: str = "see --problem_type") -> None:
         """Refuse an example that does not suit the task, and convert the labels in place to the form that it reads."""
 
     @abstractmethod
@@ -173,6 +173,16 @@ class Task(ABC):
         """Rewrite the labels in place to suit a model's `names`. Returns those, and any more of the same kind."""
         return names
 
+    def prepare_for_model(self, examples: Sequence[Example], names: list[str]) -> None:
+        """Convert the labels in place to those of a trained model, and refuse data that has none of its `names`."""
+        self.prepare_examples(
+            examples, 'if the model was trained for another task, set "problem_type" in its config.json'
+        )
+        self.align(examples, names)
+        has_unknown = len(self.with_unknown_labels(examples, names, ReadCounts())) > len(names)
+        if has_unknown and not any(set(example.labels) & set(names) for example in examples):
+            raise UsageError(f"{examples[0].where}: the model knows none of these labels; its own are {names[:100]}")
+
     def with_unknown_labels(self, examples: Sequence[Example], names: list[str], counts: ReadCounts) -> list[str]:
         """Append the labels that a model lacks to its `names`, and count them. Each is then scored as a miss."""
         known = set(names)
@@ -215,12 +225,12 @@ class SequenceTask(Task):
         classifies = (config.architectures or [""])[0].endswith("ForSequenceClassification")
         return classifies and (config.problem_type or default) == self.name
 
-    def prepare_examples(self, examples: Sequence[Example]) -> None:
+    def prepare_examples(self, examples: Sequence[Example], remedy: str = "see --problem_type") -> None:
         for example in examples:
             if isinstance(example.text, list):
                 raise UsageError(f"{example.where}: {self.name} needs a text")
             if not self._accepts(example.label):
-                raise UsageError(f"{example.where}: {example.label!r} is no label for {self.name}; see --problem_type")
+                raise UsageError(f"{example.where}: {example.label!r} is no label for {self.name}; {remedy}")
 
     def encode(self, examples: Sequence[Example], encoder: ExampleEncoder, to_train: bool = False) -> list[dict]:
         return [{**encoder.tokenize(example), "labels": self._target(example, encoder)} for example in examples]

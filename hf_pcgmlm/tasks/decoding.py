@@ -6,7 +6,9 @@ from itertools import pairwise
 
 import numpy as np
 
-from ..data.labelled.tags import SCHEMES, describe_scheme, entities, parse_tag
+from ..data.labelled.tags import SCHEMES, describe_scheme, entities, parse_tag, scheme_of
+
+_IMPOSSIBLE = 20.0  # nats below the least likely tag
 
 
 def can_follow(previous: str, tag: str, scheme: str) -> bool:
@@ -27,6 +29,37 @@ def followed_scheme(sentences: Sequence[Sequence[str]]) -> str | None:
     pairs = Counter(pair for tags in sentences for pair in pairwise(["O", *tags, "O"]))
     slips = sum(count for pair, count in pairs.items() if not can_follow(*pair, scheme))
     return scheme if 100 * slips <= sum(1 for tags in sentences for _ in entities(tags)) else None
+
+
+def _tag_of_part(tag: str, is_first: bool, is_last: bool, scheme: str) -> str:
+    """Return the tag of one part of a word that has this tag: `I-PER` for the second part of a `B-PER`."""
+    (mark, kind), (first, inner, last, only) = parse_tag(tag), tuple(SCHEMES[scheme])
+    if kind is None:
+        return tag
+    begins, ends = is_first and mark in (first, only), is_last and mark in (last, only)
+    return ((inner, last), (first, only))[begins][ends] + tag[1:]
+
+
+def spread_over_parts(outputs: np.ndarray, sizes: Sequence[int], names: Sequence[str]) -> np.ndarray:
+    """Turn each word's logits into those of its `sizes` parts, so that the parts make up the same entities.
+
+    Any columns after the logits are repeated as they are.
+    """
+    spread, scheme = np.repeat(outputs, sizes, axis=0), scheme_of(names)
+    if scheme is None:
+        return spread
+    places = np.arange(len(spread)) - np.repeat(np.cumsum(sizes) - sizes, sizes)
+    is_first, is_last = places == 0, places == np.repeat(sizes, sizes) - 1
+    ids = {name: i for i, name in enumerate(names)}
+    for first, last in ((True, False), (False, False), (False, True)):
+        rows = (is_first == first) & (is_last == last)
+        logits = spread[rows, : len(names)]
+        moved = np.broadcast_to(logits.min(-1, keepdims=True) - _IMPOSSIBLE, logits.shape).copy()
+        for old, name in enumerate(names):
+            new = ids.get(_tag_of_part(name, first, last, scheme), old)
+            moved[:, new] = np.logaddexp(moved[:, new], logits[:, old])
+        spread[rows, : len(names)] = moved
+    return spread
 
 
 class TagDecoder:

@@ -24,8 +24,8 @@ class MultiLabelClassification(SequenceTask):
     def matches_examples(self, examples: Sequence[Example]) -> bool:
         return has_several_labels(examples)
 
-    def prepare_examples(self, examples: Sequence[Example]) -> None:
-        super().prepare_examples(examples)
+    def prepare_examples(self, examples: Sequence[Example], remedy: str = "") -> None:
+        super().prepare_examples(examples, remedy)
         for example in examples:
             if isinstance(example.label, str):
                 example.label = [name.removeprefix(FASTTEXT_PREFIX) for name in split_labels(example.label)]

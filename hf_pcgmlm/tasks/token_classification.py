@@ -119,7 +119,7 @@ class TokenClassification(Task):
     def matches_examples(self, examples: Sequence[Example]) -> bool:
         return isinstance(examples[0].text, list)
 
-    def prepare_examples(self, examples: Sequence[Example]) -> None:
+    def prepare_examples(self, examples: Sequence[Example], remedy: str = "") -> None:
         for e in examples:
             if not isinstance(e.text, list):
                 raise UsageError(f"{e.where}: {self.name} needs a list of words, or entities as character spans")

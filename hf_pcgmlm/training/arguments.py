@@ -62,7 +62,7 @@ def set_direction_of_best_metric(args: TrainingArguments, eval_dataset: object) 
 
 
 def refuse_unsupported(args: TrainingArguments, objective: Objective, custom_loss: bool = False) -> None:
-    parallelism, strategy = getattr(args, "parallelism_config", None), sampling_strategy(args)
+    parallelism, strategy = args.parallelism_config, sampling_strategy(args)
     refusals = {
         "several GPUs in one process; use `accelerate launch`, or set CUDA_VISIBLE_DEVICES": args.n_gpu > 1,
         "split_batches or dispatch_batches, since it shards the batches itself": (

@@ -6,9 +6,12 @@ one of them moves.
 
 import pickle
 import shutil
+import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from contextlib import nullcontext
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -17,6 +20,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel, Trainer, TrainingArguments
 from transformers.trainer_utils import EvalLoopOutput, TrainOutput
+from transformers.utils import PushInProgress
 
 from ..config.record import STATE, Record, check_same_run, find_checkpoint, refuse_changes
 from ..errors import UsageError
@@ -32,6 +36,7 @@ from .callbacks.interrupts import SaveOnSignal
 from .callbacks.progress import closing_bars
 from .checkpoints import OnResume, check_weights, delete_old_checkpoints, optimizer_settings
 from .distributed import keep_tied_tensors_together
+from .hub import TRAINING_ARGUMENTS, copy_files, files_in, push_checkpoint
 from .loader import is_filler
 from .loss import LossTracker
 
@@ -54,6 +59,8 @@ class BaseTrainer(Trainer):
     plan_record: dict[str, Any] | None = None  # a command puts its plan here, to be stored in each checkpoint
     kept_step: int | None = None  # this step's checkpoint is kept, and does not count against save_total_limit
     untrained = UntrainedParts()  # of the model that a command started from; each checkpoint gets them too
+    write_model: Callable[[Path], None] | None = None  # writes the model to push, where a checkpoint's would not open
+    _saved_files: frozenset[str] = frozenset()  # the model's own files in the latest checkpoint
     _staging: Path | None = None  # the folder that a checkpoint is being written to
     _filters_nan = False  # the user's `logging_nan_inf_filter`, while training has turned it off
 
@@ -104,8 +111,10 @@ class BaseTrainer(Trainer):
         record, state = Record(), dict[str, Any](global_step=0, log_history=[])
         if resume_from_checkpoint:
             checkpoint = find_checkpoint(self.args.output_dir, resume_from_checkpoint)
-            check_same_run(checkpoint, self._run_settings())
             state, record = read_json(checkpoint / STATE), Record.read(checkpoint) or record
+            if self.args.auto_find_batch_size:  # Trainer restores the batch size that was found, but after this check
+                self._train_batch_size = state.get("train_batch_size") or self._batch_size()
+            check_same_run(checkpoint, self._run_settings())
             resume_from_checkpoint = str(checkpoint)
         self._losses.restore(state["global_step"], record.losses, state["log_history"])
         self._spent_before, self._started, self._tokens = record.spent, time.monotonic(), 0
@@ -191,6 +200,12 @@ class BaseTrainer(Trainer):
             self.accelerator.state.fsdp_plugin.set_state_dict_type("FULL_STATE_DICT")
         self.save_model(output_dir, _internal_call=True)
 
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        """In a checkpoint, also note which files are the model, before the optimizer's state is saved beside them."""
+        super().save_model(output_dir, _internal_call)
+        if self._staging and output_dir and self.args.should_save:
+            self._saved_files = frozenset(files_in(Path(output_dir))) - {TRAINING_ARGUMENTS}
+
     def _get_output_dir(self, trial: object) -> str:
         return str(self._staging) if self._staging else super()._get_output_dir(trial)
 
@@ -219,6 +234,7 @@ class BaseTrainer(Trainer):
                     record.write(staged)
                     if (staged / "config.json").exists() and any(staged.glob("model*.safetensors")):
                         self.untrained.write(staged)
+                        self._saved_files = self._saved_files.union(self.untrained.files)
                     publish(staged, checkpoint)
                     delete_old_checkpoints(
                         checkpoint, args.save_total_limit, state.best_model_checkpoint, self.kept_step
@@ -231,17 +247,38 @@ class BaseTrainer(Trainer):
         if args.push_to_hub:
             self._push_from_checkpoint(str(checkpoint))
 
-    def _push_from_checkpoint(self, checkpoint_folder: str) -> None:
-        """Push only a finished checkpoint, along with the module that opens a pcg-bert, which Trainer leaves out."""
-        if not self._staging:
-            for module in Path(checkpoint_folder).glob("*.py") if self.args.should_save else ():
-                shutil.copy(module, self.args.output_dir)
-            super()._push_from_checkpoint(checkpoint_folder)
-
     def _save_rng_state(self, output_dir: str) -> None:
         super()._save_rng_state(output_dir)
         if self.args.device.type == "mps":  # Trainer leaves out this generator, which draws the dropout there
             torch.save(torch.mps.get_rng_state(), Path(output_dir, _MPS_GENERATOR))
+
+    # Pushing. Trainer uploads whatever lies in `output_dir`, which may be the user's data
+
+    def _push_from_checkpoint(self, checkpoint_folder: str) -> None:
+        """Push a finished checkpoint's model in the background, unless the last push is still under way."""
+        if self._staging or not self.is_world_process_zero() or self.args.hub_strategy == "end":
+            return
+        self.push_in_progress: PushInProgress = self.push_in_progress or PushInProgress()
+        if self.args.hub_always_push or self.push_in_progress.is_done():
+            self.callback_handler.on_push_begin(self.args, self.state, self.control)
+            checkpoint = Path(checkpoint_folder)
+            write_model = self.write_model or partial(copy_files, checkpoint, self._saved_files)
+            self.push_in_progress.jobs.append(push_checkpoint(checkpoint, write_model, self.hub_model_id, self.args))
+
+    def push_to_hub(self, *args: Any, **kwargs: Any) -> Any:
+        """Let Trainer save and upload an empty folder of its own, and then copy what it saved to `output_dir`."""
+        output, scratch = Path(self.args.output_dir).absolute(), tempfile.TemporaryDirectory(prefix="pcgmlm-push-")
+        (folder := Path(scratch.name, output.name)).mkdir()  # the repository and the card are named after it
+        try:
+            with replaced(self.args, output_dir=str(folder)):
+                pushed = super().push_to_hub(*args, **kwargs)
+        finally:  # a failed upload must not cost the saved model
+            shutil.copytree(folder, output, dirs_exist_ok=True)
+        if isinstance(pushed, Future):
+            pushed.add_done_callback(lambda _: scratch.cleanup())
+        else:
+            scratch.cleanup()
+        return pushed
 
     # Resuming
 

@@ -28,6 +28,7 @@ from ..masking.recipe import IGNORE
 from ..model.base import PackedModel
 from ..objectives.base import Batch
 from ..tasks.base import Sequences, Task
+from ..utils.attributes import replaced
 from ..utils.environment import ONEDNN_CACHES, environment_defaults
 from .base import BaseTrainer
 from .evaluation import eval_mode
@@ -125,11 +126,13 @@ class ClassifierTrainer(BaseTrainer):
         tokenizer, self._num_labels = kwargs["processing_class"], kwargs["model"].config.num_labels
         collator = partial(_collate, task, tokenizer, self._num_labels)
         own_loss = any(WINDOWS in x or isinstance(x["labels"], np.ndarray) for x in kwargs["train_dataset"])
-        super().__init__(
-            data_collator=Collate(collator, {*tokenizer.model_input_names, "labels", WINDOWS}),
-            compute_loss_func=self._training_loss if logit_offset is not None or label_scale or own_loss else None,
-            **kwargs,
-        )
+        own_loss |= bool(logit_offset is not None or label_scale or kwargs["args"].label_smoothing_factor)
+        with replaced(kwargs["args"], label_smoothing_factor=0.0):  # the task smooths; Trainer cannot for each task
+            super().__init__(
+                data_collator=Collate(collator, {*tokenizer.model_input_names, "labels", WINDOWS}),
+                compute_loss_func=self._training_loss if own_loss else None,
+                **kwargs,
+            )
         self.args.remove_unused_columns = False  # `Collate` does that, and keeps the windows
         self._task, self._names, self._fingerprint, self._token_dropout = task, names, fingerprint, token_dropout
         self._logit_offset = 0.0 if logit_offset is None else logit_offset.to(self.args.device)

@@ -1,6 +1,7 @@
 """Writes that a kill or a full disk cannot leave half done: files are staged, and then renamed."""
 
 import filecmp
+import json
 import os
 import re
 import shutil
@@ -8,7 +9,7 @@ import sys
 import tempfile
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
 
@@ -22,6 +23,8 @@ NEW_MODEL = "pcgmlm-new-model"  # a whole copy of a model, for as long as its fi
 # A file of these that the new model lacks would be taken for a part of it.
 _MODEL_FILES = r"(pytorch_)?model(-\d+-of-\d+)?\.(safetensors|bin|onnx)(\.index\.json|[._]data)?|modeling_pcg_bert\.py"
 _TOKENIZER_FILES = r"(modules|special_tokens_map|added_tokens|vocab)\.json|(vocab|merges)\.txt"
+_VOCABULARY_FILES = ("vocab.txt", "vocab.json", "merges.txt")  # beside a model too, a user may keep a file by this name
+_SEALED_FILES = ("README.md", "loss.svg")  # these end in a checksum, so each shows by itself who wrote it
 _SEAL = b"<!-- Checksum of the generated card: %08x -->\n"
 
 
@@ -78,7 +81,7 @@ def publish(staged: Path, target: Path) -> None:
 
 
 def sealed(card: bytes) -> bytes:
-    """End a generated card with its checksum, by which a later save sees whether the user has edited it."""
+    """End a generated card or plot with its checksum, by which a later save sees whether the user has edited it."""
     card = re.sub(_SEAL.replace(b"%08x", b".{8}"), b"", card)
     return card + _SEAL % zlib.crc32(card)
 
@@ -91,10 +94,36 @@ def check_unused(target: Path, remedy: str, last: str = "config.json") -> None:
         raise UsageError(f"{target} exists and is not an empty folder; {remedy}")
 
 
-def _keep(path: Path) -> None:
+def keep_aside(path: Path) -> None:
+    """Rename a file that is in the way and may be the user's."""
     kept = next(kept for number in count(1) if not (kept := Path(f"{path}.{number}.bak")).exists())
     path.rename(kept)
-    print(printable(f"{path} was not written by pcgmlm, or was edited; it is kept as {kept.name}"), file=sys.stderr)
+    print(printable(f"{path} may be your own work, so it is kept as {kept.name}"), file=sys.stderr)
+
+
+def _has_seal(path: Path) -> bool:
+    content = path.read_bytes() if path.is_file() else b""
+    return sealed(content) == content
+
+
+def replace_sealed_file(target: Path, content: bytes) -> None:
+    """Write a generated card or plot. One that the user has written or edited is kept under another name."""
+    if target.exists() and not _has_seal(target):
+        keep_aside(target)
+    replace_file(target, sealed(content))
+
+
+def holds_model(folder: Path) -> bool:
+    """Return whether a folder has weights and their config. A `config.json` alone may be any program's settings."""
+    with suppress(OSError, ValueError, TypeError, RecursionError):
+        is_config = "model_type" in json.loads((folder / "config.json").read_bytes())
+        return is_config and any(re.fullmatch(_MODEL_FILES, name) for name in os.listdir(folder))
+    return False
+
+
+def _is_replaceable(path: Path, held_model: bool) -> bool:
+    """Return whether a file that is in a new model's way was generated, or is a part of the model before it."""
+    return _has_seal(path) if path.name in _SEALED_FILES else held_model and path.name not in _VOCABULARY_FILES
 
 
 @contextmanager
@@ -115,20 +144,19 @@ def model_directory(directory: str | os.PathLike[str], last: str = "config.json"
         yield staged
         flush(*staged.rglob("*"))
         new, old = set(os.listdir(staged)), set(os.listdir(target))
-        held_model = bool({last, NEW_MODEL} & old)
+        held_model = NEW_MODEL in old or (holds_model(target) if last == "config.json" else last in old)
         replaced = _MODEL_FILES + f"|{_TOKENIZER_FILES}" * ("tokenizer_config.json" in new)
         stale = [name for name in old - new if held_model and re.fullmatch(replaced, name)]
         changed = {name for name in new if name not in old or not filecmp.cmp(staged / name, target / name, False)}
-        for path in (target / name for name in changed & old - {"loss.svg"}):  # a run draws that one as it trains
-            card = path.read_bytes() if path.name == "README.md" else None
-            if (not held_model) if card is None else sealed(card) != card:
-                _keep(path)
-        if last in old and len(changed) + len(stale) > 1:
+        for name in sorted((changed & old).union(stale)):
+            if not _is_replaceable(target / name, held_model):
+                keep_aside(target / name)
+        if (target / last).exists() and len(changed) + len(stale) > 1:
             publish(Path(shutil.copytree(staged, Path(holder, "copy"))), target / NEW_MODEL)
             (target / last).unlink()
             changed.add(last)
         for name in stale:
-            (target / name).unlink()
+            (target / name).unlink(missing_ok=True)
         for name in sorted(changed, key=last.__eq__):
             (publish if (staged / name).is_dir() else os.replace)(staged / name, target / name)
         flush(target)

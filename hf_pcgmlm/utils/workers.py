@@ -1,5 +1,6 @@
 """The worker processes of a data loader."""
 
+import multiprocessing
 import os
 import signal
 import threading
@@ -15,7 +16,7 @@ def leave_signals_to_the_parent(worker_id: int) -> None:
     """Ctrl-C and a scheduler's SIGTERM reach workers too. Workers must survive them, so that the run can save."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     if hasattr(signal, "sigwaitinfo"):
-        parent = os.getppid()
+        parent = (multiprocessing.parent_process() or multiprocessing.current_process()).pid  # not the fork server
         signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
 
         def wait() -> None:

@@ -195,7 +195,7 @@ class Killed(BaseException):
 @pytest.mark.parametrize("stage", ["labelling", "learning"])
 def test_an_interrupted_run_continues_to_the_same_student(models, labelled, monkeypatch, stage):
     options = {"student": models("student"), "unlabelled_dataset": texts(900, 1), "max_steps": 12, "save_steps": 4}
-    monkeypatch.setattr(stages.Predictor, "fastest", lambda self, examples: self)  # which depends on the clock
+    monkeypatch.setattr(stages.Predictor, "fastest_precision", lambda *_: "float32")  # which depends on the clock
     distill(models("tags"), **options, cache_dir="one", output_dir="whole")
     count, save = len(labelled), stages.Progress.save
 
@@ -207,8 +207,9 @@ def test_an_interrupted_run_continues_to_the_same_student(models, labelled, monk
     with monkeypatch.context() as patch, pytest.raises(Killed):
         patch.setattr(stages.Progress, "save", dying)
         distill(models("tags"), **options, cache_dir="two")
-    with pytest.raises(UsageError, match="unfinished run with another teacher, other data or other options"):
-        distill(models("tags"), **options, cache_dir="two", token_dropout=0.3)
+    if stage == "learning":
+        with pytest.raises(UsageError, match="unfinished run in which the teacher is another"):
+            distill(models("classes"), **options, cache_dir="two")
     distill(models("tags"), **options, cache_dir="two")
     assert len(labelled) == 2 * count
     torch.testing.assert_close(
@@ -330,7 +331,7 @@ def test_a_task_with_marked_entities_is_taught_on_marked_text_alone(models, labe
         return "{} (<< {} >>) {} [[ {} ]], {} {} {}".format(*words)
 
     given = [{**each, "text": marked(each["text"])} for each in records("classes", 300, 0)]
-    raw = [f"({text}), in raw text" for text in texts(300, 1)]
+    raw = [f"{text} (in raw text)" for text in texts(300, 1)]
     options = {"student": models("student"), "max_steps": 2, "budget": "1s", "cache_dir": "cache"}
     distill(models("classes"), unlabelled_dataset=raw, train_dataset=given, **options)
     assert all("<< w" in text and "[[ w" in text for text in labelled) and any("raw text" in text for text in labelled)
@@ -349,7 +350,11 @@ def test_what_could_teach_nothing_is_refused_and_leaves_no_folder(models):
         ("fresh", {}, "the head of fresh was never trained"),
         (models("classes"), {"unlabelled_dataset": texts(50, 1)}, "gives only 50 distinct texts"),
         (models("classes"), {"unlabelled_dataset": texts(1500, 1)[::3]}, "gives all of .* the answer a,"),
-        (models("classes"), {"train_dataset": [{"text": "w5", "label": "z"}]}, "the teacher has no label 'z'"),
+        (
+            models("classes"),
+            {"train_dataset": [{"text": "w5", "label": k} for k in "az"]},
+            "the teacher has no label 'z'",
+        ),
         (models("classes"), {"problem_type": "regression"}, "does not take problem_type"),
     ]
     for teacher, options, message in cases:

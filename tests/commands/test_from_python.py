@@ -152,15 +152,15 @@ def test_a_result_is_a_dict_with_a_model_and_goes_wherever_a_model_does(texts):
     tuned = pcg.finetune(run, train_dataset=pd.DataFrame(LABELLED), compute_metrics=accuracy, max_steps=2)
     assert tuned["eval_own"] == tuned["eval_accuracy"]
     Path("new.txt").write_text("w5 w11\nw6\n")
-    expected = pcg.predict("finetuned", ["new.txt"])
+    expected = pcg.predict("finetuned", [Path("new.txt")])
     assert pcg.predict(tuned, ["w5 w11", "w6"]) == pcg.predict(tuned.model, pd.Series(["w5 w11", "w6"])) == expected
     assert pcg.export(tuned, "exported") == "ModernBertForSequenceClassification"
     pcg.finetune(run, train_dataset=LABELLED, max_steps=1, seed=1, overwrite_output_dir=True)
     assert pcg.predict(tuned, ["w5 w11", "w6"]) == expected != pcg.predict("finetuned", "new.txt")
     shutil.rmtree("finetuned")
     assert pcg.evaluate_classifier(tuned, LABELLED)["documents"] == 90
-    with pytest.raises(pcg.UsageError, match="'new.txt' looks like a file and 'typo' does not"):
-        pcg.predict(tuned, ["new.txt", "typo"])
+    with pytest.raises(pcg.UsageError, match="either files, each as a Path, or texts"):
+        pcg.predict(tuned, [Path("new.txt"), "typo"])
 
 
 def test_a_stated_direction_of_the_users_own_metric_stands(texts):

@@ -3,10 +3,12 @@ import pickle
 from pathlib import Path
 
 import pytest
+import torch
 import transformers
-from helpers import started
+from helpers import ROOT, started, twins
 from mock_hub import mock_hub
 from runs import make_trainer
+from sentence_transformers import SentenceTransformer
 
 READ, WRITE = "hf_ReadReadRead", "hf_WriteWriteWrite"
 
@@ -15,39 +17,109 @@ def everything_in(folder):
     return [path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()]
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("command", ["train", "finetune"])
-def test_no_token_is_written_logged_or_uploaded_and_every_pushed_revision_opens(tmp_path, corpus, model_dir, command):
-    (tmp_path / "labels.txt").write_text("".join(f"{i % 2} w{i}\n" for i in range(5, 45)))
-    flags = {
-        "train": ["--train_file", corpus, "--model_name_or_path", "user/base", "--token", READ],
-        "finetune": [model_dir, "--train_file", "labels.txt"],
-    }[command]
-    flags += ["--output_dir", "out", "--max_steps", 4, "--save_steps", 2, "--log_level", "debug", "--push_to_hub"]
-    flags += ["--hub_token", WRITE, "--hub_strategy", "all_checkpoints", "--hub_always_push"]
-    (tmp_path / "out").mkdir()
-    (tmp_path / "out" / "training_args.bin").write_text(WRITE)  # as a push by the first release left it
-    with mock_hub({path.name: path.read_bytes() for path in model_dir.iterdir()}) as hub:
-        env = {**hub.env, "HF_HOME": str(tmp_path / "home"), "HF_HUB_CACHE": str(tmp_path / "home" / "hub")}
-        with started("-m", "hf_pcgmlm", command, *flags, cwd=tmp_path, env=env) as process:
+MODEL = {"config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"}
+MODULES = {"modules.json", "sentence_bert_config.json", "1_Pooling/config.json"}
+DENSE = {"2_Dense/config.json", "2_Dense/model.safetensors"}
+PRIVATE = {"train.csv": "my data", "notes/todo.txt": "my notes", ".env": "my key", "training_args.bin": "my pickle"}
+DISTILL = ["--unlabelled_file", "texts.txt", "--budget", "40s"]
+PUSHES = {  # each command, and the files of the model that it saves
+    "train": (
+        ["train", "--train_file", "texts.txt", "--model_name_or_path", "user/base", "--token", READ],
+        {"modeling_pcg_bert.py"},
+    ),
+    "train-embedder": (
+        ["train", "--train_file", "texts.txt", "--model_name_or_path", "embedder"],
+        MODULES | {"config_sentence_transformers.json"},
+    ),
+    "finetune": (["finetune", "model", "--train_file", "labels.txt"], {"modeling_pcg_bert.py"}),
+    "distill": (["distill", "tagger", *DISTILL, "--num_layers", 1], set()),
+    "distill-embedder": (["distill", "embedder", *DISTILL], MODULES | DENSE),
+}
+
+
+@pytest.fixture
+def folder(tmp_path, model_dir, tok, monkeypatch):
+    """A working directory with texts and models, whose `out` already holds other files."""
+    monkeypatch.chdir(tmp_path)
+    Path("labels.txt").write_text("".join(f"{i % 2} w{i}\n" for i in range(5, 45)))
+    Path("texts.txt").write_text("".join(f"w{5 + i % 20} w6 w7 w8 w9 w10 w{30 + i // 20}\n" for i in range(300)))
+    for name, kind in {"tagger": "BertForTokenClassification", "encoder": "BertModel"}.items():
+        twins(kind, torch.float32)[1].save_pretrained(name)
+        tok.save_pretrained(name)
+    SentenceTransformer("encoder").save("embedder")
+    for name, content in PRIVATE.items():
+        Path("out", name).parent.mkdir(parents=True, exist_ok=True)
+        Path("out", name).write_text(content)
+    return tmp_path
+
+
+def run_against_a_mock(folder, *arguments):
+    """Return the mock and the process's output."""
+    with mock_hub({path.name: path.read_bytes() for path in (folder / "model").iterdir()}) as hub:
+        env = {**hub.env, "HF_HOME": str(folder / "home"), "HF_HUB_CACHE": str(folder / "home" / "hub")}
+        with started(*arguments, cwd=folder, env=env) as process:
             logs = process.communicate(timeout=300)
     assert process.returncode == 0, logs[1][-4000:]
-    assert {f"Bearer {token}" for token in (READ, WRITE) if token in flags} <= hub.credentials
-    assert {"checkpoint-2/training_args.bin", "README.md"} <= hub.revisions[-1].keys()
-    for content in [*everything_in(tmp_path), *hub.received, *map(str.encode, logs)]:
-        assert READ.encode() not in content and WRITE.encode() not in content
+    assert {
+        name: Path("out", name).read_text() for name in PRIVATE if name != "training_args.bin"
+    }.items() <= PRIVATE.items()
+    assert not [secret for secret in PRIVATE.values() if any(secret.encode() in each for each in hub.received)]
+    return hub, logs
 
-    assert len(hub.revisions) >= 3
-    for number, revision in enumerate(hub.revisions):
-        (folder := tmp_path / f"revision-{number}").mkdir()
-        for name in [name for name in revision if "/" not in name]:
-            (folder / name).write_bytes(revision[name])
-        assert "modeling_pcg_bert.py" in revision and not [
-            n for n in revision if n == "optimizer.pt" or n.endswith("lock")
-        ]
-        assert transformers.AutoModel.from_pretrained(folder).config.vocab_size == len(
-            transformers.AutoTokenizer.from_pretrained(folder)
-        )
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", PUSHES)
+def test_each_pushed_revision_is_a_model_that_opens_and_holds_no_token_and_no_other_file(folder, name):
+    (flags, own), with_checkpoints = PUSHES[name], name in ("train", "finetune")
+    flags = [
+        *flags,
+        "--output_dir",
+        "out",
+        "--max_steps",
+        4,
+        "--save_steps",
+        2,
+        "--log_level",
+        "debug",
+        "--push_to_hub",
+    ]
+    flags += ["--hub_token", WRITE, "--hub_always_push", *["--hub_strategy", "all_checkpoints"] * with_checkpoints]
+    hub, logs = run_against_a_mock(folder, "-m", "hf_pcgmlm", *flags)
+    assert {f"Bearer {token}" for token in (READ, WRITE) if token in flags} <= hub.credentials
+    for content in [*everything_in(folder), *hub.received, *map(str.encode, logs)]:
+        assert READ.encode() not in content and WRITE.encode() not in content
+    assert Path("out/training_args.bin").read_text() == "my pickle"
+    assert Path("out/pretrained").exists() == (name == "distill")
+
+    assert len(hub.revisions) >= 3 and ("checkpoint-2/optimizer.pt" in hub.revisions[-1]) == with_checkpoints
+    for number, revision in enumerate(hub.revisions, 1):
+        files = {name for name in revision if not (with_checkpoints and name.startswith("checkpoint-"))}
+        assert files == MODEL | own | ({"README.md", "loss.svg"} if number == len(hub.revisions) else set())
+        for file in files:
+            (path := Path(f"revision-{number}", file)).parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(revision[file])
+        tokenizer = transformers.AutoTokenizer.from_pretrained(f"revision-{number}")
+        assert transformers.AutoModel.from_pretrained(f"revision-{number}").config.vocab_size == len(tokenizer)
+        if "modules.json" in own:
+            assert SentenceTransformer(f"revision-{number}").encode("w5").shape == (32,)
+
+
+SCRIPT = """
+import sys
+sys.path.insert(0, sys.argv[1])
+from runs import make_trainer
+trainer = make_trainer("out", push_to_hub=True, hub_token="hf_x", save_strategy="steps", save_steps=1, max_steps=1)
+trainer.train()
+trainer.push_to_hub(blocking=False).result()
+"""
+
+
+@pytest.mark.slow
+def test_a_scripts_push_holds_only_what_the_trainer_saves(folder):
+    hub, _ = run_against_a_mock(folder, "-c", SCRIPT, ROOT / "tests")
+    saved = MODEL | {"modeling_pcg_bert.py"}
+    assert list(map(set, hub.revisions)) == [saved, saved | {"README.md", "training_args.bin"}]
+    assert saved <= {path.name for path in Path("out").iterdir()}
 
 
 def test_a_scripts_token_stays_usable_and_is_never_saved(tmp_path):

@@ -44,7 +44,7 @@ def contents(folder="."):
 
 @each_command
 def test_a_folder_with_the_users_files_loses_none(name):
-    one = ["notes.txt", "vocab.txt", "tokenizer.json", "eval_results.json"]
+    one = ["notes.txt", "vocab.txt", "tokenizer.json", "eval_results.json", "loss.svg"]
     for folder, files in {"one": one, "two": ["README.md", "best/notes.txt", "comparison.md"]}.items():
         for file in files:
             Path(folder, file).parent.mkdir(exist_ok=True, parents=True)
@@ -53,7 +53,7 @@ def test_a_folder_with_the_users_files_loses_none(name):
         assert run(name, folder) in (0, 2) and before <= contents(folder)
         if name in ("export", "compare"):
             assert run(name, folder, "--overwrite" + "_output_dir" * (name == "compare")) == 0
-            assert before - {b"my comparison.md"} <= contents(folder)
+            assert before <= contents(folder)
 
 
 @each_command
@@ -140,10 +140,10 @@ def test_a_comparison_on_other_data_replaces_nothing_and_its_card_shows_no_stagi
 
 
 def test_a_failed_push_says_that_the_model_was_saved(cli, monkeypatch):
-    def refuse(**_):
+    def refuse(*_):
         raise LookupError("no route")  # not an OSError, as httpx's errors are not
 
-    monkeypatch.setattr(train, "upload_folder", refuse)
+    monkeypatch.setattr(train, "push_files", refuse)
     monkeypatch.setattr("transformers.Trainer.init_hf_repo", lambda self, **_: setattr(self, "hub_model_id", "a/b"))
     error = cli.error(*COMMANDS["train"][0].split(), "out", "--push_to_hub", "--save_strategy", "no")
     assert "the model is saved in out, but the push failed: no route" in error and Path("out/config.json").exists()
@@ -168,3 +168,46 @@ def test_a_name_that_occurs_once_is_in_no_saved_file_and_labels_stay_text():
     rows = [{"text": f"w{i}", "label": "<img src=x>" if i % 9 else "<b>"} for i in range(5, 90)]
     pcg.finetune("model", train_dataset=rows, max_steps=1, learning_rate=0, output_dir="constant")
     assert "Warning" in (card := Path("constant/README.md").read_text()) and "<img" not in card and "<b>" not in card
+
+
+@pytest.mark.parametrize("name", ["train", "finetune", "export"])
+def test_overwriting_replaces_only_a_model(name):
+    flag = "--overwrite" + "_output_dir" * (name != "export")
+    Path("out").mkdir()
+    for file in ("config.json", "vocab.txt", "loss.svg", "training_args.bin"):
+        Path("out", file).write_text(json.dumps({"model_type": f"my {file}"}))
+    before = contents("out")
+    assert run(name, "out", flag) == 0 and before <= contents("out")
+    kept = set(Path("out").glob("*.bak"))
+    assert run(name, "out", flag, *["--seed", "1"] * (name != "export")) == 0 and before <= contents("out")
+    assert set(Path("out").glob("*.bak")) - kept <= {Path("out/vocab.txt.1.bak")}
+
+
+def test_a_string_in_a_list_is_a_text_even_if_it_names_a_file():
+    Path("secret.txt").write_text("w5 w6\n" * 50)
+    run("finetune", "out")
+    assert [each["text"] for each in pcg.predict("out", ["secret.txt"])] == ["secret.txt"]
+    assert pcg.inspect_tokenizer(["secret.txt"], tokenizer_name="model")["documents"] == 1
+    assert pcg.predict("out", []) == []
+    assert len(pcg.predict("out", "secret.txt")) == len(pcg.predict("out", [Path("secret.txt")])) == 50
+    with pytest.raises(pcg.UsageError, match="either files, each as a Path, or texts"):
+        pcg.predict("out", [Path("a.csv"), "secret.txt"])
+
+
+TELEMETRY = """
+import os, sys
+class Watch:
+    def find_spec(self, name, *_):
+        if name == "onnxruntime.capi":
+            print(os.environ.get("ORT_DISABLE_TELEMETRY"))
+sys.meta_path.insert(0, Watch())
+del os.environ["ORT_DISABLE_TELEMETRY"]
+import hf_pcgmlm
+eval(sys.argv[1])
+"""
+
+
+def test_onnx_runtime_loads_with_its_telemetry_off():
+    run("finetune", "out")
+    for call in ("hf_pcgmlm.export('out', 'onnx', format='onnx')", "hf_pcgmlm.predict('onnx', ['w5'])"):
+        assert run_python("-c", TELEMETRY, call, cwd=Path.cwd()) == "1\n"

@@ -131,12 +131,12 @@ def test_lost_characters_are_counted_then_warned_of_then_refused(cli, model_dir)
     for long_words, share in ((1, 130 / 1430), (4, 520 / 1820)):
         written([*lines, *["a" * 130] * long_words])
         assert cli.json("tokenizer", "a.txt")["lost_share"] == pytest.approx(share)
-    assert "28.6%" in (message := cli.error("train", "--train_file", "a.txt", "--validation_split_percentage", 0))
+    train = ["train", "--validation_split_percentage", 0, "--train_file"]
+    assert cli.json(*train, "a.txt", "--dry_run")["lost_share"] == 0  # the kind is chosen on lines from all of the file
+    train[1:1] = ["--tokenizer_type", "wordpiece"]
+    assert "28.6%" in (message := cli.error(*train, "a.txt"))
     assert "--tokenizer_type" in message
-    assert (
-        "--tokenizer_type"
-        in cli.json("train", "--train_file", written([*lines, "a" * 130]), "--dry_run")["warnings"][0]
-    )
+    assert "--tokenizer_type" in cli.json(*train, written([*lines, "a" * 130]), "--dry_run")["warnings"][0]
     accents = cli.json("tokenizer", written(["W5 w6\u0301 \t w7 w8"]), "--tokenizer_name", model_dir)
     assert accents["lost_share"] == pytest.approx(1 / 9) and "accents" in accents["warnings"][0]
     assert accents["sample"]["tokens"] == ["w5", "w6", "w7", "w8"] and accents["tokens_a_word"] == 1

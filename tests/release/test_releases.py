@@ -1,4 +1,5 @@
-"""What each release stored: format1 is from commit b93967f, format2 from d8a5fe8 and format3 from fd1f40c."""
+"""What each release stored. format1 is from commit b93967f, format2 from d8a5fe8, format3 from fd1f40c and format4
+from 318952e."""
 
 import json
 import pickle
@@ -7,14 +8,15 @@ from pathlib import Path
 
 import pytest
 import torch
+import transformers
 from helpers import assert_close
-from write_fixtures import NEW_TEXTS, outputs, settings_at_the_start
+from write_fixtures import DISTILL, NEW_TEXTS, outputs, settings_at_the_start
 from write_pickles import answer
 
 import hf_pcgmlm
 from hf_pcgmlm.commands.compare.store import RunStore
 
-FOLDERS = {name: Path(__file__).with_name(name) for name in ("format1", "format2", "format3")}
+FOLDERS = {name: Path(__file__).with_name(name) for name in ("format1", "format2", "format3", "format4")}
 EXPECTED = {name: json.loads((folder / "expected.json").read_text()) for name, folder in FOLDERS.items()}
 each_release = pytest.mark.parametrize("release", FOLDERS)
 
@@ -70,7 +72,7 @@ def test_an_unfinished_run_ends_as_the_release_would_have_ended_it(cli, stored, 
     }
     config, released = (json.loads(Path(where, "config.json").read_text()) for where in (folder, name))
     if expected[:2] == ["finetune", "mlm"] or "--model_name_or_path" in expected:  # it leaves as it came in
-        released = json.loads(Path("mlm/config.json").read_text()) if release == "format3" else released
+        released = json.loads(Path("mlm/config.json").read_text()) if release >= "format3" else released
     assert config["model_type"] == released["model_type"] and config["vocab_size"] == released["vocab_size"]
 
 
@@ -88,7 +90,7 @@ def test_a_resume_keeps_the_defaults_that_the_run_began_with(stored, flags, expe
     assert found == {**expected, "config": config}
 
 
-since_format_3 = pytest.mark.parametrize("release", ["format3"])
+since_format_3 = pytest.mark.parametrize("release", ["format3", "format4"])
 
 
 @since_format_3
@@ -115,6 +117,19 @@ def test_a_comparison_opens_and_a_result_unpickles(cli, stored):
     released = json.loads(Path("comparison/comparison.json").read_text())
     assert cli.json("eval", "comparison/best", "tags.conll")["eval_entity_f1"] > 0
     store = RunStore(Path("comparison"))
-    scores = [store.record(path.name).score for path in store.folder.iterdir()]
+    scores = [store.record(path.name).score for path in store.folder.iterdir() if path.is_dir()]
     assert sorted(scores) == sorted(score for model in released["models"] for score in model["scores"])
     assert pickle.loads(Path("result.pickle").read_bytes())["labels"] == ["salé", "sucré"]
+
+
+@pytest.mark.parametrize("release", ["format4"])
+def test_an_unfinished_distillation_ends_as_the_release_would_have_ended_it(cli, stored, release, monkeypatch):
+    for library in (torch, transformers):  # that release's hash of the command covers these
+        monkeypatch.setattr(
+            library, "__version__", type(library.__version__)(EXPECTED[release]["versions"][library.__name__])
+        )
+    cached, command = sorted(Path("cache").rglob("*")), [*DISTILL, "--output_dir", "unfinished-distilled"]
+    assert "holds an unfinished run" in cli.error(*command, "--seed", 1)
+    cli.text(*command)
+    assert_same_outputs("unfinished-distilled", EXPECTED[release]["outputs"]["distilled"], 1e-3)
+    assert sorted(Path("cache").rglob("*")) == cached

@@ -31,11 +31,14 @@ RUNS = {
     "mlm": [*TRAIN, "--train_file", "text.txt", "--save_as", "stock", *SHORT],
     "adapted": ["train", "--train_file", "text.txt", "--model_name_or_path", "mlm", *SHORT],
     "budget": [*TRAIN, "--train_file", "text.txt", "--budget", "2m", "--save_steps", "100"],
+    "streamed": [*TRAIN, "--train_file", "text.txt", "more.txt", "--streaming", *SHORT],
     "from-prepared": [*TRAIN, "--train_file", "prepared", "--model_type", "modernbert", *SHORT],
     "classifier": ["finetune", "mlm", "--train_file", "labels.tsv", "--save_steps", "10"],
     "tagger": ["finetune", "budget", "--train_file", "tags.conll", "--save_steps", "10", "--num_train_epochs", "10"],
 }
 COMPARE = ["compare", "budget", "--train_file", "tags.conll", "--seeds", "2", "--max_steps", "10"]
+DISTILL = ["distill", "tagger", "--student", "mlm", "--unlabelled_file", "text.txt", "--cache_dir", "cache", *SHORT]
+DISTILL += ["--bf16", "false"]
 NEW_TEXTS = ["Jean-Luc prefers crème brûlée.", "The naïve élève serves phở bò to Zoë."]
 ARGUMENTS = (
     "learning_rate adam_beta2 weight_decay warmup_steps max_steps num_train_epochs per_device_train_batch_size "
@@ -48,6 +51,8 @@ def write_text():
     clauses = [(rng.choice(WHO), rng.choice(DOES), rng.choice(WHAT)) for _ in range(1200)]
     lines = (", and ".join(" ".join(clause) for clause in clauses[i : i + 4]) + "." for i in range(0, 1200, 4))
     Path("text.txt").write_text("\n".join(lines) + "\n", encoding="utf-8")
+    lines = (" ".join(rng.choice(words) for words in (WHAT, DOES, WHO) * 8) for _ in range(300))
+    Path("more.txt").write_text("\n".join(lines) + "\n", encoding="utf-8")
     rows = (f"{' '.join(clause)}\t{'sucré' if 'crème' in clause[2] else 'salé'}" for clause in sorted(set(clauses)))
     Path("labels.tsv").write_text("\n".join(["text\tlabel", *rows]) + "\n", encoding="utf-8")
     sentences = (
@@ -120,6 +125,11 @@ def write(folder):
         stop_at_the_first_checkpoint([*command, "--output_dir", f"unfinished-{name}"])
     assert main(["export", "tagger", "onnx", "--format", "onnx"]) == main(COMPARE) == 0
     expected["predictions"] = {name: hf_pcgmlm.predict(name, NEW_TEXTS) for name in ("tagger", "onnx")}
+    stop_at_the_first_checkpoint([*DISTILL, "--output_dir", "unfinished-distilled"])
+    shutil.copytree("unfinished-distilled", "distilled")
+    assert main([*DISTILL, "--output_dir", "distilled"]) == 0
+    expected["outputs"]["distilled"] = outputs("distilled")
+    expected["versions"] = {"torch": str(torch.__version__), "transformers": transformers.__version__}
     result = hf_pcgmlm.finetune("mlm", train_file="labels.tsv", dry_run=True)
     Path("result.pickle").write_bytes(pickle.dumps(result))
     lines = (

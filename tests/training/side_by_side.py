@@ -65,7 +65,7 @@ def build(kind, folder, model=modernbert, methods=None, options=None, **argument
     args = TrainingArguments(folder, **{**ARGUMENTS, **arguments})
     args.train_sampling_strategy = arguments.get("train_sampling_strategy", "sequential")
     in_order = {}
-    if kind is Trainer and not hasattr(TrainingArguments, "train_sampling_strategy"):  # transformers 5.0
+    if kind is Trainer and not hasattr(TrainingArguments, "train_sampling_strategy"):  # transformers 5.1
         in_order["_get_train_sampler"] = lambda self, dataset: range(len(dataset))
     given = {"model": model(), "args": args, "data_collator": pad, "train_dataset": MASKED, "eval_dataset": MASKED}
     given |= options(given["model"]) if options else {}

@@ -143,14 +143,15 @@ SLOW = ("memory", "auto_find_batch_size")  # they run the garbage collector
 PASSED_ON = """
     output_dir use_cpu tf32 optim_target_modules torch_compile torch_compile_backend torch_compile_mode use_liger_kernel
     liger_kernel_config log_on_each_node log_level log_level_replica disable_tqdm report_to run_name project
-    trackio_space_id trackio_bucket_id trackio_static_space_id hub_private_repo hub_model_id hub_strategy
-    hub_always_push hub_revision full_determinism ddp_bucket_cap_mb ddp_broadcast_buffers ddp_static_graph ddp_backend
+    trackio_space_id trackio_bucket_id trackio_static_space_id hub_private_repo hub_model_id
+    full_determinism ddp_bucket_cap_mb ddp_broadcast_buffers ddp_static_graph ddp_backend
     ddp_timeout fsdp fsdp_config deepspeed local_rank warmup_ratio logging_dir
 """.split()  # noqa: SIM905
 DIFFERENT = """
     seed data_seed train_sampling_strategy length_column_name dataloader_drop_last gradient_accumulation_steps
     label_smoothing_factor logging_nan_inf_filter greater_is_better enable_jit_checkpoint fp16 fp16_full_eval
     bf16_full_eval hub_token push_to_hub save_on_each_node save_only_model ddp_find_unused_parameters
+    hub_strategy hub_always_push hub_revision
     data_collator compute_metrics predict evaluate train get_train_dataloader get_eval_dataloader group_by_length
 """.split()  # noqa: SIM905
 REFUSED = {
@@ -169,6 +170,7 @@ CONSTRUCTOR = """
 OVERRIDDEN = """
     call_model_init compute_loss evaluation_loop get_batch_samples get_eval_dataloader get_test_dataloader
     get_train_dataloader hyperparameter_search log prediction_step train training_step compute_loss_context_manager
+    push_to_hub save_model
 """.split()  # noqa: SIM905
 INHERITED = """
     add_callback autocast_smart_context_manager create_accelerator_and_postprocess
@@ -176,7 +178,7 @@ INHERITED = """
     get_cp_size get_decay_parameter_names get_learning_rates get_num_trainable_parameters get_optimizer_cls_and_kwargs
     get_optimizer_group get_resumed_dataloader get_sp_size get_total_train_batch_size get_tp_size init_hf_repo
     is_local_process_zero is_world_process_zero log_metrics metrics_format num_examples pop_callback predict
-    push_to_hub remove_callback save_metrics save_model save_state set_initial_training_values
+    remove_callback save_metrics save_state set_initial_training_values
     store_flos num_tokens compare_trainer_and_checkpoint_args propagate_args_to_deepspeed
 """.split()  # noqa: SIM905
 KNOWN_EVENTS = """

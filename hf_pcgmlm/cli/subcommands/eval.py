@@ -17,10 +17,10 @@ def configure(parser: Parser) -> None:
 def run(options: Options) -> Values:
     from ...commands.evaluate.classifier import evaluate_classifier
     from ...commands.evaluate.masked_lm import evaluate_mlm
-    from ...model.io.loading import load_config
-    from ...tasks import saved_task
+    from ...model.io.description import Kind, describe_model
 
-    return (evaluate_classifier if saved_task(load_config(options["model"])) else evaluate_mlm)(**options)
+    is_language_model = describe_model(options["model"]).kind in (Kind.PRETRAINED, Kind.EMBEDDER, Kind.SPARSE)
+    return (evaluate_mlm if is_language_model else evaluate_classifier)(**options)
 
 
 def lines(result: Values) -> Iterator[str]:

@@ -1,4 +1,5 @@
 import sys
+from pathlib import Path
 
 from ...config.options import Values
 from ...config.reading import ReadOptions
@@ -22,7 +23,7 @@ def run(options: Options) -> Values:
     from ...commands.score import score_pairs, score_texts
 
     if options.pop("pairs"):
-        return score_pairs(files=options.pop("text"), **options)
+        return score_pairs(files=list(map(Path, options.pop("text"))), **options)
     texts = texts_and_files(options.pop("text"))
     scores, skipped = score_texts(texts=texts, **options)
     for file, counts in skipped.items():

@@ -2,7 +2,7 @@ import time
 from collections.abc import Iterator
 
 from ...config.options import PRETRAIN_OPTIONS, Values
-from ...reports.summary import before_and_after, corpus_lines, evaluated_part, plan_lines
+from ...reports.summary import before_and_after, corpus_lines, evaluated_part, plan_lines, share_of_stream
 from ...utils.display import describe, printable
 from ..output import closing_lines, metric_lines, option_lines
 from ..parser import Options, Parser
@@ -56,6 +56,7 @@ def lines(result: Values) -> Iterator[str]:
         yield from map(printable, [*corpus_lines(result), *plan_lines(result["plan"], result.get("command"))])
     if streamed := result.get("streamed"):
         yield f"Streamed {streamed['documents']:,} documents, and skipped {describe(streamed['skipped'])}"
+        yield f"The model was trained on {share_of_stream(streamed)}"
     if "eval_loss" in result:
         yield f"On {evaluated_part(result)}:"
         yield from (f"  {line}" for line in metric_lines(result, ("eval_blank_loss", "eval_unigram_loss")))

@@ -2,6 +2,8 @@
 
 import math
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from transformers import TrainingArguments
 
@@ -25,6 +27,21 @@ _RETIMED_EVAL_EXAMPLES = 128
 _BUILDING_SECONDS, _CLOSING_SECONDS = 2.0, 1.0  # to build the model; to save it, fill some masks and exit
 
 
+class NoTimeToTrain(UsageError):
+    def __init__(self, budget: str, cause: str) -> None:
+        super().__init__(f"a budget of {budget} leaves no time to train: {cause}. Give a longer --budget")
+        self.cause = cause
+
+
+@contextmanager
+def as_part_of(budget: str | None) -> Iterator[None]:
+    """Around a run that gets a share of the user's budget: have its refusal quote the whole, which the user knows."""
+    try:
+        yield
+    except NoTimeToTrain as error:
+        raise NoTimeToTrain(str(budget), error.cause) from None
+
+
 def _plan_evaluation(
     config: PretrainConfig, args: TrainingArguments, data: PretrainingData, speed: Throughput, budget: float
 ) -> tuple[Values, float, float]:
@@ -46,7 +63,7 @@ def _plan_evaluation(
         options["eval_strategy"], during_training = "no", 0
     else:
         options["eval_steps"] = math.ceil(1000 / during_training) / 1000
-    before_and_after = 2 if data.spec.validation_sources else bool(config.model.model_name_or_path)
+    before_and_after = 2 if data.has_several_validation_sets else bool(config.model.model_name_or_path)
     return options, during_training * seconds, (1 + before_and_after) * seconds
 
 
@@ -75,11 +92,8 @@ def fit_steps(
             f"in about {duration(steps * speed.seconds_per_step)}. More text would give a better model"
         )
     elif steps < _MIN_STEPS:
-        raise UsageError(
-            f"a budget of {duration(budget)} leaves no time to train: "
-            f"starting took {duration(budget - seconds_left())}, and a step takes {speed.seconds_per_step:.2g} s. "
-            "Give more time; the prepared text is kept"
-        )
+        cause = f"starting took {duration(budget - seconds_left())}, and a step takes {speed.seconds_per_step:.2g} s"
+        raise NoTimeToTrain(str(config.data.budget), cause)
     overhead = budget - seconds_left() + _BUILDING_SECONDS + _CLOSING_SECONDS  # for a resume with another budget
     config = config.with_state(budget_overhead=round(overhead, 1)).with_choices(**evaluation, max_steps=steps)
     if not corrects:

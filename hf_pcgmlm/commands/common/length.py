@@ -12,7 +12,7 @@ from ...config.record import Record, list_checkpoints, step_of
 from ...config.resolve import RunConfig
 from ...errors import UsageError
 from ...training.base import BaseTrainer
-from ...training.callbacks.schedule import Factor, SaveAtStep, UseSchedule, replanned_factor
+from ...training.callbacks.schedule import Factor, SaveAtStep, UseSchedule, replanned_factor, set_factor
 from ...utils.atomic import discard
 from .arguments import Schedule, learning_rate_factor
 from .output_dir import resumes_in_place
@@ -90,6 +90,20 @@ class _AdoptPlan(TrainerCallback):
                     discard(later)
 
 
+class _FollowFoundBatchSize(TrainerCallback):
+    """With `auto_find_batch_size`, the same epochs take more steps than were planned, and the decay must follow."""
+
+    def __init__(self, schedule: Schedule, trainer: BaseTrainer) -> None:
+        self.schedule, self.trainer = schedule, trainer
+
+    def on_train_begin(self, args: TrainingArguments, state: TrainerState, *_: object, **__: object) -> None:
+        if state.max_steps != self.schedule.steps:
+            self.schedule.change_total(state.max_steps, self.schedule.config.run.earlier_totals or [])
+            record_schedule(self.schedule, self.trainer)
+            if self.schedule.config.run.decay_share is not None:  # Trainer makes any other schedule anew by itself
+                set_factor(self.trainer.lr_scheduler, schedule_factor(self.schedule))
+
+
 def schedule_factor(schedule: Schedule) -> Factor:
     config = schedule.config
     return replanned_factor(_planned_for(config), config.run.earlier_totals or [], schedule.steps)
@@ -110,6 +124,8 @@ def follow_schedule(schedule: Schedule, trainer: BaseTrainer) -> None:
     """Set the trainer up to record the plan, to follow earlier totals, and to keep the checkpoint before the decay."""
     config, resume = schedule.config, schedule.config.sources.resume
     record_schedule(schedule, trainer)
+    if trainer.args.auto_find_batch_size:
+        trainer.add_callback(_FollowFoundBatchSize(schedule, trainer))
     if config.run.earlier_totals:
         trainer.add_callback(UseSchedule(schedule_factor(schedule)))
     if resume and resume.options and resume.total != schedule.steps and resumes_in_place(config):

@@ -19,7 +19,7 @@ from ...errors import UsageError
 from ...model.io.adapters import is_adapter, merged_adapter
 from ...model.io.loading import ModelSource, has_tokenizer, load_tokenizer
 from ...utils.environment import ONEDNN_CACHES, environment_defaults
-from ...utils.paths import InMemory, Paths, Source, looks_like_path
+from ...utils.paths import InMemory, Paths, Source
 from .result import RunResult
 
 Data: TypeAlias = (
@@ -33,20 +33,17 @@ _SPLITS = {"eval_dataset": ("validation", "valid", "dev"), "test_dataset": ("tes
 
 
 def _names_files(value: object) -> bool:
-    """Return whether this names files. A list of strings does if each of them looks like a path."""
+    """Return whether this names files: a single string, or `Path` objects. A string in a list is always a text.
+
+    What a string looks like must not decide, or a stranger's message could make a service read a local file.
+    """
     if isinstance(value, str | os.PathLike):
         return True
-    if not isinstance(value, list | tuple) or not all(isinstance(item, str | os.PathLike) for item in value):
+    if not isinstance(value, list | tuple) or not any(isinstance(item, os.PathLike) for item in value):
         return False
-    texts = [item for item in value if isinstance(item, str) and not looks_like_path(item)]
-    if not texts or (len(texts) < len(value) and not all(isinstance(item, str) for item in value)):
-        return True
-    if len(texts) < len(value) and all(len(text.split()) == 1 for text in texts):
-        path = next(item for item in value if item not in texts)
-        raise UsageError(
-            f"{path!r} looks like a file and {texts[0]!r} does not; give files as Path, or texts as {{'text': ...}}"
-        )
-    return False
+    if not all(isinstance(item, os.PathLike) for item in value):
+        raise UsageError("a list holds either files, each as a Path, or texts; this one has both")
+    return True
 
 
 def _in_memory(name: str, data: object) -> InMemory:

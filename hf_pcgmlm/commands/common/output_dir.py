@@ -10,8 +10,9 @@ from transformers import TrainingArguments
 from ...config.record import list_checkpoints
 from ...config.resolve import RunConfig
 from ...errors import UsageError, as_usage_error
+from ...utils.atomic import holds_model
 
-_LOCK = "_pcgmlm.lock"  # Trainer's pushes leave out what starts with an underscore
+_LOCK = "_pcgmlm.lock"
 
 
 def resumes_in_place(config: RunConfig) -> bool:
@@ -31,10 +32,11 @@ def _refuse_to_replace(config: RunConfig) -> None:
             f"{output} holds the checkpoints of an unfinished run; "
             "continue it with --resume_from_checkpoint true, or start over with --overwrite_output_dir"
         )
-    if (output / "config.json").exists():
+    if holds_model(output):
         raise UsageError(f"{output} already holds a model; choose another --output_dir, or pass --overwrite_output_dir")
-    if (output / "README.md").exists():
-        raise UsageError(f"the model card would replace {output / 'README.md'}; choose another --output_dir")
+    for path in (output / "config.json", output / "README.md"):
+        if path.exists():
+            raise UsageError(f"the model's {path.name} would replace {path}; choose another --output_dir")
 
 
 @contextmanager

@@ -7,6 +7,7 @@ from ...config.options import SequenceOptions, Values
 from ...errors import UsageError
 from ...model.architectures import architecture_of
 from ...model.bert.checkpoint import upstream_config
+from ...model.io.description import Kind, describe_model
 from ...model.io.lengths import max_positions
 from ...model.io.loading import Hub, ModelSource, check_tokenizer_fits, load_config, load_model, load_tokenizer
 from ...model.io.onnx_runtime import is_onnx_folder, load_onnx_model
@@ -72,6 +73,7 @@ def load_for_inference(
 
 def load_pretrained(source: ModelSource, to_fill_masks: bool = True) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
     """A model in eval mode, on the accelerator if there is one, and its tokenizer."""
+    describe_model(source).require(Kind.PRETRAINED, Kind.EMBEDDER, Kind.SPARSE, wanted="a language model")
     config = load_config(source)
     objective = saved_objective(config)
     if to_fill_masks and not objective.fills_masks:

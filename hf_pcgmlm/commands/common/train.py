@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import TypeVar
 
 import torch
-from huggingface_hub import upload_folder
 from torch import nn
 from transformers import PreTrainedModel, TrainingArguments
 from transformers.integrations import get_reporting_integration_callbacks
@@ -22,9 +21,10 @@ from ...config.resolve import RunConfig
 from ...config.trainer_options import MUON
 from ...errors import UsageError, as_usage_error
 from ...model.io.loading import load_model, weight_shapes
-from ...reports.cards import Card
+from ...reports.cards import CARD, CURVE, Card
 from ...training.base import BaseTrainer
 from ...training.callbacks.progress import shorten_logs
+from ...training.hub import TRAINING_ARGUMENTS, files_in, push_files
 from ...training.optimizers import muon_for
 from ...utils.atomic import model_directory
 from ...utils.display import json_text, printable
@@ -37,7 +37,6 @@ from .output_dir import resumes_in_place
 _OUT_OF_MEMORY = ("allocate memory", "not enough memory", "out of memory", "bad_alloc", "No executable batch size")
 SHORT_FOLDER, PRETRAINED_FOLDER = "short-context", "pretrained"  # in an output folder: the model of an earlier stage
 HOW_TO_CONTINUE: ContextVar[str] = ContextVar("how_to_continue", default="")  # where a run is a stage of a command
-_NOT_PUSHED = ["checkpoint-*", ".*", "_*.lock", "*.bak", f"{SHORT_FOLDER}/*"]
 SomeTrainer = TypeVar("SomeTrainer", bound=BaseTrainer)
 
 
@@ -125,25 +124,24 @@ def save_run(
         with model_directory(output) as staged:
             trainer.save_whole(str(staged))
             weight_shapes(staged)  # raises if a sharding engine has kept the weights to itself
-            (staged / "training_args.bin").unlink(missing_ok=True)  # a pickle; the card has the command
+            (staged / TRAINING_ARGUMENTS).unlink(missing_ok=True)  # the card has the command
             trainer.untrained.write(staged)
             if head_class:
                 model = load_model(staged, head_class)
                 for path in staged.glob("model*.safetensors*"):
                     path.unlink()
                 model.save_pretrained(staged, save_original_format=model.config.model_type != "bert")
+            pushed = [*files_in(staged), CARD, CURVE]
             if not _is_saved_already(config, staged, output):
                 state = dataclasses.asdict(trainer.state) | {"best_model_checkpoint": best and Path(best).name}
                 results = {"eval_results": eval_results, "train_results": train_results, "trainer_state": state}
                 for name, content in results.items():
                     (staged / f"{name}.json").write_text(json_text(content))
                 card.write(staged, trainer.state.log_history)
-        (output / "training_args.bin").unlink(missing_ok=True)  # a push during training leaves one
-        if args.push_to_hub:
-            where = {"repo_id": trainer.hub_model_id, "revision": args.hub_revision, "token": args.hub_token}
-            unpushed = [*_NOT_PUSHED, f"{PRETRAINED_FOLDER}/*"] if card.teacher else _NOT_PUSHED
+        if args.push_to_hub and trainer.is_world_process_zero():
+            files = {name: output / name for name in pushed if (output / name).is_file()}
             with as_usage_error(f"the model is saved in {output}, but the push failed", Exception):
-                upload_folder(folder_path=args.output_dir, ignore_patterns=unpushed, **where)
+                push_files(files, trainer.hub_model_id, args, "End of training")
     else:
         trainer.save_whole(None)  # all processes gather sharded weights together
     trainer.accelerator.wait_for_everyone()

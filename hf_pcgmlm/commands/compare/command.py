@@ -18,9 +18,10 @@ from ...reports.plots import comparison_plot
 from ...utils.atomic import replace_file
 from ...utils.display import json_text
 from ...utils.paths import InMemory
+from ..common.digest import model_digest
 from ..common.objects import Model, as_models, as_options, restoring_process_state
 from .runs import Candidate, Runner, Trial, log
-from .store import BEST_FOLDER, RUNS_FOLDER, RunStore, content_key, model_digest
+from .store import BEST_FOLDER, RUNS_FOLDER, RunStore, content_key
 from .summary import best_trial, summarize
 
 CONTROL_NAME = "untrained control"

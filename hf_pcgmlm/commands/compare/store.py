@@ -14,19 +14,15 @@ import torch
 import transformers
 from datasets.fingerprint import Hasher
 from filelock import FileLock, Timeout
-from transformers.utils import cached_file
 
 from ... import __version__
-from ...data.tokenizing.encoder import TextEncoder
 from ...errors import FileError, UsageError, as_usage_error
-from ...model.io.loading import ModelSource
-from ...utils.atomic import STAGING_PREFIX, discard, model_directory, publish, writing
-from ...utils.paths import InMemory, file_digest
+from ...utils.atomic import STAGING_PREFIX, discard, keep_aside, model_directory, publish, writing
 
 RUNS_FOLDER, BEST_FOLDER = "finished-runs", "best"
 _FORMAT = 2  # part of every key, so a run that was stored in another format is not found
+_REPORTS = ("comparison.json", "comparison.md", "comparison.svg")
 _RECORD, _OUTCOMES, _MODEL = "run.json", "outcomes.npy", "model"
-_NOT_THE_MODEL = ("*.md", "*.svg", "*.lock", ".*", "*_results.json", "trainer_state.json", "*.pt", "*.pth")
 
 
 @dataclass(frozen=True)
@@ -62,20 +58,9 @@ class RunRecord:
         return self.score if self.validation_score is None else self.validation_score
 
 
-def model_digest(source: ModelSource) -> str:
-    """Return a hash of a model's config, weights and tokenizer, or the commit of a model on the Hub."""
-    if isinstance(source, InMemory):
-        parts = source.value.config.to_json_string(), source.value.state_dict(), TextEncoder(source.tokenizer).digest()
-        return Hasher.hash(parts)
-    if not Path(source).is_dir():
-        return Path(cached_file(source, "config.json")).parent.name
-    files = [path for path in Path(source).iterdir() if path.is_file() and not any(map(path.match, _NOT_THE_MODEL))]
-    return content_key({path.name: file_digest(path) for path in files})
-
-
-def content_key(content: object) -> str:
+def content_key(content: object, release: str = __version__) -> str:
     """A name for some settings under the installed versions. What JSON cannot hold is hashed by its pickle."""
-    versions = [_FORMAT, __version__, torch.__version__, transformers.__version__]
+    versions = [_FORMAT, release, torch.__version__, transformers.__version__]
     text = json.dumps([versions, content], sort_keys=True, default=Hasher.hash)
     return hashlib.sha256(text.encode()).hexdigest()[:24]
 
@@ -92,7 +77,7 @@ class RunStore:
 
         `task` stands for the data. Results on other data, or that no comparison wrote, are not replaced unasked.
         """
-        results = [path for pattern in (BEST_FOLDER, "comparison.*") for path in self.output_dir.glob(pattern)]
+        results = [path for name in (BEST_FOLDER, *_REPORTS) if (path := self.output_dir / name).exists()]
         if results and not (start_again or (self.folder / f"{task}.task").exists()):
             raise UsageError(
                 f"{results[0]} is not from a comparison on this data; choose another --output_dir, "
@@ -106,6 +91,9 @@ class RunStore:
         except OSError as error:
             raise FileError(f"cannot write to {self.output_dir}: {error.strerror}") from error
         with lock:
+            if not any(self.folder.glob("*.task")):  # no comparison has written here
+                for path in filter(Path.is_file, results):
+                    keep_aside(path)
             for path in self.folder.iterdir():
                 if path.name.startswith(STAGING_PREFIX) or (start_again and (path / _RECORD).exists()):
                     discard(path)

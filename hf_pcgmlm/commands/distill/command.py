@@ -2,20 +2,17 @@
 
 import time
 from contextvars import copy_context
-from pathlib import Path
 from typing import Any
 
 import torch
 
 from ...config.defaults import DISTILLING
-from ...config.options import DISTILL_OPTIONS, NOT_FOR_DISTILL, Values, seconds_in
+from ...config.options import DISTILL_OPTIONS, NOT_FOR_DISTILL, Values
 from ...config.resolve import DistillConfig, Sources
 from ...errors import UsageError
-from ...model.io.loading import ModelSource, load_config, local_file
+from ...model.io.description import Kind, describe_model
+from ...model.io.loading import ModelSource
 from ...model.io.onnx_runtime import is_onnx_folder
-from ...model.output_scale import output_layer
-from ...tasks import saved_task
-from ...training.distributed import broadcast
 from ...utils.paths import Paths, Source
 from ..common.arguments import checked_arguments, is_sharded
 from ..common.objects import Data, Model, as_models, as_options, restoring_process_state
@@ -23,9 +20,10 @@ from ..common.output_dir import lock_output_dir
 from ..common.result import RunResult
 from ..common.train import HOW_TO_CONTINUE, explain_out_of_memory
 from ..evaluate.classifier import load_classifier
+from .data import find_files
 from .embedder import Embedder
 from .predictor import Predictor
-from .progress import PROGRESS_FILE, Progress
+from .progress import Progress
 from .stages import Distillation
 
 
@@ -70,14 +68,10 @@ def distill(
 
 
 def _load_teacher(source: ModelSource, config: DistillConfig, device: torch.device) -> Predictor:
-    if not saved_task(load_config(source)) and local_file(source, "modules.json"):
+    if describe_model(source).kind is Kind.EMBEDDER:
         return Embedder(source, device)
     model, tokenizer, task = load_classifier(source)
-    if not is_onnx_folder(source):
-        bias = output_layer(model.to(device)).bias  # a new head's is zero, and the first step changes it
-        if bias is not None and not bias.any() and model.config.problem_type != "regression":
-            raise UsageError(f"the head of {source} was never trained; train it with `pcgmlm finetune`")
-    return Predictor(model, tokenizer, task, config.task.truncate)
+    return Predictor(model if is_onnx_folder(source) else model.to(device), tokenizer, task, config.task.truncate)
 
 
 def _resolve(options: Values) -> DistillConfig:
@@ -91,15 +85,17 @@ def run_distillation(teacher: Model, given: dict[str, Any], started: float) -> R
     if refused := [name for name in NOT_FOR_DISTILL if name in options]:
         raise UsageError(f"distill does not take {refused[0]}: the teacher and the budget settle that")
     config = _resolve({**options, "resume_from_checkpoint": None})
-    args, output = checked_arguments(config), Path(config.trainer.output_dir)
+    args = checked_arguments(config)
     if is_sharded(config.values):
         raise UsageError("a student is small, and distill does not shard it; launch without FSDP and DeepSpeed")
-    continues = broadcast((output / PROGRESS_FILE).is_file() and not config.run.overwrite_output_dir)
-    if continues:
-        config = _resolve({**options, "resume_from_checkpoint": "auto"})
+    describe_model(source).require(Kind.CLASSIFIER, Kind.TAGGER, Kind.EMBEDDER, wanted="a classifier or an embedder")
+    files = find_files(config)
+    progress = Progress(source, config, files, started, args.should_save)
+    if progress.continues:
+        overwrites = config.run.overwrite_output_dir or progress.done["overwrites"]
+        config = _resolve({**options, "resume_from_checkpoint": "auto", "overwrite_output_dir": overwrites})
     with lock_output_dir(config, args), explain_out_of_memory(config, args):
-        progress = Progress(output, continues, started, seconds_in(config.distill.budget), args.should_save)
-        run = Distillation(source, _load_teacher(source, config, args.device), config, args, progress)
+        run = Distillation(source, _load_teacher(source, config, args.device), config, args, files, progress)
         context = copy_context()
         context.run(HOW_TO_CONTINUE.set, "Run the same command again to continue.")
         return context.run(run.run)

@@ -1,14 +1,14 @@
 """The data of a distillation: what the teacher labels, what is learnt beside that, and what both are scored on."""
 
+from dataclasses import replace
 from itertools import chain
 
-from ...config.options import seconds_in
 from ...config.reading import ReadOptions
 from ...config.resolve import DistillConfig
 from ...data.labelled.examples import Example, read_examples
 from ...data.labelled.outcome import settle
 from ...data.reading.documents import ReadCounts, names_of
-from ...data.reading.sources import file_parts, saved_validation_parts
+from ...data.reading.sources import Part, file_parts, saved_validation_parts
 from ...errors import UsageError
 from . import text
 from .markers import markers_of
@@ -18,6 +18,22 @@ from .text import HeldOut, text_of
 LEAST_TEXTS = 200
 _CHARACTERS_PER_SECOND = 30_000  # of the budget: the most that is read
 _SAMPLED_PIECES = 2000
+_SPLITS = {"train": "train_file", "eval": "validation_file", "test": "test_file"}
+Files = dict[str, list[Part]]  # by the option that names them
+
+
+def _unlabelled_options(config: DistillConfig) -> ReadOptions:
+    """Return how to read the unlabelled text. Beside labelled files, the flags for a table's layout describe those."""
+    has_labels = config.run.train_file or config.run.validation_file or config.task.test_file
+    encoding = config.distill.unlabelled_encoding or config.read.encoding
+    return replace(ReadOptions() if has_labels else config.read, encoding=encoding)
+
+
+def find_files(config: DistillConfig) -> Files:
+    files = {"unlabelled_file": file_parts(config.distill.unlabelled_file or (), _unlabelled_options(config))}
+    files |= {name: file_parts(config.values.get(name) or (), config.read, labelled=True) for name in _SPLITS.values()}
+    files["validation_file"] = files["validation_file"] or saved_validation_parts(config.run.train_file or ())
+    return files
 
 
 class DistillationData:
@@ -31,21 +47,29 @@ class DistillationData:
         markers: None if raw text suits the task. Otherwise the pool holds the labelled inputs, to make variants of, and
             these are the words that must stay as they are.
         unmarked: raw texts in which to mark entities, if the task has markers.
+        hints: how the student is to read its input: as its teacher does, and in pairs if it learns from pairs.
     """
 
     pool: list[Example]
 
-    def __init__(self, config: DistillConfig, teacher: Predictor) -> None:
+    def __init__(self, config: DistillConfig, teacher: Predictor, files: Files, seconds: float) -> None:
+        """`seconds` is the budget, which limits how much text is read."""
         self.counts, self.markers, self.unmarked = ReadCounts(), None, list[Example]()
+        self.parts, self.hints = files["unlabelled_file"], teacher.hints
+        self.labelled_parts = {split: files[option] for split, option in _SPLITS.items()}
         self._read_labelled(config, teacher)
-        takes_pairs = not teacher.embeds and bool(
-            "pair" in {**teacher.hints.columns, **self.counts.roles} or config.task.text_pair_column
-        )
-        self._read_unlabelled(config, teacher, takes_pairs)
+        self._read_unlabelled(config, teacher, seconds)
+        pair_column = config.task.text_pair_column or self.counts.roles.get("pair") or self.hints.columns.get("pair")
+        takes_pairs = not teacher.embeds and bool(pair_column or any(each.pair is not None for each in self.pool))
+        if takes_pairs:
+            self.hints = replace(self.hints, columns={"pair": pair_column or "text_pair", **self.hints.columns})
         markers = set() if teacher.task.is_tagger else markers_of(self.train, self.pool[:_SAMPLED_PIECES])
         if markers or (takes_pairs and all(each.pair is None for each in self.pool)):
             if not self.train:
-                raise UsageError(f"the teacher takes pairs; give {names_of(self.parts)} its columns, or a --train_file")
+                raise UsageError(
+                    f"the teacher takes pairs, and {names_of(self.parts)} has no column {pair_column!r}; "
+                    "name the second text with --text_pair_column, or give a --train_file of pairs"
+                )
             self.unmarked = [] if takes_pairs else text.likest_first(self.pool, self.train)
             self.pool, self.markers = text.shuffled(self.train), markers
         elif self.train:  # a text that has a label needs none from the teacher
@@ -54,19 +78,21 @@ class DistillationData:
             where = names_of(self.parts if self.markers is None else self.labelled_parts["train"])
             raise UsageError(f"{where} gives only {len(self.pool):,} distinct texts, and {LEAST_TEXTS} are the least")
 
-    def _read_unlabelled(self, config: DistillConfig, teacher: Predictor, takes_pairs: bool) -> None:
-        options, skipped = config.distill, self.counts.skipped
-        read = ReadOptions() if self.train or self.scored else config.read  # the flags describe the labelled files
-        self.parts = file_parts(options.unlabelled_file or (), read)
-        column = options.unlabelled_column or read.text_column
+    def _read_unlabelled(self, config: DistillConfig, teacher: Predictor, seconds: float) -> None:
+        skipped, column = (
+            self.counts.skipped,
+            config.distill.unlabelled_column or _unlabelled_options(config).text_column,
+        )
         held_out = HeldOut([example for examples in self.scored.values() for example in examples])
         names = column or config.read.text_column, config.task.text_pair_column
-        if takes_pairs and (pairs := text.read_pairs(self.parts, names, teacher.hints, skipped)):
+        labelled = [*self.train, *chain(*self.scored.values())]
+        may_take_pairs = not (teacher.embeds or teacher.task.is_tagger or (labelled and labelled[0].pair is None))
+        if may_take_pairs and (pairs := text.read_pairs(self.parts, names, teacher.hints, skipped)):
             pieces = [each for each in pairs if not any(side in held_out for side in text_of(each).split("\n"))]
             skipped["pairs with a text of the validation or test set"] += len(pairs) - len(pieces)
             documents = [[text_of(each)] for each in pieces]
         else:
-            most = _CHARACTERS_PER_SECOND * seconds_in(options.budget)
+            most = _CHARACTERS_PER_SECOND * seconds
             documents = text.read_sentences(self.parts, column, held_out, most, self.counts)
             lengths = [] if teacher.task.is_tagger else [len(text_of(each)) for each in self.train]
             texts, where = text.cut_pieces(documents, lengths), names_of(self.parts)
@@ -75,18 +101,15 @@ class DistillationData:
         self.documents = [*map(" ".join, documents), *(x for x in map(text_of, self.train) if x not in held_out)]
 
     def _read_labelled(self, config: DistillConfig, teacher: Predictor) -> None:
-        files = {"train": config.run.train_file, "eval": config.run.validation_file, "test": config.task.test_file}
-        parts = {name: file_parts(paths or (), config.read, labelled=True) for name, paths in files.items()}
-        parts["eval"] = parts["eval"] or saved_validation_parts(files["train"] or ())
+        parts = self.labelled_parts
         if parts["train"] and teacher.embeds:
             raise UsageError("an embedder's student learns only its teacher's vectors; drop train_file")
-        columns, self.labelled_parts = config.task.columns(config.read), parts
+        columns = config.task.columns(config.read)
         splits = {name: read_examples(x, columns, self.counts, teacher.hints) for name, x in parts.items() if x}
         if splits:
             settle(list(splits.values()), teacher.hints, config.task.merge_labels, self.counts)
         for examples in splits.values():
-            teacher.task.prepare_examples(examples)
-            teacher.task.align(examples, teacher.names)
+            teacher.task.prepare_for_model(examples, teacher.names)
         train, self.scored = splits.pop("train", []), splits
         names = teacher.names
         for example in train:

@@ -16,6 +16,7 @@ from ...model.io.loading import ModelSource
 from ...tasks.regression import Regression
 from .predictor import Predictor
 
+_LEAST_CORRELATION = 0.1  # of a student that has learnt something
 _SCALE = 10.0  # of the cosines, before the softmax
 
 
@@ -69,10 +70,9 @@ class Embedder(Predictor):
         one, other = (torch.stack(self.outputs(side)) for side in sides)
         return self._correlations(F.cosine_similarity(one, other), [as_number(each.label) or 0.0 for each in examples])
 
-    def agreement(self, examples: Sequence[Example], teachers: Sequence[Tensor]) -> dict[str, float]:
+    def agreement(self, examples: Sequence[Example], teachers: Sequence[Tensor]) -> tuple[dict[str, float], list[str]]:
         """Correlate the two models' distances between all pairs of these texts."""
         own, other = (torch.pdist(F.normalize(torch.stack([*each]))) for each in (self.outputs(examples), teachers))
-        return self._correlations(own, other)
-
-    def only_answer(self, outputs: Sequence[Tensor]) -> str | None:
-        return None if torch.stack(list(outputs)).std(0).any() else "of one vector"
+        found = self._correlations(own, other)
+        warning = "the student's distances between texts hardly follow its teacher's; give it more text"
+        return found, [warning] if found["pearson"] < _LEAST_CORRELATION else []

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,8 +12,10 @@ from safetensors.torch import save
 from scipy.sparse import csr_array
 from scipy.sparse.linalg import LinearOperator, cg
 from torch import Tensor, nn
-from transformers import PreTrainedModel
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from transformers.modeling_outputs import SequenceClassifierOutput
+
+from ...model.io.untrained import UntrainedParts
 
 _HALF_WEIGHT = 3e-3  # the frequency at which a token counts half (Arora, Liang and Ma, 2017)
 _RIDGE, _ITERATIONS, _MOST_TEXTS, _TEXTS_FOR_AXES = 0.3, 10, 200_000, 10_000
@@ -77,6 +80,13 @@ class EmbeddingModel(nn.Module):
         for layer in self.base_model.layers:  # they add nothing at first
             layer.attn.Wo.weight.zero_()
             layer.mlp.Wo.weight.zero_()
+
+    def save(self, folder: Path, tokenizer: PreTrainedTokenizerBase, length: int) -> None:
+        """Write the model as sentence-transformers opens it."""
+        self.base_model.should_save_on_this_rank = bool
+        self.base_model.save_pretrained(folder)
+        tokenizer.save_pretrained(folder)
+        UntrainedParts(files=self.files(length)).write(folder)
 
     def files(self, length: int) -> dict[str, bytes]:
         """Return the files that make the saved encoder this model in sentence-transformers."""

@@ -21,15 +21,32 @@ _AXES = "axes"
 
 
 class TeacherLabels:
-    """A folder of files with a tensor for each text, named by its hash. The first process alone uses the folder."""
+    """A folder of files with a tensor for each text, named by its hash. The first process alone uses the folder.
+
+    Outputs in a reduced precision are kept in a subfolder of its name, so that none is taken for a float32 one.
+    """
 
     def __init__(self, teacher: Predictor, folder: Path) -> None:
         self.teacher, self.folder, self.processes = teacher, folder, PartialState()
+        self._known, self._salt = self._read(), b""
+
+    def _read(self) -> dict[str, Tensor]:
         known: dict[str, Tensor] = {}
-        for path in sorted(folder.glob("*.safetensors")) if self.processes.is_main_process else ():
+        for path in sorted(self.folder.glob("*.safetensors")) if self.processes.is_main_process else ():
             with as_usage_error(f"{path} is damaged; delete it, and its texts are labelled again", SafetensorError):
                 known |= load(path.read_bytes())
-        self._known, self._salt = broadcast(known), b""
+        return broadcast(known)
+
+    def cached_precision(self) -> str | None:
+        """Return the reduced precision in which an earlier run has labelled, if one has."""
+        return broadcast(next((path.parent.name for path in sorted(self.folder.glob("*/*.safetensors"))), None))
+
+    def switch_to(self, teacher: Predictor) -> None:
+        """From here on, label with the same teacher in another precision. The float32 outputs so far stay in use."""
+        self.teacher = teacher
+        if teacher.precision != "float32":
+            self.folder /= teacher.precision
+            self._known = self._read() | self._known
 
     def include_states(self, sample: Sequence[Example]) -> None:
         """Have the teacher add its hidden states. The axes are part of each text's hash, so that no run mixes two."""

@@ -7,21 +7,89 @@ from typing import Any
 
 from transformers import TrainerCallback
 
+from ...config.options import field_names, seconds_in
+from ...config.reading import ReadOptions
+from ...config.record import list_checkpoints
+from ...config.resolve import DistillConfig
+from ...config.resume import recordable
+from ...errors import UsageError
+from ...model.io.loading import ModelSource
 from ...training.distributed import broadcast
 from ...utils.atomic import replace_file
-from ...utils.stored_json import read_json
+from ...utils.stored_json import check_format, read_json
+from ..common.digest import model_digest
+from ..common.train import PRETRAINED_FOLDER
+from .data import Files
+from .legacy import migrated_progress
 
-PROGRESS_FILE = ".pcgmlm_distill.json"
+PROGRESS_FILE, _FORMAT = ".pcgmlm_distill.json", 2
+# The options that decide the pretrained student and the taught texts. A checkpoint checks those of the learning itself.
+_DECIDING_OPTIONS = (
+    *("unlabelled_column", "unlabelled_encoding", "size", "num_layers", "seed", "truncate"),
+    *("text_pair_column", "label_column", "merge_labels", *field_names(ReadOptions)),
+)
+
+
+def _contents(teacher: ModelSource, config: DistillConfig, files: Files) -> dict[str, object]:
+    """Return a hash of each input, by its name in a message. How its path was written does not matter."""
+    student = config.distill.student
+    contents: dict[str, object] = {"the teacher": model_digest(teacher), "--student": student and model_digest(student)}
+    return contents | {f"--{option}": [part.digest() for part in parts] for option, parts in files.items()}
+
+
+def _differences(done: dict[str, Any], now: dict[str, Any]) -> list[str]:
+    if done.get("is_another_command"):
+        return ["the teacher, the data, an option or the version of torch or transformers is another"]
+    found = [f"{name} is another" for name, value in now["contents"].items() if done["contents"].get(name) != value]
+    for name, value in now["options"].items():
+        if (earlier := done["options"].get(name)) != value:
+            found.append(f"--{name} was {'not given' if earlier is None else repr(earlier)}")
+    return found
+
+
+def _has_trained(output: Path, done: dict[str, Any]) -> bool:
+    """Return whether starting over would lose work. The teacher's labels are in the cache either way."""
+    in_pretraining = "pretraining" in done and list_checkpoints(output / PRETRAINED_FOLDER)
+    return bool(in_pretraining or "pretrained_tokens" in done or list_checkpoints(output))
 
 
 class Progress(TrainerCallback):
-    """Keeps each stage's results in `done`, with the time that all attempts together have spent of the budget."""
+    """Keeps each stage's results in `done`, with the time that all attempts together have spent of the budget.
 
-    def __init__(self, output_dir: Path, continues: bool, started: float, budget: float, saves: bool) -> None:
-        self.path, self.saves = output_dir / PROGRESS_FILE, saves
-        self.done: dict[str, Any] = broadcast(read_json(self.path) if continues and saves else {})
+    A command with the same inputs continues the run in its folder, with any budget and any cache. One with other inputs
+    starts over, but needs `overwrite_output_dir` for that once something has been trained.
+
+    Attributes:
+        continues: whether an earlier attempt's results are used.
+        done: those results. Its `budget` is the first attempt's, which chose how much text the run reads.
+    """
+
+    def __init__(self, teacher: ModelSource, config: DistillConfig, files: Files, started: float, saves: bool) -> None:
+        output, budget = Path(config.trainer.output_dir), config.distill.budget
+        self.path, self.saves = output / PROGRESS_FILE, saves
+        new: dict[str, Any] = {
+            "pcgmlm_format": _FORMAT,
+            "contents": _contents(teacher, config, files),
+            "options": recordable({name: config.values.get(name) for name in _DECIDING_OPTIONS}),
+            "budget": budget,
+            "overwrites": config.run.overwrite_output_dir,
+        }
+        done = broadcast(read_json(self.path) if saves and self.path.is_file() else {})
+        if done and check_format(done, self.path, _FORMAT) < _FORMAT:
+            done = migrated_progress(done, new, teacher, config, files)
+        differences, has_trained = _differences(done, new) if done else [], broadcast(_has_trained(output, done))
+        if differences and has_trained and not config.run.overwrite_output_dir:
+            raise UsageError(
+                f"{output} holds an unfinished run in which {'; '.join(differences)}. Repeat its command to continue "
+                "it, or start over with --overwrite_output_dir"
+            )
+        self.continues = bool(done) and not differences and (has_trained or done["budget"] == budget)
+        self.done: dict[str, Any] = done if self.continues else new
+        if self.done.get("latest_budget", self.done["budget"]) != budget and not broadcast(list_checkpoints(output)):
+            self.done.pop("taught_texts", None)  # nothing has been learnt from them, so the new budget chooses again
+        self.done["latest_budget"] = budget
         self.started = started - self.done.get("seconds", 0.0)
-        self.ends_at = self.started + budget
+        self.ends_at = self.started + seconds_in(budget)
 
     def seconds_left(self) -> float:
         return broadcast(self.ends_at - time.monotonic())

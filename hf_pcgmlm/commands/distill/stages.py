@@ -5,21 +5,23 @@ import tempfile
 import time
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
+from torch import Tensor
 from tqdm.auto import tqdm
-from transformers import TrainingArguments, set_seed
+from transformers import PreTrainedTokenizerBase, TrainingArguments, set_seed
 
 from ...config.options import seconds_in
 from ...config.record import discard_checkpoints
 from ...config.resolve import DistillConfig
-from ...config.resume import recordable
 from ...config.trainer_options import MUON
 from ...data.corpus.prepare import cache_folder
 from ...data.labelled.examples import Example
 from ...data.reading.documents import names_of
+from ...data.tokenizing.coverage import suitability_warnings
 from ...errors import UsageError
 from ...model.io.lengths import WINDOW
 from ...model.io.loading import ModelSource
@@ -35,16 +37,16 @@ from ...utils.paths import without_root
 from ..budget.deadline import Deadline, can_correct_total
 from ..common.arguments import Schedule, log, training_arguments
 from ..common.describe import card_metadata, command_line, plan_of, training_facts
-from ..common.length import with_fixed_warmup
+from ..common.length import change_length, with_fixed_warmup
 from ..common.pretrained import load_pretrained
 from ..common.result import RunResult
 from ..common.source import source_section
 from ..common.train import PRETRAINED_FOLDER, save_run
-from ..compare.store import content_key, model_digest
+from ..compare.store import content_key
 from ..finetune.data import tagger_window
-from ..finetune.recipe import default_batch_size, default_learning_rate, prefers_bfloat16
+from ..finetune.recipe import check_smoothing, default_batch_size, default_learning_rate, prefers_bfloat16
 from ..finetune.train import train_classifier
-from .data import DistillationData
+from .data import DistillationData, Files
 from .embedder import Embedder
 from .embedding_model import EmbeddingModel
 from .labels import TeacherLabels
@@ -53,11 +55,12 @@ from .predictor import Predictor
 from .progress import Progress
 from .rare_tags import new_rare_tags_first
 from .student import EmbedderStudent, NewEmbedder, Student, pretrain_student, untrained_student
+from .text import text_of
 from .variants import variants_of
 
 _TIMED_TEXTS, _HELD_OUT_TEXTS, _SEARCHED_TEXTS = 64, 1000, 2000  # the last: for a second label, before giving up
 _HELD_OUT_SHARE, _SCORING_SHARE = 0.04, 0.1  # of the budget: the most that the teacher spends on each
-_TEXTS_FOR_AXES = 128
+_TEXTS_FOR_AXES, _CHECKED_TEXTS = 128, 1000
 _CHUNK = 256  # texts that each process labels between two writes to the cache
 _LEAST_STEPS, _CLOSING_SECONDS = 20, 3.0
 
@@ -69,38 +72,42 @@ class Distillation:
         teacher: Predictor,
         config: DistillConfig,
         args: TrainingArguments,
+        files: Files,
         progress: Progress,
     ) -> None:
         self.source, self.teacher, self.config, self.args, self.progress = source, teacher, config, args, progress
-        self.data, self.budget = DistillationData(config, teacher), seconds_in(config.distill.budget)
-        self.output, digest = Path(config.trainer.output_dir), model_digest(source)
+        self.output, self.budget = Path(config.trainer.output_dir), seconds_in(progress.done["budget"])
+        check_smoothing(config, teacher.task)
+        self.data = DistillationData(config, teacher, files, self.budget)
         self.pretrains = not (teacher.embeds or config.distill.student)
-        parts = chain(self.data.parts, *self.data.labelled_parts.values())
-        self.key = content_key([digest, recordable(config.sources.user), [part.digest() for part in parts]])
-        if progress.done.get("key", self.key) != self.key:
-            raise UsageError(
-                f"{self.output} holds an unfinished run with another teacher, other data or other options; repeat "
-                "its command to continue it, or start over with --overwrite_output_dir"
-            )
-        if self.pretrains and not (progress.done or config.run.overwrite_output_dir):
+        if self.pretrains and not (progress.continues or config.run.overwrite_output_dir):
             check_unused(self.output / PRETRAINED_FOLDER, "name it as --student, or pass --overwrite_output_dir")
-        name = f"labels-{digest}" + "-truncated" * config.task.truncate
+        key = content_key([progress.done["contents"]["the teacher"], config.task.truncate])
+        name = progress.done.get("labels_folder", f"labels-{key}")
         self.labels = TeacherLabels(teacher, cache_folder(config.distill.cache_dir, name))
 
     def run(self) -> RunResult:
         data, counts = self.data, self.data.counts
         facts = {"unlabelled texts": len(data.pool), "train examples": len(data.train)}
-        log(self.args, fact_lines({**facts, "skipped": describe(counts.skipped)}, counts.warnings()))
+        self.warnings = counts.warnings() + self._tokenizer_warnings("teacher", self.teacher.tokenizer)
+        log(self.args, fact_lines({**facts, "skipped": describe(counts.skipped)}, self.warnings))
         self._try_teacher()
         kind, student_source = self._new_student()
         set_seed(self.args.seed)
-        student = kind(student_source, self.labels, self.config, self.held_out)
+        student = kind(student_source, self.labels, self.config, self.held_out, data.hints)
+        if warnings := self._tokenizer_warnings("student", student.tokenizer):
+            self.warnings += warnings
+            log(self.args, fact_lines({}, warnings))
         student.add_labelled(data.train)
         seconds_per_text = broadcast(student.seconds_per_text(self.timed, self.args.device)) / self.args.world_size
         self._label(student, student_source, seconds_per_text)
         if not self.config.checkpoint:
             student.initialize()
         return self._finish(student, *self._learn(student, seconds_per_text))
+
+    def _tokenizer_warnings(self, whose: str, tokenizer: PreTrainedTokenizerBase) -> list[str]:
+        sample = list(map(text_of, self.data.pool[:: 1 + len(self.data.pool) // _CHECKED_TEXTS]))
+        return [f"for the {whose}, {warning}" for warning in suitability_warnings(tokenizer, sample)]
 
     def _new_student(self) -> tuple[type[Student], ModelSource]:
         if given := self.config.distill.student:
@@ -125,21 +132,27 @@ class Distillation:
         if teacher.teaches_states:
             self.labels.include_states(self.held_out[:_TEXTS_FOR_AXES])
         outputs, searched = self.labels(self.held_out), data.pool[:_SEARCHED_TEXTS]  # these are labelled in float32
-        if "taught_texts" not in done:
-            self.labels.teacher = teacher.fastest(self.timed)
-        while (answer := teacher.only_answer(outputs)) and searched:
+        if teacher.has_untrained_head(outputs):
+            raise UsageError(f"the head of {self.source} was never trained; train it with `pcgmlm finetune`")
+        precision = done.get("precision") or teacher.fastest_precision(self.timed, self.labels.cached_precision())
+        self.labels.switch_to(teacher.in_precision(broadcast(precision), self.timed))
+        while teacher.only_answer(outputs) and searched:
             outputs += self.labels(list(map(teacher.as_input, searched[:_CHUNK])))
             searched = searched[_CHUNK:]
-        if answer:
-            raise UsageError(
-                f"the teacher gives all of {len(outputs):,} texts from {names_of(data.parts)} the answer {answer}, so "
-                "a student could learn nothing; give text like that which the teacher was trained on"
-            )
+        self._refuse_one_answer(outputs)
         most = max(200, _SCORING_SHARE * self.budget * speed)
         self.scored = {name: examples[:: math.ceil(len(examples) / most)] for name, examples in data.scored.items()}
-        if "key" not in done:
+        if not self.progress.continues:
             self._discard_checkpoints()  # of a run that this one replaces
-            self.progress.save(key=self.key, speed=speed, teacher_scores=self._scores(teacher))
+            self.progress.save(speed=speed, teacher_scores=self._scores(teacher))
+        self.progress.save(precision=self.labels.teacher.precision)
+
+    def _refuse_one_answer(self, outputs: list[Tensor]) -> None:
+        if answer := self.teacher.only_answer(outputs):
+            raise UsageError(
+                f"the teacher gives all of {len(outputs):,} texts from {names_of(self.data.parts)} the answer "
+                f"{answer}, so a student could learn nothing; give text like that which the teacher was trained on"
+            )
 
     def _discard_checkpoints(self) -> None:
         if self.args.should_save:
@@ -163,7 +176,7 @@ class Distillation:
 
         The cheaper a label is, the fewer passes it gets, since a new text then teaches more than a repeated one.
         """
-        texts, progress, count = self._texts(student_source), self.progress, 0
+        texts, progress, outputs = self._texts(student_source), self.progress, list[Tensor]()
         fewest, usual, _ = student.passes
         cost = 1 / (progress.done["speed"] * self.args.world_size * seconds_per_text)  # of a label, in passes
         if (wanted := progress.done.get("taught_texts")) is None:
@@ -174,14 +187,15 @@ class Distillation:
                 is_cached = self.labels.has(chunk)
                 passes = fewest if is_cached else min(usual, max(fewest, cost))
                 needed = passes * seconds_per_text * len(student.data.train)
-                if wanted is None and count and progress.seconds_left() < needed:
+                if wanted is None and outputs and progress.seconds_left() < needed:
                     break
-                student.add_taught(chunk, self.labels(chunk))
-                count += len(chunk)
+                outputs += self.labels(chunk)
+                student.add_taught(chunk, outputs[-len(chunk) :])
                 bar.update(len(chunk))
                 if not is_cached:
                     progress.save()
-        progress.save(taught_texts=count, precision=progress.done.get("precision", self.labels.teacher.precision))
+        self._refuse_one_answer(outputs)  # the budget may have reached no text with another answer
+        progress.save(taught_texts=len(outputs))
 
     def _learn(self, student: Student, seconds_per_text: float) -> tuple[ClassifierTrainer, Schedule, dict[str, float]]:
         config, args, train, deadline = self.config, self.args, student.data.train, None
@@ -205,10 +219,14 @@ class Distillation:
             config = with_fixed_warmup(config.with_choices(max_steps=steps), steps)
             if can_correct_total(config, args) and steps > _LEAST_STEPS:
                 deadline = Deadline(self.progress.ends_at, steps * seconds, seconds, 0.0, 0.0, closing, most)
+        config, notes = change_length(Schedule(config, args.world_size, len(train)), config)
         schedule = Schedule(config, args.world_size, len(train))
-        log(args, [f"== Learning from {len(train):,} sequences"])
+        log(args, [f"== Learning from {len(train):,} sequences", *notes])
         args, hooks = training_arguments(schedule.trainer_values(False)), {"callbacks": [self.progress]}
-        trainer, metrics = train_classifier(student.model, schedule, args, student.data, self.source, hooks, deadline)
+        model, write = student.model, None
+        if isinstance(model, EmbeddingModel):
+            write = partial(model.save, tokenizer=student.tokenizer, length=student.encoder.max_length)
+        trainer, metrics = train_classifier(model, schedule, args, student.data, self.source, hooks, deadline, write)
         return trainer, schedule, metrics
 
     def _trained(self, student: Student, trainer: ClassifierTrainer) -> Predictor:
@@ -220,10 +238,7 @@ class Distillation:
             files = model.files(student.encoder.max_length)
             trainer.model, trainer.untrained = model.base_model, UntrainedParts(files=files)
             with tempfile.TemporaryDirectory() as folder:
-                model.base_model.should_save_on_this_rank = bool
-                for part in (model.base_model, student.tokenizer):
-                    part.save_pretrained(folder)
-                trainer.untrained.write(Path(folder))
+                model.save(Path(folder), student.tokenizer, student.encoder.max_length)
                 return Embedder(folder, self.args.device)
         if student.task.is_tagger:
             setattr(model.config, WINDOW, tagger_window(student.data.train, student.encoder.max_length))
@@ -238,8 +253,11 @@ class Distillation:
         def figures(model: Predictor, speed: float, scores: dict[str, float]) -> dict[str, Any]:
             return {"parameters": model.parameters, "texts_per_second": speed, "scores": scores}
 
+        agreement, learning_warnings = trained.agreement(self.held_out, self.labels(self.held_out))
         result = RunResult(
-            agreement=trained.agreement(self.held_out, self.labels(self.held_out)),
+            agreement=agreement,
+            warnings=self.warnings,
+            learning_warnings=learning_warnings,
             teacher=figures(self.teacher, done["speed"], done["teacher_scores"]),
             student=figures(trained, trained.prediction_speed(self.timed), metrics),
             scored_examples={name: len(examples) for name, examples in self.scored.items()},
@@ -270,6 +288,7 @@ class Distillation:
             command_line(
                 config.resolve(replace(config.sources, resume=None)), self.args.world_size, self.source, for_card=True
             ),
+            learning_warnings,
             about=card_metadata(config, student.tokenizer),
             teacher=without_root(self.source),
             beside_teacher=card_facts(result),

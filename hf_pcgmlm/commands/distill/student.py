@@ -19,6 +19,7 @@ from ...config.presets import BUDGET_PRESETS, SEQUENCE_LENGTH
 from ...config.resolve import DistillConfig, Sources
 from ...data.corpus.prepare import tokenizer_for
 from ...data.labelled.examples import Example
+from ...data.labelled.layout import Hints
 from ...data.tokenizing.kinds import TokenizerSpec, suitable_kind
 from ...data.tokenizing.matching import ignores_case
 from ...data.tokenizing.vocabulary import special_ids, spellings
@@ -28,12 +29,13 @@ from ...model.io.lengths import TAGGER_WINDOW, classifier_length
 from ...model.io.loading import ModelSource, check_tokenizer_fits, load_config, load_model, load_tokenizer
 from ...model.modernbert.models import PCGModernBertModel
 from ...tasks.base import ExampleEncoder, stored_labels
-from ...tasks.token_classification import tag_inner_words
+from ...tasks.token_classification import TAG_SCHEME, tag_inner_words
 from ...training.classifier import sequence_logits
 from ...utils.paths import InMemory
+from ..budget.fit import as_part_of
 from ..budget.timing import estimate_tokens_per_second
 from ..common.pretrained import check_length, dropout_values, in_saved_format
-from ..finetune.data import READING, ClassifierData, record_task
+from ..finetune.data import ClassifierData, forget_reading, reading_fields, record_task
 from ..finetune.train import build_classifier
 from ..pretrain.command import run_pretraining
 from ..pretrain.config import resolve_pretraining
@@ -89,7 +91,8 @@ def pretrain_student(
     options |= {"train_file": InMemory("<unlabelled_text>", documents), "output_dir": str(folder)}
     options |= {"validation_split_percentage": 1.0, "eval_strategy": "no", "max_eval_samples": 256}
     options |= {"resume_from_checkpoint": "auto", "overwrite_output_dir": True} if continues else {}
-    result = run_pretraining(options, time.monotonic(), {"callbacks": [progress]})
+    with as_part_of(config.distill.budget):
+        result = run_pretraining(options, time.monotonic(), {"callbacks": [progress]})
     progress.save(pretrained_tokens=result["plan"]["tokens_to_read"])
 
 
@@ -121,9 +124,9 @@ class Student:
     passes, highest_learning_rate = Passes(3, 8, 40), 2e-3
 
     def __init__(
-        self, source: ModelSource, labels: TeacherLabels, config: DistillConfig, sample: Sequence[Example]
+        self, source: ModelSource, labels: TeacherLabels, config: DistillConfig, sample: Sequence[Example], hints: Hints
     ) -> None:
-        teacher, self.tokenizer = labels.teacher, load_tokenizer(source)
+        teacher, self.tokenizer, self._hints = labels.teacher, load_tokenizer(source), hints
         self.task, self.config = teacher.task, in_saved_format(load_config(source), "stock", None, {})
         check_tokenizer_fits(self.tokenizer, self.config)
         usual = min(classifier_length(self.config), TAGGER_WINDOW if self.task.is_tagger else math.inf)
@@ -140,7 +143,7 @@ class Student:
 
     def _build(self, source: ModelSource, teacher: Predictor, sample: list[Tensor], dropout: float | None) -> nn.Module:
         """Return the model, and give `data` the task that it learns."""
-        reading = [getattr(teacher.model.config, field, None) for field in READING]
+        reading = reading_fields(self._hints, self.tokenizer, getattr(teacher.model.config, TAG_SCHEME, None))
         record_task(self.config, self.task, teacher.names, self.encoder.max_length, reading)
         model = build_classifier(source, self.config, self.data, dropout)
         if teacher.teaches_states:
@@ -213,6 +216,7 @@ class EmbedderStudent(Student):
     def _build(self, source: ModelSource, teacher: Predictor, sample: list[Tensor], dropout: float | None) -> nn.Module:
         self.task = self.data.task = Embedding(torch.stack(sample).mean(0))
         self.config.update(dropout_values(self.config, dropout))
+        forget_reading(self.config)
         return EmbeddingModel(load_model(source, AutoModel, self.config, new_head=True), self._width)
 
 
@@ -224,9 +228,9 @@ class NewEmbedder(EmbedderStudent):
     model: EmbeddingModel
 
     def __init__(
-        self, source: ModelSource, labels: TeacherLabels, config: DistillConfig, sample: Sequence[Example]
+        self, source: ModelSource, labels: TeacherLabels, config: DistillConfig, sample: Sequence[Example], hints: Hints
     ) -> None:
-        super().__init__(source, labels, config, sample)
+        super().__init__(source, labels, config, sample, hints)
         tokens = [Example("", text, None, "") for text in spellings(self.tokenizer)]
         self._token_targets = self.task.soft_targets(torch.stack(labels(tokens)))
 

@@ -12,6 +12,7 @@ from ...data.labelled.outcome import settle
 from ...data.reading.documents import ReadCounts
 from ...data.reading.sources import file_parts
 from ...errors import UsageError
+from ...model.io.description import Kind, describe_model
 from ...model.io.lengths import reading_length
 from ...model.io.loading import ModelSource, check_tokenizer_fits, load_config, load_tokenizer
 from ...tasks import saved_task
@@ -37,9 +38,10 @@ class ClassifierReport(TypedDict):
 
 
 def load_classifier(source: ModelSource) -> tuple[PreTrainedModel, Tokenizer, Task]:
+    describe_model(source).require(Kind.CLASSIFIER, Kind.TAGGER, wanted="a classifier")
     config = load_config(source)
     if (task := saved_task(config)) is None:
-        raise UsageError(f"{source} is not a classifier; make one of it with `pcgmlm finetune`")
+        raise UsageError(f"the config of {source} has the unknown problem_type {config.problem_type!r}")
     model, tokenizer = load_for_inference(source, task.model_class, config), load_tokenizer(source)
     check_tokenizer_fits(tokenizer, config)
     return model, tokenizer, task
@@ -69,11 +71,8 @@ def evaluate_classifier(model: Model, files: Paths | Data, **options: object) ->
     names, hints, counts = stored_labels(network.config), saved_hints(network.config, task, tokenizer), ReadCounts()
     examples = read_examples(file_parts(data, read, labelled=True), settings.columns(read), counts, hints)
     settle([examples], hints, settings.merge_labels, counts)
-    task.prepare_examples(examples)
-    task.align(examples, known := names)
-    names = task.with_unknown_labels(examples, known, counts)
-    if len(names) > len(known) and not any(set(example.labels) & set(known) for example in examples):
-        raise UsageError(f"{examples[0].where}: the model knows none of these labels; its own are {known[:100]}")
+    task.prepare_for_model(examples, names)
+    names = task.with_unknown_labels(examples, names, counts)
     sequences = task.encode(examples, ExampleEncoder(names, tokenizer, length, settings.truncate, counts.skipped))
     if not sequences:
         raise UsageError(f"{examples[0].where}: the model's tokenizer gives no token for any word of the data")

@@ -12,6 +12,7 @@ from ...data.corpus.builtin import BuiltinPart
 from ...data.reading.sources import file_parts
 from ...errors import UsageError
 from ...model.bert.checkpoint import upstream_config
+from ...model.io.description import Kind, describe_model
 from ...model.io.loading import ModelSource, has_tokenizer, load_config, load_model, load_tokenizer, quiet_transformers
 from ...model.io.onnx_runtime import require_onnx_extra
 from ...model.io.untrained import UntrainedParts
@@ -68,8 +69,11 @@ def export(
         raise UsageError("check_file is the text that int8 is checked on; add --int8")
     if not (overwrite and target.is_dir()):
         check_unused(target, "choose another, or pass --overwrite")
+    description = describe_model(source)
+    description.refuse(Kind.SETFIT, because="an export would lack that head")
     if format != "onnx":
         return _export_for_transformers(source, target)
+    description.refuse(Kind.SPARSE, Kind.MULTI_VECTOR, Kind.MODULAR_RERANKER, because="ONNX export cannot write one")
     if target.resolve() == Path(str(source)).resolve():
         raise UsageError(f"the ONNX model would replace the weights of {source}; give it its own folder")
     require_onnx_extra("onnx", "onnxruntime", "onnxscript")

@@ -3,6 +3,7 @@
 import ast
 import copy
 import inspect
+import json
 import shutil
 import statistics
 import tempfile
@@ -31,6 +32,7 @@ from ...model.io.loading import ModelSource, load_config, load_model, load_token
 from ...model.io.onnx_runtime import ONNX_FILE, OnnxModel
 from ...model.io.untrained import UntrainedParts, embedder_files
 from ...utils.atomic import model_directory
+from ...utils.stored_json import read_json
 from .graphs import quiet, save_graph
 from .int8 import Int8Check, write_int8
 
@@ -169,6 +171,17 @@ def _measure(
     return runtimes
 
 
+def _save_tokenizer(tokenizer: PreTrainedTokenizerBase, folder: Path) -> None:
+    """Save the tokenizer under the names that transformers 4 knows too, because Optimum needs that release."""
+    tokenizer.save_pretrained(folder)
+    settings = read_json(path := folder / "tokenizer_config.json")
+    if settings.get("tokenizer_class") == "TokenizersBackend":
+        settings["tokenizer_class"] = "PreTrainedTokenizerFast"
+    if isinstance(settings.get("extra_special_tokens"), list):
+        settings["additional_special_tokens"] = settings.pop("extra_special_tokens")
+    path.write_text(json.dumps(settings, indent=2))
+
+
 def export_onnx(source: ModelSource, directory: Path, int8_texts: Sequence[Part] | None) -> OnnxExport:
     """Write `model.onnx`, the config, the tokenizer and an embedder's modules. With `int8_texts`, quantize it.
 
@@ -200,7 +213,7 @@ def export_onnx(source: ModelSource, directory: Path, int8_texts: Sequence[Part]
         with model_directory(directory) as staged:
             shutil.copytree(folders[runtimes[-1]["name"]], staged, dirs_exist_ok=True)
             config.save_pretrained(staged)
-            tokenizer.save_pretrained(staged)
+            _save_tokenizer(tokenizer, staged)
             embedder.write(staged)
     return OnnxExport(
         architecture=type(model).__name__,

@@ -124,6 +124,7 @@ def run_finetuning(source: ModelSource, options: Values, hooks: Values, shows_da
             return RunResult(result, options=schedule.config.explain())
         log(args, [*labelled_lines(result) * shows_data, *plan_lines(result["plan"]) * config.trainer.do_train])
         trainer, train_metrics = train_classifier(model, schedule, args, data, source, hooks)
+        result["plan"]["steps"] = schedule.steps  # `auto_find_batch_size` may have changed it
         metrics = _evaluate(trainer, config, data, result)
         if config.trainer.do_train:
             result.update(

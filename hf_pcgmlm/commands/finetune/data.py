@@ -14,7 +14,7 @@ from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 from ...config.resolve import FinetuneConfig
 from ...data.corpus.holdout import Survey, choose
-from ...data.corpus.prepare import tokenizer_warnings, unknown_share
+from ...data.corpus.prepare import unknown_share
 from ...data.labelled.examples import Example, read_examples
 from ...data.labelled.layout import TAGGING, Hints
 from ...data.labelled.outcome import settle
@@ -22,9 +22,10 @@ from ...data.labelled.words import WordSplitter
 from ...data.reading.documents import ReadCounts, names_of
 from ...data.reading.records import plain_name
 from ...data.reading.sources import Part, file_parts, saved_validation_parts
-from ...data.tokenizing.coverage import loss_warnings, measure
+from ...data.tokenizing.coverage import suitability_warnings
 from ...data.tokenizing.encoder import TextEncoder
 from ...errors import UsageError, as_usage_error
+from ...model.io.description import takes_pairs
 from ...model.io.lengths import TAGGER_WINDOW, WINDOW
 from ...model.io.loading import load_config
 from ...pcg32 import permutation
@@ -47,13 +48,28 @@ def saved_hints(config: PreTrainedConfig, task: Task, tokenizer: PreTrainedToken
     words = getattr(config, _WORDS, None)
     with as_usage_error(f"{_COLUMNS} or {_WORDS} in the model's config.json", TypeError, ValueError):
         splitter = default_splitter(TextEncoder(tokenizer)) if words is None else WordSplitter(**words)
-        return Hints(task.name, dict(getattr(config, _COLUMNS, {})), splitter, stored_labels(config))
+        columns = dict(getattr(config, _COLUMNS, {}))
+    if not task.is_tagger and takes_pairs(config.to_dict()):
+        columns.setdefault("pair", "text_pair")
+    return Hints(task.name, columns, splitter, stored_labels(config))
+
+
+def reading_fields(hints: Hints, tokenizer: PreTrainedTokenizerBase, scheme: str | None) -> list[object]:
+    """Return the value of each `READING` field for a new model that reads its data by these hints."""
+    is_default = hints.splitter == default_splitter(TextEncoder(tokenizer))
+    return [dict(hints.columns) or None, None if is_default else hints.splitter.settings(), scheme]
+
+
+def forget_reading(config: PreTrainedConfig) -> None:
+    """Remove how an earlier classifier read its data. An old tagger's word rules list names from that data."""
+    for field in READING:
+        vars(config).pop(field, None)
 
 
 def record_task(config: PreTrainedConfig, task: Task, names: list[str], window: int, reading: Sequence[object]) -> None:
     """Store in a classifier's config what `predict` and `eval` must know. `reading` has a value for each `READING`."""
+    forget_reading(config)
     for field, value in zip(READING, reading, strict=True):
-        vars(config).pop(field, None)  # of the checkpoint that this run starts from
         if value is not None:
             setattr(config, field, value)
     setattr(config, WINDOW, window)
@@ -118,8 +134,7 @@ class LabelledData(ClassifierData):
         self.validation_parts = self.validation_parts or saved_validation_parts(run.train_file or ())
         self.test_parts = file_parts(settings.test_file or (), read, validation=True, labelled=True)
         columns, counts = settings.columns(read), ReadCounts()
-        self._default_splitter = default_splitter(TextEncoder(tokenizer))
-        hints = Hints(settings.problem_type, splitter=self._default_splitter)
+        hints = Hints(settings.problem_type, splitter=default_splitter(TextEncoder(tokenizer)))
         if options.checkpoint and (began := saved_task(stored := load_config(options.checkpoint))):
             hints = saved_hints(stored, began, tokenizer)  # a resumed run reads its data as it began to
         examples = read_examples(self.parts, columns, counts, hints)
@@ -178,8 +193,8 @@ class LabelledData(ClassifierData):
             [i for each in self.train + self.validation for i in each["input_ids"]], minlength=len(tokenizer)
         )
         unknown, some = unknown_share(ids, tokenizer), examples[:: 1 + len(examples) // 2000]
-        found = measure(tokenizer, [e.text if isinstance(e.text, str) else " ".join(e.text) for e in some])
-        warnings = loss_warnings(found, trained=False) + tokenizer_warnings(unknown)
+        texts = [e.text if isinstance(e.text, str) else " ".join(e.text) for e in some]
+        warnings = suitability_warnings(tokenizer, texts, unknown)
         as_trained = task.encode(validation, replace(encoder, skipped=Counter()), to_train=True)
         self.summary = {
             "problem_type": task.name,
@@ -210,6 +225,6 @@ class LabelledData(ClassifierData):
         return hashlib.sha256(repr((self.names, *plain)).encode()).hexdigest()[:32]
 
     def record_in(self, config: PreTrainedConfig) -> None:
-        words = self._splitter.settings() if self._splitter != self._default_splitter else None
-        record_task(config, self.task, self.names, self.window, (self._columns or None, words, self._scheme))
+        hints = Hints(columns=self._columns, splitter=self._splitter)
+        record_task(config, self.task, self.names, self.window, reading_fields(hints, self.tokenizer, self._scheme))
         self.task = self.task.for_model(config)

@@ -6,8 +6,10 @@ from transformers import PreTrainedConfig, TrainingArguments
 
 from ...config.defaults import evaluation_defaults
 from ...config.options import Values
-from ...config.resolve import FinetuneConfig
+from ...config.resolve import FinetuneConfig, RunConfig
 from ...errors import UsageError
+from ...tasks.base import Task
+from ...tasks.regression import Regression
 from ...utils.devices import FAILS_UNDER_AUTOCAST, cpu_has_bfloat16
 from ..common.arguments import Schedule
 from ..common.pretrained import dropout_values
@@ -91,9 +93,15 @@ def with_recipe(
     return config.with_defaults(**selection)
 
 
+def check_smoothing(config: RunConfig, task: Task) -> None:
+    if config.sources.user.get("label_smoothing_factor") and isinstance(task, Regression):
+        raise UsageError("label_smoothing_factor needs labels to smooth, and this model learns numbers; drop it")
+
+
 def check_options(config: FinetuneConfig, data: LabelledData, has_own_metrics: bool) -> None:
     """Refuse the options that do not suit the task, before anything is trained."""
     task, options, known = data.task, config.task, ("loss", *data.task.metric_names)
+    check_smoothing(config, task)
     metric = config.values.get("metric_for_best_model", "loss")
     if metric.removeprefix("eval_") not in known and not has_own_metrics:
         raise UsageError(f"metric_for_best_model is {metric!r}, but this task measures only {', '.join(known)}")

@@ -1,7 +1,9 @@
 """The classifier of a fine-tuning run, and its training."""
 
 import math
+from collections.abc import Callable
 from contextlib import ExitStack
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -52,8 +54,12 @@ def train_classifier(
     source: ModelSource,
     hooks: Values,
     deadline: Deadline | None = None,
+    write_model: Callable[[Path], None] | None = None,
 ) -> tuple[ClassifierTrainer, dict[str, float]]:
-    """Build the trainer, and train unless the run only evaluates. Also returns the metrics of training."""
+    """Build the trainer, and train unless the run only evaluates. Also returns the metrics of training.
+
+    `write_model` writes the model for a push during training, if it does not open from a checkpoint.
+    """
     config, options, scale = schedule.config, build(schedule.config.values, FinetuneOptions), None
     trains = config.trainer.do_train
     with ExitStack() as while_training:
@@ -77,6 +83,7 @@ def train_classifier(
             eval_dataset=data.validation or None,
             **hooks,
         )
+        trainer.write_model = write_model
         if deadline:
             KeepToBudget(deadline, schedule, trainer).attach()
         flags = config.sources.flags.keys()

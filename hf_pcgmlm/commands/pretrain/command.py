@@ -30,6 +30,7 @@ from ...tasks import saved_task
 from ...training.arguments import idle_gpus
 from ...training.callbacks.progress import shorten_logs
 from ...training.trainer import PCGMLMTrainer
+from ...utils.atomic import replace_sealed_file
 from ...utils.paths import Paths, Source, without_root
 from ..budget.deadline import KeepToBudget
 from ..common.arguments import Schedule, checked_arguments, log
@@ -54,7 +55,7 @@ _TRAINER_HOOKS = ("callbacks", "compute_metrics", "preprocess_logits_for_metrics
 class RedrawCurve(TrainerCallback):
     def on_evaluate(self, args: TrainingArguments, state: TrainerState, *_: object, **__: object) -> None:
         if state.is_world_process_zero and state.global_step < state.max_steps:  # the card draws the finished run's
-            Path(args.output_dir, CURVE).write_text(loss_curve(state.log_history, {}), encoding="utf-8")
+            replace_sealed_file(Path(args.output_dir, CURVE), loss_curve(state.log_history, {}).encode())
 
 
 @restoring_process_state()
@@ -143,7 +144,7 @@ def _validation_splits(config: PretrainConfig, data: PretrainingData) -> dict[st
     """Return the splits to score before and after training, by name: each of several, or a pretrained model's one."""
     if not (config.trainer.do_train and config.trainer.do_eval):
         return {}
-    if "validation-0" in data.summary["rows"]:
+    if data.has_several_validation_sets:
         return {name: f"validation-{at}" for at, name in enumerate(data.validation_names)}
     return {"held out": "validation"} if config.model.model_name_or_path and data.summary["validation_rows"] else {}
 
@@ -248,6 +249,14 @@ def _run(planned: PlannedRun, args: TrainingArguments, hooks: Values) -> RunResu
         setattr(trainer.model.config, WINDOW, reading_length(load_config(source, config.hub), task.is_tagger))
     evaluates = trainer.eval_dataset is not None and config.trainer.do_eval and not task
     metrics = _evaluate(trainer, data) if evaluates else {}
+    if config.data.streaming:
+        counts = [stream.tally for stream in data.streams]
+        skipped = sum((each.skipped for each in counts), Counter())
+        result["streamed"] = {
+            "documents": sum(each.documents for each in counts),
+            "skipped": dict(skipped),
+            "share": data.share_read(trainer.spent["tokens"] if trains else 0),
+        }
     if config.saves_model:
         overall = {name.removeprefix("eval_"): value for name, value in metrics.items()}
         after = score_splits() if len(splits) > 1 else dict.fromkeys(splits, overall)
@@ -259,10 +268,6 @@ def _run(planned: PlannedRun, args: TrainingArguments, hooks: Values) -> RunResu
         card = _card(config, setup, trainer, result, metrics)
         card.task = task.pipeline if task else card.task
         result.update(save_run(config, trainer, card, train_metrics, eval_results, task.model_class if task else None))
-    if config.data.streaming:
-        counts = [stream.tally for stream in data.streams]
-        skipped = sum((each.skipped for each in counts), Counter())
-        result["streamed"] = {"documents": sum(each.documents for each in counts), "skipped": dict(skipped)}
     if metrics and setup.objective.fills_masks:
         result["blanks"] = sample_predictions(trainer.model, data.tokenizer, trainer.eval_dataset)
     return RunResult(result | train_metrics | metrics).with_model_of(trainer)

@@ -14,6 +14,7 @@ from ...config.trainer_options import MUON
 from ...data.tokenizing.matching import ignores_case
 from ...errors import UsageError
 from ...model.architectures import architecture_named
+from ...model.io.description import Kind, describe_model
 from ...model.io.lengths import max_positions
 from ...model.io.loading import Hub, check_size, has_tokenizer, load_config, load_tokenizer
 from ...objectives import objective_named
@@ -102,6 +103,8 @@ def resolve_pretraining(sources: Sources) -> PretrainConfig:
 def check_pretraining(config: PretrainConfig, args: TrainingArguments) -> None:
     """Raise every remaining error that does not depend on the text, before the text is read."""
     objective = objective_named(config.model.objective)
+    if pretrained := config.model.model_name_or_path:
+        describe_model(pretrained, config.hub).refuse(Kind.SETFIT, because="the trained model would lack that head")
     if config.data.train_weights and sampling_strategy(args) != "random":
         raise UsageError("train_weights draws sequences at random; drop train_sampling_strategy")
     if config.model.freeze_encoder_steps and args.deepspeed_plugin:

@@ -10,6 +10,7 @@ from ...config.record import discard_checkpoints, list_checkpoints
 from ...config.resolve import PretrainConfig, Sources
 from ...config.resume import SECRETS
 from ...errors import UsageError
+from ..budget.fit import as_part_of
 from ..common.arguments import checked_arguments
 from ..common.output_dir import lock_output_dir
 from ..common.result import RunResult
@@ -55,9 +56,11 @@ def run_stages(options: Values, started: float, run: Callable[[PretrainConfig, f
     config = _resolved({**options, "output_dir": short, "push_to_hub": None} if resumes and in_first_run else options)
     if not (length := config.model.context_length) or config.model.model_name_or_path:
         return run(config, started)
+    budget, ratio = config.data.budget, _LONG_SHARE / (1 - _LONG_SHARE)
     if Path(config.trainer.output_dir).name != SHORT_FOLDER:
         config = _resolved(_first_run(config, options))
-    result, ratio = run(config, started), _LONG_SHARE / (1 - _LONG_SHARE)
+    with as_part_of(budget):
+        result = run(config, started)
     if config.run.dry_run:
         return result
     plan, short = result["plan"], Path(config.trainer.output_dir)
@@ -71,4 +74,5 @@ def run_stages(options: Values, started: float, run: Callable[[PretrainConfig, f
         longer["budget"] = f"{max(_LEAST_SECONDS, ratio * seconds_in(config.data.budget)):.3f}s"
     if not config.data.budget or "max_steps" in config.sources.user:
         longer["max_steps"] = max(1, round(ratio * plan["steps"] * step_tokens / (batch_size * processes * length)))
-    return run(_resolved(longer), time.monotonic())
+    with as_part_of(budget):
+        return run(_resolved(longer), time.monotonic())

@@ -74,6 +74,7 @@ def corpus_spec(config: PretrainConfig) -> CorpusSpec:
         None if config.model.tokenizer_source or config.model.trims else spec,
         config.sequence.fit_documents,
         trim_to=config.model.vocab_size if config.model.trims else None,
+        interleaves=config.data.streaming and config.sources.interleaves_streams,
     )
 
 
@@ -194,6 +195,10 @@ class PretrainingData:
         return self.split("train", self.options.max_train_samples)
 
     @property
+    def has_several_validation_sets(self) -> bool:
+        return "validation-0" in self.summary["rows"]
+
+    @property
     def examples(self) -> int | None:
         """The training sequences in an epoch; None for a stream."""
         return None if isinstance(self.train, IterableDataset) else len(self.train)
@@ -232,6 +237,12 @@ class PretrainingData:
         if self._vectors is None:
             self._vectors = word_vectors(self._token_sample(), vocab_size, width)
         return self._vectors
+
+    def share_read(self, tokens: float) -> float | None:
+        """Return the share of a stream that a run of this many tokens reads, or None if its size is unknown."""
+        summary = self.summary
+        text_share = summary["train_tokens"] / (summary["train_tokens"] + summary["train_framing"])
+        return min(1.0, tokens * text_share / summary["stream_tokens"]) if "stream_tokens" in summary else None
 
     def mixture(self, tokens: float) -> list[dict[str, object]]:
         """How much of each source a run of this many tokens reads. A stream's epochs are known only if it is short."""

@@ -40,12 +40,13 @@ def choose_tokenizer(config: PretrainConfig, parts: Sequence[Part]) -> PretrainC
     if config.model.model_name_or_path or config.model.tokenizer_name or config.sources.prepared:
         return config
     size, characters, sample = config.model.vocab_size or 0, 0, list[str]()
-    for number, passage in enumerate(corpus_spec(config).passages(parts)):
-        sample += [passage[:2000]] if number < _SAMPLED_PASSAGES and isinstance(passage, str) else []
+    for passage in replace(corpus_spec(config), interleaves=True).passages(parts):
+        sample += [passage[:2000]] if isinstance(passage, str) else []
         if (characters := characters + len(passage)) > size * _CHARACTERS_PER_VOCAB_ENTRY:
             break
     else:
         size = min(size, max(1000, round(characters // _CHARACTERS_PER_VOCAB_ENTRY, -3)))
+    sample = sample[:: 1 + len(sample) // _SAMPLED_PASSAGES]
     found = {"vocab_size": size, "tokenizer_type": suitable_kind(sample, config.sources.user.get("vocab_size", size))}
     changed = {name: value for name, value in found.items() if value != config.values[name]}
     return resolve_pretraining(replace(config.sources, choices={**config.sources.choices, **changed}))

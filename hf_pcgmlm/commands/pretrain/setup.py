@@ -17,6 +17,7 @@ from ...training.callbacks.freeze import FreezeEncoder
 from ...training.trainer import PCGMLMTrainer
 from ..common.arguments import Schedule, training_arguments
 from ..common.train import build_trainer
+from ..finetune.data import forget_reading
 from .dataset import PretrainingData, build_collator
 from .model import build_model, model_config_for, on_fast_path
 from .source_model import changes_vocabulary, load_source_model
@@ -37,6 +38,8 @@ class PretrainingSetup:
     def __init__(self, config: PretrainConfig, data: PretrainingData, processes: int) -> None:
         self.data, self.objective = data, objective_named(config.model.objective)
         self.model_config = model_config_for(config, data.tokenizer)
+        if config.trainer.do_train or config.model.num_layers:  # a classifier that is only trimmed stays one
+            forget_reading(self.model_config)
         self.collator = build_collator(config, data.tokenizer)
         new_tokenizer, limit = not config.model.tokenizer_source, max_positions(self.model_config)
         if new_tokenizer or (limit and (config.model.config_overrides or config.model.context_length)):

@@ -31,6 +31,7 @@ from ..tokenizing.kinds import TokenizerSpec, train_tokenizer
 from ..tokenizing.trim import share_split_differently, trim_tokenizer
 from ..tokenizing.vocabulary import special_ids
 from .holdout import Survey, choose
+from .interleaving import interleaved_passages
 from .packing import PASSAGE_CHARS, Packer, passages
 
 SAMPLE_CHARS = 1 << 24  # how much text trains a tokenizer, and how much of a stream is prepared ahead
@@ -52,16 +53,19 @@ class CorpusSpec:
     sources: tuple[int, ...] = ()  # the number of parts in each source, if sources are mixed by weight
     validation_sources: tuple[int, ...] = ()  # the same for validation files that are also scored one by one
     trim_to: int | None = None  # the most tokens to keep of a given tokenizer
+    interleaves: bool = False  # whether the passages come from all over the sources, and not in their order
 
     def packer(self, tokenizer: PreTrainedTokenizerBase, workers: int | None = None) -> Packer:
         return Packer(tokenizer, self.length, self.line_by_line, self.fit_documents, workers)
 
     def passages(self, parts: Sequence[Part], tally: ReadCounts | None = None) -> Iterator[Document]:
         max_chars = max(PASSAGE_CHARS, 32 * self.length * self.fit_documents)  # a document that fits is never cut
+        if self.interleaves:
+            return interleaved_passages(parts, self.read.text_column, max_chars, tally or ReadCounts())
         return passages(read_documents(parts, self.read.text_column, tally or ReadCounts()), max_chars)
 
     def surveyed(self, parts: Sequence[Part], tally: ReadCounts | None = None) -> Iterator[Document]:
-        """The passages that are prepared ahead: all of them, or the beginning of a stream."""
+        """The passages that are prepared ahead: all of them, or the first that a stream gives."""
         size = 0
         for passage in self.passages(parts, tally):
             yield passage
@@ -87,6 +91,7 @@ class CorpusSummary(TypedDict):
     vocab_size: int
     unknown_share: float
     head_of_stream_only: bool
+    stream_tokens: NotRequired[int]  # an estimate for all of a stream's training text, from the share that was prepared
     fingerprint: str
     warnings: list[str]
     lost_share: float
@@ -180,7 +185,10 @@ def _build(
 ) -> None:
     tally, eval_tally = ReadCounts(), ReadCounts()
     sources = grouped(train, spec.sources)
-    surveys = [Survey.of(_progress(spec.surveyed(parts, tally), "Reading")) for parts in sources]
+    surveys, shares = [], []
+    for parts in sources:
+        surveys.append(Survey.of(_progress(spec.surveyed(parts, tally), "Reading")))
+        shares.append(tally.share_read if surveys[-1].sizes.sum(dtype=np.int64) >= SAMPLE_CHARS else 1.0)
     survey = Survey(np.concatenate([s.hashes for s in surveys]), np.concatenate([s.sizes for s in surveys]))
     if validation:
         held_out = np.unique(Survey.of(spec.surveyed(validation, eval_tally)).hashes)
@@ -251,6 +259,8 @@ def _build(
         marks_share=coverage["marks_share"],
         learnable_tokens=int(np.delete(packer.counts, special_ids(tokenizer)).sum()),
     )
+    if spec.streaming and all(shares):
+        summary["stream_tokens"] = round(sum(x / (share or 1) for x, share in zip(source_tokens, shares, strict=True)))
     if spec.trim_to:
         summary["split_differently"] = share_split_differently(given, tokenizer, sampler.texts)
     (folder / "summary.json").write_text(json.dumps(summary))

@@ -3,7 +3,7 @@
 import copy
 import os
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -25,7 +25,7 @@ _MAX_THREADS = 8  # more would wait for the one thread that reads and packs
 
 
 class StreamedDataset(IterableDataset):
-    """The examples that `prepare` would give, shuffled in a buffer. A `seed` of None keeps them in order.
+    """The passages of `spec`, packed and then shuffled in a buffer. A `seed` of None keeps the sources' own order.
 
     With `background`, a worker process reads, tokenizes and shuffles ahead of training. The examples are the same.
     """
@@ -40,7 +40,8 @@ class StreamedDataset(IterableDataset):
         workers: int | None = None,
         background: bool = False,
     ) -> None:
-        self.parts, self.spec, self.seed, self.epoch = parts, spec, seed, 0
+        self.parts, self.seed, self.epoch = parts, seed, 0
+        self.spec = replace(spec, interleaves=False) if seed is None else spec
         self.packer, self.background = spec.packer(tokenizer, workers), background
         if background and not workers:
             self.packer.threads = min(_MAX_THREADS, cores_per_process())

@@ -8,6 +8,7 @@ import unicodedata
 import warnings
 from contextlib import suppress
 
+from ...errors import UsageError
 from ..reading.columns import values_of
 from ..reading.documents import as_text, is_null
 from ..reading.records import Record
@@ -55,14 +56,30 @@ def verbatim_text(value: object, record: Record) -> str:
 def label_name(value: object, record: Record) -> str:
     if isinstance(value, dict) and "label" in value and value.keys() <= {"label", "score"}:  # as `predict` writes it
         value = value["label"]
+    if not isinstance(value, str | bytes | int | float):
+        raise UsageError(f"{record.where}: expected a label, found {value!r:.80}; check that cell, or --label_column")
     value = int(value) if isinstance(value, float) and value.is_integer() else value
     return unicodedata.normalize("NFC", as_text(value, record))
+
+
+def _are_probabilities(value: object) -> bool:
+    """Return whether a list or an object holds several numbers from 0 to 1 that are not all flags."""
+    items = list(value.values()) if isinstance(value, dict) else value
+    if not isinstance(items, list) or len(items) < 2:
+        return False
+    numbers = [x for item in items if (x := as_number(str(item))) is not None and 0 <= x <= 1]
+    return len(numbers) == len(items) and not all(number.is_integer() for number in numbers)
 
 
 def label_or_labels(value: object, record: Record) -> str | list[str]:
     found = parsed(value)
     if isinstance(found, dict):  # Label Studio writes several choices as an object
         found = found.get("choices", value)
+    if _are_probabilities(parsed(found)):
+        raise UsageError(
+            f"{record.where}: the label {found!r:.80} holds a probability for each class, which cannot be learnt "
+            "here; give the name of the likeliest class"
+        )
     if isinstance(found, list):
         return [label_name(item, record) for item in found]
     return label_name(found, record)

@@ -11,11 +11,12 @@ from ..reading.columns import LABEL_NAMES
 from ..reading.documents import ReadCounts, as_text, check_not_empty, is_null, sampled
 from ..reading.lines import read_lines
 from ..reading.records import Record, plain_name
-from ..reading.sources import FilePart, Part
+from ..reading.sources import TABLE_FORMATS, FilePart, Part
 from .cells import as_flag, field_of, is_empty, label_name, label_or_labels, parsed, text_or_words, verbatim_text
 from .exports import Unwrap, unwrapper
 from .layout import Columns, Hints, Layout, find_layout, split_tags
 from .spans import ENDS_INSIDE, STARTS_INSIDE, holds_spans, read_annotations, tag_words
+from .totals import summary_rows
 from .words import Span
 
 _SAMPLE_SIZE, MAX_CELL_CHARS = 100, 1 << 22
@@ -125,7 +126,7 @@ def _from_cells(record: Record, layout: Layout, hints: Hints, counts: ReadCounts
 
 
 def _read_as(part: Part, columns: Columns, hints: Hints) -> tuple[list[Example], ReadCounts]:
-    unwrap, counts = unwrapper(sampled(part, ReadCounts())[0]), ReadCounts(formats={part.format})
+    unwrap, counts = unwrapper(sampled(part, ReadCounts())[0], columns[2]), ReadCounts(formats={part.format})
     if not (sample := _sample(part, unwrap)):
         counts.skipped["empty"] += sum(1 for _ in _unwrapped(part, unwrap, counts.skipped))
         return [], counts
@@ -133,12 +134,17 @@ def _read_as(part: Part, columns: Columns, hints: Hints) -> tuple[list[Example],
     ids = " and ".join(layout.sentence_ids)
     roles = {"text": layout.text, "pair": layout.pair, "label": layout.label, "sentence id": ids}
     counts.roles = {role: name for role, name in roles.items() if name}
-    needed = [layout.text, *(layout.flags or [layout.label])] * (part.format in ("csv", "tsv"))
+    needed = [layout.text, *(layout.flags or [layout.label])] * (part.format in TABLE_FORMATS)
     records = _unwrapped(part, unwrap, counts.skipped, needed)
     if layout.form == "word":
         return list(_sentences(part, records, layout, counts)), counts
     read = _from_spans if layout.form == "spans" else _from_cells
-    return [example for record in records if (example := read(record, layout, hints, counts))], counts
+    examples = [example for record in records if (example := read(record, layout, hints, counts))]
+    if layout.form == "text" and part.format in TABLE_FORMATS:
+        for position in sorted(summary_rows([(each.text, each.label) for each in examples]), reverse=True):
+            counts.note("rows hold the sum or the mean of other rows, and are left out", examples.pop(position).where)
+            counts.skipped["sums or means of other rows"] += 1
+    return examples, counts
 
 
 def _read(given: Part, columns: Columns, hints: Hints) -> tuple[list[Example], ReadCounts]:

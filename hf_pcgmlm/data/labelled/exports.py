@@ -1,13 +1,18 @@
-"""Records that wrap their text and labels in a tool's own way, rewritten with a plain column for each."""
+"""Records with a known tool's signature: rewritten with a plain column for the text and the labels, or refused."""
 
+import re
 from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from ..reading.columns import cell
+from ...errors import UsageError
+from ..reading.columns import cell, column_names
 from ..reading.records import Record
+from .cells import parsed
 from .spans import holds_spans
 
+_ARGILLA_ANSWER = re.compile(r"[^.]+\.(responses|suggestion)")
+_ARGILLA_COLUMN = re.compile(r"[^.]+\.(responses|suggestion)(\..*)?|_server_id|status|fields|responses|suggestions")
 Unwrap = Callable[[Record, Counter[str]], Record | None]  # None for a record that is left out, and counted
 
 
@@ -41,9 +46,72 @@ def _label_studio(record: Record, skipped: Counter[str], controls: Sequence[str]
 
 def _prodigy(record: Record, skipped: Counter[str]) -> Record | None:
     if record.values.get("answer") not in ("reject", "ignore"):
+        chosen = record.values.get("accept")  # the options that the annotator chose, where the task offered some
+        if isinstance(chosen, list) and "options" in record.values and not record.values.get("spans"):
+            return record._replace(values={**record.values, "label": chosen[0] if len(chosen) == 1 else chosen})
         return record
     skipped["rejected or ignored by the annotator"] += 1
     return None
+
+
+def _is_binary_task(record: Record) -> bool:
+    values = record.values
+    return isinstance(values.get("label"), str) and "answer" in values and not {"spans", "accept"} & values.keys()
+
+
+def _prodigy_binary(record: Record, skipped: Counter[str], label: str) -> Record | None:
+    """In a binary task, the annotator accepts or rejects one label. A rejection is an example of its absence."""
+    answer = record.values.get("answer")
+    if record.values.get("label") != label:
+        raise UsageError(
+            f"{record.where}: Prodigy's binary answers are about both {label!r} and {record.values.get('label')!r}, "
+            "and a rejection does not say which class is right; export each label's answers to a file of its own"
+        )
+    if answer not in ("accept", "reject"):
+        skipped["ignored by the annotator"] += 1
+        return None
+    return record._replace(values={**record.values, "label": label if answer == "accept" else f"NOT_{label}"})
+
+
+def _argilla(record: Record, skipped: Counter[str], questions: Sequence[str]) -> Record | None:
+    """A record's fields, and each question's last submitted response. A model's suggestions are left out."""
+    values = record.values
+    found = {name: value for name, value in values.items() if not _ARGILLA_COLUMN.fullmatch(name)}
+    found |= values["fields"] if isinstance(values.get("fields"), dict) else {}
+    for question in questions:
+        answers = _argilla_answers(values, question)
+        skipped["further annotations of a text"] += max(0, len(answers) - 1)
+        found[f"{question}.responses"] = answers[-1] if answers else None
+    if all(found[f"{question}.responses"] is None for question in questions):
+        skipped["without a label"] += 1
+        return None
+    return record._replace(values=found)
+
+
+def _argilla_answers(values: dict, question: str) -> list[object]:
+    if isinstance(nested := values.get("responses"), dict):
+        responses = _dicts(nested.get(question))
+        return [each.get("value") for each in responses if each.get("status") in (None, "submitted")]
+    answers, statuses = (parsed(values.get(f"{question}.responses{ending}")) for ending in ("", ".status"))
+    if not isinstance(answers, list):
+        return []
+    statuses = statuses if isinstance(statuses, list) else ["submitted"] * len(answers)
+    return [answer for answer, status in zip(answers, statuses, strict=False) if status == "submitted"]
+
+
+def _argilla_questions(sample: Sequence[Record]) -> list[str]:
+    """Return the questions of Argilla's export, flat or nested. A suggestion counts, as its answers may come later."""
+    names = [name.partition(".")[0] for name in column_names(sample) if _ARGILLA_ANSWER.fullmatch(name)]
+    for record in (record for record in sample if "_server_id" in record.values):
+        for answers in (record.values.get("responses"), record.values.get("suggestions")):
+            names += answers if isinstance(answers, dict) else []
+    return list(dict.fromkeys(names))
+
+
+def _is_question_answering(record: Record) -> bool:
+    """SQuAD's own layout, and the flat one of `datasets`."""
+    is_nested = any("qas" in paragraph for paragraph in _dicts(record.values.get("paragraphs")))
+    return is_nested or ("question" in record.values and "answer_start" in str(record.values.get("answers")))
 
 
 def _label_studio_table(record: Record, skipped: Counter[str]) -> Record | None:
@@ -54,12 +122,18 @@ def _label_studio_table(record: Record, skipped: Counter[str]) -> Record | None:
     return record
 
 
-def unwrapper(sample: Sequence[Record]) -> Unwrap:
-    """How to rewrite the records of a part, from its first records."""
+def unwrapper(sample: Sequence[Record], wanted_labels: Sequence[str] = ()) -> Unwrap:
+    """How to rewrite the records of a part, from its first records and the label columns that the user has named."""
+    if not wanted_labels and any(map(_is_question_answering, sample)):
+        raise UsageError(f"{sample[0].where}: this is SQuAD's format, and finetune does not train question answering")
+    if (questions := _argilla_questions(sample)) and not any(name.endswith(".suggestion") for name in wanted_labels):
+        return partial(_argilla, questions=questions)
     if all(map(_is_label_studio_task, sample)):
         results = [r for task in sample for a in _dicts(task.values["annotations"]) for r in _dicts(a.get("result"))]
         controls = [str(r.get("from_name", "label")) for r in results if r.get("type") in (None, "labels", "choices")]
         return partial(_label_studio, controls=list(dict.fromkeys(controls)))
+    if all("_task_hash" in record.values and _is_binary_task(record) for record in sample):
+        return partial(_prodigy_binary, label=sample[0].values["label"])
     if any("_task_hash" in record.values or holds_spans(record.values.get("spans")) for record in sample):
         return _prodigy
     if any(cell(r.values, "annotation_id") and any(map(holds_spans, r.values.values())) for r in sample):

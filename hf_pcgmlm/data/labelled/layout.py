@@ -11,13 +11,15 @@ from ..reading import columns as known
 from ..reading.columns import column_names, find_column, is_prose, text_column
 from ..reading.records import Record, plain_name
 from ..reading.sources import Part
-from .cells import as_flag, field_of, is_empty, parsed
+from .cells import as_flag, as_number, field_of, is_empty, parsed
 from .spans import holds_spans
 from .tags import NO_TYPE, entity_type, with_prefix
 from .words import WordSplitter
 
 TAGGING = "token_classification"
+_CLASS_NAMES = ("target", "class", "category", "sentiment")
 _SPAN_NAMES, _POS_NAMES = ("entities", "ents", "spans"), ("pos", "upos", "postags")
+_FILE_PATH = re.compile(r"(?i)(\S*[/\\].{1,200}|\S+)\.(txt|md|pdf|docx?|rtf|eml|json|png|jpe?g|wav|mp3)")
 Columns = tuple[str | None, str | None, Sequence[str]]  # that the user named: of the text, a second text, the labels
 
 
@@ -82,17 +84,69 @@ def _label_columns(sample: Sequence[Record], part: Part, hints: Hints) -> list[s
     if part.format == "conll" and (rivals := [n for n in tags if n.isdecimal() and n != names[-1]]):
         raise UsageError(f"{part} has tags in columns {rivals[0]} and {names[-1]}; choose one with --label_column")
     by_name = [_named(names, usual) for usual in (known.LABEL_NAMES[:2], known.LABEL_NAMES)]
+    by_name.insert(1, [name for name in names if name.endswith(".responses")])  # Argilla's questions
     choices = [*by_name, spans, tags, *(_named(names, usual) for usual in (_SPAN_NAMES, known.TAG_NAMES, _POS_NAMES))]
     if hints.problem_type == TAGGING and spans:
         choices = [spans]
     elif "entities" in spans and "'score'" in repr(_cells(sample, "entities")) and any(by_name):
         choices = []  # `predict` wrote its entities beside the input's own labels
-    if found := next((found for found in choices if len(found) == 1), None):
-        return found
+    if found := next(filter(None, choices), None):
+        found = [name for name in found if name in spans + tags] or found
+        others = [name for name in names if name not in found]
+        rivals = found + [name for name in others if _is_another_opinion(sample, name, found[0])]
+        if found[0] not in spans + tags and part.format != "conll":
+            rivals += [name for name in others if _is_another_task(sample, name, found[0])]
+            rivals += [] if hints.problem_type else spans
+        return [_only_one(rivals, sample, part, hints)]
     flags = [n for n in names if 2 * sum(as_flag(x) is not None for x in _cells(sample, n)) > len(_cells(sample, n))]
     if len(flags := [name for name in flags if name in (hints.labels or flags) and not _is_id(name)]) > 1:
         return flags
+    if len(shares := [name for name in names if _holds_probabilities(sample, name)]) > 1:
+        raise UsageError(
+            f"{part} has a column of probabilities for each of {shares}, which cannot be learnt here; give a column "
+            "with the likeliest class, or choose one to learn as a number with --label_column"
+        )
     raise UsageError(f"cannot tell which column of {part} holds the labels; choose one of {names} with --label_column")
+
+
+def _holds_probabilities(sample: Sequence[Record], column: str) -> bool:
+    numbers = [as_number(str(value)) for value in _cells(sample, column)]
+    return all(x is not None and 0 <= x <= 1 for x in numbers) and any(x not in (0, 1) for x in numbers)
+
+
+def _is_another_opinion(sample: Sequence[Record], column: str, label: str) -> bool:
+    """Return whether a column has the labels' names and gives some rows another, as `corrected_label` may.
+
+    Numbers and flags are in many columns, so with those the column's own name must say so.
+    """
+    pairs = [(field_of(record, column), field_of(record, label)) for record in sample]
+    pairs = [(one, other) for one, other in pairs if isinstance(one, str | int) and not is_empty(one)]
+    if plain_name(column) == "inputlabel" or all(one == other for one, other in pairs):
+        return False  # the first is what `predict` found beside its own answer
+    own, labels = {str(one) for one, _ in pairs}, set(map(str, _cells(sample, label)))
+    are_names = len(own) > 1 and all(as_flag(name) is None and as_number(name) is None for name in own)
+    return (are_names or plain_name(label) in plain_name(column)) and 2 * len(own & labels) > len(own)
+
+
+def _is_another_task(sample: Sequence[Record], column: str, label: str) -> bool:
+    """Return whether a column is named as labels are too, and is more than the same classes under other names."""
+    if plain_name(column) not in _CLASS_NAMES:
+        return False
+    pairs = {(str(field_of(record, column)), str(field_of(record, label))) for record in sample}
+    own, labels = ({pair[side] for pair in pairs} for side in (0, 1))
+    return len(own) > 1 and not len(pairs) == len(own) == len(labels)
+
+
+def _only_one(columns: list[str], sample: Sequence[Record], part: Part, hints: Hints) -> str:
+    """Return the one column that may hold the labels. A trained model's own labels can tell which that is."""
+    columns = list(dict.fromkeys(columns))
+    with_known = [name for name in columns if set(map(str, _cells(sample, name))) & set(hints.labels)]
+    if len(columns := with_known or columns) > 1:
+        raise UsageError(
+            f"cannot tell which column of {part} holds the labels: {columns[0]!r} or {columns[1]!r}; "
+            "choose one with --label_column"
+        )
+    return columns[0]
 
 
 def _is_id(name: str) -> bool:
@@ -149,6 +203,17 @@ def _is_running_text(sample: Sequence[Record], name: str) -> bool:
     return 2 * len(cells) > len(sample) and 8 * len(set(cells)) > len(sample)
 
 
+def _with_texts(column: str, sample: Sequence[Record], part: Part) -> str:
+    """Return the column, unless it holds the paths of texts, as Label Studio's export of uploaded files does."""
+    cells = _cells(sample, column)
+    if cells and all(isinstance(value, str) and _FILE_PATH.fullmatch(value.strip()) for value in cells):
+        raise UsageError(
+            f"{part}: the column {column!r} holds file paths such as {cells[0]!r:.80}, not texts; "
+            "put each file's text in its place"
+        )
+    return column
+
+
 def find_layout(sample: Sequence[Record], part: Part, named: Columns, hints: Hints) -> Layout:
     if part.format in ("brat", "pubtator"):
         return Layout("spans", "text", "entities")
@@ -161,7 +226,7 @@ def find_layout(sample: Sequence[Record], part: Part, named: Columns, hints: Hin
     names, labels = [text] if text else column_names(others), _cells(sample, label)
     is_tagging = hints.problem_type == TAGGING
     if any(map(holds_spans, labels)) or (is_tagging and all(parsed(x) in ([], {"entities": []}) for x in labels)):
-        return Layout("spans", text or guess_text_column(others, part), label)
+        return Layout("spans", _with_texts(text or guess_text_column(others, part), sample, part), label)
     if (is_tagging or not hints.problem_type) and not (pair or more):
         is_sure = is_tagging or bool(_entity_types(sample, label)) or 2 * labels.count("O") > len(labels)
         if words := _words_column(sample, names, label, is_sure):
@@ -170,7 +235,7 @@ def find_layout(sample: Sequence[Record], part: Part, named: Columns, hints: Hin
             return layout
         if _entity_types(sample, label):
             raise UsageError(f"{sample[0].where}: {label!r} holds entity tags, but not one for each word")
-    found = text or guess_text_column(others, part)
+    found = _with_texts(text or guess_text_column(others, part), sample, part)
     if not hints.labels and (second := next((n for n in names if n != found and _is_running_text(sample, n)), None)):
         remedy = f"pass --text_pair_column {second} to read both, or --text_column {found} to read one"
         raise UsageError(f"{part} has text in {found!r} and in {second!r}; {remedy}")

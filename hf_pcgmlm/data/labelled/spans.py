@@ -14,6 +14,7 @@ from .tags import Chunk, tags_of
 from .words import Span, WordSplitter
 
 _LABEL_KEYS = ("label", "labels", "type", "entitygroup", "entity")
+_RANGE_KEYS = ("span", "offsets")
 _OVERLAPS = "spans overlap another span, and are left out; of two, the longer one is kept"
 STARTS_INSIDE, ENDS_INSIDE = (f"spans {x} inside a word, and are widened to whole words" for x in ("start", "end"))
 _RECOUNTED = "texts have spans that fit only when emoji, accents, CRLF or leading spaces are counted in another way"
@@ -40,6 +41,9 @@ def _annotations(item: object) -> list[Annotation] | None:
     if not isinstance(item, dict):
         return None
     fields = {plain_name(key).removesuffix("offset").removesuffix("char"): value for key, value in item.items()}
+    for name in _RANGE_KEYS:  # such as {"name": "Oslo", "span": [29, 33], "type": "LOC"}
+        if isinstance(both := fields.get(name), list) and len(both) == 2:
+            fields = {"start": both[0], "end": both[1], "text": fields.get("name"), **fields}
     start, end, quoted = _offset(fields.get("start")), _offset(fields.get("end")), fields.get("text")
     label = next((fields[key] for key in _LABEL_KEYS if fields.get(key) is not None), None)
     if start is None or end is None or label is None:

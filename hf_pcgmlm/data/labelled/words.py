@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
+from itertools import accumulate, pairwise
 
 import regex
 
@@ -84,6 +85,13 @@ class WordSplitter:
             last = next((i for i in candidates if text[units[at][0] : units[i][1]] in self._known_words), at)
             yield from range(at + 1, last + 1)
             at = last + 1
+
+    def group(self, words: Sequence[str]) -> list[list[str]]:
+        """Return the given words in the groups that the lexicon makes one word of."""
+        units = list(pairwise(accumulate(map(len, words), initial=0)))
+        joined = set(self._joined_by_lexicon("".join(words), units))
+        starts = [at for at in range(len(words)) if at not in joined]
+        return [list(words[start:end]) for start, end in pairwise([*starts, len(words)])]
 
     def split(self, text: str) -> list[Span]:
         """Where each word of the text starts and ends."""

@@ -69,7 +69,8 @@ def read_conll(path: Path, encoding: str | None, is_named: bool = True) -> Itera
         rows: dict[int, list[str]] = {}
         for number, line, cells in sentence:
             is_remark = not cells[0].strip("#") and cells[-1] not in tags and (cells[-1].islower() or cells[0] != "#")
-            unlike_a_word = len(cells) != width or "=" in cells[1:] or (is_remark and "\t" not in line)
+            is_heading = line.startswith("## ") and " " in cells[0]  # KLUE's: "## id<tab>sentence"
+            unlike_a_word = len(cells) != width or "=" in cells[1:] or (is_remark and "\t" not in line) or is_heading
             if line[0] == "#" and (numbered or (unlike_a_word and (not rows or line.startswith("## ")))):
                 continue
             cells = [" ", *cells] if line[0] == " " and len(cells) == width - 1 else cells  # the word is a space

@@ -3,10 +3,9 @@
 import re
 from collections.abc import Iterable, Iterator
 from itertools import groupby
-from pathlib import Path
 
 from ...errors import UsageError
-from .lines import read_lines, too_long
+from .lines import TextFile, read_lines, too_long
 from .records import MAX_DOCUMENT_CHARS, Record
 
 DOC_TAG = re.compile(r'<doc id="[^"]*"(?!.*</doc>)(?: .*")? ?>\s*')
@@ -22,16 +21,16 @@ def _joined(lines: Iterable[str], where: str) -> str:
     return "".join(kept)
 
 
-def read_text(path: Path, encoding: str | None) -> Iterator[Record]:
+def read_text(path: TextFile, encoding: str | None) -> Iterator[Record]:
     return (Record(number, {"text": line}) for number, line in read_lines(path, encoding))
 
 
-def read_document(path: Path, encoding: str | None) -> Iterator[Record]:
+def read_document(path: TextFile, encoding: str | None) -> Iterator[Record]:
     """The whole file is one document. It keeps its line ends, so that character offsets index the file."""
     yield Record(1, {"text": _joined((line for _, line in read_lines(path, encoding, True)), str(path))})
 
 
-def read_paragraphs(path: Path, encoding: str | None) -> Iterator[Record]:
+def read_paragraphs(path: TextFile, encoding: str | None) -> Iterator[Record]:
     """An empty line ends a document."""
     for empty, lines in groupby(read_lines(path, encoding), lambda line: not line[1].strip()):
         if not empty:
@@ -40,7 +39,7 @@ def read_paragraphs(path: Path, encoding: str | None) -> Iterator[Record]:
             yield Record(number, {"text": first + rest})
 
 
-def _sections(path: Path, encoding: str | None, starts: re.Pattern[str], what: str) -> Iterator[_Section]:
+def _sections(path: TextFile, encoding: str | None, starts: re.Pattern[str], what: str) -> Iterator[_Section]:
     header = 0, ""
 
     def owner(line: tuple[int, str]) -> tuple[int, str]:
@@ -54,13 +53,13 @@ def _sections(path: Path, encoding: str | None, starts: re.Pattern[str], what: s
             raise UsageError(f"{path}, line {stray}: text before the first {what}; check --file_format")
 
 
-def read_fasta(path: Path, encoding: str | None) -> Iterator[Record]:
+def read_fasta(path: TextFile, encoding: str | None) -> Iterator[Record]:
     for number, header, lines in _sections(path, encoding, re.compile(">"), "FASTA header"):
         letters = ("".join(line.split()) for line in lines if not line.startswith(";"))
         yield Record(number, {"text": _joined(letters, f"{path}, line {number}"), "header": header[1:].strip()})
 
 
-def read_wikiextractor(path: Path, encoding: str | None) -> Iterator[Record]:
+def read_wikiextractor(path: TextFile, encoding: str | None) -> Iterator[Record]:
     """An article's first line is its title, which stays."""
     for number, _, lines in _sections(path, encoding, DOC_TAG, "<doc> line"):
         text = _joined(lines, f"{path}, line {number}").rstrip()

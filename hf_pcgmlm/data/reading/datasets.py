@@ -3,6 +3,7 @@
 import hashlib
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -32,10 +33,16 @@ def _numbered(rows: Iterable[Any], features: Mapping[str, object], source: str, 
         yield Record(number, row, source=source)
 
 
-def read_parquet(path: Path, encoding: str | None) -> Iterator[Record]:
+@contextmanager
+def open_parquet(path: Path) -> Iterator[pq.ParquetFile]:
     refusal = as_usage_error(f"{path} is not a whole Parquet file", pa.ArrowException, OSError, ValueError)
     with refusal, pq.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
-        rows = (row for batch in file.iter_batches(_BATCH) for row in batch.to_pylist())
+        yield file
+
+
+def read_parquet(path: Path, encoding: str | None, row_groups: list[int] | None = None) -> Iterator[Record]:
+    with open_parquet(path) as file:
+        rows = (row for batch in file.iter_batches(_BATCH, row_groups) for row in batch.to_pylist())
         by_datasets = b"huggingface" in (file.schema_arrow.metadata or {})
         yield from _numbered(rows, Features.from_arrow_schema(file.schema_arrow) if by_datasets else {}, "")
 

@@ -3,7 +3,7 @@
 import math
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import chain
 
@@ -24,6 +24,7 @@ class ReadCounts:
     """What one pass over the sources met."""
 
     documents: int = 0
+    share_read: float | None = None  # of an interleaved pass so far, where the sources' size is known
     skipped: Counter[str] = field(default_factory=Counter)
     columns: set[str] = field(default_factory=set)
     roles: dict[str, str] = field(default_factory=dict)  # of labelled data: the columns of the text, pair and label
@@ -87,6 +88,18 @@ def _ids(value: object, record: Record) -> list[int]:
     return value
 
 
+def documents_in(records: Iterable[Record], column: str, counts: ReadCounts) -> Iterator[Document]:
+    holds_ids = column.lower() == "input_ids"
+    for record, value in ((each, found) for each in records for found in values_of(each, column) or [None]):
+        if is_null(value):
+            counts.skipped["null" if record.values else "empty"] += 1
+        elif document := (_ids if holds_ids or isinstance(value, list) else as_text)(value, record):
+            counts.documents += 1
+            yield document
+        else:
+            counts.skipped["empty"] += 1
+
+
 def read_documents(parts: Sequence[Part], wanted: str | None, counts: ReadCounts) -> Iterator[Document]:
     """Yield each document, as text without whitespace at its ends, or as token ids. An error if there is none."""
     for part in parts:
@@ -95,15 +108,7 @@ def read_documents(parts: Sequence[Part], wanted: str | None, counts: ReadCounts
             continue
         column = text_column(sample, wanted, part)
         counts.columns.add(column)
-        holds_ids = column.lower() == "input_ids"
-        for record, value in ((each, found) for each in records for found in values_of(each, column) or [None]):
-            if is_null(value):
-                counts.skipped["null" if record.values else "empty"] += 1
-            elif document := (_ids if holds_ids or isinstance(value, list) else as_text)(value, record):
-                counts.documents += 1
-                yield document
-            else:
-                counts.skipped["empty"] += 1
+        yield from documents_in(records, column, counts)
     check_not_empty(parts, counts)
 
 

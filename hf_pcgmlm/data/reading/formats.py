@@ -18,6 +18,7 @@ _ENDINGS = {
     **dict.fromkeys((".conll", ".conllu", ".conllup", ".cupt", ".iob", ".iob2", ".bio"), "conll"),
     **dict.fromkeys((".parquet", ".pq"), "parquet"),
     **dict.fromkeys((".fasta", ".fa", ".faa", ".fna", ".ffn", ".fas"), "fasta"),
+    **dict.fromkeys((".xlsx", ".xlsm", ".xlsb", ".xls", ".ods"), "spreadsheet"),
     ".csv": "csv",
     ".json": "json",
     ".ann": "brat",

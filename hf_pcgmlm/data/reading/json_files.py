@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ...errors import UsageError, as_usage_error
-from .lines import read_lines, read_pieces
+from .lines import TextFile, read_lines, read_pieces
 from .records import Record
 
 _DECODER = json.JSONDecoder(strict=False)
@@ -16,7 +16,7 @@ _VALUE_START = re.compile(r"\S")
 
 
 @contextmanager
-def _parsing(path: Path, first_line: int) -> Iterator[None]:
+def _parsing(path: TextFile, first_line: int) -> Iterator[None]:
     try:
         yield
     except json.JSONDecodeError as error:
@@ -42,7 +42,7 @@ def _record(number: int, value: Any) -> Record:
     return Record(number, value if isinstance(value, dict) else {column: value})
 
 
-def read_jsonl(path: Path, encoding: str | None) -> Iterator[Record]:
+def read_jsonl(path: TextFile, encoding: str | None) -> Iterator[Record]:
     for number, line in read_lines(path, encoding):
         with _parsing(path, number):
             value = _DECODER.decode(line.rstrip()) if line.strip() else {}

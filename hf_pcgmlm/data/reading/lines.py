@@ -1,8 +1,10 @@
 """Bytes to numbered lines: compression, encodings and line ends."""
 
+import codecs
 import io
 import json
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 from zipfile import ZipFile
@@ -15,7 +17,23 @@ from .records import MAX_DOCUMENT_CHARS
 
 COMPRESSED_ENDINGS = (".gz", ".bz2", ".xz", ".zst", ".zstd", ".lz4", ".zip")
 _MARKED = ("utf-8-sig", "utf-16", "utf-32")  # a byte-order mark outranks `--encoding`, which a folder's files share
+_STATEFUL = ("utf-16", "utf-32", "utf-7", "iso2022", "hz")
 Line = tuple[int, str]  # its number and its text
+
+
+@dataclass(frozen=True)
+class Excerpt:
+    """Whole records from the middle of an uncompressed file. A reader takes it as it takes the file."""
+
+    path: Path
+    start: int  # in bytes
+    end: int
+
+    def __str__(self) -> str:
+        return str(self.path)
+
+
+TextFile = Path | Excerpt
 
 
 def inner_name(path: Path) -> str:
@@ -29,18 +47,35 @@ def inner_name(path: Path) -> str:
     return names[0]
 
 
-def _unpacked(path: Path) -> Any:
+def _unpacked(path: TextFile) -> Any:
+    if isinstance(path, Excerpt):
+        return pa.OSFile(str(path)).get_stream(path.start, path.end - path.start)
     if path.suffix.lower() == ".zip":
         return ZipFile(path).open(inner_name(path))
     return pa.input_stream(path, "lz4") if path.suffix.lower() == ".lz4" else xopen(path, "rb", threads=0)
 
 
-def read_pieces(path: Path, encoding: str | None, limit: int = 1 << 20, keep_ends: bool = False) -> Iterator[Line]:
+def _encoding_of(file: io.BufferedReader, given: str | None) -> str:
+    found = json.detect_encoding(file.peek(4))
+    return found if found in _MARKED else given or found
+
+
+def seekable_encoding(path: Path, given: str | None) -> str | None:
+    """Return a file's encoding if any line can be found and decoded without the bytes before it, and else None."""
+    if path.suffix.lower() in COMPRESSED_ENDINGS:
+        return None
+    with path.open("rb") as file, _unpacked(path) as unpacked:
+        if unpacked.read(8) != file.peek(8)[:8]:  # it is compressed, and has no such ending
+            return None
+        encoding = codecs.lookup(_encoding_of(file, given)).name
+    return None if encoding.startswith(_STATEFUL) or "\n".encode(encoding)[-1:] != b"\n" else encoding
+
+
+def read_pieces(path: TextFile, encoding: str | None, limit: int = 1 << 20, keep_ends: bool = False) -> Iterator[Line]:
     """Yield numbered lines, a long one in pieces. LF, CRLF and CR end a line, and become LF unless `keep_ends`."""
     number, damaged = 1, f"{path} is cut off or damaged, or its ending names the wrong compression"
     with as_usage_error(damaged, Exception), io.BufferedReader(_unpacked(path)) as file:  # no common base class
-        found = json.detect_encoding(file.peek(4))
-        encoding = found if found in _MARKED else encoding or found
+        encoding = encoding if isinstance(path, Excerpt) else _encoding_of(file, encoding)
         text = io.TextIOWrapper(file, encoding, newline="" if keep_ends else None)
         try:
             while piece := text.readline(limit):
@@ -58,7 +93,7 @@ def too_long(where: str) -> UsageError:
     return UsageError(f"{where}: a document of over {MAX_DOCUMENT_CHARS:,} characters, the limit; split it")
 
 
-def read_lines(path: Path, encoding: str | None, keep_ends: bool = False) -> Iterator[Line]:
+def read_lines(path: TextFile, encoding: str | None, keep_ends: bool = False) -> Iterator[Line]:
     for number, line in read_pieces(path, encoding, MAX_DOCUMENT_CHARS + 2, keep_ends):
         if len(line) > MAX_DOCUMENT_CHARS and len(line.rstrip("\r\n")) > MAX_DOCUMENT_CHARS:
             raise too_long(f"{path}, line {number}")

@@ -3,7 +3,7 @@
 import os
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Protocol
@@ -21,11 +21,22 @@ from .corpora import read_document, read_fasta, read_paragraphs, read_text, read
 from .datasets import DatasetPart, read_parquet
 from .formats import format_of
 from .json_files import read_json, read_jsonl
+from .lines import Line, read_lines
 from .records import Record
-from .tables import read_table
+from .signatures import refuse_known_tools
+from .spreadsheets import spreadsheet_lines
+from .tables import Table, find_table
 
-_NOT_DATA = re.compile(r"\..*|_SUCCESS|__MACOSX|Thumbs\.db|desktop\.ini|(annotation|visual|tools|kb_shortcuts)\.conf")
-_READERS = {"json": read_json, "jsonl": read_jsonl, "parquet": read_parquet, "fasta": read_fasta}
+TABLE_FORMATS = {"csv", "tsv", "spreadsheet"}
+_NOT_DATA = re.compile(
+    r"\..*|~\$.*|_SUCCESS|__MACOSX|Thumbs\.db|desktop\.ini|(annotation|visual|tools|kb_shortcuts)\.conf"
+)
+_READERS: dict[str, Callable[[Path, str | None], Iterator[Record]]] = {
+    "json": read_json,
+    "jsonl": read_jsonl,
+    "parquet": read_parquet,
+    "fasta": read_fasta,
+}
 _READERS |= {"wikiextractor": read_wikiextractor, "paragraphs": read_paragraphs, "text": read_text}
 _READERS |= {"document": read_document, "brat": read_brat, "pubtator": read_pubtator}
 _TRIED_READERS = {"conll": read_conll, "fasttext": read_fasttext, "text": read_label_and_text}
@@ -48,14 +59,17 @@ class FilePart:
     path: Path
     options: ReadOptions
     labelled: bool = False
-    every_row: bool = False  # for `predict`, which answers each record: see `read_table`
+    every_row: bool = False  # for `predict`, which answers each record: see `Table.records`
     format: str = ""  # by default from the options or the ending
     is_named: bool = True  # False for a format that is only tried, whose reader then asks for more evidence
 
     def __post_init__(self) -> None:
         if not self.path.is_file():
             raise UsageError(f"{self.path} is not a regular file; it is read more than once, so save it to disk first")
-        self.format = self.format or format_of(self.path, self.options)
+        if not self.format:
+            self.format = format_of(self.path, self.options)
+            if self.format not in ("parquet", "spreadsheet", "document") and self.options.file_format != "text":
+                refuse_known_tools(self.path, self.options.encoding)
 
     def __str__(self) -> str:
         return str(self.path)
@@ -71,15 +85,29 @@ class FilePart:
         files = [self.path, *[self.path.with_suffix(".txt")] * (self.format == "brat")]
         return ":".join([self.format, *map(file_digest, files)])
 
+    def table(self) -> Table | None:
+        """Return how a CSV or TSV file is written, or None if it is empty."""
+        return find_table(self.path, read_lines(self.path, self.options.encoding), self.options, self.format)
+
+    def _table_records(self, skipped: Counter[str]) -> Iterator[Record]:
+        lines: Iterable[Line]
+        if self.format == "spreadsheet":
+            lines = list(spreadsheet_lines(self.path, self.options.sheet))
+            table = find_table(self.path, lines, replace(self.options, delimiter=",", quoting="csv"), "csv")
+        else:
+            table, lines = self.table(), read_lines(self.path, self.options.encoding, keep_ends=True)
+        if table:
+            yield from table.records(lines, skipped, self.labelled or self.every_row, self.every_row)
+
     def records(self, skipped: Counter[str]) -> Iterator[Record]:
         path, name = self.path, self.format
-        if name in ("csv", "tsv"):
-            found = read_table(path, self.options, name, skipped, self.labelled or self.every_row, self.every_row)
+        if name in TABLE_FORMATS:
+            found = self._table_records(skipped)
         elif name in _TRIED_READERS and (self.labelled or name != "text"):
             found = _TRIED_READERS[name](path, self.options.encoding, self.is_named)
         else:
             found = _READERS[name](path, self.options.encoding)
-        source = f"{self}, {'row' if name in ('parquet', 'json') else 'line'}"
+        source = f"{self}, {'row' if name in ('parquet', 'json', 'spreadsheet') else 'line'}"
         keeps_empty = not self.every_row or name != "jsonl"
         return (Record(*record[:3], source) for record in found if record.values or keeps_empty)
 
@@ -128,7 +156,7 @@ def file_parts(
         if not found:
             raise UsageError(f"{name} holds no file")
         parts |= {os.path.realpath(str(part)): part for part in found}
-    if options.table_flags and not (validation or labelled or {"csv", "tsv"} & {p.format for p in parts.values()}):
+    if options.table_flags and not (validation or labelled or TABLE_FORMATS & {p.format for p in parts.values()}):
         raise UsageError(f"--{options.table_flags[0]} is for tables, and no file is one; add --file_format csv")
     return list(parts.values())
 

@@ -4,6 +4,7 @@ import csv
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,7 +12,7 @@ from typing import Any, NamedTuple
 from ...config.reading import ReadOptions
 from ...errors import UsageError
 from .columns import KNOWN_NAMES, TEXT_NAMES, is_prose
-from .lines import Line, read_lines, too_long
+from .lines import Line, too_long
 from .records import MAX_DOCUMENT_CHARS, Record, plain_name
 
 _SAMPLE_LINES = 200
@@ -43,8 +44,10 @@ def _filled(cells: list[str]) -> int:
 
 
 def _looks_like_names(cells: list[str]) -> bool:
+    """Return whether no cell is a sentence. Beside a text's usual name, a name may be a question, such as `urgent?`."""
     names = [cell.strip() for cell in cells if cell.strip()]
-    return all(len(name.split()) <= 3 and name[-1] not in ".!?" and any(map(str.isalpha, name)) for name in names)
+    marks = ".!" if {"text", "sentence"} & set(map(plain_name, names)) else ".!?"
+    return all(len(name.split()) <= 3 and name[-1] not in marks and any(map(str.isalpha, name)) for name in names)
 
 
 class _Guess(NamedTuple):
@@ -103,22 +106,57 @@ def _swallows_a_tab(cells: list[str], width: int) -> bool:
     return also_fits_unquoted and any("\t" in cell and (len(lines) > 1 or len(cells) < width) for cell in cells)
 
 
-def read_table(
-    path: Path, options: ReadOptions, kind: str, skipped: Counter[str], verbatim: bool, every_row: bool
-) -> Iterator[Record]:
-    """Find the separator and the header, then yield each row by column name.
+@dataclass(frozen=True)
+class Table:
+    """How a table is written."""
 
-    `verbatim` keeps the spaces that start a cell, for character offsets. With `every_row`, a row that repeats the
-    header is a record, and an empty line is none unless the table has a single column.
-    """
-    usual = "," if kind == "csv" else "\t"
-    sample = list(islice(read_lines(path, options.encoding), _SAMPLE_LINES + (options.header_line or 0)))
+    path: Path
+    options: ReadOptions
+    delimiter: str
+    header_line: int  # 0 if there is none
+    header: list[str]
+    names: list[str]
+    is_spaced: bool  # whether a space follows each separator of the header
+
+    def records(
+        self, lines: Iterable[Line], skipped: Counter[str], verbatim: bool = False, every_row: bool = False
+    ) -> Iterator[Record]:
+        """Yield each row by column name. The lines must keep their ends.
+
+        `verbatim` keeps the spaces that start a cell, for character offsets. With `every_row`, a row that repeats the
+        header is a record, and an empty line is none unless the table has a single column.
+        """
+        path, names, quoting = self.path, self.names, self.options.quoting
+        may_repeat = not every_row and not KNOWN_NAMES.isdisjoint(map(plain_name, self.header))  # in joined files
+        for number, cells in _rows(lines, self.delimiter, quoting != "none", path, not verbatim or self.is_spaced):
+            if number <= self.header_line:
+                skipped["above the header"] += number < self.header_line and _filled(cells) > 0
+            elif cells == self.header and may_repeat:
+                skipped["a repeated header"] += 1
+            elif _filled(cells[len(names) :]):
+                raise UsageError(
+                    f"{path}, line {number}: {len(cells)} cells, where the header has {len(names)}. "
+                    f"Quote the cells that hold {self.delimiter!r}, or name another --delimiter"
+                )
+            elif self.delimiter == "\t" and quoting is None and _swallows_a_tab(cells, len(names)):
+                raise UsageError(
+                    f"{path}, line {number}: a quoted cell runs over tabs into other cells. "
+                    "Pass --quoting csv if it is one cell, or --quoting none if the marks are part of the text"
+                )
+            elif not (every_row and len(names) > 1 and len(cells) < 2 and not _filled(cells)):
+                yield Record(number, dict(zip(names, cells, strict=False)))
+
+
+def find_table(path: Path, lines: Iterable[Line], options: ReadOptions, kind: str) -> Table | None:
+    """Find the separator and the header from the first lines. Returns None for an empty table."""
+    usual = "\t" if kind == "tsv" else ","
+    sample = list(islice(lines, _SAMPLE_LINES + (options.header_line or 0)))
     delimiters = options.delimiter or dict.fromkeys(usual + ",;\t|")
     guesses = [guess for delimiter in delimiters if (guess := _guess(sample, delimiter, options, path))]
     if not guesses:
         if any(_filled(cells) for _, cells in _rows(sample, usual, options.quoting != "none", path)):
             raise UsageError(f"{path} has no header at line {options.header_line}; check --header_line")
-        return
+        return None
     best = max(guesses, key=lambda g: (g.named, len(g.header[1]) > 1 and g.fit > 0.5, g.fit, len(g.header[1])))
     if guesses[0].header == (1, ["text"]) and guesses[0].fit == 1:  # no title, even if a later row is like a header
         best = guesses[0]
@@ -133,23 +171,5 @@ def read_table(
     names = [cell.strip() or str(place) for place, cell in enumerate(header or [""] * len(best.header[1]), 1)]
     if repeated := [name for name, count in Counter(map(plain_name, names)).items() if count > 1]:
         raise UsageError(f"{path}, line {header_line}: two columns are called {repeated[0]!r}; rename one")
-    strips = not verbatim or f"{best.delimiter} " in sample[best.header[0] - 1][1]  # as the header is written
-    may_repeat = not every_row and not KNOWN_NAMES.isdisjoint(map(plain_name, header))  # in files joined end to end
-    lines = read_lines(path, options.encoding, keep_ends=True)
-    for number, cells in _rows(lines, best.delimiter, options.quoting != "none", path, strips):
-        if number <= header_line:
-            skipped["above the header"] += number < header_line and _filled(cells) > 0
-        elif cells == header and may_repeat:
-            skipped["a repeated header"] += 1
-        elif _filled(cells[len(names) :]):
-            raise UsageError(
-                f"{path}, line {number}: {len(cells)} cells, where the header has {len(names)}. "
-                f"Quote the cells that hold {best.delimiter!r}, or name another --delimiter"
-            )
-        elif best.delimiter == "\t" and options.quoting is None and _swallows_a_tab(cells, len(names)):
-            raise UsageError(
-                f"{path}, line {number}: a quoted cell runs over tabs into other cells. "
-                "Pass --quoting csv if it is one cell, or --quoting none if the marks are part of the text"
-            )
-        elif not (every_row and len(names) > 1 and len(cells) < 2 and not _filled(cells)):
-            yield Record(number, dict(zip(names, cells, strict=False)))
+    is_spaced = f"{best.delimiter} " in sample[best.header[0] - 1][1]
+    return Table(path, options, best.delimiter, header_line, header, names, is_spaced)

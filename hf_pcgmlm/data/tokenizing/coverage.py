@@ -89,3 +89,13 @@ def unknown_share(counts: np.ndarray, tokenizer: PreTrainedTokenizerBase) -> flo
 def tokenizer_warnings(share: float) -> list[str]:
     message = f"{share:.1%} of the tokens are unknown to the tokenizer, which does not suit this text"
     return [f"{message}; use or train another"] if share > _MANY_UNKNOWN else []
+
+
+def suitability_warnings(
+    tokenizer: PreTrainedTokenizerBase, texts: Sequence[str], unknown: float | None = None
+) -> list[str]:
+    """Warn if a given tokenizer loses much of these texts. `unknown` is the share of unknown tokens, if it is known."""
+    if unknown is None:
+        ids = [i for each in TextEncoder(tokenizer).encode(texts) for i in each]
+        unknown = unknown_share(np.bincount(ids, minlength=len(tokenizer)), tokenizer)
+    return loss_warnings(measure(tokenizer, texts), trained=False) + tokenizer_warnings(unknown)

@@ -2,6 +2,7 @@
 
 import copy
 import importlib.util
+import os
 from pathlib import Path
 
 import torch
@@ -15,8 +16,10 @@ ONNX_FILE = "model.onnx"
 
 
 def require_onnx_extra(*packages: str) -> None:
+    """Check that these packages are installed. Call this before anything imports ONNX Runtime."""
     if missing := [name for name in packages if importlib.util.find_spec(name) is None]:
         raise UsageError(f"ONNX needs {', '.join(missing)}; run `pip install {' '.join(missing)}`")
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # the official builds send it unless told not to
 
 
 def is_onnx_folder(source: object) -> bool:

@@ -11,13 +11,13 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from ...errors import UsageError, as_usage_error
+from ...errors import as_usage_error
 from ...utils.paths import InMemory
 from ...utils.stored_json import read_json
+from .description import MODULES, listed_modules
 from .loading import WEIGHTS_INDEX, Hub, ModelSource, local_file, local_folder, read_tensors, weight_shapes
 from .tensor_names import modern_name
 
-_EMBEDDER_MODULES = "modules.json"  # makes a folder a sentence-transformers model
 _EMBEDDER_SETTINGS = ("sentence_bert_config.json", "config_sentence_transformers.json")
 # Old checkpoints' buffers, DeBERTa's second copy of its embeddings, and the generator that only ELECTRA training uses.
 _NOT_KEPT = re.compile(r"\.layers?\.|(position|token_type)_ids$|\._weight$|^generator\.")
@@ -48,12 +48,9 @@ def _unused_tensors(source: ModelSource, model: PreTrainedModel, hub: Hub | None
 
 def embedder_files(source: ModelSource, hub: Hub) -> dict[str, bytes]:
     """The files that sentence-transformers keeps beside the encoder: pooling, dense layers, the maximum length."""
-    if (listing := local_file(source, _EMBEDDER_MODULES, hub)) is None:
+    if (listing := local_file(source, MODULES, hub)) is None:
         return {}
-    with as_usage_error(f"{listing} is not a list of modules", ValueError, TypeError, KeyError):
-        modules = [Path(module["path"]) for module in json.loads(listing.read_bytes()) if module["path"]]
-    if outside := [module for module in modules if module.is_absolute() or ".." in module.parts or not module.parts]:
-        raise UsageError(f"{listing} names the module folder {outside[0]}, which is not inside the model's folder")
+    modules = [folder for _, folder in listed_modules(listing) if folder.parts]
     root = listing.parent
     if not Path(str(source)).is_dir():
         with as_usage_error(f"the Hub did not give the sentence-transformers files of {source}", OSError):

@@ -38,7 +38,7 @@ def has_hooks(module: nn.Module) -> bool:
     own = acts or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
     shared = torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks
     shared = shared or torch_module._global_backward_hooks or torch_module._global_backward_pre_hooks
-    forward = vars(module).get("forward")  # transformers 5.0 patches it for a call, and assigns the original back
+    forward = vars(module).get("forward")  # transformers 5.1 patches it for a call, and assigns the original back
     is_replaced = forward is not None and getattr(forward, "__func__", None) is not type(module).forward
     return bool(own or shared or is_replaced)
 

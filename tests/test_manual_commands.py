@@ -1,0 +1,107 @@
+"""Each command line of the manual, word for word, on small files and models that have the names it uses."""
+
+import gzip
+import json
+import random
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+from helpers import ROOT, make_t5_tokenizer, make_tokenizer, twins
+from test_docs import code_blocks, commands
+
+import hf_pcgmlm
+from hf_pcgmlm.cli.main import main
+from hf_pcgmlm.commands.budget import fit
+
+RNG = random.Random(0)
+TEXTS = [" ".join(f"w{RNG.randrange(5, 60)}" for _ in range(RNG.randint(6, 12))) for _ in range(600)]
+PAGES = [ROOT / "README.md", *sorted(set((ROOT / "docs").glob("*.md")) - {ROOT / "docs" / "tutorial.md"})]
+
+
+def command_lines():
+    """The tutorial makes its own files, and test_docs.py follows it. A launcher's ranks each run the same words."""
+    for page in PAGES:
+        for words in (words for kind, block in code_blocks(page) if kind == "sh" for words in commands(block)):
+            if words[0] in ("pcgmlm", "accelerate"):
+                start = 1 if words[0] == "pcgmlm" else words.index("hf_pcgmlm") + 1
+                yield tuple(words[start : words.index(">") if ">" in words else None])
+
+
+def tag(word):
+    return "B-X" if word < "w3" else "O"
+
+
+def content_of(name):
+    """Files of one kind differ by their names, so that a validation file is not its training file."""
+    texts = random.Random(name).sample(TEXTS, 400)
+    if name.endswith(".conllu"):
+        rows = ([f"{i}\t{w}\t_\t{tag(w)}" + "\t_" * 6 for i, w in enumerate(text.split(), 1)] for text in texts[:40])
+        return "\n\n".join(map("\n".join, rows))
+    if name.endswith((".conll", ".tsv")):
+        return "\n\n".join("\n".join(f"{w}\t{tag(w)}" for w in text.split()) for text in texts[:40])
+    if name.endswith(".fasta"):
+        return "".join(f">{i}\n{''.join(RNG.choices('ACDEFGHIKLMNPQRSTVWY', k=60))}\n" for i in range(100))
+    if name.endswith(".csv"):
+        return "text,label\n" + "".join(f"{text},{text < 'w3'}\n" for text in texts)
+    if name.endswith(".json"):
+        return json.dumps([{"text": text, "label": text < "w3"} for text in texts])
+    return "\n".join(json.dumps({"text": text}) if ".jsonl" in name else text for text in texts)
+
+
+@pytest.fixture(scope="module")
+def models(tmp_path_factory):
+    """Returns the folder that stands for a name in the manual, or None if the name is no model's."""
+    root = tmp_path_factory.mktemp("models")
+    t5 = transformers.T5Config(vocab_size=140, d_model=16, d_ff=16, num_layers=1, num_heads=2, decoder_start_token_id=0)
+    for name, model, tokenizer in [
+        ("public", twins(dtype=torch.float32, max_position_embeddings=128)[1], make_tokenizer()),
+        ("t5", transformers.T5ForConditionalGeneration(t5), make_t5_tokenizer()),
+    ]:
+        model.save_pretrained(root / name)
+        tokenizer.save_pretrained(root / name)
+    for name in ("corpus.txt", "tags.conll"):
+        (root / name).write_text(content_of(name))
+    hf_pcgmlm.pretrain(train_file=root / "corpus.txt", max_steps=2, output_dir=root / "ckpt")
+    hf_pcgmlm.prepare(train_file=root / "corpus.txt", output_dir=root / "prepared")
+    options = {"max_steps": 40, "learning_rate": 0.01, "output_dir": root / "tagger"}
+    hf_pcgmlm.finetune(root / "public", train_file=root / "tags.conll", **options)
+    taggers = ("finetuned", "teacher", "small", "tagger-int8", "comparison/best", "dslim/bert-base-NER")
+    named = {"ckpt": "ckpt", "mine": "ckpt", "proteins": "ckpt", "prepared": "prepared", "google-t5/t5-small": "t5"}
+    named |= dict.fromkeys(taggers, "tagger")
+
+    def folder_for(word):
+        found = named.get(word) or ("public" if "/" in word and not Path(word).suffix else None)
+        return found and root / found
+
+    return folder_for
+
+
+class TrainingBegins(BaseException):
+    pass
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("words", list(dict.fromkeys(command_lines())), ids=" ".join)
+def test_a_command_of_the_manual_runs_to_its_end_or_until_it_trains(words, models, cli, monkeypatch):
+    def stop(*_):
+        raise TrainingBegins
+
+    for module in ("pretrain.command", "finetune.train"):
+        monkeypatch.setattr(f"hf_pcgmlm.commands.{module}.run_training", stop)
+    measure = fit.measure_throughput  # a budget of hours would time its steps for many seconds
+    monkeypatch.setattr(fit, "measure_throughput", lambda config, setup, seconds: measure(config, setup, 0.1))
+    for place, (before, word) in enumerate(zip(words, words[1:], strict=False), 1):
+        is_output = before in ("--output_dir", "--html") or (words[0], place) == ("export", 2)
+        if models(word) and (not is_output or "true" in words) and not Path(word).exists():
+            shutil.copytree(models(word), word)
+        elif Path(word).suffix[1:].isalpha() and " " not in word and not is_output:
+            (path := Path(word.replace("*", "a"))).parent.mkdir(exist_ok=True)
+            content = content_of(word).encode()
+            path.write_bytes(gzip.compress(content) if word.endswith(".gz") else content)
+    try:
+        assert main(words) == 0, cli.capture.readouterr().err
+    except TrainingBegins:
+        assert words[0] in ("train", "finetune", "compare", "distill")
