@@ -102,7 +102,7 @@ def test_argilla_gives_its_submitted_responses_and_not_its_suggestions(form):
 def test_prodigys_rejections_of_one_label_are_the_other_class_and_its_choices_are_labels():
     answers = ["accept", "reject", "reject", "ignore"] * 5
     rows = [{"text": x, "label": "SPAM", "answer": k, "_task_hash": 1} for x, k in zip(TEXTS, answers, strict=True)]
-    assert labels("a.jsonl", lines(rows)) == ["SPAM", "NOT_SPAM", "NOT_SPAM"] * 5
+    assert labels("a.jsonl", lines(rows).replace("SPAM", "Spam ", 1) + "\n") == ["SPAM", "NOT_SPAM", "NOT_SPAM"] * 5
     common = {"answer": "accept", "_task_hash": 1, "options": [{"id": name} for name in CLASSES[:2]]}
     rows = [{"text": text, "accept": [name], **common} for text, name in zip(TEXTS, CLASSES, strict=True)]
     assert labels("b.jsonl", lines(rows)) == CLASSES
@@ -163,6 +163,7 @@ def total(rows, name="合計"):
     [
         [*ROWS, total(ROWS)],
         [total(ROWS), *ROWS],
+        [*ROWS, total(ROWS), total(ROWS * 2)],
         [*ROWS, total(ROWS, "The sum of all these rows"), ("Mittel", f"{sum(PRICES) / 20:.2f}")],
         [*ROWS[:8], total(ROWS[:8]), *ROWS[8:], total(ROWS[8:]), total(ROWS)],
     ],

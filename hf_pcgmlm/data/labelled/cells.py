@@ -101,3 +101,9 @@ def as_number(label: object) -> float | None:
     except ValueError:
         return None
     return value if math.isfinite(value) else None
+
+
+def label_spelling(name: str) -> str:
+    """Return what labels share that differ only in case, spaces or a final dot."""
+    plain = "".join(unicodedata.normalize("NFKC", name).casefold().split())
+    return re.sub(r"(?<=\d)\.0+$|(?<=\w)\.$", "", plain)

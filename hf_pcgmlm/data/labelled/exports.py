@@ -8,7 +8,7 @@ from functools import partial
 from ...errors import UsageError
 from ..reading.columns import cell, column_names
 from ..reading.records import Record
-from .cells import parsed
+from .cells import label_spelling, parsed
 from .spans import holds_spans
 
 _ARGILLA_ANSWER = re.compile(r"[^.]+\.(responses|suggestion)")
@@ -61,10 +61,12 @@ def _is_binary_task(record: Record) -> bool:
 
 def _prodigy_binary(record: Record, skipped: Counter[str], label: str) -> Record | None:
     """In a binary task, the annotator accepts or rejects one label. A rejection is an example of its absence."""
-    answer = record.values.get("answer")
-    if record.values.get("label") != label:
+    if not record.values:  # an empty line
+        return record
+    answer, own = record.values.get("answer"), str(record.values.get("label"))
+    if label_spelling(own) != label_spelling(label):
         raise UsageError(
-            f"{record.where}: Prodigy's binary answers are about both {label!r} and {record.values.get('label')!r}, "
+            f"{record.where}: Prodigy's binary answers are about both {label!r} and {own!r}, "
             "and a rejection does not say which class is right; export each label's answers to a file of its own"
         )
     if answer not in ("accept", "reject"):
@@ -133,7 +135,7 @@ def unwrapper(sample: Sequence[Record], wanted_labels: Sequence[str] = ()) -> Un
         controls = [str(r.get("from_name", "label")) for r in results if r.get("type") in (None, "labels", "choices")]
         return partial(_label_studio, controls=list(dict.fromkeys(controls)))
     if all("_task_hash" in record.values and _is_binary_task(record) for record in sample):
-        return partial(_prodigy_binary, label=sample[0].values["label"])
+        return partial(_prodigy_binary, label=Counter(each.values["label"] for each in sample).most_common(1)[0][0])
     if any("_task_hash" in record.values or holds_spans(record.values.get("spans")) for record in sample):
         return _prodigy
     if any(cell(r.values, "annotation_id") and any(map(holds_spans, r.values.values())) for r in sample):

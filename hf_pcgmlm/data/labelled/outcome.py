@@ -1,14 +1,12 @@
 """The checks and the clean-up of examples that have been read, which are the same for every format."""
 
-import re
-import unicodedata
 from collections import Counter
 from collections.abc import Callable, Sequence
 from itertools import accumulate, chain, pairwise
 
 from ...errors import UsageError
 from ..reading.documents import ReadCounts
-from .cells import as_number
+from .cells import as_number, label_spelling
 from .examples import Example
 from .layout import Hints
 from .tags import entities, entity_type, scheme_of, stray_tags, tags_of, with_prefix
@@ -23,23 +21,18 @@ def _rename(examples: Sequence[Example], new: Callable[[str], str]) -> Counter[s
     return Counter(name for example in examples for name in example.labels)
 
 
-def _spelling(name: str) -> str:
-    plain = "".join(unicodedata.normalize("NFKC", name).casefold().split())
-    return re.sub(r"(?<=\d)\.0+$|(?<=\w)\.$", "", plain)
-
-
 def _merge_spellings(examples: Sequence[Example], known: Sequence[str], merge: bool | None, counts: ReadCounts) -> None:
     """Give `Pos` and `pos`, or `1.0` and `1`, one name: the model's, or else the commonest. Ids become its names."""
     uses, ids = _rename(examples, str), {str(i): name for i, name in enumerate(known)}
     ranked = [*known, *sorted(uses, key=lambda name: (name.endswith(".0"), -uses[name], name))]
-    usual = {_spelling(name): name for name in reversed(ranked)}
-    new = {name: usual[_spelling(name)] for name in uses.keys() - {*known, *usual.values()} if merge is not False}
+    usual = {label_spelling(name): name for name in reversed(ranked)}
+    new = {name: usual[label_spelling(name)] for name in uses.keys() - {*known, *usual.values()} if merge is not False}
     for example, name in ((e, label) for e in examples for label in e.labels if label in new):
         if merge is None and len(name) < 3 and name.isalpha() and new[name] in uses:  # the genotypes Aa and AA differ
             raise UsageError(f"{example.where}: {name!r} may be {new[name]!r}; pass --merge_labels true or false")
         counts.note(f"labels {name!r} are read as {new[name]!r}", example.where)
-    if {*map(_spelling, uses)} <= ids.keys() and ids.keys().isdisjoint(map(_spelling, known)):
-        new = {name: ids[_spelling(name)] for name in uses}
+    if {*map(label_spelling, uses)} <= ids.keys() and ids.keys().isdisjoint(map(label_spelling, known)):
+        new = {name: ids[label_spelling(name)] for name in uses}
     _rename(examples, lambda name: new.get(name, name))
 
 

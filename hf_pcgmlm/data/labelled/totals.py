@@ -38,7 +38,7 @@ def summary_rows(rows: Sequence[tuple[object, object]]) -> set[int]:
     numbered = [(at, str(label), x) for at, (_, label) in enumerate(rows) if (x := as_number(label)) is not None]
     if 2 * len(numbered) <= len(rows):
         return set()
-    found, whole, since_subtotal = set[int](), _Run(), _Run()
+    found, whole, since_subtotal, with_sums = set[int](), _Run(), _Run(), _Run()
     sizes = sorted(abs(number) for *_, number in numbered)
     usual = sizes[int(0.75 * len(sizes))]
     at, label, _ = numbered[0]
@@ -50,7 +50,9 @@ def summary_rows(rows: Sequence[tuple[object, object]]) -> set[int]:
     for place, (at, label, number) in enumerate(numbered):
         is_closing, count = place >= len(numbered) - _CLOSING_ROWS, place - len(found)
         is_named = len(str(rows[at][0]).split()) <= _MOST_WORDS
-        if (is_named and since_subtotal.sums_to(label, usual)) or (is_closing and whole.sums_to(label, usual)):
+        is_total = is_closing and (whole.sums_to(label, usual) or with_sums.sums_to(label, usual))
+        with_sums.add(number)  # a careless formula adds up the subtotals too
+        if is_total or (is_named and since_subtotal.sums_to(label, usual)):
             found.add(at)
             since_subtotal = _Run()
         elif is_closing and is_named and count >= _LEAST_AVERAGED and _is_mean(label, whole.total / count):
