@@ -36,6 +36,7 @@ nav:
       - trainer.md
       - downstream.md
       - distill.md
+      - deploying.md
       - comparing.md
       - budget.md
       - adapting.md

@@ -15,7 +15,7 @@ import transformers
 from transformers import AutoModelForTokenClassification
 
 from hf_pcgmlm import export
-from hf_pcgmlm.commands.evaluate.classifier import load_classifier
+from hf_pcgmlm.commands.common.pretrained import load_classifier
 from hf_pcgmlm.model.modernbert.models import preset_shape
 from hf_pcgmlm.training.classifier import sequence_logits
 

@@ -139,6 +139,14 @@ def assert_close(actual, expected, tolerance=1e-9):
     torch.testing.assert_close(actual, expected, rtol=0, atol=tolerance)
 
 
+def approximately(answer, tolerance=1e-4):
+    if isinstance(answer, dict):
+        return {key: approximately(value, tolerance) for key, value in answer.items()}
+    if isinstance(answer, list):
+        return [approximately(each, tolerance) for each in answer]
+    return pytest.approx(answer, abs=tolerance) if isinstance(answer, float) else answer
+
+
 def assert_same_gradients(ours, upstream, tolerance=1e-9):
     theirs = {name: p.grad for name, p in upstream.named_parameters() if p.requires_grad}
     assert_close({name: p.grad for name, p in ours.named_parameters() if p.requires_grad}, theirs, tolerance)

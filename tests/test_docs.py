@@ -126,7 +126,8 @@ def test_the_reference_has_every_public_name_with_its_arguments_and_an_example()
 
 
 def test_troubleshooting_quotes_messages_that_exist():
-    nodes = (node for path in (ROOT / "hf_pcgmlm").rglob("*.py") for node in ast.walk(ast.parse(path.read_bytes())))
+    sources = [*(ROOT / "hf_pcgmlm").rglob("*.py"), *(ROOT / "pcgmlm_runtime").rglob("*.py")]
+    nodes = (node for path in sources for node in ast.walk(ast.parse(path.read_bytes())))
     strings = "\n".join(str(node.value) for node in nodes if isinstance(node, ast.Constant))
     quoted = re.findall(r"^\| `(.+?)`", (DOCS / "troubleshooting.md").read_text(), re.M)
     assert quoted and [message for message in quoted if message not in strings] == []

@@ -11,7 +11,8 @@ import hf_pcgmlm
 @pytest.mark.slow
 def test_it_masks_where_no_compiled_code_can_be_cached(tmp_path):
     """Files stand where the cache folders would go, which stops root too."""
-    shutil.copytree(ROOT / "hf_pcgmlm", tmp_path / "hf_pcgmlm", ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("hf_pcgmlm", "pcgmlm_runtime"):
+        shutil.copytree(ROOT / name, tmp_path / name, ignore=shutil.ignore_patterns("__pycache__"))
     for package in list(tmp_path.rglob("__init__.py")):
         package.with_name("__pycache__").touch()
     (tmp_path / "cache").touch()

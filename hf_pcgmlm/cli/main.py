@@ -11,13 +11,15 @@ import sys
 from collections.abc import Sequence
 from contextlib import redirect_stdout
 from pathlib import Path
+from types import ModuleType
 
 from .. import __version__
+from ..config.options import Values
 from ..errors import UsageError
 from ..utils.display import json_text, printable
 from ..utils.environment import BRIEF_SPINNING, ONEDNN_CACHES, environment_defaults
 from .output import next_command
-from .parser import Parser
+from .parser import Options, Parser
 from .paths import check_paths
 
 COMMANDS = {
@@ -32,7 +34,7 @@ COMMANDS = {
     "distill": "teach a small model from a large one, on unlabelled text",
     "compare": "fine-tune several models on one task, and say which is better",
     "predict": "a classifier's label or entities for each record of a file",
-    "export": "write a directory that opens without this package, or an ONNX model",
+    "export": "write a directory that opens without this package, an ONNX model or a wheel",
 }
 
 # Any write can meet these, and they are never a bug of ours.
@@ -57,6 +59,13 @@ def _run(argv: list[str]) -> None:
     check_paths(options)
     options = parser.convert_trainer_flags(options)
     command, as_json = importlib.import_module(f".subcommands.{name}", __package__), options.pop("json")
+    if "files" in options:
+        options["files"] = list(map(Path, options["files"]))  # the library takes strings in a list for texts
+    result = _run_with_torch(command, options) if getattr(command, "NEEDS_TORCH", True) else command.run(options)
+    _print(command, result, as_json)
+
+
+def _run_with_torch(command: ModuleType, options: Options) -> Values:
     from transformers.utils import logging
 
     from ..commands.common.objects import as_source
@@ -65,8 +74,12 @@ def _run(argv: list[str]) -> None:
     logging.disable_progress_bar()  # of loading and writing weights
     with redirect_stdout(sys.stderr):  # Trainer logs with `print`
         models = {name: as_source(options[name]) for name in options.keys() & {"model", "model_name_or_path"}}
-        files = {"files": list(map(Path, options["files"]))} if "files" in options else {}  # strings would be texts
-        result = command.run(options | models | files)
+        result = command.run(options | models)
+    destroy_process_group()
+    return result
+
+
+def _print(command: ModuleType, result: Values, as_json: bool) -> None:
     if int(os.environ.get("RANK", 0)) == 0:
         json_lines = getattr(command, "json_lines", lambda result: [json_text(result)])
         for line in (json_lines if as_json else command.lines)(result):  # `predict` computes them as they are printed
@@ -74,7 +87,6 @@ def _run(argv: list[str]) -> None:
         sys.stdout.flush()
         if "pipeline" in result:
             print(f"Next, try: {next_command(result['output_dir'], result['pipeline'])}", file=sys.stderr)
-    destroy_process_group()
 
 
 def main(argv: Sequence[str] | None = None) -> int:

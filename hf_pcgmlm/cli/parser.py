@@ -67,7 +67,6 @@ class Parser(argparse.ArgumentParser):
     def add_options(self, *groups: type, only: Collection[str] = ()) -> None:
         self.usage = " ".join(["%(prog)s", *map(str.upper, self._required()), "[options]"])
         for group in groups:
-            section = self.add_argument_group(group.__name__)
             for field in fields(group):
                 if f"--{field.name}" in self._option_string_actions or (only and field.name not in only):
                     continue
@@ -80,9 +79,9 @@ class Parser(argparse.ArgumentParser):
                 elif typing.get_origin(hint) is list:
                     form = {"type": typing.get_args(hint)[0], "action": "extend", "nargs": "+", "metavar": "X"}
                 common: Options = {"dest": field.name, "default": argparse.SUPPRESS}
-                section.add_argument(*_spellings(field.name), help=text.replace("%", "%%"), **common, **form)
+                self.add_argument(*_spellings(field.name), help=text.replace("%", "%%"), **common, **form)
                 if field.default is True:
-                    section.add_argument(*_spellings(f"no_{field.name}"), action="store_false", **common)
+                    self.add_argument(*_spellings(f"no_{field.name}"), action="store_false", **common)
 
     def add_trainer_flags(self, names: Iterable[str] | None = None) -> None:
         """A flag that is declared already stays as it is."""

@@ -2,7 +2,9 @@
 
 from pathlib import Path
 
-from ..utils.paths import as_list, check_source, looks_like_path, matches
+from pcgmlm_runtime.files import check_source
+
+from ..utils.paths import STANDARD_INPUT, as_list, looks_like_path, matches
 from .parser import Options
 
 _FILE_OPTIONS = ("train_file", "validation_file", "test_file", "unlabelled_file", "files")
@@ -18,7 +20,8 @@ def texts_and_files(arguments: list[str]) -> list[str | Path]:
 
 def check_paths(options: Options) -> None:
     for name in as_list([name for option in _FILE_OPTIONS for name in options.get(option, ())]):
-        matches(name)
+        if options.get("files") != [STANDARD_INPUT]:
+            matches(name)
     if isinstance(options.get("text"), list):
         texts_and_files(options["text"])
     for source in filter(None, map(options.get, _MODEL_OPTIONS)):

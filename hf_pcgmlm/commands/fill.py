@@ -10,12 +10,13 @@ from datasets import Dataset
 from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from pcgmlm_runtime.settings import reading_length
+
 from ..data.collators.padding import Padding
 from ..data.corpus.packing import TextEncoder
 from ..data.tokenizing.vocabulary import Vocabulary
 from ..data.windows import in_windows, windows_of
 from ..errors import UsageError
-from ..model.io.lengths import reading_length
 from ..model.speed_up import logits_at
 from ..objectives.sums import token_scores
 from ..training.evaluation import eval_mode

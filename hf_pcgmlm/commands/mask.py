@@ -7,6 +7,8 @@ from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
+from pcgmlm_runtime.files import Source
+
 from ..config.options import PREVIEW_OPTIONS, MaskingOptions, PreviewOptions, build, check_known
 from ..config.reading import ReadOptions
 from ..data.collators.preview import preview
@@ -18,7 +20,6 @@ from ..model.io.loading import load_tokenizer
 from ..objectives import objective_named
 from ..reports.mask_page import TITLE, page
 from ..utils.atomic import writing
-from ..utils.paths import Source
 from .common.objects import as_source
 from .common.result import RunResult
 

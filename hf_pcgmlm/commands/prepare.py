@@ -4,6 +4,8 @@ import math
 import shutil
 from pathlib import Path
 
+from pcgmlm_runtime.files import Source
+
 from ..config.options import NEW_TOKENIZER_OPTIONS, PREPARE_OPTIONS, PRETRAIN_OPTIONS, seconds_in, suggestion
 from ..config.prepared import CONSUMED, MANIFEST, Manifest
 from ..config.resolve import PretrainConfig, Sources
@@ -11,7 +13,7 @@ from ..config.resume import recordable
 from ..data.corpus.prepare import CorpusSummary
 from ..errors import UsageError
 from ..utils.atomic import check_unused, model_directory
-from ..utils.paths import Paths, Source, as_list, file_digest, without_root
+from ..utils.paths import Paths, as_list, file_digest, without_root
 from .budget.choose_model import choose_model, count_characters
 from .common.arguments import checked_arguments
 from .common.objects import Data, as_options, restoring_process_state

@@ -4,6 +4,8 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, TypedDict
 
+from pcgmlm_runtime.files import Source
+
 from ..config.reading import ReadOptions
 from ..data.reading.columns import cell, column_names, find_column
 from ..data.reading.documents import ReadCounts, as_text, check_not_empty, read_documents, sampled
@@ -11,7 +13,7 @@ from ..data.reading.records import plain_name
 from ..data.reading.sources import file_parts
 from ..errors import UsageError
 from ..model.io.loading import ModelSource
-from ..utils.paths import Paths, Source
+from ..utils.paths import Paths
 from .common.objects import Data, Model, as_data, as_models, restoring_process_state
 from .common.pretrained import load_pretrained
 from .fill import pseudo_log_likelihood

@@ -22,7 +22,7 @@ TASKS = ("single_label_classification", "regression", "multi_label_classificatio
 SMALLEST_VOCABULARY = 16
 TOKENIZER_TYPES = ("wordpiece", "bpe", "unigram", "char", "kmer")
 NEW_TOKENIZER_OPTIONS = ("tokenizer_type", "vocab_size", "do_lower_case", "strip_accents", "kmer_size")
-EXPORT_FORMATS = ("transformers", "onnx")
+EXPORT_FORMATS = ("transformers", "onnx", "wheel")
 INITS = ("vectors", "neighbours", "normal")
 
 
@@ -315,17 +315,21 @@ class MaskingOptions:
 
 
 @dataclass(frozen=True)
-class LabelledOptions:
-    label_column: list[str] | None = option(
-        None, "The column of the labels, or a column of 0 and 1 for each label. Found where it has a usual name."
-    )
-    merge_labels: bool | None = option(None, "Whether labels that differ only in case or spaces are one label.")
+class InputOptions:
     text_pair_column: str | None = option(None, "A second text, for tasks on pairs.")
-    max_seq_length: int | None = option(None, "A longer text is read in windows. By default it follows the model.")
+    max_seq_length: int | None = option(None, "A longer text is read in chunks. By default it follows the model.")
     truncate: bool = option(False, "Read only the start of a longer text, and count those.")
 
     def __post_init__(self) -> None:
         check_at_least(self, max_seq_length=4)
+
+
+@dataclass(frozen=True)
+class LabelledOptions(InputOptions):
+    label_column: list[str] | None = option(
+        None, "The column of the labels, or a column of 0 and 1 for each label. Found where it has a usual name."
+    )
+    merge_labels: bool | None = option(None, "Whether labels that differ only in case or spaces are one label.")
 
     def columns(self, read: ReadOptions) -> tuple[str | None, str | None, list[str]]:
         return read.text_column, self.text_pair_column, list(map(str, listed(self.label_column or [])))
@@ -381,16 +385,20 @@ class DistillOptions:
 
 
 @dataclass(frozen=True)
-class ClassifyOptions(LabelledOptions):
+class InferenceOptions(InputOptions):
     batch_size: int = option(32, "Sequences per batch; the result does not depend on it.")
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        check_at_least(self, batch_size=1)
+    def predictor_options(self) -> dict[str, Any]:
+        return {"batch_size": self.batch_size, "max_seq_length": self.max_seq_length, "truncate": self.truncate}
 
 
 @dataclass(frozen=True)
-class PredictOptions:
+class ClassifyOptions(InferenceOptions, LabelledOptions):
+    """The options of `eval` on a classifier."""
+
+
+@dataclass(frozen=True)
+class PredictOptions(InferenceOptions):
     all_scores: bool = option(False, "Add every label's score to each answer of a classifier.")
 
 
@@ -427,7 +435,7 @@ NOT_FOR_DISTILL = (  # the teacher settles the task, no step is chosen by a scor
 )
 EVAL_OPTIONS = (EvalOptions, SequenceOptions, ReadOptions, MaskingOptions)
 CLASSIFY_OPTIONS = (ClassifyOptions, ReadOptions)
-PREDICT_OPTIONS = (PredictOptions, *CLASSIFY_OPTIONS)
+PREDICT_OPTIONS = (PredictOptions, ReadOptions)
 TOKENIZER_OPTIONS = (TokenizerOptions, TokenizerOutput, ReadOptions)
 PREVIEW_OPTIONS = (PreviewOptions, MaskingOptions, ReadOptions)
 

@@ -4,9 +4,10 @@ import json
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 
+from pcgmlm_runtime.files import check_format, read_json
+
 from ..errors import UsageError
 from ..utils.paths import as_list, file_digest
-from ..utils.stored_json import check_format, read_json
 from .options import NEW_TOKENIZER_OPTIONS, Values, field_names
 from .reading import ReadOptions
 from .resume import recordable

@@ -6,9 +6,10 @@ import re
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
+from pcgmlm_runtime.files import check_format, read_json
+
 from ..errors import UsageError
 from ..utils.atomic import discard, replace_file
-from ..utils.stored_json import check_format, read_json
 from .options import Values
 
 RECORD, STATE = "pcgmlm_run.json", "trainer_state.json"

@@ -7,9 +7,10 @@ from dataclasses import dataclass, field
 from enum import Enum
 from pathlib import Path
 
+from pcgmlm_runtime.files import read_json
+
 from ..errors import UsageError
 from ..utils.paths import InMemory, as_list
-from ..utils.stored_json import read_json
 from .legacy import migrated_plan
 from .options import ModelOptions, Values, field_names
 from .record import STATE, Record, find_checkpoint, last_checkpoint, refuse_changes

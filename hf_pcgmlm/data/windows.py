@@ -1,51 +1,69 @@
-"""The one way to read a sequence that is longer than a model reads well: in windows that overlap."""
+"""Sequences as training keeps them: dicts of lists, of which a long one says how it is cut into chunks."""
 
 import math
 from collections.abc import Mapping
 from itertools import pairwise
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 from transformers import PreTrainedConfig
 
-WINDOWS = "windows"  # in a long sequence: where its long text starts and ends, a window's room for it, and the stride
-_MAX_OVERLAP = 64  # tokens
+from pcgmlm_runtime.arrays import flattened, lengths_of, offsets_of
+from pcgmlm_runtime.chunks import Chunking, Sequences
+
+WINDOWS = "windows"  # in a long sequence: the fields of its `Chunking`
 Sequence = Mapping[str, Any]
 
 
-def in_windows(sequence: Sequence, first: int, last: int, length: int, overlap: float = 0.5) -> dict[str, Any]:
-    """Mark a sequence for windows of `length`. Each repeats the tokens before `first` and those from `last` on."""
-    room = last - first - (excess := len(sequence["input_ids"]) - length)
-    stride = room - min(int(overlap * room), _MAX_OVERLAP)
-    return {**sequence, WINDOWS: (first, last, room, stride)} if excess > 0 else dict(sequence)
+def in_windows(sequence: Sequence, first: int, last: int, length: int) -> dict[str, Any]:
+    """Mark a sequence for chunks of `length`. Each repeats the tokens before `first` and those from `last` on."""
+    if (size := len(sequence["input_ids"])) <= length:
+        return dict(sequence)
+    return {**sequence, WINDOWS: tuple(Chunking.of(size, first, last, length))}
 
 
 def windows_of(sequence: Sequence) -> list[tuple[Sequence, slice]]:
-    """Return each window, without labels, and its tokens that lie deeper in it than in any other.
-
-    Those tokens, joined, are the whole sequence.
-    """
+    """Split into overlapping chunks, without labels. Each has the slice of tokens whose predictions to keep."""
     inputs = {name: value for name, value in sequence.items() if name not in (WINDOWS, "labels")}
     if WINDOWS not in sequence:
         return [(inputs, slice(None))]
-    first, last, room, stride = sequence[WINDOWS]
-    starts = [*range(first, last - room, stride), last - room]
-    turns = [0, *((left + room + right) // 2 for left, right in pairwise(starts)), len(sequence["input_ids"])]
+    first, last, room, _ = chunking = Chunking(*sequence[WINDOWS])
+    turns = chunking.turns(len(sequence["input_ids"])).tolist()
     return [
         (
             {name: [*x[:first], *x[start : start + room], *x[last:]] for name, x in inputs.items()},
             slice(low + first - start, high + first - start),
         )
-        for start, (low, high) in zip(starts, pairwise(turns), strict=True)
+        for start, (low, high) in zip(chunking.starts().tolist(), pairwise(turns), strict=True)
     ]
 
 
-def pooled(logits: Tensor, config: PreTrainedConfig) -> Tensor:
-    """Pool a classifier's (windows, labels) logits.
+def as_dicts(sequences: Sequences, input_names: list[str]) -> list[dict[str, Any]]:
+    """Return the runtime's sequences with the inputs that a tokenizer of these `model_input_names` would give."""
+    columns = {"input_ids": sequences.ids}
+    if "token_type_ids" in input_names:
+        columns["token_type_ids"] = np.zeros_like(sequences.ids) if sequences.type_ids is None else sequences.type_ids
+    if "attention_mask" in input_names:
+        columns["attention_mask"] = np.ones_like(sequences.ids)
+    bounds = pairwise(sequences.offsets.tolist())
+    found: list[dict[str, Any]] = [
+        {name: x[start:end].tolist() for name, x in columns.items()} for start, end in bounds
+    ]
+    for number, chunking in sequences.chunkings.items():
+        found[number][WINDOWS] = tuple(chunking)
+    return found
 
-    A regression takes the mean. Labels take the log of the mean odds, so that one sure window decides, and many that
-    lean the same way count too.
-    """
+
+def from_dicts(dicts: list[Sequence]) -> Sequences:
+    ids = [each["input_ids"] for each in dicts]
+    type_ids = flattened([each["token_type_ids"] for each in dicts]) if "token_type_ids" in dicts[0] else None
+    chunkings = {number: Chunking(*each[WINDOWS]) for number, each in enumerate(dicts) if WINDOWS in each}
+    return Sequences(flattened(ids), offsets_of(lengths_of(ids)), type_ids, chunkings)
+
+
+def pooled(logits: Tensor, config: PreTrainedConfig) -> Tensor:
+    """Pool a classifier's (chunks, labels) logits in training, as `sequence_outputs` does in prediction."""
     if config.problem_type == "regression" or (config.num_labels == 1 and not config.problem_type):
         return logits.mean(0)
     return logits.logsumexp(0) - math.log(len(logits))

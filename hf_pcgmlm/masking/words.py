@@ -6,12 +6,12 @@ import numpy as np
 import regex
 from numpy import ndarray
 
+from pcgmlm_runtime.words import UNSPACED
+
 from ..utils.jit import compiled_leaf, leaf
 
 OTHER, LETTER, MARK, SPACE = range(4)  # classes of character
 SPLIT, EDGE, INSIDE, BARE_SPACE = range(4, 8)  # what else a token may start or end with; see `Spelling`
-# Scripts written without spaces: a run of their letters is a clause, so each token is a unit by itself.
-UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
 _PLANES_WITH_LETTERS = 0x20000  # beyond them lie ideographs and private use
 
 

@@ -21,7 +21,7 @@ from ..utils.display import code_block, markdown_text, number, printable
 from ..utils.paths import without_root
 from .plots import loss_curve
 from .summary import before_and_after, described_metrics, label_cells, metric_name
-from .usage import IMPORT_LINE, usage
+from .usage import usage
 
 CARD, CURVE = "README.md", "loss.svg"
 _TIMINGS = ("runtime", "per_second", "preparation_time", "epoch")
@@ -88,6 +88,7 @@ class Card:
     result: Mapping[str, Any] = field(default_factory=dict)  # of `finetune`, with each label's scores and the intervals
     about: dict[str, Any] = field(default_factory=dict)  # its `license`, its `language`, and whether it is `cased`
     is_trained: bool = True  # False for a pretrained model that was only trimmed or cut
+    truncates: bool = False  # whether a classifier was scored on the starts of long texts
     teacher: str | None = None
     beside_teacher: Mapping[str, str] = field(default_factory=dict)  # shown in place of the metrics
 
@@ -138,7 +139,7 @@ class Card:
             f"It {'keeps' if self.about.get('cased') else 'ignores'} letter case. "
             "It reflects its training data, errors and biases included, and was measured only as shown here.",
             *(f"> **Warning.** {markdown_text(warning)}" for warning in self.warnings),
-            *usage(self.model.config, self.task, is_embedder=(folder / "modules.json").exists()),
+            *usage(self.model.config, self.task, (folder / "modules.json").exists(), self.truncates),
             "## Evaluation results",
             _table(self.beside_teacher or results) if results or self.teacher else "Nothing was evaluated.",
             *([_BASELINE_NOTE] if "eval_unigram_loss" in self.metrics else []),
@@ -151,10 +152,3 @@ class Card:
         ]
         (folder / CARD).write_bytes(sealed("\n\n".join([*blocks, ""]).encode()))
         (folder / CURVE).write_bytes(sealed(loss_curve(history, self.by_file or {}).encode()))
-
-
-def exported_card(card: bytes, architecture: str) -> bytes:
-    """A run's card, rewritten for its export as one of transformers' own classes."""
-    card = card.replace(IMPORT_LINE.encode(), b"").replace(b"A pcg-bert model", b"A bert model")
-    note = f"This folder is an export of that run's model as a `{architecture}`, which needs only transformers."
-    return sealed(card + f"{note}\n\n".encode())

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 
 from transformers import PreTrainedConfig
 
+from pcgmlm_runtime.settings import Settings, task_of
+
 from ..data.labelled.examples import Example
 from .base import Task
 from .multi_label_classification import MultiLabelClassification
@@ -25,4 +27,4 @@ def find_task(examples: Sequence[Example]) -> Task:
 
 def saved_task(config: PreTrainedConfig) -> Task | None:
     """The task that a model was trained for, or None if the model is not a classifier."""
-    return next((task.for_model(config) for task in _TASKS if task.matches_config(config)), None)
+    return task_named(Settings.of(config).task).for_model(config) if task_of(config) else None

@@ -2,8 +2,8 @@
 
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -13,25 +13,18 @@ from torch import Tensor
 from transformers import AutoModelForSequenceClassification, PreTrainedConfig
 from transformers import PreTrainedTokenizerBase as Tokenizer
 
-from ..data.corpus.packing import passages
+from pcgmlm_runtime.encoding import TRUNCATED, encode_texts, groups_of
+
 from ..data.labelled.cells import as_number
-from ..data.labelled.examples import MAX_CELL_CHARS, Example
-from ..data.labelled.words import WordSplitter
+from ..data.labelled.examples import Example, naming_lines
 from ..data.reading.documents import ReadCounts
 from ..data.tokenizing.encoder import TextEncoder
-from ..data.windows import in_windows
+from ..data.windows import as_dicts
 from ..errors import UsageError
 from ..masking.recipe import IGNORE
-from .results import LabelSummary, Prediction, ScoresByLabel, scores_by_label
+from .results import LabelSummary, ScoresByLabel, scores_by_label
 
-POOLED_WINDOW = 128  # tokens. In a short window one sentence stands out, so a classifier learns to find it
-_LONG_TEXT = 1 << 17  # characters
 Sequences = Sequence[Mapping[str, list[int]]]  # tokenized examples
-Forward = Callable[[Sequences], Iterator[Tensor]]  # gives the logits of each sequence
-
-
-def stored_labels(config: PreTrainedConfig) -> list[str]:
-    return [config.id2label[i] for i in range(config.num_labels)]
 
 
 @dataclass
@@ -43,50 +36,24 @@ class ExampleEncoder:
     max_length: int
     truncate: bool
     skipped: Counter[str]
-    splitter: WordSplitter = field(default_factory=WordSplitter)  # of a text that a tagger predicts on
-    all_scores: bool = False  # whether a prediction lists every label's score
 
     def __post_init__(self) -> None:
-        self._ids = {name: i for i, name in enumerate(self.names)}
+        self.label_ids = {name: i for i, name in enumerate(self.names)}
         self.text_encoder = TextEncoder(self.tokenizer)
 
-    def label_ids(self, example: Example) -> list[int]:
-        return [self._ids[name] for name in example.labels]
-
-    def _beginning(self, text: str) -> str:
-        """Return enough of a very long text to overfill a sequence. Tokenizing all of it could take gigabytes."""
-        if len(text) <= _LONG_TEXT or self.tokenizer.truncation_side == "left":
-            return text
-        characters, tokens = 0, 0
-        for passage in passages([text]):
-            characters += len(passage)
-            tokens += len(self.text_encoder.encode([passage])[0])
-            if tokens > 2 * self.max_length:
-                break
-        return text[:characters]
-
-    def tokenize(self, example: Example) -> dict[str, Any]:
-        """Encode a text or a pair. A long one is read in windows, each with the whole of a pair's shorter text."""
-        encoder, texts = self.text_encoder, [str(example.text), example.pair or ""]
-        if max(map(len, texts)) > MAX_CELL_CHARS and not self.truncate:
-            raise UsageError(f"{example.where}: over {MAX_CELL_CHARS:,} characters; split it, or pass --truncate")
-        texts = list(map(self._beginning, texts)) if self.truncate else texts
-        sequence = encoder.model_inputs(texts[0], example.pair and texts[1])
-        if (size := len(sequence["input_ids"])) <= self.max_length:
-            return dict(sequence)
-        if self.truncate:
-            self.skipped["ends of long texts"] += 1
-            return dict(encoder.model_inputs(texts[0], example.pair and texts[1], truncate_to=self.max_length))
-        one, other = map(len, encoder.encode(texts))
-        if 4 * (size - max(one, other)) > 3 * self.max_length:
-            raise UsageError(f"{example.where}: both texts are too long for {self.max_length} tokens; pass --truncate")
-        first = len(encoder.prefix) if one >= other else size - len(encoder.suffix) - other
-        length = self.max_length if other else min(self.max_length, POOLED_WINDOW)
-        return in_windows(sequence, first, first + max(one, other), length, overlap=0.125)
+    def tokenize(self, examples: Sequence[Example]) -> list[dict[str, Any]]:
+        """Encode texts or pairs, as the runtime does for prediction."""
+        inputs, sequences = [example.as_input() for example in examples], []
+        for group in groups_of(inputs):
+            with naming_lines(examples[group]):
+                encoded = encode_texts(inputs[group], self.text_encoder, self.max_length, self.truncate)
+            self.skipped[TRUNCATED] += encoded.truncated
+            sequences += as_dicts(encoded, self.tokenizer.model_input_names)
+        return sequences
 
 
 class Task(ABC):
-    """Everything that differs between tasks: the model's head, the labels, the metrics and the predictions."""
+    """Everything that differs between tasks: the model's head, the labels, the loss and the metrics."""
 
     name: str
     headline_metric: str  # it chooses the best step and ranks models. Higher is better, and no constant answer wins it
@@ -99,10 +66,6 @@ class Task(ABC):
     @abstractmethod
     def matches_examples(self, examples: Sequence[Example]) -> bool:
         """Whether the labels suggest this task, when the user names none."""
-
-    @abstractmethod
-    def matches_config(self, config: PreTrainedConfig) -> bool:
-        """Whether a model with this config was trained for this task."""
 
     @abstractmethod
     def prepare_examples(self, examples: Sequence[Example], remedy: str = "see --problem_type") -> None:
@@ -132,16 +95,16 @@ class Task(ABC):
     def why_not_learnt(self, outcomes: np.ndarray, names: list[str]) -> str | None:
         """Say how the model fails to beat guessing, in words that follow "the model", or return None."""
 
-    @abstractmethod
-    def predict(self, examples: Sequence[Example], encoder: ExampleEncoder, forward: Forward) -> list[Prediction]:
-        """One answer for each example, in order."""
-
     def learning_warnings(self, outcomes: np.ndarray, names: list[str]) -> list[str]:
         how = self.why_not_learnt(outcomes, names)
         return [f"the model {how}; give it more examples, or try another --learning_rate"] if how else []
 
     def by_label(self, outcomes: np.ndarray, names: list[str]) -> ScoresByLabel:
         return scores_by_label(outcomes[:, -2:], names)
+
+    def target(self, example: Example, ids: Mapping[str, int]) -> Any:
+        """Return an example's label as its sequence holds it. `ids` numbers the labels."""
+        return [ids[name] for name in example.labels]
 
     def targets(self, labels: Any, num_labels: int) -> Tensor:
         """Return one sequence's `labels` as the loss takes them. A label that the model lacks has no loss."""
@@ -210,20 +173,8 @@ class Task(ABC):
 class SequenceTask(Task):
     """A task with one output for a whole text, or for a pair of texts."""
 
-    @abstractmethod
-    def _target(self, example: Example, encoder: ExampleEncoder) -> object: ...
-
-    @abstractmethod
-    def _prediction(self, logits: Tensor | None, encoder: ExampleEncoder) -> Prediction:
-        """Turn the logits of one record into its answer. They are None for an empty record."""
-
     def _accepts(self, label: str | list[str]) -> bool:
         return True
-
-    def matches_config(self, config: PreTrainedConfig) -> bool:
-        default = "regression" if config.num_labels == 1 else "single_label_classification"
-        classifies = (config.architectures or [""])[0].endswith("ForSequenceClassification")
-        return classifies and (config.problem_type or default) == self.name
 
     def prepare_examples(self, examples: Sequence[Example], remedy: str = "see --problem_type") -> None:
         for example in examples:
@@ -233,12 +184,8 @@ class SequenceTask(Task):
                 raise UsageError(f"{example.where}: {example.label!r} is no label for {self.name}; {remedy}")
 
     def encode(self, examples: Sequence[Example], encoder: ExampleEncoder, to_train: bool = False) -> list[dict]:
-        return [{**encoder.tokenize(example), "labels": self._target(example, encoder)} for example in examples]
+        sequences = zip(encoder.tokenize(examples), examples, strict=True)
+        return [{**sequence, "labels": self.target(example, encoder.label_ids)} for sequence, example in sequences]
 
     def encode_unlabelled(self, examples: Sequence[Example], encoder: ExampleEncoder) -> list[dict]:
-        return list(map(encoder.tokenize, examples))
-
-    def predict(self, examples: Sequence[Example], encoder: ExampleEncoder, forward: Forward) -> list[Prediction]:
-        filled = [i for i, example in enumerate(examples) if f"{example.text}{example.pair or ''}".strip()]
-        logits = dict(zip(filled, forward([encoder.tokenize(examples[i]) for i in filled]), strict=True))
-        return [self._prediction(logits.get(i), encoder) for i in range(len(examples))]
+        return encoder.tokenize(examples)

@@ -1,6 +1,6 @@
 """Any number of labels for each text."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import compress
 
 import numpy as np
@@ -11,8 +11,8 @@ from torch import Tensor
 from ..data.labelled.examples import Example
 from ..data.labelled.labels import has_several_labels, split_labels
 from ..data.reading.annotated import FASTTEXT_PREFIX
-from .base import ExampleEncoder, Sequences, SequenceTask
-from .results import NO_LABEL, Prediction, f1_scores, label_counts, macro_f1, matched
+from .base import Sequences, SequenceTask
+from .results import NO_LABEL, f1_scores, label_counts, macro_f1, matched
 
 
 class MultiLabelClassification(SequenceTask):
@@ -33,8 +33,8 @@ class MultiLabelClassification(SequenceTask):
             for example in examples:  # the labels are multi-hot vectors
                 example.label = [str(place) for place, flag in enumerate(example.label) if flag == "1"]
 
-    def _target(self, example: Example, encoder: ExampleEncoder) -> list[int]:
-        return sorted(set(encoder.label_ids(example)))
+    def target(self, example: Example, ids: Mapping[str, int]) -> list[int]:
+        return sorted({ids[name] for name in example.labels})
 
     def targets(self, labels: Sequence[int], num_labels: int) -> Tensor:
         """Examples hold the ids of their labels, and only a batch has a place for every label."""
@@ -78,8 +78,3 @@ class MultiLabelClassification(SequenceTask):
             if correct.sum() > chance
             else f"finds {correct.sum():,} true labels, and guessing would find {chance:,.0f}"
         )
-
-    def _prediction(self, logits: Tensor | None, encoder: ExampleEncoder) -> Prediction:
-        scores = {} if logits is None else dict(zip(encoder.names, logits.sigmoid().tolist(), strict=True))
-        answer = Prediction(labels=[{"label": name, "score": score} for name, score in scores.items() if score > 0.5])
-        return {**answer, "scores": scores} if encoder.all_scores else answer

@@ -1,6 +1,6 @@
 """A number for each text."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 import torch
@@ -10,8 +10,8 @@ from torch import Tensor
 from ..data.labelled.cells import as_number
 from ..data.labelled.examples import Example
 from ..data.reading.documents import ReadCounts
-from .base import ExampleEncoder, Sequences, SequenceTask
-from .results import LabelSummary, Prediction, ScoresByLabel
+from .base import Sequences, SequenceTask
+from .results import LabelSummary, ScoresByLabel
 
 
 class Regression(SequenceTask):
@@ -31,7 +31,7 @@ class Regression(SequenceTask):
     def label_names(self, examples: Sequence[Example]) -> list[str]:
         return ["value"]
 
-    def _target(self, example: Example, encoder: ExampleEncoder) -> float | None:
+    def target(self, example: Example, ids: Mapping[str, int]) -> float | None:
         return as_number(example.label)
 
     def with_unknown_labels(self, examples: Sequence[Example], names: list[str], counts: ReadCounts) -> list[str]:
@@ -76,6 +76,3 @@ class Regression(SequenceTask):
     def describe_labels(self, examples: Sequence[Example]) -> LabelSummary:
         values = np.array([as_number(example.label) for example in examples])
         return {"label_range": {"min": float(values.min()), "mean": float(values.mean()), "max": float(values.max())}}
-
-    def _prediction(self, logits: Tensor | None, encoder: ExampleEncoder) -> Prediction:
-        return {"score": None if logits is None else float(logits[0])}

@@ -1,30 +1,9 @@
-"""What a classifier predicts, and how well it scores."""
+"""How well a classifier scores."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, TypedDict
 
 import numpy as np
-
-
-class ScoredLabel(TypedDict):
-    label: str
-    score: float
-
-
-class Entity(ScoredLabel):
-    text: str
-    start: int
-    end: int
-
-
-class Prediction(TypedDict, total=False):
-    """The answer for one record. Which of these keys it has depends on the task. `predict` adds the record's fields."""
-
-    label: str | None
-    score: float | None
-    labels: list[ScoredLabel]
-    entities: list[Entity]
-    scores: dict[str, float]  # of every label, with `all_scores`
 
 
 class LabelSummary(TypedDict, total=False):

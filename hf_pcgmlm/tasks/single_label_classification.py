@@ -1,14 +1,14 @@
 """One label for each text."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from ..data.labelled.examples import Example
-from .base import ExampleEncoder, Sequences, SequenceTask
-from .results import Prediction, macro_f1, why_no_better_than_chance
+from .base import Sequences, SequenceTask
+from .results import macro_f1, why_no_better_than_chance
 
 
 class SingleLabelClassification(SequenceTask):
@@ -22,8 +22,8 @@ class SingleLabelClassification(SequenceTask):
     def _accepts(self, label: str | list[str]) -> bool:
         return isinstance(label, str)
 
-    def _target(self, example: Example, encoder: ExampleEncoder) -> int:
-        return encoder.label_ids(example)[0]
+    def target(self, example: Example, ids: Mapping[str, int]) -> int:
+        return ids[example.labels[0]]
 
     def log_priors(self, sequences: Sequences, num_labels: int) -> Tensor:
         counts = (
@@ -40,9 +40,3 @@ class SingleLabelClassification(SequenceTask):
 
     def why_not_learnt(self, outcomes: np.ndarray, names: list[str]) -> str | None:
         return why_no_better_than_chance(outcomes[:, 1:], names)
-
-    def _prediction(self, logits: Tensor | None, encoder: ExampleEncoder) -> Prediction:
-        scores = {} if logits is None else dict(zip(encoder.names, logits.softmax(-1).tolist(), strict=True))
-        label = max(scores, key=scores.__getitem__, default=None)
-        answer = Prediction(label=label, score=None if label is None else scores[label])
-        return {**answer, "scores": scores} if encoder.all_scores else answer

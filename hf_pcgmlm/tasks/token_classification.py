@@ -2,12 +2,10 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
-from statistics import fmean
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
-from scipy.special import softmax
 from torch import Tensor
 from transformers import (
     AutoModelForTokenClassification,
@@ -15,27 +13,19 @@ from transformers import (
     PreTrainedTokenizerBase,
 )
 
+from pcgmlm_runtime.decoding import TagDecoder
+from pcgmlm_runtime.settings import TAG_SCHEME, stored_labels
+from pcgmlm_runtime.tags import entities, entity_type, marks_entities, scheme_of
+
 from ..data.labelled.examples import Example
-from ..data.labelled.tags import (
-    SCHEMES,
-    describe_scheme,
-    entities,
-    entity_type,
-    marks_entities,
-    scheme_of,
-    tags_of,
-)
-from ..data.labelled.words import Span, WordSplitter
+from ..data.labelled.tags import describe_scheme, tags_of
 from ..data.tokenizing.encoder import TextEncoder
 from ..data.windows import in_windows
 from ..errors import UsageError
 from ..masking.recipe import IGNORE
-from .base import ExampleEncoder, Forward, Sequences, Task, stored_labels
-from .decoding import TagDecoder
+from .base import ExampleEncoder, Sequences, Task
 from .results import (
-    Entity,
     LabelSummary,
-    Prediction,
     ScoresByLabel,
     f1_scores,
     label_counts,
@@ -47,19 +37,12 @@ from .results import (
 
 _ENTITY_METRICS = ("entity_precision", "entity_recall", "entity_f1")
 _LEAST_F1 = 0.1  # of a tagger that has learnt something
-TAG_SCHEME = "pcgmlm_tag_scheme"  # the config field with the scheme that decoding keeps to
 
 
-def default_splitter(encoder: TextEncoder) -> WordSplitter:
-    """Split into characters for a tokenizer that gives each letter a token and ignores spaces, as ESM's does."""
-    joined, spaced = encoder.encode(["MKV", "M K V"])
-    return WordSplitter(characters=joined == spaced and len(set(joined)) == 3)
-
-
-def _encode_words(words: Iterable[str], encoder: TextEncoder) -> dict[str, list[int]]:
-    """The tokens of each distinct word. In training and in prediction alike, a word is encoded alone, after a space."""
-    distinct = list(dict.fromkeys(words))
-    return dict(zip(distinct, encoder.encode([word and f" {word}" for word in distinct]), strict=True))
+def _encode_words(examples: Sequence[Example], encoder: TextEncoder) -> dict[str, list[int]]:
+    """Return the tokens of each distinct word."""
+    distinct = list(dict.fromkeys(word for example in examples for word in example.text))
+    return dict(zip(distinct, encoder.encode_words(distinct), strict=True))
 
 
 def _sequence(ids: list[int], labels: list[int], encoder: ExampleEncoder) -> dict[str, Any]:
@@ -106,15 +89,10 @@ class TokenClassification(Task):
         self.metric_names = (*_ENTITY_METRICS * self.finds_entities, "accuracy", "macro_f1")
 
     def for_model(self, config: PreTrainedConfig) -> Task:
-        if (scheme := getattr(config, TAG_SCHEME, None)) not in (None, "IOB1", *SCHEMES):
-            raise UsageError(f"{TAG_SCHEME} in the model's config.json is {scheme!r}, which is no tag scheme")
-        return TokenClassification(stored_labels(config), scheme)
+        return TokenClassification(stored_labels(config), getattr(config, TAG_SCHEME, None))
 
     def label_of(self, logits: Tensor, names: list[str]) -> list[str]:
         return [names[i] for i in self.decode(logits.numpy())]
-
-    def matches_config(self, config: PreTrainedConfig) -> bool:
-        return (config.architectures or [""])[0].endswith("ForTokenClassification")
 
     def matches_examples(self, examples: Sequence[Example]) -> bool:
         return isinstance(examples[0].text, list)
@@ -150,11 +128,11 @@ class TokenClassification(Task):
     def encode(self, examples: Sequence[Example], encoder: ExampleEncoder, to_train: bool = False) -> list[dict]:
         """A word's first token carries its label. In training, a long sentence continues in another sequence."""
         room = encoder.max_length - len(encoder.text_encoder.prefix + encoder.text_encoder.suffix)
-        tokens = _encode_words((word for example in examples for word in example.text), encoder.text_encoder)
+        tokens = _encode_words(examples, encoder.text_encoder)
         sequences = []
         for example in examples:
             encoder.skipped["words without any token"] += sum(not tokens[word] for word in example.text)
-            ids, labels = _first_tokens(map(tokens.__getitem__, example.text), encoder.label_ids(example))
+            ids, labels = _first_tokens(map(tokens.__getitem__, example.text), self.target(example, encoder.label_ids))
             size = room if to_train else max(1, len(ids))
             sequences += [_sequence(ids[i : i + size], labels[i : i + size], encoder) for i in range(0, len(ids), size)]
         return sequences
@@ -192,28 +170,7 @@ class TokenClassification(Task):
         return f"finds hardly any entity: its entity F1 is {100 * found['f1']:.1f} out of 100" if is_poor else None
 
     def encode_unlabelled(self, examples: Sequence[Example], encoder: ExampleEncoder) -> list[dict]:
-        tokens = _encode_words((word for example in examples for word in example.text), encoder.text_encoder)
+        tokens = _encode_words(examples, encoder.text_encoder)
         return [
             _sequence(*_first_tokens(map(tokens.__getitem__, e.text), range(len(e.text))), encoder) for e in examples
         ]
-
-    def predict(self, examples: Sequence[Example], encoder: ExampleEncoder, forward: Forward) -> list[Prediction]:
-        """Words are split and encoded as in training. A word has the tag of its first token."""
-        texts = [str(example.text) for example in examples]
-        spans = [e.word_spans or encoder.splitter.split(text) for e, text in zip(examples, texts, strict=True)]
-        words = [Example("", [text[a:b] for a, b in each], None, "") for text, each in zip(texts, spans, strict=True)]
-        sequences, predictions = self.encode_unlabelled(words, encoder), list[Prediction]()
-        for text, each, sequence, logits in zip(texts, spans, sequences, forward(sequences), strict=True):
-            kept = [each[number] for number in sequence["labels"] if number != IGNORE]
-            firsts = logits.numpy()[np.array(sequence["labels"]) != IGNORE]
-            predictions.append({"entities": list(self._entities(text, kept, firsts, encoder.names)) if kept else []})
-        return predictions
-
-    def _entities(self, text: str, words: list[Span], logits: np.ndarray, names: list[str]) -> Iterator[Entity]:
-        """Decode a text's logits of shape (words, labels). Where the tags mark no entities, each word is one item."""
-        path = self.decode(logits)
-        scores, tags = softmax(logits, -1)[np.arange(len(path)), path].tolist(), [names[i] for i in path]
-        chunks = entities(tags) if self.finds_entities else ((tag, i, i + 1) for i, tag in enumerate(tags))
-        for label, first, last in chunks:
-            start, end, score = words[first][0], words[last - 1][1], fmean(scores[first:last])
-            yield {"label": label, "text": text[start:end], "start": start, "end": end, "score": score}

@@ -22,6 +22,8 @@ from transformers import PreTrainedModel, Trainer, TrainingArguments
 from transformers.trainer_utils import EvalLoopOutput, TrainOutput
 from transformers.utils import PushInProgress
 
+from pcgmlm_runtime.files import read_json
+
 from ..config.record import STATE, Record, check_same_run, find_checkpoint, refuse_changes
 from ..errors import UsageError
 from ..model.io.tensor_names import complete_state_dict
@@ -30,7 +32,6 @@ from ..objectives.base import Batch, real_tokens
 from ..utils.atomic import STAGING_PREFIX, publish, writing
 from ..utils.attributes import replaced
 from ..utils.environment import ONEDNN_CACHES, environment_defaults
-from ..utils.stored_json import read_json
 from .arguments import HALF_WEIGHTS, Secret, set_direction_of_best_metric
 from .callbacks.interrupts import SaveOnSignal
 from .callbacks.progress import closing_bars

@@ -1,18 +1,17 @@
-"""The trainer of `pcgmlm finetune`, and the evaluation that it shares with `eval` and `compare`."""
+"""The trainer of `pcgmlm finetune`. It scores its model with the runtime's `Predictor`, as `eval` does."""
 
+import copy
 from collections.abc import Callable, Iterable, Iterator
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 import torch
-from accelerate.utils import send_to_device
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader
 from transformers import (
     EvalPrediction,
-    PreTrainedModel,
     TrainerCallback,
     TrainerControl,
     TrainerState,
@@ -21,11 +20,18 @@ from transformers import (
 from transformers import PreTrainedTokenizerBase as Tokenizer
 from transformers.trainer_utils import EvalLoopOutput, denumpify_detensorize
 
+from pcgmlm_runtime import Predictor
+from pcgmlm_runtime.loading import Model
+from pcgmlm_runtime.settings import TAGGING
+
 from ..data.collators.classifier import padded_inputs
+from ..data.tokenizing.encoder import TextEncoder
 from ..data.tokenizing.vocabulary import special_ids
-from ..data.windows import WINDOWS, pooled, windows_of
+from ..data.windows import WINDOWS, from_dicts, pooled, windows_of
 from ..masking.recipe import IGNORE
 from ..model.base import PackedModel
+from ..model.io.onnx_runtime import OnnxModel
+from ..model.torch_backend import TorchBackend
 from ..objectives.base import Batch
 from ..tasks.base import Sequences, Task
 from ..utils.attributes import replaced
@@ -35,36 +41,23 @@ from .evaluation import eval_mode
 from .loader import Collate
 
 _COUNTS = "window_counts"  # in a batch with a long text: how many rows each example takes
-_SORTED_BATCHES = 32  # that are sorted by length together
-_BATCH_LENGTH = 512  # a batch of longer windows holds fewer of them
+_SCORED_AT_ONCE = 1024  # sequences
 
 
-def _window_logits(model: PreTrainedModel, tokenizer: Tokenizer, windows: Sequences, size: int) -> Iterator[Tensor]:
-    """Yield each window's logits in order. A batch holds windows of like length, so that little of it is padding."""
-    for start in range(0, len(windows), _SORTED_BATCHES * size):
-        some = windows[start : start + _SORTED_BATCHES * size]
-        lengths, found = [len(each["input_ids"]) for each in some], {}
-        order = sorted(range(len(some)), key=lambda i: -lengths[i])
-        while order:
-            count = max(1, size * _BATCH_LENGTH // max(_BATCH_LENGTH, lengths[order[0]]))
-            chosen, order = order[:count], order[count:]
-            batch = send_to_device(padded_inputs(tokenizer, [some[i] for i in chosen]), model.device)
-            for i, each in zip(chosen, model(**batch).logits.float().cpu(), strict=True):
-                found[i] = each[: lengths[i]] if each.ndim > 1 else each
-        yield from map(found.pop, range(len(some)))
+def predictor_of(model: Any, tokenizer: Tokenizer, task: Task, **options: Any) -> Predictor:
+    """Return a `Predictor` for a classifier in memory, which must be in eval mode when that is called."""
+    config = copy.copy(model.config)  # until the model is saved, this names the class that it started from
+    config.architectures, config.problem_type = [task.model_class.__name__], task.name
+    backend = model.backend if isinstance(model, OnnxModel) else TorchBackend(model, tokenizer)
+    return Predictor(Model(config, TextEncoder(tokenizer), backend), **options)
 
 
-def sequence_logits(model: PreTrainedModel, tokenizer: Tokenizer, data: Sequences, size: int) -> Iterator[Tensor]:
-    """Yield the (labels,) or (tokens, labels) logits of each sequence of any length, from batches of `size`."""
-    cut = list(map(windows_of, data))
-    with eval_mode(model):
-        logits = _window_logits(model, tokenizer, [window for each in cut for window, _ in each], size)
-        for windows in cut:
-            found = [x[kept] if (x := next(logits)).ndim > 1 else x for _, kept in windows]
-            if len(found) == 1:
-                yield found[0]
-            else:
-                yield torch.cat(found) if found[0].ndim > 1 else pooled(torch.stack(found), model.config)
+def sequence_logits(predictor: Predictor, data: Sequences) -> Iterator[Tensor]:
+    """Yield the (labels,) or (tokens, labels) logits of each sequence that is tokenized already."""
+    for start in range(0, len(data), _SCORED_AT_ONCE):
+        sequences = from_dicts(list(data[start : start + _SCORED_AT_ONCE]))
+        logits = torch.from_numpy(predictor.logits(sequences))
+        yield from logits.split(sequences.lengths.tolist()) if predictor.settings.task == TAGGING else logits
 
 
 def _padded(rows: Iterable[Tensor]) -> Tensor:
@@ -160,6 +153,10 @@ class ClassifierTrainer(BaseTrainer):
     def get_eval_dataloader(self, eval_dataset: Any = None) -> DataLoader:
         return DataLoader(self.eval_dataset if eval_dataset is None else eval_dataset)
 
+    @cached_property
+    def _predictor(self) -> Predictor:
+        return predictor_of(self.model, self.processing_class, self._task, batch_size=self.args.eval_batch_size)
+
     def score(
         self, sequences: Sequences, compute_metrics: Callable[[EvalPrediction], Any] | None = None
     ) -> dict[str, float]:
@@ -167,7 +164,7 @@ class ClassifierTrainer(BaseTrainer):
         task, losses, kept = self._task, np.zeros(2), list[tuple[Tensor, Tensor]]()
 
         def logits() -> Iterator[Tensor]:
-            computed = sequence_logits(self.model, self.processing_class, sequences, self.args.eval_batch_size)
+            computed = sequence_logits(self._predictor, sequences)
             for each, sequence in zip(computed, sequences, strict=True):
                 targets = task.targets(sequence["labels"], self._num_labels)
                 losses[:] += float(task.summed_loss(each, targets)), int((targets != IGNORE).sum())
@@ -176,6 +173,7 @@ class ClassifierTrainer(BaseTrainer):
 
         half = torch.float16 if self.args.fp16_full_eval else torch.bfloat16
         with (
+            eval_mode(self.model),
             environment_defaults(ONEDNN_CACHES),
             torch.autocast(self.args.device.type, half, self.args.fp16_full_eval or self.args.bf16_full_eval),
         ):

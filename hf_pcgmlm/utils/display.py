@@ -4,6 +4,7 @@ import json
 import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 
 _CONTROLS = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
@@ -34,6 +35,8 @@ def code_block(code: str, language: str) -> str:
 
 def json_text(value: object, indent: int | None = 2) -> str:
     """Strict JSON: a number that is not finite becomes null, and what JSON lacks, such as a date, text."""
+    with suppress(ValueError, TypeError):  # nearly every value needs none of that
+        return json.dumps(value, indent=indent, allow_nan=False)
 
     def finite(item: object) -> object:
         if isinstance(item, dict):

@@ -8,8 +8,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from pcgmlm_runtime.files import Source
+
 from ..errors import MissingFileError
 
+STANDARD_INPUT = "-"  # in place of the files of `predict`
 _FILE_ENDINGS = (".txt", ".csv", ".tsv", ".json", ".jsonl", ".parquet", ".conll", ".conllu", ".gz", ".zst", ".zip")
 
 
@@ -25,7 +28,6 @@ class InMemory:
         return self.label
 
 
-Source = str | os.PathLike[str]  # a directory, or a name on the Hub
 Paths = Source | Sequence[Source]
 
 
@@ -51,15 +53,6 @@ def matches(name: str) -> list[str]:
     if not found:
         raise MissingFileError(f"{name} does not exist" + (" and matches no file" if glob.has_magic(name) else ""))
     return found
-
-
-def may_be_on_hub(source: Source) -> bool:
-    return not (os.path.exists(source) or str(source).startswith(("/", ".", "~")) or len(Path(source).parts) > 2)
-
-
-def check_source(source: Source) -> None:
-    if not (os.path.isdir(source) or may_be_on_hub(source)):
-        raise MissingFileError(f"{source} is not a directory")
 
 
 def from_here(name: object) -> str:

@@ -195,7 +195,7 @@ class Killed(BaseException):
 @pytest.mark.parametrize("stage", ["labelling", "learning"])
 def test_an_interrupted_run_continues_to_the_same_student(models, labelled, monkeypatch, stage):
     options = {"student": models("student"), "unlabelled_dataset": texts(900, 1), "max_steps": 12, "save_steps": 4}
-    monkeypatch.setattr(stages.Predictor, "fastest_precision", lambda *_: "float32")  # which depends on the clock
+    monkeypatch.setattr(stages.Labeller, "fastest_precision", lambda *_: "float32")  # which depends on the clock
     distill(models("tags"), **options, cache_dir="one", output_dir="whole")
     count, save = len(labelled), stages.Progress.save
 
@@ -464,7 +464,7 @@ def test_unlabelled_pairs_are_counted_where_a_text_is_missing_and_refused_where_
 
 
 def test_the_report_says_what_the_budget_left_out(cli, models, monkeypatch):
-    monkeypatch.setattr(stages.Predictor, "prediction_speed", lambda self, examples: 1.0)
+    monkeypatch.setattr(stages.Labeller, "prediction_speed", lambda self, examples: 1.0)
     Path("raw.txt").write_text("\n".join(texts(1500, 1)))
     Path("test.jsonl").write_text("\n".join(map(json.dumps, records("classes", 300, 2))))
     files, flags = ["--unlabelled_file", "raw.txt", "--test_file", "test.jsonl"], ["--budget", "0.5s", "--max_steps", 2]

@@ -10,8 +10,8 @@ import transformers
 from helpers import make_tokenizer
 from sklearn.decomposition import PCA
 
+from hf_pcgmlm.commands.distill.labeller import Labeller
 from hf_pcgmlm.commands.distill.labels import TeacherLabels
-from hf_pcgmlm.commands.distill.predictor import Predictor
 from hf_pcgmlm.commands.distill.rare_tags import new_rare_tags_first
 from hf_pcgmlm.commands.distill.states import TagsAndStates, principal_axes
 from hf_pcgmlm.data.labelled.examples import Example
@@ -34,7 +34,7 @@ def tagger(kind="bert"):
         kind, vocab_size=len(tok), id2label=dict(enumerate(NAMES)), **SHAPES[kind]
     )
     model = transformers.AutoModelForTokenClassification.from_config(config).eval()
-    return Predictor(model, tok, TokenClassification(NAMES), False)
+    return Labeller(model, tok, TokenClassification(NAMES), False)
 
 
 def sentences(count, seed):

@@ -18,7 +18,7 @@ import hf_pcgmlm as pcg
 from hf_pcgmlm.commands.common.digest import model_digest
 from hf_pcgmlm.commands.common.objects import as_source
 from hf_pcgmlm.commands.distill import stages
-from hf_pcgmlm.tasks.decoding import spread_over_parts
+from pcgmlm_runtime.decoding import spread_over_parts
 
 PAIRS = [{"text": text, "text_pair": text[3:]} for text in texts(400, 1)]
 
@@ -175,7 +175,7 @@ def test_labels_in_a_reduced_precision_are_never_taken_for_float32_ones(distill,
         return sum(len(load_file(path)) for path in Path("cache/pcgmlm").glob(f"labels-*/{pattern}.safetensors"))
 
     for precision, in_float32 in {"int8": 40, "float32": 400}.items():
-        monkeypatch.setattr(stages.Predictor, "fastest_precision", lambda *_, precision=precision: precision)
+        monkeypatch.setattr(stages.Labeller, "fastest_precision", lambda *_, precision=precision: precision)
         assert distill(models("classes"))["teacher_precision"] == precision
         assert (cached("*"), cached("int8/*")) == (in_float32, 360)
 
@@ -206,5 +206,5 @@ def test_an_old_taggers_list_of_names_reaches_no_model_that_is_made_from_it():
 def test_a_words_parts_make_up_the_same_entities_in_a_scheme_with_end_marks():
     names = ["O", "B-X", "I-X", "E-X", "S-X"]
     logits = 5.0 * np.eye(5)[[4, 0, 1, 3, 4]]
-    found = spread_over_parts(logits, [3, 2, 2, 2, 1], names).argmax(-1)
+    found = spread_over_parts(logits, np.array([3, 2, 2, 2, 1]), names).argmax(-1)
     assert [names[i][0] for i in found] == list("BIEOOBIIES")

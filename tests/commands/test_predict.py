@@ -3,7 +3,12 @@
 import csv
 import datetime
 import json
+import re
+import subprocess
+import threading
 import unicodedata
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 import pandas as pd
@@ -12,12 +17,13 @@ import torch
 import transformers
 from annotations import entity_files
 from families import save_family
-from helpers import labelled_texts, make_tokenizer, scramble, small_model
+from helpers import labelled_texts, make_tokenizer, scramble, small_model, started
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import hf_pcgmlm as pcg
-from hf_pcgmlm.commands import predict as predicting
+from hf_pcgmlm.cli.main import main
+from hf_pcgmlm.commands import predict_records
 from hf_pcgmlm.data.reading import lines
 
 TAGS = ["O", "B-x", "I-x", "B-y"]
@@ -43,14 +49,17 @@ def tagger(tmp_path_factory):
 @pytest.fixture
 def seen(monkeypatch):
     """The input ids of each batch that reaches a tagger or a classifier."""
-    batches, load = [], predicting.load_classifier
+    batches, open_predictor = [], predict_records.open_predictor
 
-    def watched(source):
-        model, *rest = load(source)
-        model.register_forward_pre_hook(lambda _, __, inputs: batches.append(inputs["input_ids"]), with_kwargs=True)
-        return model, *rest
+    def watched(source, **options):
+        predictor = open_predictor(source, **options)
+        backend = predictor.model.backend
+        predictor.model = replace(
+            predictor.model, backend=lambda batch: batches.append(batch.padded(0)["input_ids"]) or backend(batch)
+        )
+        return predictor
 
-    monkeypatch.setattr(predicting, "load_classifier", watched)
+    monkeypatch.setattr(predict_records, "open_predictor", watched)
     return batches
 
 
@@ -125,14 +134,12 @@ def test_predict_and_eval_take_the_columns_that_the_model_was_trained_on(cli, mo
 
 def test_a_tagger_takes_batches_of_the_given_size_and_answers_before_it_has_read_everything(cli, tagger, seen):
     Path("a.txt").write_text("w5 w6\nw7\n" * 3000)
-    first = next(predicting.stream_predictions(tagger, "a.txt", batch_size=500))
-    assert first["text"] == "w5 w6" and {len(batch) for batch in seen} == {500} and len(seen) < 6
+    first = next(predict_records.stream_predictions(tagger, "a.txt", batch_size=500))
+    assert first["text"] == "w5 w6" and max(len(batch) for batch in seen) == 500 and len(seen) < 6
 
 
-def test_a_line_over_the_size_limit_is_refused_and_one_under_it_is_not_tokenized_whole(cli, classifier, monkeypatch):
+def test_a_long_line_can_be_truncated_and_one_over_the_size_limit_is_refused(cli, classifier, monkeypatch):
     Path("a.txt").write_text("w5\n" + "w6 " * 100_000 + "\nw6 " + "w6 " * 99)
-    monkeypatch.setattr("hf_pcgmlm.tasks.base.MAX_CELL_CHARS", 1000)
-    assert "a.txt, line 2: over 1,000 characters" in cli.error("predict", classifier, "a.txt")
     _, long, short = pcg.predict(classifier, "a.txt", truncate=True)
     assert long["score"] == pytest.approx(short["score"])
     monkeypatch.setattr(lines, "MAX_DOCUMENT_CHARS", 1000)
@@ -150,7 +157,8 @@ def test_a_line_over_the_size_limit_is_refused_and_one_under_it_is_not_tokenized
     ],
 )
 def test_a_tagger_sees_the_tokens_that_it_would_see_in_training(cli, seen, family, words, text):
-    model = save_family(family, "model", transformers.AutoModelForTokenClassification, id2label={0: "A", 1: "Z"})
+    ours = {"id2label": {0: "A", 1: "Z"}, "pcgmlm_window": 64}
+    model = save_family(family, "model", transformers.AutoModelForTokenClassification, **ours)
     Path("a.txt").write_text(text, encoding="utf-8")
     (answer,) = pcg.predict(model, "a.txt")
     tokenizer = transformers.AutoTokenizer.from_pretrained(model)
@@ -200,3 +208,40 @@ def test_a_classifier_agrees_with_its_own_output(cli, tok, problem):
     report = pcg.evaluate_classifier("model", "answers.jsonl")
     assert report["documents"] == 9
     assert report["eval_pearson" if problem == "regression" else "eval_accuracy"] == pytest.approx(1, abs=1e-4)
+
+
+@pytest.mark.slow
+def test_standard_input_is_answered_line_by_line(classifier):
+    expected = pcg.predict(classifier, ["w5 w6", "w7"])
+    with started("-m", "hf_pcgmlm", "predict", classifier, "-", stdin=subprocess.PIPE) as process:
+        watchdog = threading.Timer(120, process.kill)
+        watchdog.start()
+        for wanted in expected:  # the next line is written only once this one is answered
+            print(wanted["text"], file=process.stdin, flush=True)
+            assert json.loads(process.stdout.readline()) == pytest.approx(wanted)
+        process.stdin.close()
+        assert process.wait() == 0 and process.stdout.read() == ""
+        watchdog.cancel()
+
+
+@pytest.mark.parametrize(
+    ("piped", "fields"),
+    [
+        (b"\xef\xbb\xbfw5\r\n\r\nw6", [{"text": "w5"}, {"text": ""}, {"text": "w6"}]),
+        (b'{"id": 1, "text": "w5"}\n\n{"id": 2, "text": "w6"}\n', [{"id": 1, "text": "w5"}, {"id": 2, "text": "w6"}]),
+        (b"", []),
+    ],
+)
+def test_standard_input_takes_text_or_json_lines(cli, classifier, monkeypatch, piped, fields):
+    Path("piped").write_bytes(piped)
+    with open("piped") as file:
+        monkeypatch.setattr("sys.stdin", file)
+        found = [json.loads(line) for line in cli.text("predict", classifier, "-").splitlines()]
+    assert [{key: each[key] for key in each.keys() - {"label", "score"}} for each in found] == fields
+
+
+def test_the_help_of_predict_has_no_class_names_and_no_flags_for_labels(capsys):
+    with suppress(SystemExit):
+        main(["predict", "--help"])
+    text = capsys.readouterr().out
+    assert "--text_column" in text and not re.search(r"\wOptions|--\w*label", text)

@@ -40,9 +40,9 @@ def save_base(architecture):
     make_tokenizer().save_pretrained("base")
 
 
-def card_pipeline(folder):
-    """Run the card's snippet on its own folder, and return its names."""
-    code = re.search(r"```python\n(.*?)```", Path(folder, "README.md").read_text(), re.DOTALL)[1]
+def card_pipeline(folder, snippet=-1):
+    """Run one of the card's snippets on its own folder, and return its names."""
+    code = re.findall(r"```python\n(.*?)```", Path(folder, "README.md").read_text(), re.DOTALL)[snippet]
     exec(code.replace("path/to/this/folder", folder), names := {})
     return names
 
@@ -75,10 +75,14 @@ def test_every_way_out_of_a_classifier_gives_its_answers(cli, task, architecture
     for folder in ("finetuned/checkpoint-40", "exported", "onnx"):
         found = map(plain, pcg.predict(folder, records))
         assert [(labels, pytest.approx(scores, rel=1e-3, abs=1e-3)) for labels, scores in found] == expected
+    inputs = [each.get("text") or {"text": each["question"], "text_pair": each["reply"]} for each in records]
+    for folder in ("finetuned", "exported", "onnx"):
+        found = map(plain, card_pipeline(folder, 0)["model"].predict(inputs))
+        assert [(labels, pytest.approx(scores, rel=1e-3, abs=1e-3)) for labels, scores in found] == expected
     for folder in ("finetuned", "exported"):
         classify = card_pipeline(folder)["classify"]
-        for record, (labels, scores) in zip(records, expected, strict=True):
-            answer = classify(record.get("text") or {"text": record["question"], "text_pair": record["reply"]})
+        for text, (labels, scores) in zip(inputs, expected, strict=True):
+            answer = classify(text)
             answer = [each for each in np.ravel(answer) if task != "several" or each["score"] > 0.5]
             assert plain(answer)[1] == pytest.approx(scores, rel=1e-3, abs=1e-3)
             assert task == "regression" or plain(answer)[0] == labels

@@ -13,12 +13,13 @@ from hf_pcgmlm.config.reading import ReadOptions
 from hf_pcgmlm.data.labelled.examples import Example, read_examples
 from hf_pcgmlm.data.labelled.layout import Hints
 from hf_pcgmlm.data.labelled.outcome import settle
-from hf_pcgmlm.data.labelled.tags import entities
-from hf_pcgmlm.data.labelled.words import WordSplitter
+from hf_pcgmlm.data.labelled.words import learn_splitter
 from hf_pcgmlm.data.reading.documents import ReadCounts
 from hf_pcgmlm.data.reading.sources import file_parts
 from hf_pcgmlm.errors import UsageError
 from hf_pcgmlm.tasks import find_task
+from pcgmlm_runtime.tags import entities
+from pcgmlm_runtime.words import WordSplitter
 
 SENTENCES = [
     (["Nothing", "here", ";", '"', "NA", "'", "."], []),
@@ -237,5 +238,5 @@ def test_joined_labels_are_told_from_numbers_and_names_or_the_flag_is_asked_for(
     ],
 )
 def test_a_text_is_split_as_the_training_data_was(training, text, words):
-    splitter = WordSplitter(**json.loads(json.dumps(WordSplitter.learn([training.split()]).settings())))
+    splitter = WordSplitter(**json.loads(json.dumps(learn_splitter([training.split()]).settings())))
     assert [text[start:end] for start, end in splitter.split(text)] == words.split()

@@ -13,8 +13,8 @@ from helpers import SMALL, make_tokenizer, scramble, shared_data
 from test_labelled import read
 
 import hf_pcgmlm as pcg
-from hf_pcgmlm.data.labelled.tags import entities
 from hf_pcgmlm.errors import UsageError
+from pcgmlm_runtime.tags import entities
 
 RNG = random.Random(0)
 VERBS, PLACES = ["left", "visited", "wrote about"], ["Oslo", "New York", "Lima"]

@@ -15,9 +15,11 @@ def configure(parser: Parser) -> None:
 
 
 def run(options: Options) -> Values:
+    from pcgmlm_runtime.description import Kind
+
     from ...commands.evaluate.classifier import evaluate_classifier
     from ...commands.evaluate.masked_lm import evaluate_mlm
-    from ...model.io.description import Kind, describe_model
+    from ...model.io.loading import describe_model
 
     is_language_model = describe_model(options["model"]).kind in (Kind.PRETRAINED, Kind.EMBEDDER, Kind.SPARSE)
     return (evaluate_mlm if is_language_model else evaluate_classifier)(**options)

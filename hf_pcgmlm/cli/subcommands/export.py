@@ -10,8 +10,13 @@ def configure(parser: Parser) -> None:
     parser.add_argument("directory", help="Where to write it.")
     parser.add_argument("--overwrite", action="store_true", help="Replace a model that is there.")
     parser.add_argument(
-        "--format", choices=EXPORT_FORMATS, default=EXPORT_FORMATS[0], help="transformers (the default), or onnx."
+        "--format",
+        choices=EXPORT_FORMATS,
+        default=EXPORT_FORMATS[0],
+        help="transformers (the default), onnx, or wheel: a package that installs without torch.",
     )
+    parser.add_argument("--name", help="What a wheel's package is called. By default, as the model's folder.")
+    parser.add_argument("--package_version", default="1.0.0", help="A wheel's version. By default 1.0.0.")
     parser.add_argument("--int8", action="store_true", help="Quantize the ONNX model, apart from layers that suffer.")
     parser.add_argument("--check_file", help="Your own texts, to check int8 on. By default, built-in English.")
 
@@ -38,4 +43,6 @@ def lines(result: Values) -> Iterator[str]:
     if found := result.get("int8"):
         kept = f"{len(found['float32_layers'])} of {found['layers']} linear layers stay float32"
         yield f"On {found['texts']} texts, int8 is {found['disagreement']:.2%} from PyTorch's answers; {kept}"
-    yield f"Wrote a {result['architecture']} as {table[-1][0]} to {directory}"
+    yield f"Wrote a {result['architecture']} as {table[-1][0]} to {printable(result.get('wheel', directory))}"
+    if package := result.get("package"):
+        yield f"Install it with pip, and then: import {package}; {package}.load().predict(text)"

@@ -5,11 +5,12 @@ from pathlib import Path
 
 from datasets.fingerprint import Hasher
 
+from pcgmlm_runtime.description import MODULES, listed_modules
+from pcgmlm_runtime.files import read_json
+
 from ...data.tokenizing.encoder import TextEncoder
-from ...model.io.description import MODULES, listed_modules
 from ...model.io.loading import ADAPTER, ModelSource, local_folder
 from ...utils.paths import InMemory, file_digest
-from ...utils.stored_json import read_json
 
 NOT_THE_MODEL = ("*.md", "*.svg", "*.lock", ".*", "*_results.json", "trainer_state.json", "*.pt", "*.pth")
 

@@ -14,12 +14,14 @@ import torch
 import transformers
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
+from pcgmlm_runtime.files import Source
+
 from ...config.options import listed
 from ...errors import UsageError
 from ...model.io.adapters import is_adapter, merged_adapter
 from ...model.io.loading import ModelSource, has_tokenizer, load_tokenizer
 from ...utils.environment import ONEDNN_CACHES, environment_defaults
-from ...utils.paths import InMemory, Paths, Source
+from ...utils.paths import InMemory, Paths
 from .result import RunResult
 
 Data: TypeAlias = (

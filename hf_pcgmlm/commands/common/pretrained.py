@@ -3,16 +3,27 @@
 import torch
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
+from pcgmlm_runtime.description import Kind
+from pcgmlm_runtime.files import is_onnx_folder
+
 from ...config.options import SequenceOptions, Values
 from ...errors import UsageError
 from ...model.architectures import architecture_of
 from ...model.bert.checkpoint import upstream_config
-from ...model.io.description import Kind, describe_model
-from ...model.io.lengths import max_positions
-from ...model.io.loading import Hub, ModelSource, check_tokenizer_fits, load_config, load_model, load_tokenizer
-from ...model.io.onnx_runtime import is_onnx_folder, load_onnx_model
+from ...model.io.loading import (
+    Hub,
+    ModelSource,
+    check_tokenizer_fits,
+    describe_model,
+    load_config,
+    load_model,
+    load_tokenizer,
+)
+from ...model.io.onnx_runtime import OnnxModel
 from ...objectives import saved_objective
 from ...objectives.base import Objective
+from ...tasks import saved_task
+from ...tasks.base import Task
 
 _DROPOUTS = (
     *("hidden_dropout_prob", "attention_probs_dropout_prob"),
@@ -45,12 +56,6 @@ def check_objective(config: PreTrainedConfig, objective: Objective) -> None:
         )
 
 
-def check_length(config: PreTrainedConfig, length: int) -> None:
-    if (limit := max_positions(config)) and length > limit:
-        remedy = "`pcgmlm train --context_length` teaches it more"
-        raise UsageError(f"max_seq_length is {length}, but the model has only {limit} positions; {remedy}")
-
-
 def check_packing(config: PreTrainedConfig, options: SequenceOptions) -> None:
     if options.fit_documents and not architecture_of(config):
         raise UsageError(
@@ -67,7 +72,7 @@ def load_for_inference(
 ) -> PreTrainedModel:
     """A saved model on the accelerator, if there is one, or an ONNX export on the CPU."""
     if is_onnx_folder(source):
-        return load_onnx_model(source, config)
+        return OnnxModel(source, config)
     return load_model(source, model_class, config).to(accelerator_or_cpu())
 
 
@@ -82,3 +87,14 @@ def load_pretrained(source: ModelSource, to_fill_masks: bool = True) -> tuple[Pr
     model, tokenizer = load_for_inference(source, objective.model_class, config), load_tokenizer(source)
     check_tokenizer_fits(tokenizer, config)
     return model, tokenizer
+
+
+def load_classifier(source: ModelSource) -> tuple[PreTrainedModel, PreTrainedTokenizerBase, Task]:
+    """Return a classifier or a tagger in eval mode, on the accelerator if there is one, its tokenizer and its task."""
+    describe_model(source).require(Kind.CLASSIFIER, Kind.TAGGER, wanted="a classifier")
+    config = load_config(source)
+    task = saved_task(config)
+    assert task is not None
+    model, tokenizer = load_for_inference(source, task.model_class, config), load_tokenizer(source)
+    check_tokenizer_fits(tokenizer, config)
+    return model, tokenizer, task

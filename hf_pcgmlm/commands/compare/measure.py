@@ -13,11 +13,12 @@ from ...config.options import Values
 from ...config.record import discard_checkpoints
 from ...errors import UsageError
 from ...model.io.loading import ModelSource
-from ...training.classifier import sequence_logits
+from ...training.classifier import predictor_of, sequence_logits
 from ...utils.display import describe
 from ..common.objects import restoring_process_state
+from ..common.predictors import items_per_second
+from ..common.pretrained import load_classifier
 from ..common.result import RunResult
-from ..evaluate.classifier import load_classifier
 from ..finetune.command import HOOKS, run_finetuning
 from .store import RunRecord
 
@@ -54,10 +55,8 @@ def fine_tune_and_measure(source: ModelSource, options: Values, shows_data: bool
     metric = options.get("metric_for_best_model", task.headline_metric).removeprefix("eval_")
     if metric not in task.metric_names:
         raise UsageError(f"compare ranks by one of {', '.join(task.metric_names)}, and not by {metric}")
-    for some in (sequences[:batch_size], sequences):  # the first is a warm-up
-        inference_start = time.perf_counter()
-        deque(sequence_logits(model, tokenizer, some, batch_size), maxlen=0)
-    inference_seconds = time.perf_counter() - inference_start
+    predictor = predictor_of(model, tokenizer, task, batch_size=batch_size)
+    speed = items_per_second(lambda some: deque(sequence_logits(predictor, some), maxlen=0), sequences)
     skipped = [f"skipped {describe(result['skipped'])}"] if any(result["skipped"].values()) else []
     record = RunRecord(
         task=task.name,
@@ -71,7 +70,7 @@ def fine_tune_and_measure(source: ModelSource, options: Values, shows_data: bool
         size_bytes=sum(path.stat().st_size for path in folder.glob("*.safetensors")),
         train_seconds=result["train_runtime"],
         total_seconds=time.perf_counter() - start,
-        texts_per_second=examples / inference_seconds,
+        texts_per_second=speed * examples / len(sequences),
         machine=_hardware(model.device),
         warnings=[*result["warnings"], *skipped],
         learning_warnings=result["learning_warnings"],

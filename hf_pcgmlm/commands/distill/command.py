@@ -6,23 +6,24 @@ from typing import Any
 
 import torch
 
+from pcgmlm_runtime.description import Kind
+from pcgmlm_runtime.files import Source, is_onnx_folder
+
 from ...config.defaults import DISTILLING
 from ...config.options import DISTILL_OPTIONS, NOT_FOR_DISTILL, Values
 from ...config.resolve import DistillConfig, Sources
 from ...errors import UsageError
-from ...model.io.description import Kind, describe_model
-from ...model.io.loading import ModelSource
-from ...model.io.onnx_runtime import is_onnx_folder
-from ...utils.paths import Paths, Source
+from ...model.io.loading import ModelSource, describe_model
+from ...utils.paths import Paths
 from ..common.arguments import checked_arguments, is_sharded
 from ..common.objects import Data, Model, as_models, as_options, restoring_process_state
 from ..common.output_dir import lock_output_dir
+from ..common.pretrained import load_classifier
 from ..common.result import RunResult
 from ..common.train import HOW_TO_CONTINUE, explain_out_of_memory
-from ..evaluate.classifier import load_classifier
 from .data import find_files
 from .embedder import Embedder
-from .predictor import Predictor
+from .labeller import Labeller
 from .progress import Progress
 from .stages import Distillation
 
@@ -67,11 +68,11 @@ def distill(
     return run_distillation(teacher, given, time.monotonic())
 
 
-def _load_teacher(source: ModelSource, config: DistillConfig, device: torch.device) -> Predictor:
+def _load_teacher(source: ModelSource, config: DistillConfig, device: torch.device) -> Labeller:
     if describe_model(source).kind is Kind.EMBEDDER:
         return Embedder(source, device)
     model, tokenizer, task = load_classifier(source)
-    return Predictor(model if is_onnx_folder(source) else model.to(device), tokenizer, task, config.task.truncate)
+    return Labeller(model if is_onnx_folder(source) else model.to(device), tokenizer, task, config.task.truncate)
 
 
 def _resolve(options: Values) -> DistillConfig:

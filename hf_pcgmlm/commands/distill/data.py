@@ -11,8 +11,8 @@ from ...data.reading.documents import ReadCounts, names_of
 from ...data.reading.sources import Part, file_parts, saved_validation_parts
 from ...errors import UsageError
 from . import text
+from .labeller import Labeller
 from .markers import markers_of
-from .predictor import Predictor
 from .text import HeldOut, text_of
 
 LEAST_TEXTS = 200
@@ -52,7 +52,7 @@ class DistillationData:
 
     pool: list[Example]
 
-    def __init__(self, config: DistillConfig, teacher: Predictor, files: Files, seconds: float) -> None:
+    def __init__(self, config: DistillConfig, teacher: Labeller, files: Files, seconds: float) -> None:
         """`seconds` is the budget, which limits how much text is read."""
         self.counts, self.markers, self.unmarked = ReadCounts(), None, list[Example]()
         self.parts, self.hints = files["unlabelled_file"], teacher.hints
@@ -78,7 +78,7 @@ class DistillationData:
             where = names_of(self.parts if self.markers is None else self.labelled_parts["train"])
             raise UsageError(f"{where} gives only {len(self.pool):,} distinct texts, and {LEAST_TEXTS} are the least")
 
-    def _read_unlabelled(self, config: DistillConfig, teacher: Predictor, seconds: float) -> None:
+    def _read_unlabelled(self, config: DistillConfig, teacher: Labeller, seconds: float) -> None:
         skipped, column = (
             self.counts.skipped,
             config.distill.unlabelled_column or _unlabelled_options(config).text_column,
@@ -100,7 +100,7 @@ class DistillationData:
         self.pool = text.shuffled(pieces)
         self.documents = [*map(" ".join, documents), *(x for x in map(text_of, self.train) if x not in held_out)]
 
-    def _read_labelled(self, config: DistillConfig, teacher: Predictor) -> None:
+    def _read_labelled(self, config: DistillConfig, teacher: Labeller) -> None:
         parts = self.labelled_parts
         if parts["train"] and teacher.embeds:
             raise UsageError("an embedder's student learns only its teacher's vectors; drop train_file")

@@ -8,13 +8,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from pcgmlm_runtime.encoding import Input
+
 from ...data.labelled.cells import as_number
 from ...data.labelled.examples import Example
 from ...data.labelled.layout import Hints
 from ...errors import UsageError, as_usage_error
 from ...model.io.loading import ModelSource
 from ...tasks.regression import Regression
-from .predictor import Predictor
+from .labeller import Labeller
 
 _LEAST_CORRELATION = 0.1  # of a student that has learnt something
 _SCALE = 10.0  # of the cosines, before the softmax
@@ -39,7 +41,7 @@ class Embedding(Regression):
         return F.cross_entropy(own, teachers.softmax(-1), reduction="sum") * targets.shape[1]
 
 
-class Embedder(Predictor):
+class Embedder(Labeller):
     """A model of sentence-transformers. Its labelled examples are pairs of texts with a similarity."""
 
     embeds = True
@@ -53,11 +55,11 @@ class Embedder(Predictor):
         self.names, self.hints = ["value"], Hints("regression")
 
     def _outputs(self, examples: Sequence[Example]) -> list[Tensor]:
-        texts = [str(example.text) for example in examples]
-        return list(self.model.encode(texts, convert_to_tensor=True, show_progress_bar=False).float().cpu())
+        return self._answers([example.as_input() for example in examples])
 
-    def _answers(self, texts: Sequence[Example]) -> Sequence[object]:
-        return self._outputs(texts)
+    def _answers(self, inputs: Sequence[Input]) -> list[Tensor]:
+        texts = [each.text for each in inputs]
+        return list(self.model.encode(texts, convert_to_tensor=True, show_progress_bar=False).float().cpu())
 
     def _correlations(self, found: Tensor, expected: Sequence[float] | Tensor) -> dict[str, float]:
         metrics = self.task.metrics(np.column_stack([np.arange(len(found)), found.numpy(), np.asarray(expected)]))

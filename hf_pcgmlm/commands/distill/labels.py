@@ -15,7 +15,7 @@ from ...data.labelled.examples import Example
 from ...errors import UsageError, as_usage_error
 from ...training.distributed import broadcast
 from ...utils.atomic import replace_file
-from .predictor import Predictor
+from .labeller import Labeller
 
 _AXES = "axes"
 
@@ -26,7 +26,7 @@ class TeacherLabels:
     Outputs in a reduced precision are kept in a subfolder of its name, so that none is taken for a float32 one.
     """
 
-    def __init__(self, teacher: Predictor, folder: Path) -> None:
+    def __init__(self, teacher: Labeller, folder: Path) -> None:
         self.teacher, self.folder, self.processes = teacher, folder, PartialState()
         self._known, self._salt = self._read(), b""
 
@@ -41,7 +41,7 @@ class TeacherLabels:
         """Return the reduced precision in which an earlier run has labelled, if one has."""
         return broadcast(next((path.parent.name for path in sorted(self.folder.glob("*/*.safetensors"))), None))
 
-    def switch_to(self, teacher: Predictor) -> None:
+    def switch_to(self, teacher: Labeller) -> None:
         """From here on, label with the same teacher in another precision. The float32 outputs so far stay in use."""
         self.teacher = teacher
         if teacher.precision != "float32":
@@ -56,7 +56,8 @@ class TeacherLabels:
         self._salt = blake2b(self._known[_AXES].numpy().tobytes()).digest()
 
     def _key(self, example: Example) -> str:
-        return blake2b(ascii((example.text, example.pair)).encode(), digest_size=12, key=self._salt).hexdigest()
+        content = ascii(self.teacher.text_for_key(example)).encode()
+        return blake2b(content, digest_size=12, key=self._salt).hexdigest()
 
     def _store(self, found: dict[str, Tensor]) -> None:
         if not all(map(torch.all, map(torch.isfinite, found.values()))):

@@ -7,8 +7,9 @@ from dataclasses import replace
 import numpy as np
 import regex
 
+from pcgmlm_runtime.words import UNSPACED
+
 from ...data.labelled.examples import Example
-from ...masking.words import UNSPACED
 from .text import text_of
 
 # A tag such as </e1>, a run of one sign that ends no clause, or a word.

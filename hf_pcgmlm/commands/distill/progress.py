@@ -7,6 +7,8 @@ from typing import Any
 
 from transformers import TrainerCallback
 
+from pcgmlm_runtime.files import check_format, read_json
+
 from ...config.options import field_names, seconds_in
 from ...config.reading import ReadOptions
 from ...config.record import list_checkpoints
@@ -16,7 +18,6 @@ from ...errors import UsageError
 from ...model.io.loading import ModelSource
 from ...training.distributed import broadcast
 from ...utils.atomic import replace_file
-from ...utils.stored_json import check_format, read_json
 from ..common.digest import model_digest
 from ..common.train import PRETRAINED_FOLDER
 from .data import Files

@@ -14,6 +14,8 @@ from torch import Tensor
 from tqdm.auto import tqdm
 from transformers import PreTrainedTokenizerBase, TrainingArguments, set_seed
 
+from pcgmlm_runtime.settings import READING_LENGTH
+
 from ...config.options import seconds_in
 from ...config.record import discard_checkpoints
 from ...config.resolve import DistillConfig
@@ -23,7 +25,6 @@ from ...data.labelled.examples import Example
 from ...data.reading.documents import names_of
 from ...data.tokenizing.coverage import suitability_warnings
 from ...errors import UsageError
-from ...model.io.lengths import WINDOW
 from ...model.io.loading import ModelSource
 from ...model.io.untrained import UntrainedParts
 from ...reports.cards import Card, data_sources
@@ -49,9 +50,9 @@ from ..finetune.train import train_classifier
 from .data import DistillationData, Files
 from .embedder import Embedder
 from .embedding_model import EmbeddingModel
+from .labeller import Labeller
 from .labels import TeacherLabels
 from .markers import marked_like
-from .predictor import Predictor
 from .progress import Progress
 from .rare_tags import new_rare_tags_first
 from .student import EmbedderStudent, NewEmbedder, Student, pretrain_student, untrained_student
@@ -69,7 +70,7 @@ class Distillation:
     def __init__(
         self,
         source: ModelSource,
-        teacher: Predictor,
+        teacher: Labeller,
         config: DistillConfig,
         args: TrainingArguments,
         files: Files,
@@ -82,6 +83,8 @@ class Distillation:
         self.pretrains = not (teacher.embeds or config.distill.student)
         if self.pretrains and not (progress.continues or config.run.overwrite_output_dir):
             check_unused(self.output / PRETRAINED_FOLDER, "name it as --student, or pass --overwrite_output_dir")
+        if "labels_folder" in progress.done and not teacher.embeds:  # release 0.4.0 gave every tagger single words
+            teacher.predictor.settings = replace(teacher.predictor.settings, encodes_words_alone=True)
         key = content_key([progress.done["contents"]["the teacher"], config.task.truncate])
         name = progress.done.get("labels_folder", f"labels-{key}")
         self.labels = TeacherLabels(teacher, cache_folder(config.distill.cache_dir, name))
@@ -160,7 +163,7 @@ class Distillation:
             if self.pretrains:  # otherwise that folder is not this run's
                 discard_checkpoints(self.output / PRETRAINED_FOLDER)
 
-    def _scores(self, model: Predictor) -> dict[str, float]:
+    def _scores(self, model: Labeller) -> dict[str, float]:
         return {f"{split}_{name}": x for split, some in self.scored.items() for name, x in model.scores(some).items()}
 
     def _texts(self, student_source: ModelSource) -> Iterator[Example]:
@@ -229,7 +232,7 @@ class Distillation:
         trainer, metrics = train_classifier(model, schedule, args, student.data, self.source, hooks, deadline, write)
         return trainer, schedule, metrics
 
-    def _trained(self, student: Student, trainer: ClassifierTrainer) -> Predictor:
+    def _trained(self, student: Student, trainer: ClassifierTrainer) -> Labeller:
         """Make the trainer's model ready to be saved, and return it as a user will have it."""
         model = trainer.accelerator.unwrap_model(trainer.model, keep_fp32_wrapper=False)
         model.config.update(student.own_dropout)
@@ -241,8 +244,8 @@ class Distillation:
                 model.save(Path(folder), student.tokenizer, student.encoder.max_length)
                 return Embedder(folder, self.args.device)
         if student.task.is_tagger:
-            setattr(model.config, WINDOW, tagger_window(student.data.train, student.encoder.max_length))
-        return Predictor(model, student.tokenizer, student.task, self.config.task.truncate)
+            setattr(model.config, READING_LENGTH, tagger_window(student.data.train, student.encoder.max_length))
+        return Labeller(model, student.tokenizer, student.task, self.config.task.truncate)
 
     def _finish(
         self, student: Student, trainer: ClassifierTrainer, schedule: Schedule, train_metrics: dict[str, float]
@@ -250,7 +253,7 @@ class Distillation:
         trained, done, data, config = self._trained(student, trainer), self.progress.done, self.data, self.config
         metrics, train = self._scores(trained), student.data.train
 
-        def figures(model: Predictor, speed: float, scores: dict[str, float]) -> dict[str, Any]:
+        def figures(model: Labeller, speed: float, scores: dict[str, float]) -> dict[str, Any]:
             return {"parameters": model.parameters, "texts_per_second": speed, "scores": scores}
 
         agreement, learning_warnings = trained.agreement(self.held_out, self.labels(self.held_out))
@@ -290,6 +293,7 @@ class Distillation:
             ),
             learning_warnings,
             about=card_metadata(config, student.tokenizer),
+            truncates=config.task.truncate,
             teacher=without_root(self.source),
             beside_teacher=card_facts(result),
         )

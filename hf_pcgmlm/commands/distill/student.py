@@ -14,6 +14,8 @@ import torch
 from torch import Tensor, nn
 from transformers import AutoModel, TrainingArguments
 
+from pcgmlm_runtime.settings import REGRESSION, TAG_SCHEME, TAGGER_LENGTH, TAGGING, check_length, stored_labels
+
 from ...config.options import PRETRAIN_OPTIONS, ModelOptions
 from ...config.presets import BUDGET_PRESETS, SEQUENCE_LENGTH
 from ...config.resolve import DistillConfig, Sources
@@ -25,16 +27,19 @@ from ...data.tokenizing.matching import ignores_case
 from ...data.tokenizing.vocabulary import special_ids, spellings
 from ...data.windows import WINDOWS
 from ...masking.recipe import IGNORE
-from ...model.io.lengths import TAGGER_WINDOW, classifier_length
+from ...model.io.lengths import classifier_length
 from ...model.io.loading import ModelSource, check_tokenizer_fits, load_config, load_model, load_tokenizer
 from ...model.modernbert.models import PCGModernBertModel
-from ...tasks.base import ExampleEncoder, stored_labels
-from ...tasks.token_classification import TAG_SCHEME, tag_inner_words
-from ...training.classifier import sequence_logits
+from ...tasks import task_named
+from ...tasks.base import ExampleEncoder
+from ...tasks.token_classification import tag_inner_words
+from ...training.classifier import predictor_of, sequence_logits
+from ...training.evaluation import eval_mode
 from ...utils.paths import InMemory
 from ..budget.fit import as_part_of
 from ..budget.timing import estimate_tokens_per_second
-from ..common.pretrained import check_length, dropout_values, in_saved_format
+from ..common.predictors import items_per_second
+from ..common.pretrained import dropout_values, in_saved_format
 from ..finetune.data import ClassifierData, forget_reading, reading_fields, record_task
 from ..finetune.train import build_classifier
 from ..pretrain.command import run_pretraining
@@ -42,8 +47,8 @@ from ..pretrain.config import resolve_pretraining
 from ..pretrain.model import build_model_config
 from .embedder import Embedding
 from .embedding_model import EmbeddingModel
+from .labeller import Labeller
 from .labels import TeacherLabels
-from .predictor import Predictor
 from .progress import Progress
 from .states import TagsAndStates
 
@@ -63,7 +68,7 @@ _PASSED_ON = (
 )
 
 
-def _shape(teacher: Predictor, characters: int, seconds: float, args: TrainingArguments) -> dict[str, object]:
+def _shape(teacher: Labeller, characters: int, seconds: float, args: TrainingArguments) -> dict[str, object]:
     """Choose the preset with 4 layers of width 128, or the next if the teacher, the text and the time all allow it."""
     preset, wide = BUDGET_PRESETS[1:3]
     if teacher.parameters >= _TEACHER_TIMES * wide.parameters and characters >= wide.min_tokens:
@@ -76,7 +81,7 @@ def _shape(teacher: Predictor, characters: int, seconds: float, args: TrainingAr
 def pretrain_student(
     folder: Path,
     documents: list[str],
-    teacher: Predictor,
+    teacher: Labeller,
     config: DistillConfig,
     args: TrainingArguments,
     progress: Progress,
@@ -129,7 +134,7 @@ class Student:
         teacher, self.tokenizer, self._hints = labels.teacher, load_tokenizer(source), hints
         self.task, self.config = teacher.task, in_saved_format(load_config(source), "stock", None, {})
         check_tokenizer_fits(self.tokenizer, self.config)
-        usual = min(classifier_length(self.config), TAGGER_WINDOW if self.task.is_tagger else math.inf)
+        usual = min(classifier_length(self.config), TAGGER_LENGTH if self.task.is_tagger else math.inf)
         check_length(self.config, length := config.task.max_seq_length or int(usual))
         truncates = teacher.embeds or config.task.truncate
         self.encoder = ExampleEncoder(teacher.names, self.tokenizer, length, truncates, Counter())
@@ -141,7 +146,7 @@ class Student:
         self._width = outputs[0].shape[-1]  # of a target
         self.model = self._build(source, teacher, outputs, config.task.dropout)
 
-    def _build(self, source: ModelSource, teacher: Predictor, sample: list[Tensor], dropout: float | None) -> nn.Module:
+    def _build(self, source: ModelSource, teacher: Labeller, sample: list[Tensor], dropout: float | None) -> nn.Module:
         """Return the model, and give `data` the task that it learns."""
         reading = reading_fields(self._hints, self.tokenizer, getattr(teacher.model.config, TAG_SCHEME, None))
         record_task(self.config, self.task, teacher.names, self.encoder.max_length, reading)
@@ -163,10 +168,9 @@ class Student:
     def seconds_per_text(self, examples: Sequence[Example], device: torch.device) -> float:
         """Estimate what a pass over one text costs in training."""
         sequences, model = self.task.encode_unlabelled(examples, self.encoder), self.model.to(device)
-        for _ in range(2):  # the first is a warm-up
-            start = time.perf_counter()
-            list(sequence_logits(model, self.tokenizer, sequences, 32))
-        return _STEP_COST * (time.perf_counter() - start) / len(examples)
+        predictor = predictor_of(model, self.tokenizer, task_named(TAGGING if self.task.is_tagger else REGRESSION))
+        with eval_mode(model):
+            return _STEP_COST / items_per_second(lambda some: list(sequence_logits(predictor, some)), sequences)
 
     def initialize(self) -> None:
         """Set the weights that learning starts from, once all texts are added. A pretrained model has them."""
@@ -213,7 +217,7 @@ class EmbedderStudent(Student):
 
     suits_muon = False
 
-    def _build(self, source: ModelSource, teacher: Predictor, sample: list[Tensor], dropout: float | None) -> nn.Module:
+    def _build(self, source: ModelSource, teacher: Labeller, sample: list[Tensor], dropout: float | None) -> nn.Module:
         self.task = self.data.task = Embedding(torch.stack(sample).mean(0))
         self.config.update(dropout_values(self.config, dropout))
         forget_reading(self.config)

@@ -9,6 +9,8 @@ from itertools import chain, count, cycle, islice, takewhile
 import numpy as np
 import regex
 
+from pcgmlm_runtime.words import UNSPACED
+
 from ...data.corpus.holdout import passage_hash
 from ...data.corpus.packing import passages
 from ...data.labelled.examples import Example
@@ -17,7 +19,6 @@ from ...data.labelled.layout import Hints
 from ...data.reading.documents import ReadCounts, names_of, read_documents
 from ...data.reading.sources import Part
 from ...errors import UsageError
-from ...masking.words import UNSPACED
 
 _SENTENCE_END = regex.compile(r"(?<=[.!?])\s+(?=[^\p{Ll}\s])|(?<=[。！？।؟])\s*|\s*\n\s*")
 _WORD = regex.compile(rf"[{UNSPACED}]|[[\p{{L}}\p{{M}}\p{{N}}]--[{UNSPACED}]]+", regex.V1)

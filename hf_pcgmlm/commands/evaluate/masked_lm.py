@@ -3,6 +3,8 @@
 from collections.abc import Iterable
 from typing import Any, Required, TypedDict, cast
 
+from pcgmlm_runtime.settings import TRAINED_LENGTH, check_length, max_sequence_length
+
 from ...config.options import EVAL_OPTIONS, EvalOptions, MaskingOptions, SequenceOptions, build, check_known
 from ...config.reading import ReadOptions
 from ...data.corpus.packing import Packer, numbered_examples
@@ -10,14 +12,13 @@ from ...data.corpus.prepare import CorpusSpec, tokenizer_warnings, unknown_share
 from ...data.reading.documents import ReadCounts
 from ...data.reading.sources import file_parts
 from ...errors import UsageError
-from ...model.io.lengths import TRAINED_LENGTH, max_sequence_length
 from ...objectives import saved_objective
 from ...objectives.base import Batch
 from ...training.evaluation import evaluate_batches
 from ...training.loader import BatchSampler, Collate, make_loader
 from ...utils.paths import Paths
 from ..common.objects import Data, Model, as_data, as_models, restoring_process_state
-from ..common.pretrained import check_length, check_packing, load_pretrained
+from ..common.pretrained import check_packing, load_pretrained
 from .baseline import Comparison, difference, on_same_tokens, on_same_words
 
 

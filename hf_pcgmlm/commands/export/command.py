@@ -1,10 +1,14 @@
-"""`pcgmlm export`: a model folder that opens with transformers alone, or with ONNX Runtime."""
+"""`pcgmlm export`: a model folder that opens with transformers alone or with ONNX Runtime, or a wheel."""
 
-import shutil
+import tempfile
 from pathlib import Path
 
 import transformers
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
+
+from pcgmlm_runtime.backends.onnx import require_onnx_packages
+from pcgmlm_runtime.description import Kind
+from pcgmlm_runtime.files import Source
 
 from ...config.options import EXPORT_FORMATS, check_choice
 from ...config.reading import ReadOptions
@@ -12,15 +16,22 @@ from ...data.corpus.builtin import BuiltinPart
 from ...data.reading.sources import file_parts
 from ...errors import UsageError
 from ...model.bert.checkpoint import upstream_config
-from ...model.io.description import Kind, describe_model
-from ...model.io.loading import ModelSource, has_tokenizer, load_config, load_model, load_tokenizer, quiet_transformers
-from ...model.io.onnx_runtime import require_onnx_extra
+from ...model.io.loading import (
+    ModelSource,
+    describe_model,
+    has_tokenizer,
+    load_config,
+    load_model,
+    load_tokenizer,
+    quiet_transformers,
+)
 from ...model.io.untrained import UntrainedParts
-from ...reports.cards import CURVE, exported_card
-from ...utils.atomic import check_unused, model_directory
-from ...utils.paths import Paths, Source
+from ...utils.atomic import check_unused, model_directory, replace_file
+from ...utils.paths import Paths
 from ..common.objects import Data, Model, as_data, as_models, restoring_process_state
+from .card import write_card
 from .onnx import OnnxExport, export_onnx
+from .wheel import build_wheel, check_version, package_name
 
 
 def _upstream_class(source: ModelSource, config: PreTrainedConfig) -> type[PreTrainedModel]:
@@ -39,6 +50,8 @@ def export(
     *,
     overwrite: bool = False,
     format: str = "transformers",
+    name: str | None = None,
+    package_version: str = "1.0.0",
     int8: bool = False,
     check_file: Paths | Data | None = None,
     tokenizer: Source | PreTrainedTokenizerBase | None = None,
@@ -49,36 +62,51 @@ def export(
         model: a folder, a name on the Hub, a model object or an earlier result.
         directory: where to write it.
         overwrite: replace a model that is there.
-        format: "transformers" for transformers' own classes, or "onnx" for `model.onnx`.
+        format: "transformers" for transformers' own classes, "onnx" for `model.onnx`, or "wheel" for a package of a
+            classifier or a tagger that installs without torch.
+        name: what a wheel's package is called. By default, as the model's folder.
+        package_version: a wheel's version.
         int8: quantize the ONNX model, apart from the layers that would change its answers.
         check_file: texts like those that the model will get, to check int8 on. By default, built-in English.
         tokenizer: the tokenizer of a model object. By default, that of the folder that the model was loaded from.
 
     Returns:
-        The name of the model's class. For ONNX, a dict with that `architecture`, and with the size, the latency and
-        the difference from PyTorch under `runtimes`.
+        The name of the model's class. For ONNX and a wheel, a dict with that `architecture`, and with the size, the
+        latency and the difference from PyTorch under `runtimes`. A wheel's path is under `wheel`.
 
     Examples:
         >>> export("finetuned", "deployed", format="onnx", int8=True)
     """
     (source,), target = as_models([model], {"tokenizer": tokenizer}), Path(directory).expanduser()
     check_choice("format", format, EXPORT_FORMATS)
-    if int8 and format != "onnx":
-        raise UsageError("int8 needs --format onnx")
+    if int8 and format == "transformers":
+        raise UsageError("int8 needs --format onnx or wheel")
+    if name is not None and format != "wheel":
+        raise UsageError("name is what a wheel's package is called; add --format wheel")
     if check_file is not None and not int8:
         raise UsageError("check_file is the text that int8 is checked on; add --int8")
     if not (overwrite and target.is_dir()):
         check_unused(target, "choose another, or pass --overwrite")
     description = describe_model(source)
     description.refuse(Kind.SETFIT, because="an export would lack that head")
-    if format != "onnx":
+    if format == "transformers":
         return _export_for_transformers(source, target)
     description.refuse(Kind.SPARSE, Kind.MULTI_VECTOR, Kind.MODULAR_RERANKER, because="ONNX export cannot write one")
     if target.resolve() == Path(str(source)).resolve():
         raise UsageError(f"the ONNX model would replace the weights of {source}; give it its own folder")
-    require_onnx_extra("onnx", "onnxruntime", "onnxscript")
+    require_onnx_packages("onnx", "onnxruntime", "onnxscript")
     parts = [BuiltinPart()] if check_file is None else file_parts(as_data(check_file), ReadOptions())
-    return export_onnx(source, target, parts if int8 else None)
+    if format == "onnx":
+        return export_onnx(source, target, parts if int8 else None)
+    description.require(Kind.CLASSIFIER, Kind.TAGGER, wanted="a classifier")
+    require_onnx_packages("build", "setuptools")
+    check_version(package_version)
+    package = package_name(name, source)
+    with tempfile.TemporaryDirectory() as scratch:
+        result = export_onnx(source, Path(scratch), parts if int8 else None, package)
+        file_name, content = build_wheel(Path(scratch), package, package_version)
+    replace_file(target / file_name, content)
+    return {**result, "directory": str(target), "wheel": str(target / file_name), "package": package}
 
 
 def _export_for_transformers(source: ModelSource, target: Path) -> str:
@@ -95,8 +123,5 @@ def _export_for_transformers(source: ModelSource, target: Path) -> str:
         untrained.write(staged)
         if has_tokenizer(source):
             load_tokenizer(source).save_pretrained(staged)
-        if (card := Path(str(source), "README.md")).is_file():
-            (staged / card.name).write_bytes(exported_card(card.read_bytes(), type(model).__name__))
-        if (curve := Path(str(source), CURVE)).is_file():
-            shutil.copyfile(curve, staged / CURVE)
+        write_card(source, staged, config, f"as a `{type(model).__name__}`, which needs only transformers")
     return type(model).__name__

@@ -2,29 +2,39 @@
 
 import shutil
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 from typing import TypedDict
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
+from pcgmlm_runtime.arrays import ranges
+from pcgmlm_runtime.backends.onnx import OnnxBackend
+from pcgmlm_runtime.chunks import Backend, token_outputs
+from pcgmlm_runtime.encoding import EncodedWords, Input, encode_texts
+from pcgmlm_runtime.settings import reading_length, task_of
+
 from ...data.labelled.inputs import read_inputs
 from ...data.labelled.layout import Hints
+from ...data.reading.sections import spread
 from ...data.reading.sources import FilePart, Part
+from ...data.tokenizing.encoder import TextEncoder
 from ...errors import UsageError
-from ...model.io.lengths import reading_length
-from ...model.io.onnx_runtime import OnnxModel
+from ...model.torch_backend import TorchBackend
 from ...tasks import saved_task
+from ...training.classifier import predictor_of
 from ..finetune.data import saved_hints
 from .graphs import quiet, save_graph
 
-_TEXTS, _LENGTH, _MASK_EVERY = 128, 128, 7
+_TEXTS, _SCANNED_RECORDS, _MASK_EVERY = 128, 20_000, 7
+_LENGTH, _CHARACTERS = 128, 1000  # of each text that is checked
 TOLERANCE = 0.01
 _FLOAT32_SHARES = (0, 1 / 8, 1 / 4, 1 / 2, 3 / 4)  # of the linear layers, tried in turn
-Input = tuple[Mapping[str, Tensor], Tensor]  # one text, and the positions whose outputs count
 
 
 class Int8Check(TypedDict):
@@ -34,26 +44,40 @@ class Int8Check(TypedDict):
     float32_layers: list[str]
 
 
-def _inputs(config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase, parts: Sequence[Part]) -> list[Input]:
-    task, inputs = saved_task(config), []
-    hints = saved_hints(config, task, tokenizer) if task and isinstance(parts[0], FilePart) else Hints()
+def _sample(config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase, parts: Sequence[Part]) -> list[Input]:
+    """Return the starts of texts from all over the first records. A file may well be sorted by its labels."""
+    hints = saved_hints(config, tokenizer) if task_of(config) and isinstance(parts[0], FilePart) else Hints()
     examples = (example for example, _ in read_inputs(parts, None, None, hints, Counter()) if str(example.text).strip())
-    for example in islice(examples, _TEXTS):
-        length = min(_LENGTH, reading_length(config))
-        batch = tokenizer(example.text, example.pair, truncation=True, max_length=length, return_tensors="pt")
-        counted = torch.ones_like(batch["input_ids"], dtype=torch.bool)
-        if config.architectures[0].endswith("ForMaskedLM"):
-            counted[0] = torch.arange(counted.shape[1]) % _MASK_EVERY == 1
-            batch["input_ids"][counted] = tokenizer.mask_token_id
-        inputs.append((batch, counted))
+    inputs = [Input(str(each.text)[:_CHARACTERS], each.pair) for each in islice(examples, _SCANNED_RECORDS)]
     if not inputs:
         raise UsageError("check_file holds no text")
-    return inputs
+    return [inputs[number] for number in islice(spread(len(inputs)), _TEXTS)]
 
 
-def _outputs(model: nn.Module, inputs: list[Input], names: list[str]) -> Tensor:
-    found = ((model(**{name: batch[name] for name in names})[0], counted) for batch, counted in inputs)
-    return torch.cat([output[counted] if output.ndim == 3 else output for output, counted in found])
+def _check(
+    model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, inputs: list[Input]
+) -> Callable[[Backend], Tensor]:
+    """Return a function that gives a backend's outputs on these inputs, wherever the model's answers come from."""
+    config = model.config
+    length = min(_LENGTH, reading_length(config))
+    if task := saved_task(config):
+        predictor = predictor_of(
+            model, tokenizer, task, batch_size=1, max_seq_length=None if task.is_tagger else length, truncate=True
+        )
+        groups = [encoded for _, encoded in predictor.encode(inputs)]
+
+        def answers(backend: Backend) -> Tensor:
+            predictor.model = replace(predictor.model, backend=backend)
+            found = [predictor.word_logits(x) if isinstance(x, EncodedWords) else predictor.logits(x) for x in groups]
+            return torch.from_numpy(np.concatenate(found))
+
+        return answers
+    sequences = encode_texts(inputs, TextEncoder(tokenizer), length, truncate=True)
+    counted = np.arange(len(sequences.ids))
+    if config.architectures[0].endswith("ForMaskedLM"):
+        counted = counted[ranges(np.zeros_like(sequences.lengths), sequences.lengths) % _MASK_EVERY == 1]
+        sequences.ids[counted] = tokenizer.mask_token_id
+    return lambda backend: torch.from_numpy(token_outputs(backend, sequences, counted, 1))
 
 
 def disagreement(expected: Tensor, found: Tensor, config: PreTrainedConfig) -> float:
@@ -74,7 +98,6 @@ def write_int8(
     model: PreTrainedModel,
     config: PreTrainedConfig,
     tokenizer: PreTrainedTokenizerBase,
-    names: list[str],
     parts: Sequence[Part],
 ) -> Int8Check:
     """Quantize the graph `source` of `model`. An input has one scale, so the layers with outliers in it suffer most."""
@@ -82,7 +105,8 @@ def write_int8(
     import onnx_ir
     from onnxruntime.quantization import quantize_dynamic
 
-    inputs, outliers = _inputs(config, tokenizer, parts), Counter[str]()
+    inputs, outliers = _sample(config, tokenizer, parts), Counter[str]()
+    outputs = _check(model, tokenizer, inputs)
     layers = {layer: f"model.{name}" for name, layer in model.named_modules() if isinstance(layer, nn.Linear)}
 
     def watch(layer: nn.Linear, arguments: tuple[Tensor]) -> None:
@@ -90,7 +114,7 @@ def write_int8(
 
     for layer in layers:
         layer.register_forward_pre_hook(watch)
-    expected, scratch = _outputs(model, inputs, names), path.parent.with_name("scratch") / path.name
+    expected, scratch = outputs(TorchBackend(model, tokenizer)), path.parent.with_name("scratch") / path.name
     for share in _FLOAT32_SHARES:
         kept, graph = [name for name, _ in outliers.most_common(int(share * len(outliers)))], onnx.load(source)
         del graph.graph.value_info[:]  # onnxruntime up to 1.30 transposes a weight, and trips over its stored shape
@@ -102,6 +126,6 @@ def write_int8(
             options = {"per_channel": True, "reduce_range": True, "use_external_data_format": True}
             quantize_dynamic(graph, scratch, nodes_to_exclude=excluded, **options)
         save_graph(onnx_ir.external_data.load_to_model(onnx_ir.load(scratch)), path)
-        if (lost := disagreement(expected, _outputs(OnnxModel(path, config), inputs, names), config)) <= TOLERANCE:
+        if (lost := disagreement(expected, outputs(OnnxBackend(path, config.pad_token_id)), config)) <= TOLERANCE:
             return Int8Check(texts=len(inputs), disagreement=lost, layers=len(outliers), float32_layers=sorted(kept))
     raise UsageError(f"int8 is {lost:.1%} from this model's answers even with most layers in float32; drop --int8")

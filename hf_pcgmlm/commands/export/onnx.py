@@ -10,7 +10,7 @@ import tempfile
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TypedDict
+from typing import NotRequired, TypedDict
 
 import torch
 from torch import Tensor, nn
@@ -24,15 +24,22 @@ from transformers import (
     PreTrainedTokenizerBase,
 )
 
+from pcgmlm_runtime import Predictor
+from pcgmlm_runtime.backends.onnx import OnnxBackend
+from pcgmlm_runtime.encoding import Input
+from pcgmlm_runtime.files import ONNX_FILE, read_json
+from pcgmlm_runtime.loading import open_light
+from pcgmlm_runtime.settings import max_sequence_length
+
 from ...data.reading.sources import Part
 from ...errors import UsageError, as_usage_error
 from ...model.bert.checkpoint import upstream_config
-from ...model.io.lengths import max_sequence_length
 from ...model.io.loading import ModelSource, load_config, load_model, load_tokenizer
-from ...model.io.onnx_runtime import ONNX_FILE, OnnxModel
 from ...model.io.untrained import UntrainedParts, embedder_files
+from ...tasks import saved_task
+from ...training.classifier import predictor_of
 from ...utils.atomic import model_directory
-from ...utils.stored_json import read_json
+from .card import write_card
 from .graphs import quiet, save_graph
 from .int8 import Int8Check, write_int8
 
@@ -47,6 +54,8 @@ _AUTO_CLASSES = {  # by the end of the checkpoint's class name
 }
 _TOLERANCE = 1e-3  # relative to the largest output. Rounding stays far below it, and a wrong graph far above
 _TIMED_LENGTH, _TIMED_RUNS = 128, 15
+_INT8_FORM = "to ONNX in int8. Any scores above are from before it was quantized, and `pcgmlm eval` gives its own"
+_PROBE = "Zoë's X-ray (No. 3.5) showed  NOTHING [SEP] in 東京, naïve or not!"
 
 
 class Runtime(TypedDict):
@@ -65,6 +74,8 @@ class OnnxExport(TypedDict):
     timed_length: int
     runtimes: list[Runtime]  # the last one is what the directory holds
     int8: Int8Check | None
+    wheel: NotRequired[str]  # its path
+    package: NotRequired[str]  # the name that it is imported by
 
 
 class _FirstOutput(nn.Module):
@@ -154,10 +165,10 @@ def _measure(
     latency = _latency_ms(lambda batch: reference(**batch), timed)
     runtimes = [Runtime(name="pytorch", size_bytes=size, latency_ms=latency, max_difference=0.0)]
     for name, folder in folders.items():
-        graph = OnnxModel(folder / ONNX_FILE, config)
+        graph = OnnxBackend(folder / ONNX_FILE, config.pad_token_id, torch.get_num_threads())
 
-        def run(batch: Batch, graph: OnnxModel = graph) -> Tensor:
-            return graph(**batch).logits
+        def run(batch: Batch, graph: OnnxBackend = graph) -> Tensor:
+            return torch.from_numpy(graph.run({name: values.numpy() for name, values in batch.items()}))
 
         errors = [(_at_real_tokens(run(b), b) - want).abs().max() for b, want in zip(checked, expected, strict=True)]
         difference = float(torch.stack(errors).max())
@@ -182,10 +193,24 @@ def _save_tokenizer(tokenizer: PreTrainedTokenizerBase, folder: Path) -> None:
     path.write_text(json.dumps(settings, indent=2))
 
 
-def export_onnx(source: ModelSource, directory: Path, int8_texts: Sequence[Part] | None) -> OnnxExport:
-    """Write `model.onnx`, the config, the tokenizer and an embedder's modules. With `int8_texts`, quantize it.
+def _check_tokenizer(folder: Path, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> None:
+    """Refuse a classifier whose saved files, which the runtime reads without transformers, give other tokens."""
+    task = saved_task(model.config)
+    if task and (exported := open_light(folder, None, None)):
+        predictors = Predictor(exported, truncate=True), predictor_of(model, tokenizer, task, truncate=True)
+        probe = [Input(_PROBE, None if task.is_tagger else _PROBE)]
+        found, expected = (next(each.encode(probe))[1].ids.tolist() for each in predictors)
+        if found != expected:
+            raise UsageError("the saved tokenizer.json gives other tokens than transformers, so nothing was written")
+
+
+def export_onnx(
+    source: ModelSource, directory: Path, int8_texts: Sequence[Part] | None, package: str | None = None
+) -> OnnxExport:
+    """Write `model.onnx`, quantized if there are `int8_texts`, with the config, tokenizer, card and any modules.
 
     The graph is traced from transformers' class, and checked against the class that `predict` runs for the model.
+    `package` is the name of the wheel that the folder is for, if it is for one.
     """
     config, tokenizer = upstream_config(load_config(source)), load_tokenizer(source)
     embedder = UntrainedParts(files=embedder_files(source, {}))
@@ -208,13 +233,15 @@ def export_onnx(source: ModelSource, directory: Path, int8_texts: Sequence[Part]
         if int8_texts:
             folders["onnx-int8"] = Path(scratch, "int8")
             paths = [folder / ONNX_FILE for folder in folders.values()]
-            int8 = write_int8(paths[0], paths[1], model, config, tokenizer, names, int8_texts)
+            int8 = write_int8(paths[0], paths[1], model, config, tokenizer, int8_texts)
         runtimes = _measure(reference, folders, config, checked, _random_batch([timed_length], names, config))
         with model_directory(directory) as staged:
             shutil.copytree(folders[runtimes[-1]["name"]], staged, dirs_exist_ok=True)
             config.save_pretrained(staged)
             _save_tokenizer(tokenizer, staged)
             embedder.write(staged)
+            _check_tokenizer(staged, model, tokenizer)
+            write_card(source, staged, config, _INT8_FORM if int8 else "to ONNX", package)
     return OnnxExport(
         architecture=type(model).__name__,
         directory=str(directory),

@@ -10,22 +10,25 @@ from transformers import (
     set_seed,
 )
 
+from pcgmlm_runtime.files import Source
+from pcgmlm_runtime.settings import check_length, max_sequence_length
+
 from ...config.defaults import FEW_EXAMPLES, FINETUNING, evaluation_defaults
 from ...config.options import FINETUNE_OPTIONS, Values
 from ...config.resolve import FinetuneConfig, Sources
-from ...model.io.lengths import classifier_length, max_sequence_length
+from ...model.io.lengths import classifier_length
 from ...model.io.loading import ModelSource, check_tokenizer_fits, load_config, load_tokenizer
 from ...reports.cards import Card, data_sources
 from ...reports.summary import chosen_step, labelled_facts, labelled_lines, plan_lines
 from ...tasks.intervals import headline_interval
 from ...training.classifier import ClassifierTrainer
-from ...utils.paths import Paths, Source
+from ...utils.paths import Paths
 from ..common.arguments import Schedule, checked_arguments, log, training_arguments
 from ..common.describe import card_metadata, command_line, plan_of, training_facts
 from ..common.length import change_length
 from ..common.objects import Data, Model, as_models, as_options, restoring_process_state
 from ..common.output_dir import lock_output_dir
-from ..common.pretrained import check_length, in_saved_format
+from ..common.pretrained import in_saved_format
 from ..common.result import RunResult
 from ..common.source import source_section
 from ..common.train import explain_out_of_memory, save_run
@@ -184,4 +187,5 @@ def _card(
         result["learning_warnings"],
         about=card_metadata(config, data.tokenizer),
         result=result,
+        truncates=config.task.truncate,
     )

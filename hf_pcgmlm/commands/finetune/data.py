@@ -12,51 +12,55 @@ from typing import Any
 import numpy as np
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
+from pcgmlm_runtime.encoding import POOLED_LENGTH
+from pcgmlm_runtime.settings import (
+    COLUMNS,
+    READING_LENGTH,
+    TAG_SCHEME,
+    TAGGER_LENGTH,
+    TAGGING,
+    WORD_RULES,
+    Settings,
+    stored_labels,
+    task_of,
+)
+
 from ...config.resolve import FinetuneConfig
 from ...data.corpus.holdout import Survey, choose
 from ...data.corpus.prepare import unknown_share
 from ...data.labelled.examples import Example, read_examples
-from ...data.labelled.layout import TAGGING, Hints
+from ...data.labelled.layout import Hints
 from ...data.labelled.outcome import settle
-from ...data.labelled.words import WordSplitter
+from ...data.labelled.tags import followed_scheme
+from ...data.labelled.words import learn_splitter
 from ...data.reading.documents import ReadCounts, names_of
 from ...data.reading.records import plain_name
 from ...data.reading.sources import Part, file_parts, saved_validation_parts
 from ...data.tokenizing.coverage import suitability_warnings
 from ...data.tokenizing.encoder import TextEncoder
-from ...errors import UsageError, as_usage_error
-from ...model.io.description import takes_pairs
-from ...model.io.lengths import TAGGER_WINDOW, WINDOW
+from ...errors import UsageError
 from ...model.io.loading import load_config
 from ...pcg32 import permutation
-from ...tasks import find_task, saved_task, task_named
-from ...tasks.base import POOLED_WINDOW, ExampleEncoder, SequenceTask, Task, stored_labels
-from ...tasks.decoding import followed_scheme
-from ...tasks.token_classification import TAG_SCHEME, default_splitter, tag_inner_words
+from ...tasks import find_task, task_named
+from ...tasks.base import ExampleEncoder, SequenceTask, Task
+from ...tasks.token_classification import tag_inner_words
 from .passages import key_passages
 
 _MANY_LABELS, MAX_LABELS = 20, 10_000
 _USUAL_PERCENTILE, _SHORTEST_WINDOW = 75, 32
 _FOUND_BY_ITSELF = {"text": ("text", "tokens"), "label": ("label", "labels"), "pair": ()}
-# Fields of a classifier's config. Each is written only where it differs from what `saved_hints` assumes.
-_COLUMNS, _WORDS = "pcgmlm_columns", "pcgmlm_words"
-READING = (_COLUMNS, _WORDS, TAG_SCHEME)
+READING = (COLUMNS, WORD_RULES, TAG_SCHEME)  # fields of a classifier's config, each written only where it is needed
 
 
-def saved_hints(config: PreTrainedConfig, task: Task, tokenizer: PreTrainedTokenizerBase) -> Hints:
+def saved_hints(config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase) -> Hints:
     """Return how a trained classifier's data was read, to read new data in the same way."""
-    words = getattr(config, _WORDS, None)
-    with as_usage_error(f"{_COLUMNS} or {_WORDS} in the model's config.json", TypeError, ValueError):
-        splitter = default_splitter(TextEncoder(tokenizer)) if words is None else WordSplitter(**words)
-        columns = dict(getattr(config, _COLUMNS, {}))
-    if not task.is_tagger and takes_pairs(config.to_dict()):
-        columns.setdefault("pair", "text_pair")
-    return Hints(task.name, columns, splitter, stored_labels(config))
+    settings = Settings.of(config)
+    return Hints.of_model(settings, settings.splitter or TextEncoder(tokenizer).default_splitter)
 
 
 def reading_fields(hints: Hints, tokenizer: PreTrainedTokenizerBase, scheme: str | None) -> list[object]:
     """Return the value of each `READING` field for a new model that reads its data by these hints."""
-    is_default = hints.splitter == default_splitter(TextEncoder(tokenizer))
+    is_default = hints.splitter == TextEncoder(tokenizer).default_splitter
     return [dict(hints.columns) or None, None if is_default else hints.splitter.settings(), scheme]
 
 
@@ -72,7 +76,7 @@ def record_task(config: PreTrainedConfig, task: Task, names: list[str], window: 
     for field, value in zip(READING, reading, strict=True):
         if value is not None:
             setattr(config, field, value)
-    setattr(config, WINDOW, window)
+    setattr(config, READING_LENGTH, window)
     config.id2label, config.label2id = dict(enumerate(names)), {name: i for i, name in enumerate(names)}
     config.problem_type = task.name if isinstance(task, SequenceTask) else None
 
@@ -134,12 +138,12 @@ class LabelledData(ClassifierData):
         self.validation_parts = self.validation_parts or saved_validation_parts(run.train_file or ())
         self.test_parts = file_parts(settings.test_file or (), read, validation=True, labelled=True)
         columns, counts = settings.columns(read), ReadCounts()
-        hints = Hints(settings.problem_type, splitter=default_splitter(TextEncoder(tokenizer)))
-        if options.checkpoint and (began := saved_task(stored := load_config(options.checkpoint))):
-            hints = saved_hints(stored, began, tokenizer)  # a resumed run reads its data as it began to
+        hints = Hints(settings.problem_type, splitter=TextEncoder(tokenizer).default_splitter)
+        if options.checkpoint and task_of(stored := load_config(options.checkpoint)):
+            hints = saved_hints(stored, tokenizer)  # a resumed run reads its data as it began to
         examples = read_examples(self.parts, columns, counts, hints)
         if isinstance(examples[0].text, list):
-            splitter = WordSplitter.learn(example.text for example in examples if isinstance(example.text, list))
+            splitter = learn_splitter(example.text for example in examples if isinstance(example.text, list))
             splitter = replace(splitter, lexicon=hints.splitter.lexicon)
             hints = replace(hints, problem_type=hints.problem_type or TAGGING, splitter=splitter)
         validation_counts = ReadCounts(notes=counts.notes, formats=counts.formats)
@@ -167,7 +171,7 @@ class LabelledData(ClassifierData):
 
         max_length = options.max_seq_length
         if task.is_tagger and "max_seq_length" not in options.sources.flags and not is_older:
-            max_length = min(max_length, TAGGER_WINDOW)
+            max_length = min(max_length, TAGGER_LENGTH)
         encoder = ExampleEncoder(self.scored_names, tokenizer, max_length, settings.truncate, counts.skipped)
         training = _without(examples, [] if is_older else tested, "test", counts)
         if not (validation := given_validation):
@@ -181,7 +185,7 @@ class LabelledData(ClassifierData):
         if task.is_tagger and self.train and not is_older:  # it reads in windows as long as most of its sentences
             tag_inner_words(self.train, tokenizer, self.names)
             self.window = tagger_window(self.train, max_length)
-        elif not (is_older or "pair" in counts.roles or max_length < POOLED_WINDOW):
+        elif not (is_older or "pair" in counts.roles or max_length < POOLED_LENGTH):
             self.train += key_passages(self.train, task, len(self.names))
         reader = replace(encoder, max_length=self.window)
         self.validation, self.test = task.encode(validation, reader), task.encode(tested, reader)

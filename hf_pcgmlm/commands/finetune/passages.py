@@ -9,10 +9,12 @@ import torch
 import torch.nn.functional as F
 from scipy.sparse import csr_array
 
-from ...data.windows import WINDOWS
-from ...tasks.base import POOLED_WINDOW, Task
+from pcgmlm_runtime.encoding import POOLED_LENGTH
 
-_LONG = 4 * POOLED_WINDOW  # tokens
+from ...data.windows import WINDOWS
+from ...tasks.base import Task
+
+_LONG = 4 * POOLED_LENGTH  # tokens
 _LEAST_CHI_SQUARED = 25  # which one of 30,000 tokens reaches by chance less than once in 50 data sets
 _MOST_LABELS = 100  # the commonest are looked at
 
@@ -32,7 +34,7 @@ def _chi_squared(sequences: list[dict], task: Task, num_labels: int) -> np.ndarr
 def key_passages(sequences: list[dict], task: Task, num_labels: int) -> list[dict]:
     """Return a window of each long text, around its token that tells the most about the labels, if one does."""
     long = [each for each in sequences if len(each["input_ids"]) > _LONG]
-    scores, passages, room = _chi_squared(sequences, task, num_labels) if long else np.zeros(0), [], POOLED_WINDOW - 2
+    scores, passages, room = _chi_squared(sequences, task, num_labels) if long else np.zeros(0), [], POOLED_LENGTH - 2
     for number, each in enumerate(long):
         own = scores[each["input_ids"][1:-1]]
         if own.max() >= _LEAST_CHI_SQUARED:  # the token takes another place in each window, as it will later

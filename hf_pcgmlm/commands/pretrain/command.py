@@ -10,10 +10,12 @@ from pathlib import Path
 
 from transformers import EvalPrediction, PreTrainedTokenizerBase, TrainerCallback, TrainerState, TrainingArguments
 
+from pcgmlm_runtime.files import Source
+from pcgmlm_runtime.settings import READING_LENGTH, reading_length
+
 from ...config.options import Values
 from ...config.resolve import PretrainConfig
 from ...data.collators.base import masking_settings
-from ...model.io.lengths import WINDOW, reading_length
 from ...model.io.loading import load_config
 from ...model.io.untrained import UntrainedParts
 from ...reports.cards import CURVE, Card, data_sources
@@ -31,7 +33,7 @@ from ...training.arguments import idle_gpus
 from ...training.callbacks.progress import shorten_logs
 from ...training.trainer import PCGMLMTrainer
 from ...utils.atomic import replace_sealed_file
-from ...utils.paths import Paths, Source, without_root
+from ...utils.paths import Paths, without_root
 from ..budget.deadline import KeepToBudget
 from ..common.arguments import Schedule, checked_arguments, log
 from ..common.describe import card_metadata, command_line, plan_of, training_facts
@@ -246,7 +248,7 @@ def _run(planned: PlannedRun, args: TrainingArguments, hooks: Values) -> RunResu
     is_only_trimmed = config.model.trims and not (trains or config.model.num_layers)
     task = saved_task(setup.model_config) if is_only_trimmed else None  # then a classifier stays one
     if task and source:
-        setattr(trainer.model.config, WINDOW, reading_length(load_config(source, config.hub), task.is_tagger))
+        setattr(trainer.model.config, READING_LENGTH, reading_length(load_config(source, config.hub), task.is_tagger))
     evaluates = trainer.eval_dataset is not None and config.trainer.do_eval and not task
     metrics = _evaluate(trainer, data) if evaluates else {}
     if config.data.streaming:

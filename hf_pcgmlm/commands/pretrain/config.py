@@ -5,6 +5,9 @@ from dataclasses import replace
 
 from transformers import PreTrainedConfig, TrainingArguments
 
+from pcgmlm_runtime.description import Kind
+from pcgmlm_runtime.settings import max_positions
+
 from ...config.defaults import FROM_SCRATCH, PRETRAINING, evaluation_defaults
 from ...config.legacy import FORMAT_1_INIT
 from ...config.options import ModelOptions, Values, build
@@ -14,9 +17,7 @@ from ...config.trainer_options import MUON
 from ...data.tokenizing.matching import ignores_case
 from ...errors import UsageError
 from ...model.architectures import architecture_named
-from ...model.io.description import Kind, describe_model
-from ...model.io.lengths import max_positions
-from ...model.io.loading import Hub, check_size, has_tokenizer, load_config, load_tokenizer
+from ...model.io.loading import Hub, check_size, describe_model, has_tokenizer, load_config, load_tokenizer
 from ...objectives import objective_named
 from ...objectives.base import Objective
 from ...training.arguments import HALF_WEIGHTS, refuse_unsupported, sampling_strategy

@@ -8,26 +8,28 @@ import torch
 from huggingface_hub.errors import StrictDataclassError
 from transformers import CONFIG_MAPPING, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
+from pcgmlm_runtime.settings import (
+    READING_LENGTH,
+    TRAINED_LENGTH,
+    check_length,
+    max_positions,
+    max_sequence_length,
+    reading_length,
+)
+
 from ...config.options import ModelOptions, Values
 from ...config.record import refuse_changes
 from ...config.resolve import PretrainConfig
 from ...errors import UsageError, as_usage_error
 from ...model.architectures import architecture_named, fastest_class, init_neighbours
 from ...model.bert.checkpoint import upstream_config
-from ...model.io.lengths import (
-    TRAINED_LENGTH,
-    WINDOW,
-    has_only_windows,
-    max_positions,
-    max_sequence_length,
-    reading_length,
-)
+from ...model.io.lengths import has_only_windows
 from ...model.io.loading import check_tokenizer_fits, load_config
 from ...model.modernbert.models import with_global_layers
 from ...model.speed_up import can_speed_up, speed_up
 from ...objectives import objective_named
 from ...objectives.base import Objective
-from ..common.pretrained import check_length, check_objective, dropout_values, in_saved_format
+from ..common.pretrained import check_objective, dropout_values, in_saved_format
 from .new_tokens import new_words
 from .source_model import changes_vocabulary, depth_values, vocabulary_values
 
@@ -133,7 +135,7 @@ def build_model_config(
         config = _resumed_config(checkpoint, config, overrides)
     known = reading_length(stored) if weights and not (options.context_length and has_only_windows(stored)) else 0
     known = max_sequence_length(config) if has_only_windows(config) else known
-    config.update({TRAINED_LENGTH: length, WINDOW: max(length, known)})
+    config.update({TRAINED_LENGTH: length, READING_LENGTH: max(length, known)})
     check_objective(config, objective)
     check_length(config, length)
     return config

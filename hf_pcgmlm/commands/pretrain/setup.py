@@ -5,12 +5,13 @@ from typing import NotRequired, TypedDict
 
 from transformers import PreTrainedModel, set_seed
 
+from pcgmlm_runtime.settings import max_positions
+
 from ...config.options import Values
 from ...config.presets import SEQUENCE_LENGTH
 from ...config.resolve import PretrainConfig
 from ...model.init.transfer import VECTOR_WIDTH, calibrate_output_bias, refine_embeddings
 from ...model.init.vectors import init_from_vectors
-from ...model.io.lengths import max_positions
 from ...model.io.loading import check_size, check_tokenizer_fits, load_config
 from ...objectives import objective_named
 from ...training.callbacks.freeze import FreezeEncoder

@@ -7,11 +7,12 @@ from dataclasses import dataclass
 import torch
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
+from pcgmlm_runtime.settings import max_positions
+
 from ...config.options import ModelOptions, Values
 from ...config.resolve import PretrainConfig
 from ...data.tokenizing.matching import is_unrelated, old_pieces, role_ids
 from ...errors import UsageError
-from ...model.io.lengths import max_positions
 from ...model.io.loading import Hub, has_tokenizer, load_config, load_model, load_tokenizer
 from ...model.io.reshape import reshaped
 from ...model.io.resize import extend_embeddings, extend_positions

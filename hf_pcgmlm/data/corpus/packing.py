@@ -9,6 +9,8 @@ from typing import NotRequired, TypedDict
 import numpy as np
 from transformers import PreTrainedTokenizerBase
 
+from pcgmlm_runtime.encoding import with_special_tokens
+
 from ...errors import UsageError
 from ...utils.bin_packing import best_fit
 from ..reading.documents import Document
@@ -87,14 +89,8 @@ class Packer:
 
     def _with_special_tokens(self, tokens: np.ndarray, sizes: list[int]) -> Block:
         """Cut runs of tokens of these sizes into sequences, and add the special tokens to each."""
-        prefix, suffix = self.encoder.prefix, self.encoder.suffix
         widths = [min(self.room, size - at) for size in sizes for at in range(0, size, self.room)]
-        offsets = np.cumsum([0, *(width + len(prefix) + len(suffix) for width in widths)])
-        ids, is_text = np.empty(offsets[-1], np.int32), np.ones(offsets[-1], bool)
-        places = [offsets[:-1] + k for k in range(len(prefix))] + [offsets[1:] + k for k in range(-len(suffix), 0)]
-        for place, token in zip(places, prefix + suffix, strict=True):
-            ids[place], is_text[place] = token, False
-        ids[is_text] = tokens
+        ids, offsets = with_special_tokens(tokens, np.array(widths), self.encoder.prefix, self.encoder.suffix)
         self.special_tokens += len(ids) - len(tokens)
         return Block(ids, offsets)
 

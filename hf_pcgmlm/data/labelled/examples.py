@@ -3,10 +3,14 @@
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
-from itertools import islice
+from itertools import accumulate, islice
 
-from ...errors import UsageError
+from pcgmlm_runtime.encoding import Input
+from pcgmlm_runtime.words import Span, WordSplitter
+
+from ...errors import TextError, UsageError
 from ..reading.columns import LABEL_NAMES
 from ..reading.documents import ReadCounts, as_text, check_not_empty, is_null, sampled
 from ..reading.lines import read_lines
@@ -17,10 +21,25 @@ from .exports import Unwrap, unwrapper
 from .layout import Columns, Hints, Layout, find_layout, split_tags
 from .spans import ENDS_INSIDE, STARTS_INSIDE, holds_spans, read_annotations, tag_words
 from .totals import summary_rows
-from .words import Span
 
 _SAMPLE_SIZE, MAX_CELL_CHARS = 100, 1 << 22
 _TOO_LONG = f"a cell of over {MAX_CELL_CHARS:,} characters, the limit for labelled data; split it"
+
+
+def spans_when_joined(words: Sequence[str], splitter: WordSplitter | None = None) -> list[Span]:
+    """Return where the words lie once spaces join them. With a splitter, return the parts that it makes of each."""
+    starts = accumulate((len(word) + 1 for word in words), initial=0)
+    parts = (splitter.split_word(word) if splitter else [(0, len(word))] for word in words)
+    return [(at + start, at + end) for at, own in zip(starts, parts, strict=False) for start, end in own]
+
+
+@contextmanager
+def naming_lines(examples: "Sequence[Example]") -> Iterator[None]:
+    """Have the runtime's error about one of these examples name its file and line."""
+    try:
+        yield
+    except TextError as error:
+        raise UsageError(f"{examples[error.index].where}: {error.reason}") from None
 
 
 @dataclass
@@ -29,8 +48,17 @@ class Example:
     text: str | list[str]  # words, for token classification
     pair: str | None
     label: str | list[str]
-    word_spans: list[Span] = field(default_factory=list)  # of a text to predict on, if its words are given
+    word_spans: list[Span] = field(default_factory=list)  # where the words lie in the text, or in `whole_text`
     lines: Sequence[int] = ()  # of each word, where each has a line of its own
+    whole_text: str | None = None  # that the words were split from, if that is not simply them with spaces between
+
+    def as_input(self) -> Input:
+        """Return the text or the words as the runtime takes them."""
+        if isinstance(self.text, str):
+            return Input(self.text, self.pair, self.word_spans or None)
+        if self.whole_text is not None:
+            return Input(self.whole_text, None, self.word_spans)
+        return Input(" ".join(self.text), None, spans_when_joined(self.text))
 
     @property
     def labels(self) -> list[str]:
@@ -98,8 +126,8 @@ def _from_spans(record: Record, layout: Layout, hints: Hints, counts: ReadCounts
         return None
     found = [] if is_empty(spans) else read_annotations(spans, where)
     annotations = [each._replace(label=label_name(each.label, record)) for each in found]
-    words, tags = tag_words(text, annotations, hints.splitter, where, counts)
-    return Example(where, words, None, tags)
+    spans, tags = tag_words(text, annotations, hints.splitter, where, counts)
+    return Example(where, [text[start:end] for start, end in spans], None, tags, spans, whole_text=text)
 
 
 def _from_cells(record: Record, layout: Layout, hints: Hints, counts: ReadCounts) -> Example | None:

@@ -4,7 +4,9 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from itertools import accumulate, islice
+from itertools import islice
+
+from pcgmlm_runtime.settings import TAGGING
 
 from ...errors import UsageError
 from ..reading.columns import TEXT_NAMES, WORD_NAMES, column_names, find_column
@@ -13,12 +15,12 @@ from ..reading.lines import read_lines
 from ..reading.records import Record, plain_name
 from ..reading.sources import FilePart, Part
 from .cells import field_of, parsed, text_or_words, verbatim_text
-from .examples import Example
-from .layout import TAGGING, Hints, guess_text_column
+from .examples import Example, spans_when_joined
+from .layout import Hints, guess_text_column
 from .tags import with_prefix
 
 Fields = dict[str, object]
-Input = tuple[Example, Fields]
+Row = tuple[Example, Fields]
 
 
 def _words_column(sample: Sequence[Record]) -> str | None:
@@ -48,7 +50,7 @@ def _with_every_record(file: FilePart, text: str | None, hints: Hints) -> FilePa
     return others["tsv"] if has_header else replace(file, every_row=True)
 
 
-def _input(record: Record, form: str, hints: Hints, text_at: str, pair_at: str | None, words_at: str | None) -> Input:
+def _input(record: Record, form: str, hints: Hints, text_at: str, pair_at: str | None, words_at: str | None) -> Row:
     fields = dict(record.values)
     if form in ("text", "paragraphs"):
         fields["text"] = fields["text"].removesuffix("\n")
@@ -65,23 +67,37 @@ def _input(record: Record, form: str, hints: Hints, text_at: str, pair_at: str |
         is_list = isinstance(second, list)
         example.pair = " ".join(text_or_words(second, record)) if is_list else verbatim_text(second, record)
     if isinstance(words, list) and all(isinstance(word, str) for word in words) and " ".join(words) == text:
-        starts = zip(words, accumulate((len(word) + 1 for word in words), initial=0), strict=False)
-        example.word_spans = [(at + a, at + b) for word, at in starts for a, b in hints.splitter.split_word(word)]
+        example.word_spans = spans_when_joined(words, hints.splitter)
     return example, {"text": text} if form == "conll" else fields
+
+
+def _columns(
+    sample: Sequence[Record], part: Part, text: str | None, pair: str | None, hints: Hints
+) -> tuple[str, str | None, str | None]:
+    """Return the columns of the text, of a second text and of a list of words."""
+    if not sample:  # every record is empty
+        return "text", None, None
+    pair_at = hints.pair_column(sample, text, pair, part)
+    others = [record.without(pair_at) for record in sample]
+    text_at = find_column(others, text, part, "--text_column") if text else _text_column(others, part, hints)
+    return text_at, pair_at, _words_column(others)
+
+
+def read_piped_inputs(part: Part, text: str | None, pair: str | None, hints: Hints) -> Iterator[Row]:
+    """Do what `read_inputs` does for a part that can be read only once. Its first record shows the columns."""
+    columns = None
+    for record in part.records(Counter()):
+        columns = columns or _columns([record], part, text, pair, hints)
+        yield _input(record, part.format, hints, *columns)
 
 
 def read_inputs(
     parts: Sequence[Part], text: str | None, pair: str | None, hints: Hints, skipped: Counter[str]
-) -> Iterator[Input]:
+) -> Iterator[Row]:
     """Yield an example and its fields for each record, empty ones too. `text` and `pair` are the user's columns."""
     for given in parts:
         part = _with_every_record(given, text, hints) if isinstance(given, FilePart) else given
-        columns: tuple[str, str | None, str | None] = ("text", None, None)  # where every record is empty
-        if sample := sampled(part, ReadCounts())[0]:
-            pair_at = hints.pair_column(sample, text, pair, part)
-            others = [record.without(pair_at) for record in sample]
-            text_at = find_column(others, text, part, "--text_column") if text else _text_column(others, part, hints)
-            columns = text_at, pair_at, _words_column(others)
+        columns = _columns(sampled(part, ReadCounts())[0], part, text, pair, hints)
         named = {"file": str(part)} if part.format == "document" else {}
         for record in part.records(skipped):
             example, fields = _input(record, part.format, hints, *columns)

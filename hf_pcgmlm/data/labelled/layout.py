@@ -6,6 +6,10 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Literal
 
+from pcgmlm_runtime.settings import TAGGING, Settings
+from pcgmlm_runtime.tags import NO_TYPE, entity_type
+from pcgmlm_runtime.words import WordSplitter
+
 from ...errors import UsageError
 from ..reading import columns as known
 from ..reading.columns import column_names, find_column, is_prose, text_column
@@ -13,10 +17,8 @@ from ..reading.records import Record, plain_name
 from ..reading.sources import Part
 from .cells import as_flag, as_number, field_of, is_empty, parsed
 from .spans import holds_spans
-from .tags import NO_TYPE, entity_type, with_prefix
-from .words import WordSplitter
+from .tags import with_prefix
 
-TAGGING = "token_classification"
 _CLASS_NAMES = ("target", "class", "category", "sentiment")
 _SPAN_NAMES, _POS_NAMES = ("entities", "ents", "spans"), ("pos", "upos", "postags")
 _FILE_PATH = re.compile(r"(?i)(\S*[/\\].{1,200}|\S+)\.(txt|md|pdf|docx?|rtf|eml|json|png|jpe?g|wav|mp3)")
@@ -31,6 +33,10 @@ class Hints:
     columns: Mapping[str, str] = field(default_factory=dict)  # that the model was trained on, by role
     splitter: WordSplitter = field(default_factory=WordSplitter)  # of a text whose entities are character spans
     labels: Sequence[str] = ()  # of a trained model
+
+    @classmethod
+    def of_model(cls, settings: Settings, splitter: WordSplitter) -> "Hints":
+        return cls(settings.task, settings.columns, splitter, settings.labels)
 
     def column(self, role: str, sample: Sequence[Record]) -> str | None:
         name = self.columns.get(role)

@@ -4,12 +4,14 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from itertools import accumulate, chain, pairwise
 
+from pcgmlm_runtime.tags import entities, entity_type, scheme_of
+
 from ...errors import UsageError
 from ..reading.documents import ReadCounts
 from .cells import as_number, label_spelling
-from .examples import Example
+from .examples import Example, spans_when_joined
 from .layout import Hints
-from .tags import entities, entity_type, scheme_of, stray_tags, tags_of, with_prefix
+from .tags import stray_tags, tags_of, with_prefix
 
 _INFERENCE_CLASSES = {"entailment", "neutral", "contradiction", "-"}  # SNLI writes - where its annotators differ
 
@@ -55,6 +57,7 @@ def _settle_tags(examples: Sequence[Example], hints: Hints) -> None:
         if len(parts) == len(e.labels) < (starts := [0, *accumulate(map(len, parts))])[-1]:
             chunks = ((kind, starts[first], starts[last]) for kind, first, last in entities(e.labels))
             repeated = [tag for tag, each in zip(e.labels, parts, strict=True) for _ in each]
+            e.whole_text, e.word_spans = " ".join(e.text), spans_when_joined(e.text, hints.splitter)
             e.text, e.label = list(chain(*parts)), tags_of(chunks, starts[-1], scheme) if scheme else repeated
 
 

@@ -6,12 +6,14 @@ from typing import NamedTuple
 
 import regex
 
+from pcgmlm_runtime.tags import TaggedSpan
+from pcgmlm_runtime.words import Span, WordSplitter
+
 from ...errors import UsageError
 from ..reading.documents import ReadCounts
 from ..reading.records import plain_name
 from .cells import as_number, parsed
-from .tags import Chunk, tags_of
-from .words import Span, WordSplitter
+from .tags import tags_of
 
 _LABEL_KEYS = ("label", "labels", "type", "entitygroup", "entity")
 _RANGE_KEYS = ("span", "offsets")
@@ -119,8 +121,8 @@ def _misfit(annotations: list[Annotation], text: str, starts: list[int], ends: l
 
 def tag_words(
     text: str, annotations: list[Annotation], splitter: WordSplitter, where: str, counts: ReadCounts
-) -> tuple[list[str], list[str]]:
-    """The words of a text that is not empty, and their BIO tags. Every span that is changed or left out is counted."""
+) -> tuple[list[Span], list[str]]:
+    """Return where a text's words lie, and their BIO tags. Every span that is changed or left out is counted."""
     words = splitter.split(text)
     starts, ends = [start for start, _ in words], [end for _, end in words]
     best = min(_readings(text, annotations), key=lambda reading: _misfit(reading, text, starts, ends))
@@ -128,7 +130,7 @@ def tag_words(
         counts.note(_RECOUNTED, where)
     if fault := next(filter(None, (_fault(each, text) for each in best)), None):
         raise UsageError(f"{where}: {fault}")
-    chunks: list[Chunk] = []
+    chunks: list[TaggedSpan] = []
     taken = [False] * len(words)
     for each in sorted(best, key=lambda each: (each.start - each.end, each.start)):
         first, last = _word_range(each, starts, ends)
@@ -142,4 +144,4 @@ def tag_words(
                 counts.note(STARTS_INSIDE if starts[first] < each.start else ENDS_INSIDE, where)
             taken[first:last] = [True] * (last - first)
             chunks.append((str(each.label), first, last))
-    return [text[start:end] for start, end in words], tags_of(chunks, len(words))
+    return words, tags_of(chunks, len(words))

@@ -6,8 +6,9 @@ from itertools import repeat
 
 import regex
 
+from pcgmlm_runtime.words import UNSPACED
+
 from ...errors import UsageError
-from ...masking.words import UNSPACED
 from .records import Record, plain_name
 
 TEXT_NAMES = ("text", "sentence", "content", "body", "document", "review", "comment", "message", "inputids")

@@ -2,13 +2,13 @@
 
 import json
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from ...errors import UsageError, as_usage_error
-from .lines import TextFile, read_lines, read_pieces
+from .lines import Line, TextFile, read_lines, read_pieces
 from .records import Record
 
 _DECODER = json.JSONDecoder(strict=False)
@@ -42,8 +42,18 @@ def _record(number: int, value: Any) -> Record:
     return Record(number, value if isinstance(value, dict) else {column: value})
 
 
+def starts_json_lines(line: str) -> bool:
+    with suppress(ValueError, RecursionError):
+        return isinstance(_DECODER.decode(line), dict)
+    return False
+
+
 def read_jsonl(path: TextFile, encoding: str | None) -> Iterator[Record]:
-    for number, line in read_lines(path, encoding):
+    return parse_json_lines(read_lines(path, encoding), path)
+
+
+def parse_json_lines(lines: Iterable[Line], path: TextFile) -> Iterator[Record]:
+    for number, line in lines:
         with _parsing(path, number):
             value = _DECODER.decode(line.rstrip()) if line.strip() else {}
         yield _record(number, value)

@@ -3,13 +3,13 @@
 import codecs
 import io
 import json
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 from zipfile import ZipFile
 
-import pyarrow as pa
 from xopen import xopen
 
 from ...errors import UsageError, as_usage_error
@@ -33,7 +33,14 @@ class Excerpt:
         return str(self.path)
 
 
-TextFile = Path | Excerpt
+class StandardInput:
+    """A reader takes this as it takes a file, and yields each record as soon as its line has come."""
+
+    def __str__(self) -> str:
+        return "standard input"
+
+
+TextFile = Path | Excerpt | StandardInput
 
 
 def inner_name(path: Path) -> str:
@@ -48,11 +55,17 @@ def inner_name(path: Path) -> str:
 
 
 def _unpacked(path: TextFile) -> Any:
+    if isinstance(path, StandardInput):
+        return open(sys.stdin.fileno(), "rb", buffering=0, closefd=False)
+    if isinstance(path, Path) and path.suffix.lower() == ".zip":
+        return ZipFile(path).open(inner_name(path))
+    if isinstance(path, Path) and path.suffix.lower() != ".lz4":
+        return xopen(path, "rb", threads=0)
+    import pyarrow as pa  # slow to import
+
     if isinstance(path, Excerpt):
         return pa.OSFile(str(path)).get_stream(path.start, path.end - path.start)
-    if path.suffix.lower() == ".zip":
-        return ZipFile(path).open(inner_name(path))
-    return pa.input_stream(path, "lz4") if path.suffix.lower() == ".lz4" else xopen(path, "rb", threads=0)
+    return pa.input_stream(path, "lz4")
 
 
 def _encoding_of(file: io.BufferedReader, given: str | None) -> str:

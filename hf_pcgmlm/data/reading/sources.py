@@ -9,16 +9,12 @@ from pathlib import Path
 from typing import Protocol
 from zipfile import BadZipFile
 
-import datasets
-import pyarrow as pa
-
 from ...config.reading import ReadOptions
 from ...errors import UsageError, as_usage_error
 from ...utils.paths import InMemory, Paths, as_list, file_digest, matches
 from .annotated import read_brat, read_fasttext, read_label_and_text, read_pubtator
 from .conll import read_conll
 from .corpora import read_document, read_fasta, read_paragraphs, read_text, read_wikiextractor
-from .datasets import DatasetPart, read_parquet
 from .formats import format_of
 from .json_files import read_json, read_jsonl
 from .lines import Line, read_lines
@@ -27,6 +23,15 @@ from .signatures import refuse_known_tools
 from .spreadsheets import spreadsheet_lines
 from .tables import Table, find_table
 
+# `datasets`, pandas and pyarrow take a second to import, so they are imported only where a source needs them.
+
+
+def _read_parquet(path: Path, encoding: str | None) -> Iterator[Record]:
+    from .datasets import read_parquet
+
+    return read_parquet(path, encoding)
+
+
 TABLE_FORMATS = {"csv", "tsv", "spreadsheet"}
 _NOT_DATA = re.compile(
     r"\..*|~\$.*|_SUCCESS|__MACOSX|Thumbs\.db|desktop\.ini|(annotation|visual|tools|kb_shortcuts)\.conf"
@@ -34,7 +39,7 @@ _NOT_DATA = re.compile(
 _READERS: dict[str, Callable[[Path, str | None], Iterator[Record]]] = {
     "json": read_json,
     "jsonl": read_jsonl,
-    "parquet": read_parquet,
+    "parquet": _read_parquet,
     "fasta": read_fasta,
 }
 _READERS |= {"wikiextractor": read_wikiextractor, "paragraphs": read_paragraphs, "text": read_text}
@@ -114,6 +119,8 @@ class FilePart:
 
 def _splits(name: str, found: object, origin: str) -> tuple[list[Part], list[Part]]:
     """Return the training split of a dataset, and its validation split if it has one."""
+    from .datasets import DatasetPart
+
     if not isinstance(found, Mapping):
         return [DatasetPart(name, found, origin)], []
     if "train" not in found and len(found) != 1:
@@ -125,6 +132,9 @@ def _splits(name: str, found: object, origin: str) -> tuple[list[Part], list[Par
 
 
 def _saved_splits(folder: Path) -> tuple[list[Part], list[Part]]:
+    import datasets
+    import pyarrow as pa
+
     with as_usage_error(f"{folder} is not a whole saved dataset", pa.ArrowException, KeyError, ValueError, OSError):
         return _splits(str(folder), datasets.load_from_disk(str(folder)), "disk")
 
@@ -170,6 +180,8 @@ def saved_validation_parts(paths: Paths | InMemory) -> list[Part]:
 
 def hub_parts(name: str, config: str | None, streaming: bool, **hub: object) -> tuple[list[Part], list[Part]]:
     """The training and validation splits of what `datasets.load_dataset` finds."""
+    import datasets
+
     if _is_saved(Path(name)):
         return _saved_splits(Path(name))
     with as_usage_error(f"the dataset {name} could not be loaded", Exception):  # each builder has errors of its own

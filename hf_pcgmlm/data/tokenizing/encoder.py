@@ -2,39 +2,37 @@
 
 import hashlib
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from itertools import pairwise
 
 import numpy as np
-from tokenizers import Tokenizer
-from transformers import BatchEncoding, PreTrainedTokenizerBase
+import tokenizers
+from transformers import PreTrainedTokenizerBase
+
+from pcgmlm_runtime.tokenizer import Template, Tokenizer
 
 from ..reading.documents import Document
 from .vocabulary import check_ids
 
 
-class TextEncoder:
-    """Encodes without special tokens or truncation. A literal `[SEP]` in a document is read as ordinary text.
+class TextEncoder(Tokenizer):
+    """The runtime's tokenizer for any tokenizer of transformers, also one that is written in Python.
 
-    `prefix` and `suffix` are the special ids that the tokenizer puts around a sequence. `backend` is a private copy of
-    its Rust tokenizer, or None if it is written in Python. With `serial`, only the calling thread does the work.
+    `backend` is a private copy of its Rust tokenizer, or None. With `serial`, only the calling thread does the work.
     """
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase, serial: bool = False) -> None:
         self.tokenizer, self.serial = tokenizer, serial
-        self.backend = None
-        if getattr(tokenizer, "is_fast", False):
-            self.backend = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
-            self.backend.no_truncation()
-            self.backend.no_padding()
-            self.backend.encode_special_tokens = True
-        probe = tokenizer("a", return_special_tokens_mask=True)
-        ids, flags = probe["input_ids"], probe["special_tokens_mask"]
-        start = flags.index(0) if 0 in flags else len(ids) // 2
-        self.prefix = ids[:start]
-        self.suffix = [i for i, is_special in zip(ids[start:], flags[start:], strict=True) if is_special]
-        if not self.prefix + self.suffix and None not in (tokenizer.cls_token_id, tokenizer.sep_token_id):
-            self.prefix, self.suffix = [tokenizer.cls_token_id], [tokenizer.sep_token_id]
+        is_fast = getattr(tokenizer, "is_fast", False)
+        backend = tokenizers.Tokenizer.from_str(tokenizer.backend_tokenizer.to_str()) if is_fast else None
+        roles = {role: getattr(tokenizer, f"{role}_token_id") for role in ("unk", "cls", "sep")}
+        super().__init__(backend, roles, tokenizer.truncation_side == "left")
+
+    def _template(self, texts: int) -> Template:
+        if self.backend is not None:
+            return super()._template(texts)
+        found = self.tokenizer(*["a"] * texts, return_special_tokens_mask=True, return_token_type_ids=True)
+        return Template.of(found["input_ids"], found["token_type_ids"], found["special_tokens_mask"], texts)
 
     def __reduce__(self) -> tuple[type, tuple[PreTrainedTokenizerBase, bool]]:
         return TextEncoder, (self.tokenizer, self.serial)  # a pickled backend forgets `encode_special_tokens`
@@ -66,23 +64,14 @@ class TextEncoder:
         tokens = [token for part in parts for token in self.tokenizer.tokenize(part)]
         return self.tokenizer.convert_tokens_to_ids(tokens)
 
-    def _encode_texts(self, texts: list[str]) -> Iterator[list[int]]:
+    def encode_texts(self, texts: list[str]) -> list[list[int]]:
         if self.backend is None:
-            return map(self._encode_in_python, texts)
+            return list(map(self._encode_in_python, texts))
         # A batch runs on the library's thread pool, whose size is fixed at first use. A batch of one stays on ours.
-        batches = [[text] for text in texts] if self.serial else [texts]
-        encode = self.backend.encode_batch_fast
-        return (encoding.ids for batch in batches for encoding in encode(batch, add_special_tokens=False))
-
-    def model_inputs(self, text: str, pair: str | None = None, truncate_to: int | None = None) -> BatchEncoding:
-        """What the tokenizer gives for one text or a pair, special tokens and token types included."""
-        options = {"truncation": truncate_to is not None, "max_length": truncate_to, "verbose": False}
-        if self.backend is not None:
-            return self.tokenizer(text, pair, split_special_tokens=True, **options)
-        pair_ids = self._encode_in_python(pair) if pair else None
-        return self.tokenizer.prepare_for_model(self._encode_in_python(text), pair_ids, **options)
+        batches, encode = [[text] for text in texts] if self.serial else [texts], super().encode_texts
+        return [ids for batch in batches for ids in encode(batch)]
 
     def encode(self, documents: Sequence[Document]) -> list[list[int]]:
         """The ids of each document. One that already is a list of ids only loses its padding and special tokens."""
-        encoded = self._encode_texts([document for document in documents if isinstance(document, str)])
+        encoded = iter(self.encode_texts([document for document in documents if isinstance(document, str)]))
         return [next(encoded) if isinstance(each, str) else self._strip_special_tokens(each) for each in documents]

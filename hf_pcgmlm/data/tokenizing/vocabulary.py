@@ -9,8 +9,10 @@ import numpy as np
 import regex
 from transformers import PreTrainedTokenizerBase
 
+from pcgmlm_runtime.words import UNSPACED
+
 from ...errors import UsageError
-from ...masking.words import UNSPACED, Spelling
+from ...masking.words import Spelling
 
 # A setting of the tokenizers that we train. With "tokens", every token is a word by itself. With "letters", so is
 # every piece of a script that is written without spaces.

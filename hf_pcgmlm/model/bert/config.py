@@ -7,8 +7,9 @@ from typing import Any
 
 from transformers import PreTrainedConfig
 
+from pcgmlm_runtime.files import CONFIG_FORMAT, check_format
+
 from ...errors import UsageError
-from ...utils.stored_json import CONFIG_FORMAT, check_format
 
 HEADS = ("MaskedLM", "SequenceClassification", "TokenClassification", "QuestionAnswering", "MultipleChoice")
 AUTO_CLASSES = {"AutoConfig": "PCGBertConfig", "AutoModel": "PCGBertModel"}

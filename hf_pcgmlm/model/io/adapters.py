@@ -5,9 +5,10 @@ from pathlib import Path
 import transformers
 from safetensors.torch import load_file
 
+from pcgmlm_runtime.files import read_json
+
 from ...errors import UsageError, as_usage_error
 from ...utils.paths import InMemory
-from ...utils.stored_json import read_json
 from .loading import ADAPTER, has_tokenizer, load_config, load_model, load_tokenizer
 
 _HEADS = {"SEQ_CLS": "ForSequenceClassification", "TOKEN_CLS": "ForTokenClassification", "FEATURE_EXTRACTION": ""}

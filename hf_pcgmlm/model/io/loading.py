@@ -3,26 +3,28 @@
 import copy
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
-from huggingface_hub import hf_hub_download
-from huggingface_hub.errors import EntryNotFoundError, StrictDataclassError
+from huggingface_hub.errors import StrictDataclassError
 from safetensors import SafetensorError, safe_open
 from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 from transformers.utils import cached_file
 
+from pcgmlm_runtime.description import Description, describe
+from pcgmlm_runtime.files import Source, check_format, hub_errors, is_onnx_folder, model_file, read_json
+from pcgmlm_runtime.loading import check_vocabulary_size
+
 from ...config.record import last_checkpoint
-from ...errors import FileError, MissingFileError, UsageError
+from ...errors import MissingFileError, UsageError
 from ...utils.atomic import NEW_MODEL
-from ...utils.paths import InMemory, Source, check_source
-from ...utils.stored_json import check_format, read_json
+from ...utils.paths import InMemory
 from ..architectures import fastest_class
 from ..base import saved_class_name
-from .onnx_runtime import is_onnx_folder
 
 MAX_PARAMETERS = 20_000_000_000
 MAX_LAYERS = 1024
@@ -33,35 +35,20 @@ ModelSource = Source | InMemory
 Hub = dict[str, str | None]  # `cache_dir`, `revision` and `token`
 
 
-@contextmanager
-def _hub_errors(source: Source) -> Iterator[None]:
-    """Give one message for a name that is neither a folder nor on the Hub."""
-    check_source(source)
-    if Path(source).is_dir():
-        yield
-        return
-    try:
-        yield
-    except (OSError, ValueError) as error:
-        reason = str(error).strip().splitlines()[0]
-        raise FileError(f"{source} is not a directory, and the Hub did not give it: {reason}") from error
-
-
 def local_folder(source: Source, hub: Hub | None = None) -> Path:
     """A model's own folder, or the cache's folder with what has been downloaded of it."""
-    with _hub_errors(source):
+    with hub_errors(source):
         return Path(cached_file(source, "config.json", **hub or {})).parent
 
 
 def local_file(source: ModelSource, name: str, hub: Hub | None = None) -> Path | None:
     """Return one of a model's files, downloaded if need be, or None if the model has no such file."""
-    if isinstance(source, InMemory):
-        return None
-    if Path(source).is_dir():
-        return Path(source, name) if Path(source, name).is_file() else None
-    with _hub_errors(source), suppress(EntryNotFoundError):
-        return Path(hf_hub_download(str(source), name, **hub or {}))
-    return None
+    return None if isinstance(source, InMemory) else model_file(source, name, hub)
+
+
+def describe_model(source: ModelSource, hub: Hub | None = None) -> Description:
+    """Say what a folder, a name on the Hub or a model in memory holds."""
+    return describe(str(source), load_config(source, hub), partial(local_file, source, hub=hub))
 
 
 def check_size(config: PreTrainedConfig, model_class: type[PreTrainedModel], source: object) -> int:
@@ -187,7 +174,7 @@ def _missed_deberta_head(config: PreTrainedConfig, missing: Iterable[str], unexp
 
 def _from_pretrained(source: ModelSource, model_class: type[PreTrainedModel], hub: Hub | None, **options: Any) -> Any:
     if not isinstance(source, InMemory):
-        with _hub_errors(source):
+        with hub_errors(source):
             return model_class.from_pretrained(source, **options, **hub or {})
     if not issubclass(model_class, PreTrainedModel):  # an Auto class needs a name, so find the class that it stands for
         with torch.device("meta"):
@@ -256,7 +243,7 @@ def load_tokenizer(source: ModelSource, hub: Mapping[str, object] | None = None)
         return copy.deepcopy(source.tokenizer)
     if not has_tokenizer(source):
         raise MissingFileError(f"{source} holds no tokenizer (no tokenizer.json or vocabulary file)")
-    with _hub_errors(source):
+    with hub_errors(source):
         try:
             return AutoTokenizer.from_pretrained(source, trust_remote_code=False, **hub or {})
         except Exception as error:  # `tokenizers` raises bare Exceptions
@@ -268,11 +255,4 @@ def load_tokenizer(source: ModelSource, hub: Mapping[str, object] | None = None)
 
 
 def check_tokenizer_fits(tokenizer: PreTrainedTokenizerBase, config: PreTrainedConfig, own: bool = True) -> None:
-    """Refuse a tokenizer that does not match `vocab_size`. The model's `own` may be smaller, if that was rounded up."""
-    size = config.vocab_size
-    spare = max(size // 100, min(size & -size, 128) - 1) if own else 0
-    if not 0 <= size - len(tokenizer) <= spare:
-        raise UsageError(
-            f"the tokenizer has {len(tokenizer)} tokens, but the model's vocabulary has {config.vocab_size}; "
-            "use the model's own tokenizer, or resize_token_embeddings first"
-        )
+    check_vocabulary_size(len(tokenizer), config, own)

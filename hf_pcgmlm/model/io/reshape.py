@@ -7,7 +7,8 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from .lengths import max_positions
+from pcgmlm_runtime.settings import max_positions
+
 from .loading import quiet_transformers
 from .resize import indexed_by_token, learned_positions
 

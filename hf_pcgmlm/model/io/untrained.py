@@ -11,10 +11,11 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from pcgmlm_runtime.description import MODULES, listed_modules
+from pcgmlm_runtime.files import read_json
+
 from ...errors import as_usage_error
 from ...utils.paths import InMemory
-from ...utils.stored_json import read_json
-from .description import MODULES, listed_modules
 from .loading import WEIGHTS_INDEX, Hub, ModelSource, local_file, local_folder, read_tensors, weight_shapes
 from .tensor_names import modern_name
 

@@ -1,12 +1,10 @@
 """A teacher or a student at work: its outputs, its scores and its speed."""
 
 import copy
-import time
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,28 +12,29 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedTokenizerBase
 
+from pcgmlm_runtime.decoding import spread_over_parts
+from pcgmlm_runtime.encoding import Input
+
 from ...data.labelled.examples import Example
+from ...data.labelled.layout import Hints
 from ...data.reading.documents import ReadCounts
-from ...masking.recipe import IGNORE
-from ...model.io.lengths import reading_length
 from ...model.io.onnx_runtime import OnnxModel
 from ...model.ops.int8 import quantize
 from ...model.output_scale import output_layer
-from ...tasks.base import ExampleEncoder, Task, stored_labels
-from ...tasks.decoding import spread_over_parts
+from ...model.torch_backend import TorchBackend
+from ...tasks.base import Task
 from ...tasks.regression import Regression
-from ...training.classifier import sequence_logits
+from ...training.classifier import predictor_of
 from ...utils.devices import cpu_has_bfloat16, has_native_bfloat16
-from ..finetune.data import saved_hints
+from ..common.predictors import items_per_second
+from ..evaluate.classifier import NO_TOKEN, example_logits, outcomes_of
 from .states import WithStates, principal_axes
-from .text import text_of
 
-_BATCH_SIZE = 32
 _LEAST_SPREAD = 1.0  # of a trained head's logits. A new head's have about half of that, or much less
 _MOST_ERROR = 0.01  # the mean squared error that a faster precision may cause, as a share of the outputs' variance
 
 
-class Predictor:
+class Labeller:
     """A classifier or a tagger. A tagger's examples hold words."""
 
     embeds = False
@@ -43,13 +42,10 @@ class Predictor:
 
     def __init__(self, model: Any, tokenizer: PreTrainedTokenizerBase, task: Task, truncate: bool) -> None:
         self.model, self.tokenizer, self.task, self.precision = model, tokenizer, task, "float32"
-        self.names, self.hints = stored_labels(model.config), saved_hints(model.config, task, tokenizer)
+        self.predictor = predictor_of(model.eval(), tokenizer, task, truncate=truncate)
         # An old tagger's lexicon lists names from its training data, so its student's words are single characters.
-        self._own_splitter, splitter = self.hints.splitter, replace(self.hints.splitter, lexicon="")
-        self.hints = replace(self.hints, splitter=splitter)
-        length = reading_length(model.config, task.is_tagger)
-        self.encoder = ExampleEncoder(self.names, tokenizer, length, truncate, Counter(), self._own_splitter)
-        self._forward = partial(sequence_logits, tokenizer=tokenizer, size=_BATCH_SIZE)
+        self.hints = Hints.of_model(self.predictor.settings, replace(self.predictor.splitter, lexicon=""))
+        self.names = self.predictor.settings.labels
 
     @property
     def parameters(self) -> int:
@@ -60,37 +56,45 @@ class Predictor:
         """Split a raw text into words, for a tagger."""
         if not self.task.is_tagger or isinstance(text := example.text, list):
             return example
-        return replace(example, text=[text[start:end] for start, end in self.hints.splitter.split(text)])
+        spans = self.hints.splitter.split(text)
+        return replace(example, text=[text[start:end] for start, end in spans], word_spans=spans, whole_text=text)
+
+    def text_for_key(self, example: Example) -> object:
+        """Return all of an example that decides its outputs."""
+        reads_spaces = self.task.is_tagger and not self.predictor.settings.encodes_words_alone
+        return example.as_input() if reads_spaces else (example.text, example.pair)
 
     def _through(self, model: nn.Module, examples: Sequence[Example]) -> list[Tensor]:
-        if not self._own_splitter.lexicon:
-            return self._on_own_words(model, examples)
-        groups = [self._own_splitter.group(each.text) for each in examples]
-        joined = [replace(each, text=list(map("".join, words))) for each, words in zip(examples, groups, strict=True)]
-        outputs = zip(self._on_own_words(model, joined), groups, strict=True)
-        return [
-            torch.from_numpy(spread_over_parts(x.numpy(), list(map(len, words)), self.names)) for x, words in outputs
-        ]
+        """Return `example_logits` of this model or of a wrapper of it."""
+        predictor = copy.copy(self.predictor)
+        if not isinstance(model, OnnxModel):
+            predictor.model = replace(predictor.model, backend=TorchBackend(model, self.tokenizer))
+        if not predictor.splitter.lexicon:
+            return list(example_logits(predictor, examples, Counter()))
+        joined, sizes = zip(*map(self._in_known_words, examples), strict=True)
+        outputs = zip(example_logits(predictor, joined, Counter()), sizes, strict=True)
+        return [torch.from_numpy(spread_over_parts(each.numpy(), parts, self.names)) for each, parts in outputs]
 
-    def _on_own_words(self, model: nn.Module, examples: Sequence[Example]) -> list[Tensor]:
-        sequences = self.task.encode_unlabelled(examples, self.encoder)
-        outputs = list(self._forward(model, data=sequences))
-        for i, sequence in enumerate(sequences) if self.task.is_tagger else ():
-            words, by_word = torch.tensor(sequence["labels"]), torch.zeros(len(examples[i].text), outputs[i].shape[1])
-            outputs[i] = by_word.index_copy(0, words[words != IGNORE], outputs[i][words != IGNORE])
-        return outputs
+    def _in_known_words(self, example: Example) -> tuple[Example, np.ndarray]:
+        """Join an example's words by the lexicon. Also returns how many of them each new word has."""
+        text, _, given = example.as_input()
+        spans = np.array(given).reshape(-1, 2)
+        bounds = np.append(np.flatnonzero(self.predictor.splitter.known_word_starts(text, spans)), len(spans))
+        words = list(zip(spans[bounds[:-1], 0].tolist(), spans[bounds[1:] - 1, 1].tolist(), strict=True))
+        return replace(example, word_spans=words, whole_text=text), np.diff(bounds)
 
     def _outputs(self, examples: Sequence[Example]) -> list[Tensor]:
-        if self.axes is None:
-            return self._through(self.model, examples)
-        return [each.half() for each in self._through(WithStates(self.model, self.axes), examples)]  # to save memory
+        outputs = self._through(self.model if self.axes is None else WithStates(self.model, self.axes), examples)
+        outputs = [each.masked_fill(each == NO_TOKEN, 0) for each in outputs]
+        return outputs if self.axes is None else [each.half() for each in outputs]  # to save memory
 
     @property
     def teaches_states(self) -> bool:
         return self.task.is_tagger and not isinstance(self.model, OnnxModel)
 
     def find_axes(self, examples: Sequence[Example]) -> Tensor:
-        return principal_axes(torch.vstack(self._through(WithStates(self.model, None), examples))[:, len(self.names) :])
+        outputs = torch.vstack(self._through(WithStates(self.model, None), examples))
+        return principal_axes(outputs[outputs[:, 0] != NO_TOKEN, len(self.names) :])
 
     def logits(self, outputs: Tensor) -> Tensor:
         """Return outputs without the hidden states that may follow the logits."""
@@ -103,20 +107,16 @@ class Predictor:
 
     def timed_outputs(self, examples: Sequence[Example]) -> tuple[list[Tensor], float]:
         """Also return the texts per second."""
-        self.outputs(examples[:8])  # loads the kernels
-        start = time.perf_counter()
-        return self.outputs(examples), len(examples) / (time.perf_counter() - start)
+        runs: list[list[Tensor]] = []
+        speed = items_per_second(lambda some: runs.append(self.outputs(some)), examples)
+        return runs[-1], speed
 
     def prediction_speed(self, examples: Sequence[Example]) -> float:
         """Return the texts per second from raw text to answers, as `predict` gives them."""
-        texts = [replace(each, text=text_of(each)) if self.task.is_tagger else each for each in examples]
-        for some in (texts[:8], texts):  # the first is a warm-up
-            start = time.perf_counter()
-            deque(self._answers(some), maxlen=0)
-        return len(texts) / (time.perf_counter() - start)
+        return items_per_second(self._answers, [each.as_input()._replace(words=None) for each in examples])
 
-    def _answers(self, texts: Sequence[Example]) -> Sequence[object]:
-        return self.task.predict(texts, self.encoder, lambda data: self._forward(self.model, data=data))
+    def _answers(self, inputs: Sequence[Input]) -> object:
+        return self.predictor.answers(inputs)
 
     def _reduced_precisions(self) -> list[str]:
         device, found = self.model.device, []
@@ -126,7 +126,7 @@ class Predictor:
             found.append("int8")
         return found
 
-    def in_precision(self, precision: str, examples: Sequence[Example]) -> "Predictor":
+    def in_precision(self, precision: str, examples: Sequence[Example]) -> "Labeller":
         """Return this model in that precision, calibrated on the examples, or as it is if this machine cannot."""
         if precision in self._reduced_precisions():
             candidate = copy.copy(self)
@@ -156,12 +156,7 @@ class Predictor:
 
     def outcomes(self, examples: Sequence[Example]) -> np.ndarray:
         names = self.task.with_unknown_labels(examples, self.names, ReadCounts())
-        encoder = replace(self.encoder, names=names)
-        if self._own_splitter.lexicon:
-            labels = [{"labels": encoder.label_ids(each)} for each in examples]
-            return self.task.outcomes(self._through(self.model, examples), labels, names)
-        sequences = self.task.encode(examples, encoder)
-        return self.task.outcomes(self._forward(self.model, data=sequences), sequences, names)
+        return outcomes_of(self.task, examples, self._through(self.model, examples), names, Counter())
 
     def scores(self, examples: Sequence[Example]) -> dict[str, float]:
         return self.task.metrics(self.outcomes(examples))

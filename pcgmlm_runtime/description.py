@@ -1,17 +1,17 @@
 """What a model's files say that it is. Every command asks here, so that none takes a model for what it is not."""
 
 import json
+from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum
 from pathlib import Path
 from typing import Any
 
-from ...errors import UsageError, as_usage_error
-from ...utils.stored_json import read_json
-from .loading import Hub, ModelSource, load_config, local_file
+from .errors import UsageError, as_usage_error
+from .files import read_json
 
 MODULES = "modules.json"  # makes a folder a model of sentence-transformers
-_INFERENCE_LABELS = {"entailment", "contradiction", "not_entailment"}
+FindFile = Callable[[str], Path | None]  # gives one of a model's files by its name, if the model has it
 
 
 class Kind(Enum):
@@ -65,10 +65,10 @@ def listed_modules(listing: Path) -> list[tuple[str, Path]]:
     return modules
 
 
-def _kind_of_modules(source: ModelSource, listing: Path, hub: Hub | None) -> Kind:
-    if local_file(source, "config_setfit.json", hub) or local_file(source, "model_head.pkl", hub):
+def _kind_of_modules(listing: Path, find: FindFile) -> Kind:
+    if find("config_setfit.json") or find("model_head.pkl"):
         return Kind.SETFIT
-    settings = local_file(source, "config_sentence_transformers.json", hub)
+    settings = find("config_sentence_transformers.json")
     declared = read_json(settings).get("model_type") if settings else None
     names = " ".join([str(declared), *(name for name, _ in listed_modules(listing))]).lower().replace("_", "")
     if "sparse" in names or "splade" in names:
@@ -78,23 +78,11 @@ def _kind_of_modules(source: ModelSource, listing: Path, hub: Hub | None) -> Kin
     return Kind.MODULAR_RERANKER if "crossencoder" in names else Kind.EMBEDDER
 
 
-def describe_model(source: ModelSource, hub: Hub | None = None) -> Description:
-    """Say what a folder, a name on the Hub or a model in memory holds."""
-    architecture = (load_config(source, hub).architectures or [""])[0]
+def describe(name: str, config: Any, find: FindFile) -> Description:
+    """Say what a model is, from its config and its other files."""
+    architecture = (config.architectures or [""])[0]
     for ending, kind in _HEADS.items():
         if architecture.endswith(ending):
-            return Description(str(source), kind)
-    listing = local_file(source, MODULES, hub)
-    return Description(str(source), _kind_of_modules(source, listing, hub) if listing else Kind.PRETRAINED)
-
-
-def takes_pairs(config: dict[str, Any]) -> bool:
-    """Return whether a classifier from elsewhere reads two texts, as NLI models and cross-encoders do.
-
-    A classifier that `finetune` trained lists its columns in its config, so nothing is inferred for it.
-    """
-    if "pcgmlm_window" in config:
-        return False
-    is_cross_encoder = "sentence_transformers" in config or "sbert_ce_default_activation_function" in config
-    labels = {str(name).lower() for name in (config.get("id2label") or {}).values()}
-    return is_cross_encoder or bool(labels & _INFERENCE_LABELS)
+            return Description(name, kind)
+    listing = find(MODULES)
+    return Description(name, _kind_of_modules(listing, find) if listing else Kind.PRETRAINED)

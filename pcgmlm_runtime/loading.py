@@ -1,0 +1,103 @@
+"""Opening a model: its settings, its tokenizer, and a backend that can run its weights."""
+
+import os
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from .backends.onnx import OnnxBackend
+from .chunks import Backend
+from .description import Kind, describe
+from .errors import MissingFileError, UsageError
+from .files import ONNX_FILE, Source, check_format, check_source, is_onnx_folder, model_file, read_json
+from .settings import config_from_json
+from .tokenizer import Tokenizer
+
+BACKENDS = ("onnx", "torch")
+_PLUGINS = "pcgmlm_runtime.backends"  # the entry points by which another package supplies a backend
+_WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin")
+
+
+@dataclass(frozen=True)
+class Model:
+    """An opened classifier or tagger. `config` is any object with the fields of its config.json."""
+
+    config: Any
+    tokenizer: Tokenizer
+    backend: Backend
+
+
+def _has_only_onnx(source: Source) -> bool:
+    if Path(source).is_dir():
+        return is_onnx_folder(source)
+    return not any(model_file(source, name) for name in _WEIGHTS) and model_file(source, ONNX_FILE) is not None
+
+
+def _required_file(source: Source, name: str) -> Path:
+    if (path := model_file(source, name)) is None:
+        raise MissingFileError(f"{source} has no {name}")
+    return path
+
+
+def _read_config(source: Source) -> Any:
+    stored = read_json(path := _required_file(source, "config.json"))
+    check_format(stored, path)
+    config = config_from_json(stored)
+    describe(str(source), config, partial(model_file, source)).require(
+        Kind.CLASSIFIER, Kind.TAGGER, wanted="a classifier"
+    )
+    return config
+
+
+def _read_tokenizer(source: Source, config: Any) -> Tokenizer:
+    path = _required_file(source, "tokenizer.json")
+    tokenizer = Tokenizer.from_files(path, model_file(source, "tokenizer_config.json"))
+    check_vocabulary_size(tokenizer.backend.get_vocab_size(), config)
+    return tokenizer
+
+
+def check_vocabulary_size(tokens: int, config: Any, own: bool = True) -> None:
+    """Refuse a tokenizer that does not match `vocab_size`. The model's `own` may be smaller, if that was rounded up."""
+    size = config.vocab_size
+    spare = max(size // 100, min(size & -size, 128) - 1) if own else 0
+    if not 0 <= size - tokens <= spare:
+        raise UsageError(
+            f"the tokenizer has {tokens} tokens, but the model's vocabulary has {size}; "
+            "use the model's own tokenizer, or resize_token_embeddings first"
+        )
+
+
+def open_onnx(source: Source, config: Any, threads: int | None) -> OnnxBackend:
+    model_file(source, f"{ONNX_FILE}_data")  # downloads the weights of a large model beside its graph
+    backend = OnnxBackend(path := _required_file(source, ONNX_FILE), config.pad_token_id, threads)
+    if backend.output_name != "logits":
+        raise UsageError(f"{path} is an encoder without a head, so it has no logits to predict from")
+    return backend
+
+
+def open_light(source: Source, backend: str | None, threads: int | None) -> Model | None:
+    """Open a model with a backend of this package, or return None if it needs transformers."""
+    check_source(source)
+    if backend == "onnx" or (backend is None and _has_only_onnx(source)):
+        config = _read_config(source)
+        if model_file(source, "tokenizer.json"):
+            return Model(config, _read_tokenizer(source, config), open_onnx(source, config, threads))
+    return None
+
+
+def open_model(source: Source, backend: str | None = None, threads: int | None = None) -> Model:
+    """Open a folder or a name on the Hub. What this package cannot run by itself goes to hf-pcgmlm, if it is there."""
+    if backend not in (None, *BACKENDS):
+        raise UsageError(f"backend must be one of {', '.join(BACKENDS)}, got {backend!r}")
+    source = os.path.expanduser(source)
+    if model := open_light(source, backend, threads):
+        return model
+    from importlib.metadata import entry_points  # slow to import
+
+    for plugin in entry_points(group=_PLUGINS, name="torch"):
+        return plugin.load()(source)
+    _read_config(source)
+    raise UsageError(
+        f"{source} needs torch and transformers; install hf-pcgmlm, or run `pcgmlm export --format onnx` where it is"
+    )
