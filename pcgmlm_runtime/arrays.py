@@ -22,6 +22,12 @@ class Packed:
     def lengths(self) -> np.ndarray:
         return self.offsets[1:] - self.offsets[:-1]
 
+    def part(self, first: int, end: int) -> "Packed":
+        """Return the sequences from `first` up to `end`."""
+        tokens = slice(self.offsets[first], self.offsets[end])
+        type_ids = None if self.type_ids is None else self.type_ids[tokens]
+        return Packed(self.ids[tokens], self.offsets[first : end + 1] - tokens.start, type_ids)
+
     def padded(self, pad_id: int) -> dict[str, np.ndarray]:
         """Return the inputs that a transformers model takes, padded on the right."""
         lengths = self.lengths

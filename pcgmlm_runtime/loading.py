@@ -1,9 +1,11 @@
 """Opening a model: its settings, its tokenizer, and a backend that can run its weights."""
 
 import os
+import sys
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from shutil import which
 from typing import Any
 
 from .backends.onnx import OnnxBackend
@@ -12,11 +14,13 @@ from .description import Kind, describe
 from .errors import MissingFileError, UsageError
 from .files import ONNX_FILE, Source, check_format, check_source, is_onnx_folder, model_file, read_json
 from .settings import config_from_json
-from .tokenizer import Tokenizer
+from .tokenizer import Tokenizer, input_names_in_transformers
 
-BACKENDS = ("onnx", "torch")
+BACKENDS = ("kernels", "onnx", "torch")
 _PLUGINS = "pcgmlm_runtime.backends"  # the entry points by which another package supplies a backend
 _WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin")
+_KERNEL_FAMILIES, _ADAPTER = ("bert", "pcg-bert", "modernbert"), "adapter_config.json"
+_GPU_DEVICES = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg", "/dev/dri", "/dev/accel")
 
 
 @dataclass(frozen=True)
@@ -50,11 +54,12 @@ def _read_config(source: Source) -> Any:
     return config
 
 
-def _read_tokenizer(source: Source, config: Any) -> Tokenizer:
-    path = _required_file(source, "tokenizer.json")
-    tokenizer = Tokenizer.from_files(path, model_file(source, "tokenizer_config.json"))
+def _read_tokenizer(source: Source, config: Any) -> tuple[Tokenizer, dict[str, Any]]:
+    """Also returns its tokenizer_config.json."""
+    settings = read_json(path) if (path := model_file(source, "tokenizer_config.json")) else {}
+    tokenizer = Tokenizer.from_file(_required_file(source, "tokenizer.json"), settings)
     check_vocabulary_size(tokenizer.backend.get_vocab_size(), config)
-    return tokenizer
+    return tokenizer, settings
 
 
 def check_vocabulary_size(tokens: int, config: Any, own: bool = True) -> None:
@@ -76,13 +81,44 @@ def open_onnx(source: Source, config: Any, threads: int | None) -> OnnxBackend:
     return backend
 
 
+def _open_kernels(source: Source, threads: int | None) -> Model:
+    config = _read_config(source)
+    if config.model_type not in _KERNEL_FAMILIES or model_file(source, _ADAPTER):
+        raise UsageError("they take BERT and ModernBERT, without adapters")
+    weights, (tokenizer, settings) = _required_file(source, _WEIGHTS[0]), _read_tokenizer(source, config)
+    if (names := input_names_in_transformers(tokenizer, settings)) is None:
+        raise UsageError("its tokenizer needs transformers")
+    from .backends.kernels import KernelBackend  # slow to import, and a wheel with ONNX lacks Numba
+
+    return Model(config, tokenizer, KernelBackend(weights, config, "token_type_ids" in names, threads))
+
+
+def _plugin(name: str) -> Any:
+    from importlib.metadata import entry_points  # slow to import
+
+    return next((each.load() for each in entry_points(group=_PLUGINS, name=name)), None)
+
+
+def _has_accelerator() -> bool:
+    """Ask torch, which takes seconds to import, only on a machine that may have a GPU."""
+    is_apple = sys.platform == "darwin" and os.uname().machine == "arm64"
+    may_have = is_apple or "torch" in sys.modules or any(map(os.path.exists, _GPU_DEVICES)) or which("nvidia-smi")
+    return bool(may_have and sys.modules.get("torch", True) and (ask := _plugin("has_accelerator")) and ask())
+
+
 def open_light(source: Source, backend: str | None, threads: int | None) -> Model | None:
-    """Open a model with a backend of this package, or return None if it needs transformers."""
+    """Open a model with a backend of this package, or return None if it is one for torch and transformers."""
     check_source(source)
     if backend == "onnx" or (backend is None and _has_only_onnx(source)):
         config = _read_config(source)
         if model_file(source, "tokenizer.json"):
-            return Model(config, _read_tokenizer(source, config), open_onnx(source, config, threads))
+            return Model(config, _read_tokenizer(source, config)[0], open_onnx(source, config, threads))
+    elif backend == "kernels" or (backend is None and not _has_accelerator()):
+        try:
+            return _open_kernels(source, threads)
+        except UsageError as error:  # unless they were asked for, transformers runs the model or says what is wrong
+            if backend:
+                raise UsageError(f"the kernels cannot run {source}: {error}") from error
     return None
 
 
@@ -93,10 +129,8 @@ def open_model(source: Source, backend: str | None = None, threads: int | None =
     source = os.path.expanduser(source)
     if model := open_light(source, backend, threads):
         return model
-    from importlib.metadata import entry_points  # slow to import
-
-    for plugin in entry_points(group=_PLUGINS, name="torch"):
-        return plugin.load()(source)
+    if open_with_torch := _plugin("torch"):
+        return open_with_torch(source)
     _read_config(source)
     raise UsageError(
         f"{source} needs torch and transformers; install hf-pcgmlm, or run `pcgmlm export --format onnx` where it is"

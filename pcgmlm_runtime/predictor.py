@@ -31,7 +31,7 @@ class Predictor:
         batch_size: how many sequences the model gets at once. The answers do not depend on it.
         max_seq_length: a longer text is read in chunks. By default it follows the model.
         truncate: have a classifier read only the start of such a text.
-        backend: "onnx" or "torch". By default it follows the model's files.
+        backend: "kernels", "onnx" or "torch". By default it follows the model's files and the machine.
         threads: how many threads one call uses, unless the backend is torch. By default, `OMP_NUM_THREADS` or one for
             each core.
 

@@ -13,7 +13,6 @@ import tokenizers
 
 from .arrays import flattened, lengths_of, offsets_of
 from .errors import as_usage_error
-from .files import read_json
 from .words import WordSplitter
 
 _PIECE_CHARACTERS = 1 << 14  # The library needs hundreds of bytes for each character, so a long text is cut up first.
@@ -92,14 +91,15 @@ class Tokenizer:
         self._word_ids, self._cached_characters = dict[str, list[int]](), 0
 
     @classmethod
-    def from_files(cls, path: Path, config_path: Path | None) -> "Tokenizer":
-        """Open a tokenizer.json, with the tokenizer_config.json beside it."""
-        settings = read_json(config_path) if config_path else {}
+    def from_file(cls, path: Path, settings: dict[str, Any]) -> "Tokenizer":
+        """Open a tokenizer.json, with the `settings` of the tokenizer_config.json beside it."""
         with as_usage_error(f"{path} cannot be read", Exception):  # `tokenizers` raises bare Exceptions
             backend = tokenizers.Tokenizer.from_file(str(path))
         tokens = {role: settings.get(f"{role}_token") for role in ("unk", "cls", "sep")}
         names = {role: token.get("content") if isinstance(token, dict) else token for role, token in tokens.items()}
         roles = {role: backend.token_to_id(name) if name else None for role, name in names.items()}
+        if roles["unk"] is None and (name := getattr(backend.model, "unk_token", None)):
+            roles["unk"] = backend.token_to_id(name)
         return cls(backend, roles, settings.get("truncation_side") == "left")
 
     def _template(self, texts: int) -> Template:
@@ -162,3 +162,20 @@ class Tokenizer:
             known.update(zip(new, self.encode_texts([word and f" {word}" for word in new]), strict=True))
             self._cached_characters += sum(map(len, new))
         return list(map(known.__getitem__, words))
+
+
+def input_names_in_transformers(tokenizer: Tokenizer, settings: dict[str, Any]) -> list[str] | None:
+    """Return the inputs that transformers would make for a model, or None if it might find other tokens than we do.
+
+    Its generic class runs tokenizer.json as it is. Its other classes build a tokenizer anew from the `settings`.
+    """
+    kind, backend = str(settings.get("tokenizer_class")).removesuffix("Fast"), tokenizer.backend
+    if kind in ("TokenizersBackend", "PreTrainedTokenizer"):
+        return settings.get("model_input_names", [])
+    flags = {"do_lower_case": True, "strip_accents": None, "tokenize_chinese_chars": True} | settings
+    normalizer = tokenizers.normalizers.BertNormalizer(
+        True, *(flags[name] for name in ("tokenize_chinese_chars", "strip_accents", "do_lower_case"))
+    )
+    stored = repr(backend.normalizer), repr(backend.pre_tokenizer), tokenizer.pair.text_types, tokenizer.pair.size
+    is_bert = kind == "BertTokenizer" and stored == (repr(normalizer), "BertPreTokenizer()", [0, 1], 3)
+    return settings.get("model_input_names", ["token_type_ids"]) if is_bert else None

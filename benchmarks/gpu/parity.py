@@ -8,7 +8,7 @@ import transformers
 from torch import nn
 
 import hf_pcgmlm as pcg
-from hf_pcgmlm.model.ops import kernels
+from hf_pcgmlm.model.ops import varlen
 from hf_pcgmlm.training.arguments import OneGpuArguments
 from hf_pcgmlm.utils.devices import has_native_bfloat16
 
@@ -55,12 +55,12 @@ def attention_kernel(device: torch.device, folder: Path) -> str:
     gaps = {}
     for dtype in (torch.bfloat16, torch.float16):
         found = [
-            kernels.kernel_gap(device, dtype, size, window, length)
+            varlen.kernel_gap(device, dtype, size, window, length)
             for size in (32, 64)
             for window in (None, 64)
             for length in (128, 512, 2048)
         ]
-        gaps[str(dtype).removeprefix("torch.")] = max(found), kernels.MAX_GAP
+        gaps[str(dtype).removeprefix("torch.")] = max(found), varlen.MAX_GAP
     return _within(gaps)
 
 

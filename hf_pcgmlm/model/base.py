@@ -61,16 +61,14 @@ class PackedModel(PreTrainedModel):
         """The call's value of an option, or else the config's."""
         return bool(getattr(self.config, name) if options.get(name) is None else options.get(name))
 
-    def _encode(
-        self, inputs: Inputs, request: Request, options: dict, sparse: bool = False, layout: Layout | None = None
-    ) -> Encoded:
+    def _encode(self, inputs: Inputs, request: Request, options: dict, layout: Layout | None = None) -> Encoded:
         for name in _DECODER_ARGUMENTS:
             if options.get(name) is not None:
                 raise UsageError(f"{type(self).__name__} is an encoder and does not take {name}")
         states, weights = self._option("output_hidden_states", options), self._option("output_attentions", options)
-        if states or weights:  # a loss on these would leave the gradient sparse, and they have no place for fillers
+        if states or weights:  # these have no place for filler tokens
             return self.base_model.serve(inputs, replace(request, for_loss=False, dense=weights), None, states)
-        return self.base_model.serve(inputs, request, layout, False, sparse)
+        return self.base_model.serve(inputs, request, layout)
 
     def _output(self, kind: type, encoded: Encoded, options: dict, **values: Tensor | None) -> ModelOutput:
         output = kind(hidden_states=encoded.hidden_states, attentions=encoded.attentions, **values)

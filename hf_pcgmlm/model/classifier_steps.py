@@ -33,9 +33,7 @@ def training_without_padding(model: PreTrainedModel) -> Iterator[None]:
             return type(base).forward(base, *args, **kwargs)
         inputs = Inputs.of(arguments)
         layout = lay_out(inputs, Limits.of(model.config), Request())
-        return BaseModelOutput(
-            FAMILIES[model.config.model_type].encode(base, inputs, layout, False, False, False).padded()
-        )
+        return BaseModelOutput(FAMILIES[model.config.model_type].encode(base, inputs, layout, False, False).padded())
 
     base.forward = forward
     try:

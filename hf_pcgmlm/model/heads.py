@@ -4,23 +4,15 @@ from collections.abc import Callable
 
 import torch.nn.functional as F
 from torch import Tensor
-from transformers import PreTrainedModel
 from transformers.modeling_outputs import MaskedLMOutput, SequenceClassifierOutput, TokenClassifierOutput
 
 from ..errors import UsageError
 from .base import PackedModel, first_positions
-from .ops.linear import is_plain
 from .ops.loss import SMOOTHING, at_least_float32, cross_entropy, decoder_loss, denominator
 from .packed.encoder import Encoded
 from .packed.inputs import IGNORE, LAYOUT, Inputs, Request, loss_request
 
 Count = Tensor | float | None  # what a summed loss is divided by, instead of this batch's count of labels
-
-
-def is_tied(model: PreTrainedModel) -> bool:
-    """Will the decoder give the embedding matrix a dense gradient?"""
-    decoder = model.get_output_embeddings()
-    return is_plain(decoder) and decoder.weight is model.get_input_embeddings().weight
 
 
 class MaskedLM(PackedModel):
@@ -50,7 +42,7 @@ class MaskedLM(PackedModel):
             raise UsageError("give labels or logits_at, not both")
         elif self.training if skip is None else skip:
             decoder = self.get_output_embeddings()
-            encoded = self._encode(inputs, loss_request(labels), options, is_tied(self), options.get(LAYOUT))
+            encoded = self._encode(inputs, loss_request(labels), options, options.get(LAYOUT))
             loss = decoder_loss(self._transform(encoded.tokens), decoder, encoded.select(labels), total, smoothing)
         else:
             encoded = self._encode(inputs, Request(labels != IGNORE, labels), options)

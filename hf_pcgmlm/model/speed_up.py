@@ -16,7 +16,7 @@ from ..errors import UsageError
 from .architectures import architecture_of
 from .bert import layers as bert
 from .bert.variants import encode_distilbert, encode_roberta
-from .heads import MaskedLM, is_tied
+from .heads import MaskedLM
 from .modernbert import layers as modernbert
 from .ops.internals import has_hooks
 from .ops.loss import SMOOTHING, cross_entropy, decoder_loss
@@ -126,8 +126,7 @@ class FastForward:
         inputs = Inputs.of(arguments)
         if layout is None or layout.shape != inputs.shape:  # PEFT may have put a prompt in front
             layout = lay_out(inputs, Limits.of(model.config), request)
-        sparse = request.for_loss and is_tied(model)
-        return FAMILIES[model.config.model_type].encode(model.base_model, inputs, layout, False, False, sparse)
+        return FAMILIES[model.config.model_type].encode(model.base_model, inputs, layout, False, False)
 
     def __call__(self, *args: object, **kwargs: Any) -> MaskedLMOutput | tuple[Tensor, ...]:
         model = self.model

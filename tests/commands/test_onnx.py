@@ -51,7 +51,7 @@ def test_our_bert_matches_transformers_and_the_folder_holds_what_a_server_needs(
     assert report["runtimes"][1]["size_bytes"] == (folder / "onnx/model.onnx").stat().st_size
     assert report["runtimes"][1]["max_difference"] < 1e-4 and max(report["checked_lengths"]) == 64
     names = {path.name for path in (folder / "onnx").iterdir()}
-    assert names == {"model.onnx", "config.json", "tokenizer.json", "tokenizer_config.json"}
+    assert names == {"README.md", "model.onnx", "config.json", "tokenizer.json", "tokenizer_config.json"}
     assert json.loads((folder / "onnx/config.json").read_text())["model_type"] == "bert"
     graph = (folder / "onnx/model.onnx").read_bytes()
     assert not any(str(path).encode() in graph for path in (ROOT, sys.prefix))

@@ -27,7 +27,7 @@ from benchmarks.gpu.models import build, half_type
 from hf_pcgmlm.commands.budget import choose_model, fit
 from hf_pcgmlm.commands.budget.timing import Throughput
 from hf_pcgmlm.commands.common.pretrained import load_pretrained
-from hf_pcgmlm.model.ops import kernels
+from hf_pcgmlm.model.ops import varlen
 from hf_pcgmlm.training.optimizers import muon_for
 
 NAME = os.environ["SIMULATED_DEVICE"]
@@ -149,20 +149,20 @@ def test_loading_weights_asks_the_hub_for_no_kernel(tok, tmp_path, monkeypatch):
 @on("a100")
 def test_a_kernel_that_is_wrong_only_on_long_sequences_is_dropped_for_those(tok, monkeypatch, caplog):
     def wrong_above_128(q, k, v, bounds_q, bounds_k, longest, *rest, **options):
-        return kernels.varlen_attn(
+        return varlen.varlen_attn(
             q * (1 if longest <= 128 else 0.5), k, v, bounds_q, bounds_k, longest, *rest, **options
         )
 
-    monkeypatch.setitem(kernels.KERNELS, ("cuda", torch.bfloat16), wrong_above_128)
-    monkeypatch.setattr(kernels, "_warned", [])
-    kernels._passes.cache_clear()
+    monkeypatch.setitem(varlen.KERNELS, ("cuda", torch.bfloat16), wrong_above_128)
+    monkeypatch.setattr(varlen, "_warned", [])
+    varlen._passes.cache_clear()
     model = pcg.PCGModernBertForMaskedLM(modern_config(hidden_size=32, num_attention_heads=2)).to(DEVICE)
     for length, is_used in ((96, True), (160, False)):
         batch = pcg.PCGMLMCollator(tok, seed=0)([[7] * length]).to(DEVICE)
         with torch.autocast("cuda", torch.bfloat16), caplog.at_level(logging.WARNING):
             model(**batch)
         assert (length in simulated_flash.LENGTHS) == is_used and ("is not used" in caplog.text) != is_used
-    kernels._passes.cache_clear()
+    varlen._passes.cache_clear()
 
 
 @on("a100", "t4", "mps")

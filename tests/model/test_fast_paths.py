@@ -21,7 +21,6 @@ LENGTHS = (64, 5, 40, 64, 1, 33, 7, 60, 64, 20)
 def shortcuts(monkeypatch):
     monkeypatch.setattr(unpadding, "_BUCKET_COST", 20_000)
     monkeypatch.setattr(loss, "_CHUNK_LOGITS", 25_000)
-    monkeypatch.setattr(loss, "_TILE_LOGITS", 1)
     monkeypatch.setattr(linear, "_SMALLEST_ONEDNN_PRODUCT", 1)
     monkeypatch.setattr(linear, "PREFER_ONEDNN", torch.backends.mkldnn.is_available())
 
@@ -40,7 +39,7 @@ class Recorder(TorchDispatchMode):
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float64, 1e-9), (torch.float32, 1e-5)])
 @pytest.mark.parametrize("padding", ["none", "right", "left", "holes"])
-def test_buckets_chunks_and_fused_products_equal_transformers(shortcuts, dtype, tolerance, padding):
+def test_buckets_and_chunks_in_torchs_operations_equal_transformers(shortcuts, dtype, tolerance, padding):
     (ours, upstream), batch = twins(dtype=dtype, vocab_size=700), make_batch(LENGTHS, padding, vocab=700)
     with Recorder() as recorder:
         got = ours(**batch).loss
@@ -48,7 +47,7 @@ def test_buckets_chunks_and_fused_products_equal_transformers(shortcuts, dtype, 
     assert_close(got, expected, tolerance)
     (got + expected).backward()
     assert_same_gradients(ours, upstream, tolerance)
-    assert not [shape for shape in recorder.shapes if len(shape) > 1 and shape[-1] == 700]
+    assert max(shape[0] for shape in recorder.shapes if shape[1:] == (700,) and shape[0] != 32) <= 25_000 / 700 + 1
     assert ("mkldnn._linear_pointwise.default" in recorder.names) == (linear.PREFER_ONEDNN and dtype == torch.float32)
 
 

@@ -8,7 +8,7 @@ import transformers
 from helpers import assert_close, assert_same_gradients, make_rows, modern_twins, scramble, small_model, twins
 
 import hf_pcgmlm as pcg
-from hf_pcgmlm.model.ops import kernels
+from hf_pcgmlm.model.ops import varlen
 from hf_pcgmlm.model.packed import inputs
 from hf_pcgmlm.objectives.mlm import OBJECTIVE
 
@@ -50,14 +50,14 @@ def by_loops(q, k, v, bounds_q, bounds_k, longest_q, longest_k, window_size=(-1,
 @pytest.fixture(params=["cpu", "rounded", "kernel"])
 def backend(request, monkeypatch):
     by_loops.shapes = set()
-    kernels._passes.cache_clear()
-    kernels._warned.clear()
+    varlen._passes.cache_clear()
+    varlen._warned.clear()
     if request.param != "cpu":
         monkeypatch.setattr(inputs, "ROUNDED_ON", {"cpu"})
     if request.param == "kernel":
-        monkeypatch.setitem(kernels.KERNELS, ("cpu", torch.float64), by_loops)
+        monkeypatch.setitem(varlen.KERNELS, ("cpu", torch.float64), by_loops)
     yield request.param
-    kernels._passes.cache_clear()
+    varlen._passes.cache_clear()
 
 
 @pytest.mark.parametrize("form", ["flat", "bounds", "concatenated in two", "padded", "padded on the left"])
@@ -106,7 +106,7 @@ def test_electra_samples_and_scores_a_sequence_alike_packed_or_padded(tok):
 def test_a_kernel_that_is_wrong_or_fails_is_dropped_with_one_warning(
     upstream_in_float64, tok, monkeypatch, caplog, backend, fault
 ):
-    monkeypatch.setitem(kernels.KERNELS, ("cpu", torch.float64), fault)
+    monkeypatch.setitem(varlen.KERNELS, ("cpu", torch.float64), fault)
     ours, upstream = modern_twins()
     with caplog.at_level(logging.WARNING):
         losses = [ours(**collated(tok, SEQUENCES)).loss for _ in range(2)]

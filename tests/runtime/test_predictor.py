@@ -53,7 +53,7 @@ def models(tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    ("folder", "backend"), [("classifier", None), ("classifier", "torch"), ("classifier-onnx", None)]
+    ("folder", "backend"), [("classifier", "kernels"), ("classifier", "torch"), ("classifier-onnx", None)]
 )
 def test_a_classifiers_scores_are_those_of_transformers(models, folder, backend):
     model, tokenizer = (
@@ -78,7 +78,7 @@ def test_an_answer_depends_on_neither_the_backend_nor_the_batch_nor_other_thread
     inputs = ["", *texts(40, 150), " "]
     alone = Predictor(models / name, backend="torch", batch_size=1)
     expected = approximately([alone.predict(text) for text in inputs])
-    for predictor in (Predictor(models / name), Predictor(models / f"{name}-onnx", batch_size=7)):
+    for predictor in (Predictor(models / name, threads=3), Predictor(models / f"{name}-onnx", batch_size=7)):
         assert predictor.predict(inputs) == predictor.predict(iter(inputs)) == expected
         with ThreadPoolExecutor(4) as pool:
             assert list(pool.map(predictor.predict, inputs)) == expected
@@ -92,7 +92,7 @@ def test_an_int8_answer_does_not_depend_on_the_batch(models, tmp_path):
     assert "int8" in (tmp_path / "README.md").read_text()
 
 
-@pytest.mark.parametrize("folder", ["tagger-onnx"])
+@pytest.mark.parametrize("folder", ["tagger-onnx", "tagger"])
 def test_it_runs_without_torch_and_a_text_passes_through_few_files(models, folder):
     answer, files = json.loads(run_python("-c", WITHOUT_TORCH, models / folder))
     assert answer == approximately(pcg.predict(models / "tagger", ["w5 w6, w7"])[0]) and answer["entities"]

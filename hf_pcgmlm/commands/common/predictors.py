@@ -27,6 +27,12 @@ def open_with_torch(source: object) -> Model:
     return predictor.model
 
 
+def has_accelerator() -> bool:
+    import torch
+
+    return torch.accelerator.is_available()
+
+
 def open_predictor(source: object, **options: Any) -> Predictor:
     """Open a folder, a name on the Hub or a model in memory. `options` are those of `Predictor`."""
     model = open_light(os.path.expanduser(source), None, None) if isinstance(source, str | os.PathLike) else None

@@ -12,6 +12,7 @@ from transformers.utils import ModelOutput
 
 from ...errors import UsageError
 from ...pcg32 import PCG32, hash_ints, row_keys, to_word
+from ..ops.choice import ops_for
 from ..ops.linear import project
 from ..ops.loss import at_least_float32, cross_entropy, denominator
 from ..packed.inputs import BOUNDS, IGNORE, Inputs, Limits, Request, lay_out
@@ -189,9 +190,9 @@ class PCGElectraForPreTraining(PCGBertPreTrainedModel):
         labelled = labels != IGNORE
         real = torch.ones_like(labelled) if attention_mask is None else attention_mask != 0
         prepared = prepared or prepare(inputs, labels, self.bert.limits(), self.config.sample_seed)
-        layout = prepared.generator
-        narrow = project(self.generator.embeddings_project, self.bert.embeddings(inputs, layout))
-        proposal = self.generator.encoder(narrow, layout, False, False)
+        layout, ops = prepared.generator, ops_for(self)
+        narrow = ops.project(self.generator.embeddings_project, self.bert.embeddings(inputs, layout, ops))
+        proposal = self.generator.encoder(narrow, layout, False, False, ops)
         proposals = self.generator.predictions(proposal.tokens)
         mlm_loss = cross_entropy(proposals, proposal.select(labels), num_items_in_batch)
 

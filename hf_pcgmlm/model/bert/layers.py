@@ -5,7 +5,6 @@ The modules have the attribute names of transformers' BERT, so the functions run
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from functools import partial
 
 import torch
@@ -13,22 +12,23 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import GradientCheckpointingLayer, PreTrainedConfig, PreTrainedModel
 
-from ..ops.attention import attend
-from ..ops.dropout import drop
-from ..ops.linear import project, project_all
+from ..ops.attention import Attending
+from ..ops.choice import ops_for
+from ..ops.linear import project
+from ..ops.torch_ops import TorchOps
 from ..packed.encoder import Encoded, LayerOutput, embed_tokens, run_block, run_layers
 from ..packed.inputs import Inputs
 from ..packed.layout import Layout
 
 
-def embed(module: Embeddings, inputs: Inputs, layout: Layout, sparse: bool = False) -> Tensor:
-    hidden = embed_tokens(module.word_embeddings, inputs, layout, sparse)
+def embed(module: Embeddings, inputs: Inputs, layout: Layout, ops: TorchOps) -> Tensor:
+    hidden = embed_tokens(module.word_embeddings, inputs, layout)
     positions = inputs.positions()
     if hasattr(module, "token_type_embeddings"):  # DistilBERT has none
         types = torch.zeros_like(positions) if inputs.token_type_ids is None else inputs.token_type_ids
         hidden = hidden + module.token_type_embeddings(layout.pack(types.expand(inputs.shape)))
     hidden = hidden + module.position_embeddings(layout.pack(positions.expand(inputs.shape)))
-    return drop(module.dropout, module.LayerNorm(hidden))
+    return ops.drop(module.dropout, ops.normalize(module.LayerNorm, hidden))
 
 
 class Embeddings(nn.Module):
@@ -44,18 +44,11 @@ class Embeddings(nn.Module):
         self.dropout = nn.Dropout(config.hidden_dropout_prob)
 
 
-def project_qkv(linears: Sequence[nn.Module], heads: int, hidden: Tensor, layout: Layout, prune: bool) -> list[Tensor]:
-    """The queries, keys and values, each as (tokens, heads, head size)."""
-    if prune and layout.queries is not None:
-        parts = [project(linears[0], layout.only_wanted(hidden)), *project_all(linears[1:], hidden)]
-    else:
-        parts = list(project_all(linears, hidden))
-    return [part.unflatten(-1, (heads, -1)) for part in parts]
-
-
-def self_attention(module: SelfAttention, hidden: Tensor, layout: Layout, prune: bool, weights: bool) -> LayerOutput:
-    qkv = project_qkv([module.query, module.key, module.value], module.num_attention_heads, hidden, layout, prune)
-    return attend(qkv, layout, module.dropout, prune, weights)
+def self_attention(
+    module: SelfAttention, hidden: Tensor, layout: Layout, prune: bool, weights: bool, ops: TorchOps
+) -> LayerOutput:
+    how = Attending(module.num_attention_heads, module.dropout, weights)
+    return ops.attend([module.query, module.key, module.value], hidden, layout, prune, how)
 
 
 class SelfAttention(nn.Module):
@@ -74,8 +67,8 @@ class SelfAttention(nn.Module):
         return self.heads
 
 
-def add_and_norm(module: AddAndNorm, x: Tensor, residual: Tensor) -> Tensor:
-    return module.LayerNorm(drop(module.dropout, project(module.dense, x), residual))
+def add_and_norm(module: AddAndNorm, x: Tensor, residual: Tensor, ops: TorchOps) -> Tensor:
+    return ops.normalize(module.LayerNorm, ops.drop(module.dropout, ops.project(module.dense, x), residual))
 
 
 class AddAndNorm(nn.Module):
@@ -88,9 +81,11 @@ class AddAndNorm(nn.Module):
         self.dropout = nn.Dropout(config.hidden_dropout_prob)
 
 
-def attention(module: Attention, hidden: Tensor, layout: Layout, prune: bool, weights: bool) -> LayerOutput:
-    context, probs = run_block(self_attention, module.self, hidden, layout, prune, weights)
-    return run_block(add_and_norm, module.output, context, layout.only_wanted(hidden) if prune else hidden), probs
+def attention(
+    module: Attention, hidden: Tensor, layout: Layout, prune: bool, weights: bool, ops: TorchOps
+) -> LayerOutput:
+    context, probs = run_block(self_attention, module.self, hidden, layout, prune, weights, ops)
+    return run_block(add_and_norm, module.output, context, layout.only_wanted(hidden) if prune else hidden, ops), probs
 
 
 class Attention(nn.Module):
@@ -102,8 +97,8 @@ class Attention(nn.Module):
         self.output = AddAndNorm(config, config.hidden_size)
 
 
-def intermediate(module: Intermediate, hidden: Tensor) -> Tensor:
-    return module.intermediate_act_fn(project(module.dense, hidden))
+def intermediate(module: Intermediate, hidden: Tensor, ops: TorchOps) -> Tensor:
+    return ops.activate(module.intermediate_act_fn, ops.project(module.dense, hidden))
 
 
 class Intermediate(nn.Module):
@@ -115,9 +110,12 @@ class Intermediate(nn.Module):
         self.dense = nn.Linear(config.hidden_size, config.intermediate_size)
 
 
-def layer(module: PCGBertLayer, hidden: Tensor, layout: Layout, prune: bool, weights: bool) -> LayerOutput:
-    hidden, probs = run_block(attention, module.attention, hidden, layout, prune, weights)
-    return run_block(add_and_norm, module.output, run_block(intermediate, module.intermediate, hidden), hidden), probs
+def layer(
+    module: PCGBertLayer, hidden: Tensor, layout: Layout, prune: bool, weights: bool, ops: TorchOps
+) -> LayerOutput:
+    hidden, probs = run_block(attention, module.attention, hidden, layout, prune, weights, ops)
+    inner = run_block(intermediate, module.intermediate, hidden, ops)
+    return run_block(add_and_norm, module.output, inner, hidden, ops), probs
 
 
 class PCGBertLayer(GradientCheckpointingLayer):
@@ -130,8 +128,11 @@ class PCGBertLayer(GradientCheckpointingLayer):
         self.output = AddAndNorm(config, config.intermediate_size)
 
 
-def stack(module: Stack, hidden: Tensor, layout: Layout, states: bool, weights: bool) -> Encoded:
-    return run_layers([partial(run_block, layer, each) for each in module.layer], hidden, layout, states, weights)
+def stack(module: Stack, hidden: Tensor, layout: Layout, states: bool, weights: bool, ops: TorchOps) -> Encoded:
+    def run_layer(block: nn.Module, *arguments: object) -> LayerOutput:
+        return run_block(layer, block, *arguments, ops)
+
+    return run_layers([partial(run_layer, each) for each in module.layer], hidden, layout, states, weights)
 
 
 class Stack(nn.Module):
@@ -142,12 +143,11 @@ class Stack(nn.Module):
         self.layer = nn.ModuleList(PCGBertLayer(config) for _ in range(config.num_hidden_layers))
 
 
-def encode(
-    model: PreTrainedModel, inputs: Inputs, layout: Layout, states: bool, weights: bool, sparse: bool
-) -> Encoded:
+def encode(model: PreTrainedModel, inputs: Inputs, layout: Layout, states: bool, weights: bool) -> Encoded:
     """The packed forward pass. `states` and `weights` ask for all hidden states and all attention weights."""
-    hidden = run_block(embed, model.embeddings, inputs, layout, sparse)
-    return run_block(stack, model.encoder, hidden, layout, states, weights)
+    ops = ops_for(model, inputs.inputs_embeds)
+    hidden = run_block(embed, model.embeddings, inputs, layout, ops)
+    return run_block(stack, model.encoder, hidden, layout, states, weights, ops)
 
 
 def classifier_dropout(config: PreTrainedConfig) -> nn.Dropout:
@@ -172,7 +172,8 @@ class Transform(nn.Module):
         self.LayerNorm = nn.LayerNorm(config.hidden_size, eps=config.layer_norm_eps)
 
     def forward(self, hidden: Tensor) -> Tensor:
-        return self.LayerNorm(F.gelu(project(self.dense, hidden)))
+        ops = ops_for(self, hidden)
+        return ops.normalize(self.LayerNorm, ops.activate(F.gelu, ops.project(self.dense, hidden)))
 
 
 class Predictions(nn.Module):

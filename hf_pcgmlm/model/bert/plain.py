@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from ...pcg32 import PCG32
 from ..base import initialize
 from ..io.tensor_names import complete_state_dict
+from ..ops.choice import ops_for
 from ..ops.loss import cross_entropy
 from ..packed.encoder import Encoded, PackedEncoder
 from ..packed.inputs import IGNORE, Inputs
@@ -52,7 +53,7 @@ class BertLayer(PCGBertLayer):
         """(B, T, D) -> (B, T, D). `attn_mask` is 0 at padding."""
         x = _tensor(hidden, self).to(self.output.dense.weight.dtype)
         layout = dense_layout((x.shape[0], x.shape[1]), _tensor(attn_mask, self))
-        return layout.unpack(super().forward(layout.pack(x), layout, False, False)[0])
+        return layout.unpack(super().forward(layout.pack(x), layout, False, False, ops_for(self, x))[0])
 
 
 class BertEncoder(nn.Module, PackedEncoder):

@@ -6,13 +6,13 @@ from functools import partial
 from torch import Tensor
 from transformers import GradientCheckpointingLayer, PreTrainedModel
 
-from ..ops.attention import attend
-from ..ops.dropout import drop
-from ..ops.linear import project
+from ..ops.attention import Attending
+from ..ops.choice import ops_for
+from ..ops.torch_ops import TorchOps
 from ..packed.encoder import Encoded, LayerOutput, run_block, run_layers
 from ..packed.inputs import Inputs
 from ..packed.layout import Layout
-from .layers import embed, encode, project_qkv
+from .layers import embed, encode
 
 
 def encode_roberta(model: PreTrainedModel, inputs: Inputs, layout: Layout, *options: bool) -> Encoded:
@@ -27,19 +27,18 @@ def encode_roberta(model: PreTrainedModel, inputs: Inputs, layout: Layout, *opti
 
 
 def _distilbert_layer(
-    layer: GradientCheckpointingLayer, hidden: Tensor, layout: Layout, prune: bool, weights: bool
+    layer: GradientCheckpointingLayer, hidden: Tensor, layout: Layout, prune: bool, weights: bool, *, ops: TorchOps
 ) -> LayerOutput:
     attention, ffn = layer.attention, layer.ffn
-    qkv = project_qkv([attention.q_lin, attention.k_lin, attention.v_lin], attention.n_heads, hidden, layout, prune)
-    context, probs = attend(qkv, layout, attention.dropout, prune, weights)
+    how = Attending(attention.n_heads, attention.dropout, weights)
+    context, probs = ops.attend([attention.q_lin, attention.k_lin, attention.v_lin], hidden, layout, prune, how)
     residual = layout.only_wanted(hidden) if prune else hidden
-    hidden = layer.sa_layer_norm(project(attention.out_lin, context) + residual)
-    output = project(ffn.lin2, ffn.activation(project(ffn.lin1, hidden)))
-    return layer.output_layer_norm(drop(ffn.dropout, output, hidden)), probs
+    hidden = ops.normalize(layer.sa_layer_norm, ops.project(attention.out_lin, context) + residual)
+    output = ops.project(ffn.lin2, ops.activate(ffn.activation, ops.project(ffn.lin1, hidden)))
+    return ops.normalize(layer.output_layer_norm, ops.drop(ffn.dropout, output, hidden)), probs
 
 
-def encode_distilbert(
-    model: PreTrainedModel, inputs: Inputs, layout: Layout, states: bool, weights: bool, sparse: bool
-) -> Encoded:
-    layers = [partial(run_block, _distilbert_layer, layer) for layer in model.transformer.layer]
-    return run_layers(layers, embed(model.embeddings, inputs, layout, sparse), layout, states, weights)
+def encode_distilbert(model: PreTrainedModel, inputs: Inputs, layout: Layout, states: bool, weights: bool) -> Encoded:
+    ops = ops_for(model, inputs.inputs_embeds)
+    layers = [partial(run_block, partial(_distilbert_layer, ops=ops), layer) for layer in model.transformer.layer]
+    return run_layers(layers, embed(model.embeddings, inputs, layout, ops), layout, states, weights)

@@ -11,21 +11,21 @@ from torch import Tensor, nn
 from transformers import GradientCheckpointingLayer, ModernBertConfig, PreTrainedModel
 from transformers.activations import ACT2FN
 
-from ..ops.attention import attend
-from ..ops.dropout import drop
-from ..ops.linear import cast_for_products, is_worth_splitting, linear, project, split_linear
+from ..ops.attention import Attending
+from ..ops.choice import ops_for
+from ..ops.torch_ops import TorchOps
 from ..packed.encoder import Encoded, LayerOutput, embed_tokens, run_block, run_layers
 from ..packed.inputs import Inputs
 from ..packed.layout import Layout
-from .rotary import Positions, positions_of, rotated_qkv
+from .rotary import angles_of
 
 
 def norm(config: ModernBertConfig) -> nn.LayerNorm:
     return nn.LayerNorm(config.hidden_size, eps=config.norm_eps, bias=config.norm_bias)
 
 
-def embed(module: Embeddings, inputs: Inputs, layout: Layout, sparse: bool) -> Tensor:
-    return drop(module.drop, module.norm(embed_tokens(module.tok_embeddings, inputs, layout, sparse)))
+def embed(module: Embeddings, inputs: Inputs, layout: Layout, ops: TorchOps) -> Tensor:
+    return ops.drop(module.drop, ops.normalize(module.norm, embed_tokens(module.tok_embeddings, inputs, layout)))
 
 
 class Embeddings(nn.Module):
@@ -39,13 +39,12 @@ class Embeddings(nn.Module):
 
 
 def attention(
-    module: Attention, hidden: Tensor, layout: Layout, prune: bool, weights: bool, positions: Positions
+    module: Attention, hidden: Tensor, layout: Layout, prune: bool, how: Attending, ops: TorchOps
 ) -> LayerOutput:
-    qkv = rotated_qkv(module.Wqkv, hidden, layout, prune, positions)
     # transformers keeps a probability here, where our class has a module.
     dropout = module.drop if hasattr(module, "drop") else module.attention_dropout * module.training
-    context, probs = attend(qkv, layout, dropout, prune, weights, positions.window)
-    return drop(module.out_drop, project(module.Wo, context)), probs
+    context, probs = ops.attend([module.Wqkv], hidden, layout, prune, how._replace(dropout=dropout))
+    return ops.drop(module.out_drop, ops.project(module.Wo, context)), probs
 
 
 class Attention(nn.Module):
@@ -60,14 +59,9 @@ class Attention(nn.Module):
         self.out_drop = nn.Dropout(config.attention_dropout)
 
 
-def gated_mlp(module: GatedMLP, hidden: Tensor) -> Tensor:
-    if is_worth_splitting(module.Wi, hidden):
-        hidden = cast_for_products(hidden)
-        inner, gate = (linear(hidden, *part) for part in split_linear(module.Wi, 2))
-    else:
-        inner, gate = project(module.Wi, hidden).chunk(2, -1)
-    activated = module.act(inner.contiguous())  # GELU is slow on a strided tensor
-    return project(module.Wo, drop(module.drop, activated * gate))
+def gated_mlp(module: GatedMLP, hidden: Tensor, ops: TorchOps) -> Tensor:
+    activated = ops.activate(module.act, ops.project(module.Wi, hidden), gated=True)
+    return ops.project(module.Wo, ops.drop(module.drop, activated))
 
 
 class GatedMLP(nn.Module):
@@ -82,11 +76,11 @@ class GatedMLP(nn.Module):
 
 
 def layer(
-    module: PCGModernBertLayer, hidden: Tensor, layout: Layout, prune: bool, weights: bool, positions: Positions
+    module: PCGModernBertLayer, hidden: Tensor, layout: Layout, prune: bool, how: Attending, ops: TorchOps
 ) -> LayerOutput:
-    context, probs = run_block(attention, module.attn, module.attn_norm(hidden), layout, prune, weights, positions)
+    context, probs = run_block(attention, module.attn, ops.normalize(module.attn_norm, hidden), layout, prune, how, ops)
     hidden = (layout.only_wanted(hidden) if prune else hidden) + context
-    return hidden + run_block(gated_mlp, module.mlp, module.mlp_norm(hidden)), probs
+    return hidden + run_block(gated_mlp, module.mlp, ops.normalize(module.mlp_norm, hidden), ops), probs
 
 
 class PCGModernBertLayer(GradientCheckpointingLayer):
@@ -100,19 +94,20 @@ class PCGModernBertLayer(GradientCheckpointingLayer):
         self.mlp = GatedMLP(config)
 
 
-def encode(
-    model: PreTrainedModel, inputs: Inputs, layout: Layout, states: bool, weights: bool, sparse: bool
-) -> Encoded:
+def encode(model: PreTrainedModel, inputs: Inputs, layout: Layout, states: bool, weights: bool) -> Encoded:
     """The packed forward pass. `states` and `weights` ask for all hidden states and all attention weights."""
-    hidden = run_block(embed, model.embeddings, inputs, layout, sparse)
-    layer_types = model.config.layer_types
-    positions = {kind: positions_of(model.config, kind, inputs, layout, hidden) for kind in set(layer_types)}
+    config, ops = model.config, ops_for(model, inputs.inputs_embeds)
+    hidden = run_block(embed, model.embeddings, inputs, layout, ops)
+    angles = {kind: angles_of(config, kind, inputs, layout, hidden) for kind in set(config.layer_types)}
 
-    def run_layer(depth: int, *args: object) -> LayerOutput:
-        return run_block(layer, model.layers[depth], *args, positions[layer_types[depth]])
+    def run_layer(depth: int, hidden: Tensor, layout: Layout, prune: bool, weights: bool) -> LayerOutput:
+        kind = config.layer_types[depth]
+        window = config.local_attention // 2 if kind == "sliding_attention" else None
+        how = Attending(config.num_attention_heads, 0.0, weights, window, angles[kind])
+        return run_block(layer, model.layers[depth], hidden, layout, prune, how, ops)
 
     layers = [partial(run_layer, depth) for depth in range(len(model.layers))]
-    return run_layers(layers, hidden, layout, states, weights, model.final_norm)
+    return run_layers(layers, hidden, layout, states, weights, partial(ops.normalize, model.final_norm))
 
 
 class Head(nn.Module):
@@ -125,4 +120,5 @@ class Head(nn.Module):
         self.norm = norm(config)
 
     def forward(self, hidden: Tensor) -> Tensor:
-        return self.norm(self.act(project(self.dense, hidden)))
+        ops = ops_for(self, hidden)
+        return ops.normalize(self.norm, ops.activate(self.act, ops.project(self.dense, hidden)))

@@ -1,1 +1,4 @@
-"""The operations of a layer: attention, linear layers, dropout and the loss."""
+"""The operations of a layer, in two sets with the same methods: `TorchOps`, and `KernelOps` for a CPU.
+
+A forward pass takes one of them from `choice.ops_for`.
+"""

@@ -1,7 +1,8 @@
-"""Attention on packed tokens: the one function that every architecture calls."""
+"""Attention on packed tokens, in torch's operations."""
 
 from collections.abc import Sequence
 from contextlib import nullcontext
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -10,12 +11,28 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ..packed.layout import Layout, in_blocks
 from .dropout import Dropout, drop, probability
-from .kernels import has_kernel, run_kernel
 from .linear import autocasts_on_cpu
+from .varlen import has_kernel, run_kernel
 
 # From Hopper on, torch prefers cuDNN, which builds a plan for each new shape. Batches of text have many shapes.
 _WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 _LONGEST_EAGER = 512  # eager attention keeps every score, which takes too much memory for longer sequences
+
+
+class Attending(NamedTuple):
+    """How a layer attends."""
+
+    heads: int
+    dropout: Dropout
+    output_weights: bool
+    window: int | None = None  # how far to each side a token attends
+    angles: tuple[Tensor, Tensor] | None = None  # the cosines and sines of rotary positions, each (N, head size / 2)
+
+
+def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """Rotate (N, heads, size) by its positions. Channel i and channel i + size / 2 are one complex number."""
+    cos, sin = torch.cat([cos, cos], -1)[:, None], torch.cat([-sin, sin], -1)[:, None]
+    return torch.addcmul(x * cos, x.roll(x.shape[-1] // 2, -1), sin).to(x.dtype)
 
 
 def attend(

@@ -1,6 +1,7 @@
 """The private APIs that have no public equivalent. tests/model/test_internals.py fails when one of them moves."""
 
-from collections.abc import Callable
+import ctypes
+from collections.abc import Callable, Iterable
 
 import torch
 from torch import Tensor, nn
@@ -20,6 +21,21 @@ def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 def is_capturing() -> bool:
     """Is torch recording a graph, or transforming a function? Then only ordinary operators may run."""
     return torch.compiler.is_compiling() or torch.jit.is_tracing() or torch._C._are_functorch_transforms_active()
+
+
+def is_intercepted() -> bool:
+    """Does a dispatch mode, such as a counter of operations, want to see each of torch's calls?"""
+    return torch._C._len_torch_dispatch_stack() > 0
+
+
+def openmp_address(name: str) -> int | None:
+    """Return the address of a function of the OpenMP library that torch runs on, if that has one of this name."""
+    return ctypes.cast(getattr(ctypes.CDLL(torch._C.__file__), name, 0), ctypes.c_void_p).value
+
+
+def own_parameters(module: nn.Module) -> Iterable[Tensor | None]:
+    """`module.parameters(recurse=False)`, many times as fast."""
+    return module._parameters.values()
 
 
 def tensor_version(x: Tensor) -> int:

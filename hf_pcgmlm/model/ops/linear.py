@@ -1,7 +1,6 @@
 """Linear layers by the fastest method that leaves hooks and adapters in effect."""
 
 import platform
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, TypeGuard
 
@@ -13,7 +12,6 @@ from ..packed.unpadding import rounded
 from .internals import HAS_ONEDNN_LINEAR, has_hooks, is_capturing, onednn_linear
 
 _SMALLEST_ONEDNN_PRODUCT = 1 << 24  # multiply-adds; below this its set-up costs more than it saves
-_FEWEST_TOKENS_TO_FUSE = 256  # joining the weights is a copy, which few tokens do not repay
 
 
 def _onednn_is_faster() -> bool:
@@ -72,15 +70,10 @@ def autocasts_on_cpu(x: Tensor) -> bool:
     return x.is_cpu and x.dtype != torch.float64 and torch.is_autocast_enabled("cpu") and not is_capturing()
 
 
-def cast_for_products(x: Tensor) -> Tensor:
-    """Cast an input that several products share. Autocast would cast it, and its gradient, for each of them."""
-    return x.to(torch.get_autocast_dtype("cpu")) if autocasts_on_cpu(x) else x
-
-
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`F.linear`."""
     if autocasts_on_cpu(x) and x.ndim == 2 and rounded(len(x), 5) != len(x):  # so that few shapes occur
-        padded = F.pad(cast_for_products(x), (0, 0, 0, rounded(len(x), 4) - len(x)))
+        padded = F.pad(x.to(torch.get_autocast_dtype("cpu")), (0, 0, 0, rounded(len(x), 4) - len(x)))
         return F.linear(padded, weight, bias)[: len(x)]
     if not _takes_onednn(x, weight):
         return F.linear(x, weight, bias)
@@ -99,30 +92,6 @@ def outer_sum(a: Tensor, b: Tensor) -> Tensor:
 def project(module: nn.Module, x: Tensor) -> Tensor:
     """`module(x)`, for a linear layer or whatever has replaced it."""
     return linear(x, module.weight, module.bias) if is_plain(module) else module(x)
-
-
-def project_all(modules: Sequence[nn.Module], x: Tensor) -> Sequence[Tensor]:
-    """Several layers of one width on one input, as a single product where that pays."""
-    plain = [module for module in modules if is_plain(module)]
-    if x.numel() < _FEWEST_TOKENS_TO_FUSE * x.shape[-1] or len(plain) < len(modules):
-        return [project(module, x) for module in modules]
-    weight, bias = torch.cat([m.weight for m in plain]), torch.cat([m.bias for m in plain])
-    return linear(x, weight, bias).chunk(len(modules), -1)
-
-
-def is_worth_splitting(module: nn.Module, x: Tensor) -> TypeGuard[nn.Linear]:
-    """Should a layer whose output is cut into parts compute each part by a product of its own?
-
-    On a CPU, each part is then contiguous, and the backward pass joins the weights' gradients instead of the larger
-    activations'. An accelerator would pay for more kernel launches, and a compiler removes those copies by itself.
-    """
-    return is_plain(module) and x.is_cpu and not is_capturing() and len(x) >= 2 * x.shape[-1]
-
-
-def split_linear(module: nn.Linear, parts: int) -> list[tuple[Tensor, Tensor | None]]:
-    """The weight and the bias of each equal part of a layer's output."""
-    biases = [None] * parts if module.bias is None else module.bias.chunk(parts)
-    return list(zip(module.weight.chunk(parts), biases, strict=True))
 
 
 def add_product(total: Tensor, a: Tensor, b: Tensor) -> None:

@@ -1,20 +1,28 @@
 """The decoder and the cross-entropy in one, a chunk of tokens at a time."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any, Final
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from pcgmlm_runtime.kernels import loss as kernels
+
 from ..packed.inputs import IGNORE
+from .choice import ops_for
 from .internals import is_capturing
+from .kernel_ops import KernelOps
 from .linear import add_product, is_plain, linear
+from .products import as_rows, multiply
+from .threads import torch_threads
 
 _CHUNK_LOGITS = 1 << 24  # the most logits alive at once on a CPU; an accelerator gets eight times as many
-# A CPU works through a chunk in tiles of the vocabulary, which stay in its caches.
-_CPU_CHUNK_TOKENS = 704
-_TILE_LOGITS = 1 << 19
+# The kernels take fewer, which stay in the cache, but enough tokens to repay reading the decoder's matrix.
+_CACHED_LOGITS, _FEWEST_TOKENS = 1 << 21, 320
 SMOOTHING: Final = "label_smoothing"  # a keyword of the fast masked LMs
+Gradients = tuple[Tensor, Tensor | None, Tensor]  # of the hidden states, and of the decoder's weight and bias
 
 
 def at_least_float32(x: Tensor) -> Tensor:
@@ -37,13 +45,55 @@ def cross_entropy(
     return summed / denominator(total, (labels != IGNORE).sum(), logits.device)
 
 
-def _chunk_and_tile_sizes(tokens: int, vocab_size: int, is_cpu: bool) -> tuple[int, int]:
-    """How many tokens go into a chunk, and how much of the vocabulary into a tile."""
-    chunks = -(-tokens * vocab_size // (_CHUNK_LOGITS if is_cpu else 8 * _CHUNK_LOGITS))
-    if not is_cpu:
-        return -(-tokens // chunks), vocab_size
-    chunk_size = -(-tokens // max(chunks, -(-tokens // _CPU_CHUNK_TOKENS)))
-    return chunk_size, max(256, _TILE_LOGITS // chunk_size // 64 * 64)
+def _chunks(hidden: Tensor, vocab_size: int, most_logits: int) -> list[slice]:
+    size = -(-len(hidden) // -(-len(hidden) * vocab_size // most_logits))
+    return [slice(start, start + size) for start in range(0, len(hidden), size)]
+
+
+def _with_torch(
+    low: torch.dtype, hidden: Tensor, weight: Tensor, bias: Tensor, labels: Tensor, count: Tensor, gradients: Gradients
+) -> Tensor:
+    """Return the loss, and add to the `gradients`. The products run in the dtype `low`."""
+    (grad_hidden, grad_weight, grad_bias), exact = gradients, gradients[0].dtype
+    scales = (labels != IGNORE) / count.to(exact)
+    labels = labels.where(labels != IGNORE, labels.max()).clamp(min=0)  # id 0 may be barred by a bias of -inf
+    loss, weight, bias = scales.new_zeros(()), weight.to(low), bias.to(low)
+    for chunk in _chunks(hidden, len(weight), _CHUNK_LOGITS if hidden.is_cpu else 8 * _CHUNK_LOGITS):
+        x, y, scale, grad_x = hidden[chunk].to(low), labels[chunk], scales[chunk, None], grad_hidden[chunk]
+        exps = linear(x, weight, bias).to(exact)
+        peak = exps.amax(1, keepdim=True)
+        total = exps.sub_(peak).exp_().sum(1, keepdim=True)
+        exps, target, x = exps.to(low), weight[y].to(exact), x.to(exact)
+        loss += ((peak + total.log() - (x * target).sum(1, keepdim=True) - bias[y, None]) * scale).sum()
+
+        # The gradient of the logits is (exps / total - one-hot) * scale. Each token's factor goes into the small
+        # operand of a product, which saves a pass over the logits.
+        factor = scale / total
+        add_product(grad_x, exps, weight)
+        grad_x.mul_(factor).addcmul_(target, scale, value=-1)
+        grad_bias += factor[:, 0].to(low) @ exps
+        grad_bias.index_add_(0, y, -scale[:, 0])
+        if grad_weight is not None:
+            add_product(grad_weight, exps.T, (x * factor).to(low))
+            grad_weight.index_add_(0, y, x * -scale)
+    return loss
+
+
+def _with_kernels(
+    bfloat16: bool, hidden: Tensor, weight: Tensor, bias: Tensor, labels: Tensor, count: Tensor, gradients: Gradients
+) -> Tensor:
+    (grad_hidden, grad_weight, grad_bias), matrix = gradients, as_rows(weight)
+    chunks = _chunks(hidden, len(weight), max(_CACHED_LOGITS, _FEWEST_TOKENS * len(weight)))
+    losses, room = hidden.new_empty(len(hidden), 1), hidden.new_empty(chunks[0].stop, len(weight))
+    for chunk in chunks:
+        x, y = as_rows(hidden[chunk]), labels[chunk].contiguous().numpy()
+        multiply(logits := room[: len(x)], x, matrix.T, bfloat16, bias)
+        kernels.cross_entropy(torch_threads(), as_rows(losses[chunk]), as_rows(logits), y, 1 / float(count))
+        multiply(grad_hidden[chunk], as_rows(logits), matrix, bfloat16)
+        grad_bias += logits.sum(0)
+        if grad_weight is not None:
+            multiply(grad_weight, as_rows(logits).T, x, bfloat16, add=True)
+    return losses.sum()
 
 
 class _DecoderLoss(torch.autograd.Function):
@@ -51,47 +101,18 @@ class _DecoderLoss(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor, labels: Tensor, count: Tensor, low: torch.dtype
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor,
+        labels: Tensor,
+        count: Tensor,
+        run: Callable[..., Tensor],
     ) -> Tensor:
-        exact = torch.promote_types(weight.dtype, torch.float32)
-        scales = (labels != IGNORE) / count.to(exact)
-        labels = labels.where(labels != IGNORE, labels.max()).clamp(min=0)  # id 0 may be barred by a bias of -inf
-        loss = scales.new_zeros(())
-        grad_hidden = torch.zeros_like(hidden, dtype=exact)
-        grad_weight = torch.zeros_like(weight, dtype=exact) if ctx.needs_input_grad[1] else None
-        grad_bias = torch.zeros_like(bias, dtype=exact)
-        weight, bias = weight.to(low), bias.to(low)
-
-        chunk_size, tile_size = _chunk_and_tile_sizes(len(hidden), len(weight), hidden.is_cpu)
-        tiles = [slice(start, start + tile_size) for start in range(0, len(weight), tile_size)]
-        chunks = (each.split(chunk_size) for each in (hidden.to(low), labels, scales[:, None], grad_hidden))
-        for x, y, scale, grad_x in zip(*chunks, strict=True):  # (n, D), (n,), (n, 1), (n, D)
-            blocks, peaks = [], []  # each tile's (n, tile size) logits, which become exp(logit - peak)
-            for tile in tiles:
-                blocks.append(linear(x, weight[tile], bias[tile]))
-                peaks.append(blocks[-1].amax(1, keepdim=True))
-            peak, total = torch.stack(peaks).amax(0).to(exact), torch.zeros_like(scale)
-            for number, tile in enumerate(tiles):
-                exps = blocks[number].to(exact).sub_(peak).exp_()
-                total += exps.sum(1, keepdim=True)
-                blocks[number] = exps.to(low)
-                add_product(grad_x, blocks[number], weight[tile])
-            target, x = weight[y].to(exact), x.to(exact)
-            loss += ((peak + total.log() - (x * target).sum(1, keepdim=True) - bias[y, None]) * scale).sum()
-
-            # The gradient of the logits is (exps / total - one-hot) * scale. Each token's factor goes into the small
-            # operand of a product, which saves a pass over the tiles.
-            factor = scale / total
-            grad_x.mul_(factor).addcmul_(target, scale, value=-1)
-            scaled_x, factor = (x * factor).to(low), factor[:, 0].to(low)
-            for tile, block in zip(tiles, blocks, strict=True):
-                grad_bias[tile] += factor @ block
-                if grad_weight is not None:
-                    add_product(grad_weight[tile], block.T, scaled_x)
-            grad_bias.index_add_(0, y, -scale[:, 0])
-            if grad_weight is not None:
-                grad_weight.index_add_(0, y, x * -scale)
-        ctx.save_for_backward(grad_hidden, grad_weight, grad_bias)
+        zeros = partial(torch.zeros, dtype=torch.promote_types(weight.dtype, torch.float32), device=hidden.device)
+        gradients = zeros(hidden.shape), zeros(weight.shape) if ctx.needs_input_grad[1] else None, zeros(bias.shape)
+        loss = run(hidden, weight, bias, labels, count, gradients)
+        ctx.save_for_backward(*gradients)
         return loss
 
     @staticmethod
@@ -115,8 +136,10 @@ def decoder_loss(
         return cross_entropy(decoder(hidden), labels, total, smoothing)
     bias: Tensor = decoder.weight.new_zeros(len(decoder.weight)) if decoder.bias is None else decoder.bias
     count = denominator(total, (labels != IGNORE).sum(), hidden.device)
+    ops = ops_for(decoder, hidden)
+    run = partial(_with_kernels, ops.bfloat16) if isinstance(ops, KernelOps) else partial(_with_torch, low)
     with torch.autocast(kind, enabled=False):
-        loss = _DecoderLoss.apply(hidden, decoder.weight, bias, labels.long(), count, low)
+        loss = _DecoderLoss.apply(hidden, decoder.weight, bias, labels.long(), count, run)
         if not smoothing:
             return loss
         # Smoothing adds the target's logit less the mean one, and the mean logit is that of the mean embedding.

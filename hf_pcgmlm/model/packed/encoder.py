@@ -5,11 +5,10 @@ from dataclasses import dataclass
 from functools import partial
 from typing import ClassVar, TypeVar
 
-import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import GradientCheckpointingLayer, PreTrainedConfig
 
-from ..ops.internals import checkpoint_function, has_hooks, is_capturing
+from ..ops.internals import checkpoint_function, has_hooks
 from .inputs import IGNORE, Inputs, Limits, Request, lay_out
 from .layout import Layout
 
@@ -46,15 +45,14 @@ def run_block(forward: Callable[..., Result], block: nn.Module, *args: object) -
     return forward(block, *args) if checkpoint is None else checkpoint(partial(forward, block), *args)
 
 
-def embed_tokens(embedding: nn.Module, inputs: Inputs, layout: Layout, sparse: bool) -> Tensor:
-    """The packed token embeddings. With `sparse`, their gradient is sparse, to be added to a tied decoder's."""
+def embed_tokens(embedding: nn.Module, inputs: Inputs, layout: Layout) -> Tensor:
+    """The packed token embeddings."""
     if inputs.input_ids is None:
         assert inputs.inputs_embeds is not None
         return layout.pack(inputs.inputs_embeds)
     if type(embedding) is not nn.Embedding or has_hooks(embedding):  # NEFTune's hook, for one, needs (B, T, D)
         return layout.pack(embedding(inputs.input_ids))
-    sparse = sparse and embedding.weight.is_cpu and not is_capturing()
-    return F.embedding(layout.pack(inputs.input_ids), embedding.weight, embedding.padding_idx, sparse=sparse)
+    return embedding(layout.pack(inputs.input_ids))
 
 
 def run_layers(
@@ -102,15 +100,12 @@ class PackedEncoder:
         only: bool = False,
         hidden_states: bool = False,
         attentions: bool = False,
-        sparse: bool = False,
     ) -> Encoded:
         """`serve`, with the fields of the request as arguments."""
-        return self.serve(inputs, Request(wanted, labels, only, dense=attentions), None, hidden_states, sparse)
+        return self.serve(inputs, Request(wanted, labels, only, dense=attentions), None, hidden_states)
 
-    def serve(
-        self, inputs: Inputs, request: Request, layout: Layout | None = None, states: bool = False, sparse: bool = False
-    ) -> Encoded:
+    def serve(self, inputs: Inputs, request: Request, layout: Layout | None = None, states: bool = False) -> Encoded:
         """Encode what `request` asks for. A data loader may have computed the `layout` for it already."""
         if layout is None or layout.shape != inputs.shape:  # PEFT may have put a prompt in front
             layout = lay_out(inputs, self.limits(), request)
-        return self._packed_forward(inputs, layout, states, request.dense, sparse)
+        return self._packed_forward(inputs, layout, states, request.dense)

@@ -1,7 +1,7 @@
 """A forward pass's inputs, checked and laid out: by the loader, or else with one transfer from the device."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Final
 
 import numpy as np
@@ -148,7 +148,8 @@ def _read_and_lay_out(inputs: Inputs, limits: Limits, request: Request, device_t
     if request.dense or (mask is not None and mask.ndim > 2):
         return _dense(inputs, request, starts if several else None)
     if not request.only and not several and real.all():
-        return dense_layout(inputs.shape, None)
+        offsets = np.arange(inputs.shape[0] + 1) * inputs.shape[1] if device_type == "cpu" else None
+        return replace(dense_layout(inputs.shape, None), offsets=offsets)
     owners = host["starts"].cumsum().reshape(inputs.shape) - 1 if several else np.indices(inputs.shape)[0]
     wanted = None if request.wanted is None else host["the wanted positions"] != 0
     layout = None

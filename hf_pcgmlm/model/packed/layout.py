@@ -7,6 +7,7 @@ indices that lead from one to the other; `unpadding.py` computes them on the hos
 from dataclasses import dataclass, field, fields
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -44,6 +45,8 @@ class Layout:
     bounds: Tensor | None = None  # int32: where each sequence or run of filler tokens starts, and then N
     owners: Tensor | None = None  # (rows, length): each token's sequence; None where each row is one whole sequence
     is_real: Tensor | None = None  # for each of `wanted`, False if it is a filler token
+    # For the CPU kernels: where each sequence starts, and then N. None unless each is a run of real tokens.
+    offsets: np.ndarray | None = None
     _masks: dict[tuple[int | None, bool], list[Tensor | None]] = field(default_factory=dict)  # layers share them
 
     def pack(self, x: Tensor) -> Tensor:

@@ -3,6 +3,8 @@
 import numpy as np
 import torch
 
+from pcgmlm_runtime.arrays import offsets_of
+
 from ...utils.bin_packing import best_fit
 from .layout import Grid, Layout
 
@@ -42,6 +44,11 @@ def _grid(counts: np.ndarray, buckets: list[np.ndarray]) -> tuple[Grid, np.ndarr
     return Grid(shapes, torch.from_numpy(token_at), torch.from_numpy(slot_of)), slot_of
 
 
+def _has_holes(real: np.ndarray, owners: np.ndarray) -> bool:
+    places = np.flatnonzero(real)
+    return bool((np.diff(places)[np.diff(owners.ravel()[places]) == 0] > 1).any())
+
+
 def packed_layout(
     real: np.ndarray, owners: np.ndarray, wanted: np.ndarray | None, only: bool, width: int, split: bool
 ) -> Layout:
@@ -60,6 +67,8 @@ def packed_layout(
         for part, (rows, length) in zip(np.split(readable, np.cumsum(sizes[:-1], dtype=int)), keys.shapes, strict=True)
     ]
     layout = Layout((real.shape[0], real.shape[1]), keys, visible)
+    if (kept == real).all() and not _has_holes(real, owners):
+        layout.offsets = offsets_of(lengths)
     if not kept.all():
         layout.kept = torch.from_numpy(np.flatnonzero(kept))
     if wanted is not None and only:
@@ -91,7 +100,7 @@ def rounded_layout(real: np.ndarray, owners: np.ndarray, wanted: np.ndarray) -> 
     """
     places = np.flatnonzero(real)
     owner = owners.ravel()[places]
-    if not len(places) or (wanted & ~real).any() or (np.diff(places)[np.diff(owner) == 0] > 1).any():
+    if not len(places) or (wanted & ~real).any() or _has_holes(real, owners):
         return None
     lengths = np.unique(owner, return_counts=True)[1]
     longest = int(lengths.max())

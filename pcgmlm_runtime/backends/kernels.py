@@ -1,0 +1,61 @@
+"""Running a `model.safetensors` on the CPU kernels, in float32."""
+
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ..arrays import Packed
+from ..errors import UsageError
+from ..kernels.checks import forward_kernels_work
+from ..kernels.threads import own_threads
+from ..settings import TAGGING, task_of
+from . import default_threads
+from .encoders import Bert, ModernBert
+from .layers import Weights
+
+_GROUP_TOKENS = 384  # that go through all layers together, while their activations are in the cache
+_FEWEST_TOKENS = 96  # that repay a thread of their own
+_MOST_IMBALANCE = 1.25  # the longest group's share of the tokens, over an even share
+
+
+def _groups(batch: Packed, count: int) -> list[Packed]:
+    """Cut a batch between its sequences into at most `count` groups, with about as many tokens in each."""
+    middles = (batch.offsets[:-1] + batch.offsets[1:]) / 2
+    cuts = np.unique(np.searchsorted(middles, np.linspace(0, len(batch.ids), count + 1))).tolist()
+    return [batch.part(first, end) for first, end in pairwise(cuts)]
+
+
+class KernelBackend:
+    """Gives a classifier's or a tagger's logits. A sequence's are the same in any batch, bit for bit.
+
+    Raises:
+        UsageError: for a model that it cannot run.
+    """
+
+    def __init__(self, path: Path, config: Any, takes_type_ids: bool, threads: int | None = None) -> None:
+        weights, encoder = Weights(path), ModernBert if config.model_type == "modernbert" else Bert
+        if not forward_kernels_work():
+            raise UsageError("the kernels do not work on this processor")
+        try:
+            self.model = encoder(weights, config, task_of(config) == TAGGING)
+        except (AttributeError, LookupError, TypeError, ZeroDivisionError) as error:
+            raise UsageError(f"its config.json is incomplete, or of transformers 4: {error}") from error
+        if weights.unused or not self.model.layers or config.hidden_size % config.num_attention_heads:
+            raise UsageError("its tensors are not those that its config.json describes")
+        self.takes_type_ids, self.threads = takes_type_ids, threads or default_threads()
+
+    def __call__(self, batch: Packed) -> np.ndarray:
+        """Give each thread groups of its own. Where they would not be even, all threads share each operation."""
+        batch = batch if self.takes_type_ids else Packed(batch.ids, batch.offsets)
+        tokens, threads = len(batch.ids), min(self.threads, len(batch.ids) // _FEWEST_TOKENS) or 1
+        if len(batch) == 1 or (threads == 1 and tokens <= _GROUP_TOKENS):
+            return self.model(own_threads(self.threads), batch)
+        groups = _groups(batch, threads * -(-tokens // (threads * _GROUP_TOKENS)))
+        if threads == 1 or max(len(each.ids) for each in groups) * threads > _MOST_IMBALANCE * tokens:
+            return np.concatenate([self.model(own_threads(self.threads), each) for each in groups])
+        with ThreadPoolExecutor(threads) as pool:
+            return np.concatenate(list(pool.map(partial(self.model, own_threads(self.threads // threads)), groups)))
