@@ -13,7 +13,7 @@ import transformers
 
 from hf_pcgmlm.utils.devices import cpu_has_bfloat16
 
-NAMES = ("pretraining", "classifiers", "step", "collator", "windows", "race")
+NAMES = ("commands", "prediction", "models", "runtime", "quality", "step", "collator", "windows", "race")
 
 
 def processor() -> str:
@@ -28,18 +28,22 @@ def processor() -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"of {', '.join(NAMES)}; by default the first two")
-    parser.add_argument("--data", type=Path, default=Path("../shared/data"), help="the folder with the corpora")
-    parser.add_argument("--threads", type=int, default=2, help="how many threads torch uses")
+    parser.add_argument(
+        "--data", type=lambda path: Path(path).absolute(), default="../shared/data", help="the folder with the corpora"
+    )
+    parser.add_argument("--threads", type=int, default=2, help="how many threads each contender uses")
     parser.add_argument("--pairs", type=int, default=5, help="how often the contenders take turns")
     parser.add_argument("--sizes", nargs="+", default=["tiny", "base"], choices=["tiny", "base"], help="in `step`")
     parser.add_argument("--texts", nargs="+", default=["biomed", "wikipedia"], help="in `race`")
-    parser.add_argument("--steps", type=int, default=2500, help="in `race`, of the release")
-    parser.add_argument("--epochs", type=float, help="in `race`, of the tagger; by default finetune's own")
+    parser.add_argument("--steps", type=int, default=400, help="of pretraining, in `commands`, `quality` and `race`")
+    parser.add_argument(
+        "--epochs", type=float, help="in `quality` and `race`, of the tagger; by default finetune's own"
+    )
     parser.add_argument(
         "--bf16",
         action=argparse.BooleanOptionalAction,
         default=cpu_has_bfloat16(),
-        help="in `pretraining` and `race`; by default where it is native, as with --budget",
+        help="in training; by default where it is native",
     )
     options = parser.parse_args()
     if unknown := set(options.names) - set(NAMES):

@@ -16,17 +16,19 @@ import psutil
 import torch
 import transformers
 
-from hf_pcgmlm import PCGBertConfig, PCGBertForMaskedLM
+from hf_pcgmlm import PCGBertConfig, PCGBertForMaskedLM, inspect_tokenizer
 from hf_pcgmlm.commands.common.arguments import checked_arguments
 from hf_pcgmlm.commands.pretrain.config import resolve_pretraining
 from hf_pcgmlm.commands.pretrain.dataset import PretrainingData, find_parts
 from hf_pcgmlm.commands.pretrain.setup import PretrainingSetup
 from hf_pcgmlm.config.options import PRETRAIN_OPTIONS
 from hf_pcgmlm.config.resolve import Sources
+from hf_pcgmlm.model.modernbert.models import preset_shape
 
 Table = Iterator[list[str]]
 BERT = "google-bert/bert-base-uncased"
 SIZES = {"tiny": (2, 128, 16), "base": (12, 768, 4)}  # layers, width, batch size
+_MINILM = {"num_hidden_layers": 6, "hidden_size": 384, "num_attention_heads": 12, "intermediate_size": 1536}
 
 
 def pretraining_setup(**options: Any) -> PretrainingSetup:
@@ -66,6 +68,32 @@ def varying_sequences(path: Path, length: int) -> list[list[int]]:
     sequences = tokenizer()(lines(path), truncation=True, max_length=length)["input_ids"]
     random.Random(0).shuffle(sequences)
     return sequences
+
+
+def sentences_of(path: Path) -> list[str]:
+    """The sentences of a CoNLL file, shuffled."""
+    sentences = [" ".join(line.split()[0] for line in x.splitlines()) for x in path.read_text().strip().split("\n\n")]
+    random.Random(0).shuffle(sentences)
+    return sentences
+
+
+def save_random_model(size: str, head: str, folder: str, data: Path, length: int = 128) -> Any:
+    """Save the tiny preset, or a BERT of MiniLM's or BERT-base's shape, with a tokenizer. Returns its config."""
+    labels = {"id2label": dict(enumerate(["O", "B-X", "I-X"])), "pcgmlm_window": length, "pcgmlm_tag_scheme": "BIO"}
+    if size == "tiny":
+        inspect_tokenizer(data / "biomed-test.jsonl.gz", vocab_size=8000, output_dir=folder)
+        ids = {f"{role}_token_id": 0 for role in ("pad", "bos", "eos", "cls", "sep")}
+        shape = {"vocab_size": len(tokenizer(folder)), "hidden_size": 128, "num_hidden_layers": 4}
+        shape |= {"max_position_embeddings": length} | preset_shape(4, 128, 0.0, length)
+        config = transformers.ModernBertConfig(**shape, **ids, **labels)
+    else:
+        tokenizer().save_pretrained(folder)
+        config = transformers.BertConfig(**(_MINILM if size == "MiniLM" else dimensions(size)), **labels)
+    model = getattr(transformers, f"AutoModelFor{head}").from_config(config)
+    if head == "TokenClassification":
+        model.classifier.bias.data[0] = 1.5 * model.classifier.weight[0].norm()  # most words are no entity
+    model.save_pretrained(folder)
+    return config
 
 
 def dimensions(size: str) -> dict[str, int]:
@@ -109,6 +137,7 @@ def interleaved(
     seconds: dict[str, list[float]] = {name: [] for name in contenders}
     for item in [*inputs[:warm_up], *inputs]:
         for name, function in contenders.items():
+            time.sleep(0.02)  # for the last contender's threads to stop spinning
             start = time.perf_counter()
             function(item)
             seconds[name].append(time.perf_counter() - start)

@@ -16,7 +16,7 @@ from transformers import DataCollatorForLanguageModeling, Trainer, TrainingArgum
 from hf_pcgmlm import evaluate_mlm, finetune
 
 from .common import Table, pretraining_setup, spread
-from .release import PRESET, RELEASE, pretrainer
+from .release import PRESET, RELEASE, worker
 
 _LONGER, _TIMED_STEPS = 1.25, 10
 
@@ -53,7 +53,7 @@ def ncbi_scores(model: str, data: Path, epochs: float | None, folder: str) -> st
 def run(options: Namespace) -> Table:
     yield ["text", "code", "steps", "seconds", "validation loss", "NCBI disease F1"]
     folders = tempfile.TemporaryDirectory()
-    with folders as root, pretrainer(None, options.threads) as ours, pretrainer(RELEASE, options.threads) as release:
+    with folders as root, worker(None, options.threads) as ours, worker(RELEASE, options.threads) as release:
         for text in options.texts:
             test, found = options.data / f"{text}-test.jsonl.gz", []
             flags = {"train_file": options.data / f"{text}-train.jsonl.gz", "validation_file": test, "do_eval": False}
@@ -62,10 +62,15 @@ def run(options: Namespace) -> Table:
             def loss(folder: str, test: Path = test) -> float:
                 return evaluate_mlm(folder, [test], max_seq_length=128)["eval_loss"]
 
-            runs = ("0.3.0", release, 1), ("today's", ours, 1), ("today's", ours, _LONGER)
+            runs = ("the release", release, 1), ("today's", ours, 1), ("today's", ours, _LONGER)
             for name, train, share in runs:
                 steps, folder = round(share * options.steps), f"{root}/{text}-{len(found)}"
-                found.append((train(**flags, max_steps=steps, output_dir=folder)["train_runtime"], loss(folder)))
+                found.append(
+                    (
+                        train("pretrain", **PRESET, **flags, max_steps=steps, output_dir=folder)["train_runtime"],
+                        loss(folder),
+                    )
+                )
                 scores = ncbi_scores(folder, options.data, options.epochs, root) if text == "biomed" else ""
                 yield [text, name, f"{steps:,}", f"{found[-1][0]:.0f}", f"{found[-1][1]:.3f}", scores]
             (limit, target), (short, high), (long, low) = found
@@ -74,7 +79,7 @@ def run(options: Namespace) -> Table:
                 text,
                 "today's, interpolated",
                 "",
-                f"{needed:.0f}: {needed / limit:.2f} of 0.3.0's",
+                f"{needed:.0f}: {needed / limit:.2f} of the release's",
                 f"{target:.3f}",
                 "",
             ]

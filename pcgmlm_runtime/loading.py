@@ -2,6 +2,7 @@
 
 import os
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -20,7 +21,7 @@ BACKENDS = ("kernels", "onnx", "torch")
 _PLUGINS = "pcgmlm_runtime.backends"  # the entry points by which another package supplies a backend
 _WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin")
 _KERNEL_FAMILIES, _ADAPTER = ("bert", "pcg-bert", "modernbert"), "adapter_config.json"
-_GPU_DEVICES = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg", "/dev/dri", "/dev/accel")
+_GPU_DEVICES, _GPU_TOOLS = ("/dev/nvidiactl", "/dev/kfd", "/dev/accel"), ("nvidia-smi", "xpu-smi")
 
 
 @dataclass(frozen=True)
@@ -99,21 +100,31 @@ def _plugin(name: str) -> Any:
     return next((each.load() for each in entry_points(group=_PLUGINS, name=name)), None)
 
 
-def _has_accelerator() -> bool:
-    """Ask torch, which takes seconds to import, only on a machine that may have a GPU."""
+def _plugin_has_accelerator() -> bool:
+    return bool((ask := _plugin("has_accelerator")) and ask())
+
+
+def _may_have_accelerator() -> bool:
+    """Return whether to ask torch, which takes seconds to import."""
+    if "torch" in sys.modules:
+        return sys.modules["torch"] is not None
     is_apple = sys.platform == "darwin" and os.uname().machine == "arm64"
-    may_have = is_apple or "torch" in sys.modules or any(map(os.path.exists, _GPU_DEVICES)) or which("nvidia-smi")
-    return bool(may_have and sys.modules.get("torch", True) and (ask := _plugin("has_accelerator")) and ask())
+    return is_apple or any(map(os.path.exists, _GPU_DEVICES)) or any(map(which, _GPU_TOOLS))
 
 
-def open_light(source: Source, backend: str | None, threads: int | None) -> Model | None:
+def open_light(
+    source: Source,
+    backend: str | None,
+    threads: int | None,
+    has_accelerator: Callable[[], bool] = _plugin_has_accelerator,
+) -> Model | None:
     """Open a model with a backend of this package, or return None if it is one for torch and transformers."""
     check_source(source)
     if backend == "onnx" or (backend is None and _has_only_onnx(source)):
         config = _read_config(source)
         if model_file(source, "tokenizer.json"):
             return Model(config, _read_tokenizer(source, config)[0], open_onnx(source, config, threads))
-    elif backend == "kernels" or (backend is None and not _has_accelerator()):
+    elif backend == "kernels" or (backend is None and not (_may_have_accelerator() and has_accelerator())):
         try:
             return _open_kernels(source, threads)
         except UsageError as error:  # unless they were asked for, transformers runs the model or says what is wrong

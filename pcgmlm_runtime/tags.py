@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection, Iterator, Sequence
+from functools import lru_cache
 
 TaggedSpan = tuple[str, int, int]  # an entity's type, its first word, and the word after its last
 # The marks of an entity's first, inner, last and only word. IO and IOB1 have BIO's marks.
@@ -12,6 +13,7 @@ NO_TYPE = "_"  # of a tag that is only a mark, as seqeval names it
 ParsedTag = tuple[str, str | None]
 
 
+@lru_cache(1 << 14)
 def parse_tag(tag: str) -> ParsedTag:
     """Return a tag's mark and its entity type."""
     match = TAG.fullmatch(tag)

@@ -2,6 +2,8 @@
 
 import torch
 
+from pcgmlm_runtime.kernels.compiling import HAS_BFLOAT16
+
 FAILS_UNDER_AUTOCAST = ("deberta",)  # model types. transformers fills 16-bit scores with the lowest 32-bit number
 
 
@@ -16,4 +18,4 @@ def has_fast_float16(device: torch.device) -> bool:
 
 
 def cpu_has_bfloat16() -> bool:
-    return any(map(torch.cpu.get_capabilities().get, ("avx512_bf16", "amx_bf16")))
+    return HAS_BFLOAT16 or any(map(torch.cpu.get_capabilities().get, ("avx512_bf16", "amx_bf16")))

@@ -6,6 +6,8 @@ from typing import Any
 import numba
 from numba.extending import register_jitable
 
+from pcgmlm_runtime.kernels.compiling import cached
+
 _OPTIONS: dict[str, object] = {"forceinline": True, "error_model": "numpy"}
 # A leaf makes no array, so it can do without Numba's reference counting, which costs more than a draw.
 LEAF = {**_OPTIONS, "_nrt": False}
@@ -17,10 +19,7 @@ leaf = register_jitable(**LEAF)
 
 def compiled(function: Callable[..., object], options: dict[str, object] = _OPTIONS) -> Any:
     """Compile on first call. Numba notices changes to the function's own file only, not to its helpers' files."""
-    try:
-        return numba.njit(cache=True, nogil=True, **options)(function)
-    except RuntimeError:  # neither the package's folder nor the user's cache is writable
-        return numba.njit(nogil=True, **options)(function)
+    return cached(numba.njit, function, nogil=True, **options)
 
 
 def compiled_leaf(function: Callable[..., object]) -> Any:

@@ -10,8 +10,8 @@ import numpy as np
 
 from ..arrays import Packed
 from ..errors import UsageError
+from ..kernels.assistants import assisted
 from ..kernels.checks import forward_kernels_work
-from ..kernels.threads import own_threads
 from ..settings import TAGGING, task_of
 from . import default_threads
 from .encoders import Bert, ModernBert
@@ -48,14 +48,18 @@ class KernelBackend:
             raise UsageError("its tensors are not those that its config.json describes")
         self.takes_type_ids, self.threads = takes_type_ids, threads or default_threads()
 
+    def _run(self, threads: int, *groups: Packed) -> np.ndarray:
+        with assisted(threads) as team:
+            return np.concatenate([self.model(team, each) for each in groups])
+
     def __call__(self, batch: Packed) -> np.ndarray:
-        """Give each thread groups of its own. Where they would not be even, all threads share each operation."""
-        batch = batch if self.takes_type_ids else Packed(batch.ids, batch.offsets)
-        tokens, threads = len(batch.ids), min(self.threads, len(batch.ids) // _FEWEST_TOKENS) or 1
-        if len(batch) == 1 or (threads == 1 and tokens <= _GROUP_TOKENS):
-            return self.model(own_threads(self.threads), batch)
-        groups = _groups(batch, threads * -(-tokens // (threads * _GROUP_TOKENS)))
-        if threads == 1 or max(len(each.ids) for each in groups) * threads > _MOST_IMBALANCE * tokens:
-            return np.concatenate([self.model(own_threads(self.threads), each) for each in groups])
-        with ThreadPoolExecutor(threads) as pool:
-            return np.concatenate(list(pool.map(partial(self.model, own_threads(self.threads // threads)), groups)))
+        """Give each thread groups of its own. Where they would be small or uneven, all share each operation."""
+        batch, tokens = batch if self.takes_type_ids else Packed(batch.ids, batch.offsets), len(batch.ids)
+        if len(batch) == 1:
+            return self._run(self.threads, batch)
+        if self.threads > 1 and tokens >= self.threads * _FEWEST_TOKENS:
+            groups = _groups(batch, self.threads * -(-tokens // (self.threads * _GROUP_TOKENS)))
+            if max(len(each.ids) for each in groups) * self.threads <= _MOST_IMBALANCE * tokens:
+                with ThreadPoolExecutor(self.threads) as pool:
+                    return np.concatenate(list(pool.map(partial(self._run, 1), groups)))
+        return self._run(self.threads, *_groups(batch, -(-tokens // (self.threads * _GROUP_TOKENS))))

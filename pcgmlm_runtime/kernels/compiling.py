@@ -50,6 +50,12 @@ def _source_hash() -> str:
     return hashlib.sha256(b"".join(sources) + bytes([LANES, HAS_BFLOAT16])).hexdigest()[:12]
 
 
+def named_for_cache(function: Function) -> Function:
+    """Numba names its cache after a function, and would not notice a change to a helper in another file."""
+    function.__qualname__ = f"{function.__name__}_{_source_hash()}"
+    return function
+
+
 def kernel(function: Function) -> Function:
     """Compile a function when it is first called. It then runs without the GIL."""
 
@@ -57,8 +63,7 @@ def kernel(function: Function) -> Function:
     def compiled() -> Any:
         kinds = [each.annotation for each in inspect.signature(function).parameters.values()]
         signature = tuple(_SCALARS.get(kind) or kind.__metadata__[0] for kind in kinds)
-        # Numba names its cache after the function, and would not notice a change to a helper in another file.
-        function.__qualname__ = f"{function.__name__}_{_source_hash()}"
-        return cached(numba.njit, function, [signature], nogil=True, error_model="numpy", no_cfunc_wrapper=True)
+        options = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
+        return cached(numba.njit, named_for_cache(function), [signature], **options)
 
     return cast(Function, wraps(function)(lambda *arguments: compiled()(*arguments)))

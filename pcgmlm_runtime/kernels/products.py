@@ -8,7 +8,7 @@ import numpy as np
 from .bfloat16 import multiply_add_pairs, pair_columns, pair_rows
 from .buffers import copy, parts_of, scratch
 from .compiling import HAS_BFLOAT16, LANES, Matrix, Rows, helper, kernel, task
-from .threads import Threads, in_parallel
+from .threads import LEAST_WORK, Threads, in_parallel
 from .tiles import PANEL, TILE_ROWS, product_tile
 from .vectors import multiply_add
 
@@ -100,7 +100,8 @@ def _product_task(
     c, a = c[top * shape[0] : (top + 1) * shape[0]], a[top * shape[0] : (top + 1) * shape[0]]
     terms, right = a.shape[1], min(c.shape[1], (left + 1) * shape[1])
     depth = parts_of(parts_of(terms, parts_of(terms, _DEPTH)), LANES) * LANES
-    width = _BLOCK // depth // PANEL * PANEL
+    # With few rows, reading `b` from memory takes the time. It is then read in the order in which it lies there.
+    width = PANEL if form == PACKED and len(c) <= _STRIP else _BLOCK // depth // PANEL * PANEL
     for j in range(left * shape[1], right, width):
         columns = slice(j, min(right, j + width))
         for k in range(0, terms, depth):
@@ -132,7 +133,7 @@ def product(threads: Threads, c: Rows, a: Matrix, b: Matrix, form: int, bias: Ro
     if (is_packed and b.strides != (4 * PANEL, 4)) or not (4 in a.strides and 4 in b.strides):
         raise ValueError("a factor's rows or columns must be contiguous")
     work = rows * columns * terms
-    count = threads[0] if work >= threads[2] else 1
+    count = threads[0] if work >= LEAST_WORK else 1
     if rows >= columns or rows >= count * _TASK_SIZE:
         tasks = count * max(1, rows // (count * _TASK_SIZE))
         shape = parts_of(rows, tasks * TILE_ROWS) * TILE_ROWS, columns

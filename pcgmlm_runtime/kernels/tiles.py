@@ -9,11 +9,12 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from .compiling import LANES
-from .vectors import FLOATS, INDEX, INTS, MatrixCode, broadcast, read, read_masked, write
+from .vectors import FLOATS, INDEX, INTS, MatrixCode, broadcast, prefetch_address, read, read_masked, write
 
 # A tile's sums take 12 of AVX2's 16 registers, 24 of ARM's 32, or 16 of AVX-512's 32.
 TILE_ROWS = 8 if LANES == 16 else 6
 PANEL = 2 * LANES  # a tile's columns
+_QUARTER = INDEX(PANEL // 4)
 
 
 def product_tile(rows: int, is_whole: bool, step: Callable[..., ir.Value]) -> Any:
@@ -42,7 +43,11 @@ def product_tile(rows: int, is_whole: bool, step: Callable[..., ir.Value]) -> An
         exists = [builder.icmp_signed("<", number, c.rows) for number in numbers]
         starts = [a.address(builder.select(*pair, i), INDEX(0)) for pair in zip(exists, numbers, strict=True)]
 
+        # The first four tiles down a panel each prefetch a quarter of what follows it in `b`.
+        quarter = builder.and_(builder.udiv(i, INDEX(TILE_ROWS)), INDEX(3))
+        following = builder.gep(b.address(a.columns, offset), [builder.mul(builder.mul(quarter, a.columns), _QUARTER)])
         with cgutils.for_range(builder, a.columns) as loop:
+            prefetch_address(builder, builder.gep(following, [builder.mul(loop.index, _QUARTER)]))
             rights = [vector_at(b.address(loop.index, builder.add(offset, column))) for column in columns]
             along = builder.mul(loop.index, a.column_step)
             for start, row in zip(starts, sums, strict=True):

@@ -50,6 +50,10 @@ def multiply_add(builder: ir.IRBuilder, left: ir.Value, right: ir.Value, sums: i
     return call(builder, f"llvm.fmuladd.v{LANES}f32", FLOATS, left, right, sums)
 
 
+def prefetch_address(builder: ir.IRBuilder, address: ir.Value) -> None:
+    call(builder, "llvm.prefetch.p0", ir.VoidType(), address, INT(0), INT(3), INT(1))
+
+
 class MatrixCode:
     """Writes the instructions that reach into a float32 matrix."""
 
@@ -162,8 +166,7 @@ def prefetch(_: object, matrix: Any, row: Any, column: Any) -> Any:
     """Have an element brought into the cache. It need not exist."""
 
     def generate(context: Any, builder: ir.IRBuilder, signature: Any, values: list[ir.Value]) -> None:
-        address = MatrixCode(context, builder, matrix, values[0]).address(*values[1:])
-        call(builder, "llvm.prefetch.p0", ir.VoidType(), address, INT(0), INT(3), INT(1))
+        prefetch_address(builder, MatrixCode(context, builder, matrix, values[0]).address(*values[1:]))
 
     return types.void(matrix, types.intp, types.intp), generate
 

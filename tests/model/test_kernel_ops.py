@@ -12,7 +12,7 @@ from helpers import assert_close, assert_same_gradients, make_batch, modern_twin
 from runs import DROPOUT
 
 from hf_pcgmlm import speed_up
-from hf_pcgmlm.model.ops import choice, functions, loss, threads
+from hf_pcgmlm.model.ops import choice, functions, loss
 from hf_pcgmlm.model.ops.torch_ops import TORCH
 
 LENGTHS = (64, 5, 40, 64, 1, 33)
@@ -56,7 +56,7 @@ def test_the_loss_and_the_gradients_are_those_of_transformers(ran, family, paddi
     (found + expected).backward()
     assert_close(found, expected, 1e-5)
     assert_same_gradients(*models, 1e-5)
-    assert ran == {"Norm", "Gelu"} | (set() if padding == "holes" else {"Attention"})
+    assert ran == {"Linear", "Norm", "Gelu"} | (set() if padding == "holes" else {"Attention"})
 
 
 @pytest.mark.parametrize("family", ["bert", "roberta", "distilbert", "modernbert"])
@@ -68,7 +68,7 @@ def test_transformers_own_classes_get_them_too(ran, tmp_path, family):
     )
     (speed_up(fast).train()(**batch).loss + plain.train()(**batch).loss).backward()
     assert_same_gradients(fast, plain, 1e-5)
-    assert ran == {"Norm", "Gelu", "Attention"}
+    assert ran == {"Linear", "Norm", "Gelu", "Attention"}
 
 
 def test_hooks_adapters_and_float64_keep_torchs_operations():
@@ -87,7 +87,7 @@ def test_kernels_that_give_a_wrong_result_are_not_used(monkeypatch):
 
 def gradients(model, create_graph=False):
     torch.manual_seed(0)
-    value = model(**batch_for("bert"), skip_logits=not create_graph).loss
+    value = model(**batch_for("bert"), skip_logits=False).loss
     return torch.autograd.grad(value, list(model.parameters()), create_graph=create_graph)
 
 
@@ -98,8 +98,7 @@ def test_a_gradient_that_can_be_differentiated_has_the_same_dropout(ran):
     assert "Drop" in ran and differentiable[0].requires_grad
 
 
-def test_the_gradients_are_the_same_on_any_threads_and_after_a_fork(monkeypatch):
-    monkeypatch.setattr(threads, "_LEAST_WORK", 0)
+def test_the_gradients_are_the_same_on_any_threads_and_after_a_fork():
     (x, weight), attention = (
         torch.randn(2, 96, 96).requires_grad_(),
         functions.Attention(torch.tensor([0, 9, 96]).numpy(), None, (2, 20, 0.1, 1)),

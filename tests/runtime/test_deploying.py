@@ -25,13 +25,15 @@ def tagger(tmp_path):
     return tmp_path / "My tagger"
 
 
-def test_a_wheel_needs_nothing_of_ours_and_its_cards_snippet_gives_the_models_answer(cli, tagger):
-    wheel = cli.json("export", tagger, "dist", "--format", "wheel", "--package_version", "2.1")["wheel"]
+@pytest.mark.parametrize(("backend", "needs"), [("onnx", {"onnxruntime"}), ("kernels", {"numba", "safetensors"})])
+def test_a_wheel_needs_nothing_of_ours_and_its_cards_snippet_gives_the_models_answer(cli, tagger, backend, needs):
+    flags = ["--format", "wheel", "--package_version", "2.1", "--backend", backend]
+    wheel = cli.json("export", tagger, "dist", *flags)["wheel"]
     assert wheel == "dist/my_tagger-2.1-py3-none-any.whl"
     with zipfile.ZipFile(wheel) as archive:
         archive.extractall("site")
         metadata = archive.read("my_tagger-2.1.dist-info/METADATA").decode()
-    assert re.findall(r"^Requires-Dist: (\w+)", metadata, re.M) == ["numpy", "onnxruntime", "regex", "tokenizers"]
+    assert set(re.findall(r"^Requires-Dist: (\w+)", metadata, re.M)) == {"numpy", "regex", "tokenizers", *needs}
     snippet = re.search(r"```python\n(.*?)```", metadata, re.DOTALL)[1].replace("Some text.", "w5 w6 w7")
     printed = run_python("-c", f"{BLOCKED}\n{snippet}\nimport json; print(json.dumps(answer))", cwd="site")
     assert json.loads(printed) == approximately(pcg.predict(tagger, ["w5 w6 w7"])[0])

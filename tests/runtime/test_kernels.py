@@ -13,15 +13,12 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from pcgmlm_runtime.kernels import ABSENT, activations, attention, dropout, loss, norms, products
+from pcgmlm_runtime.kernels.assistants import assisted
 from pcgmlm_runtime.kernels.compiling import HAS_BFLOAT16
-from pcgmlm_runtime.kernels.threads import ONE_THREAD, own_threads
+from pcgmlm_runtime.kernels.threads import ONE_THREAD
 
 GUARD = 64
 sizes, rows = st.integers(1, 70), st.integers(0, 140)
-
-
-def three_threads():
-    return (*own_threads(3)[:2], 0)  # however little work there is
 
 
 class Arrays:
@@ -41,10 +38,11 @@ class Arrays:
     def output_of(self, kernel, shapes, *arguments, start=np.nan):
         """Return what a kernel writes into its first arguments, which must not depend on the threads."""
         runs = []
-        for threads in (ONE_THREAD, three_threads()):
+        for count in (1, 3):
             runs.append(outputs := [self.new(*shape) for shape in shapes])
             outputs[0][:] = start
-            kernel(threads, *outputs, *arguments)
+            with assisted(count) as threads:
+                kernel(threads, *outputs, *arguments)
         assert all(map(np.array_equal, *runs))
         return runs[0]
 
@@ -103,6 +101,7 @@ def test_a_product_in_bfloat16_rounds_its_factors_and_not_its_sums(
 
 
 @given(rows, st.integers(3, 70), st.booleans())
+@example(701, 131, True)
 def test_norm(height, width, has_bias):
     with guarded() as draw:
         x, gain, bias, d_out = draw(height, width), draw(1, width), draw(1, width), draw(height, width)
@@ -115,6 +114,7 @@ def test_norm(height, width, has_bias):
 
 
 @given(rows, sizes, st.booleans(), st.sampled_from([1, 4, 1000]))
+@example(701, 131, True, 1)
 def test_gelu(height, width, gated, scale):
     with guarded() as draw:
         x, d_out = draw(height, width * (1 + gated)), draw(height, width)
@@ -176,6 +176,7 @@ def test_attention(lengths, heads, size, rotates, window, probability):
 
 
 @given(st.integers(1, 9), st.integers(2, 300), st.sampled_from([1, 100]))
+@example(33, 8001, 1)
 def test_cross_entropy(height, width, scale):
     with guarded() as draw:
         logits, labels = draw(height, width) * scale, draw.rng.integers(1, width, height)

@@ -17,6 +17,9 @@ def configure(parser: Parser) -> None:
     )
     parser.add_argument("--name", help="What a wheel's package is called. By default, as the model's folder.")
     parser.add_argument("--package_version", default="1.0.0", help="A wheel's version. By default 1.0.0.")
+    parser.add_argument(
+        "--backend", default="onnx", help="What runs a wheel's model: onnx (the default), or kernels, which are faster."
+    )
     parser.add_argument("--int8", action="store_true", help="Quantize the ONNX model, apart from layers that suffer.")
     parser.add_argument("--check_file", help="Your own texts, to check int8 on. By default, built-in English.")
 
@@ -28,11 +31,7 @@ def run(options: Options) -> Values:
     return {"architecture": result, "directory": options["directory"]} if isinstance(result, str) else result
 
 
-def lines(result: Values) -> Iterator[str]:
-    directory = printable(result["directory"])
-    if "runtimes" not in result:
-        yield f"Wrote a {result['architecture']} that needs only transformers to {directory}"
-        return
+def _checks(result: Values) -> Iterator[str]:
     table = [["runtime", "largest difference", "size", f"latency for {result['timed_length']} tokens"]]
     for each in result["runtimes"]:
         difference = "" if each["name"] == "pytorch" else f"{each['max_difference']:.1e}"
@@ -43,6 +42,14 @@ def lines(result: Values) -> Iterator[str]:
     if found := result.get("int8"):
         kept = f"{len(found['float32_layers'])} of {found['layers']} linear layers stay float32"
         yield f"On {found['texts']} texts, int8 is {found['disagreement']:.2%} from PyTorch's answers; {kept}"
-    yield f"Wrote a {result['architecture']} as {table[-1][0]} to {printable(result.get('wheel', directory))}"
-    if package := result.get("package"):
+
+
+def lines(result: Values) -> Iterator[str]:
+    package = result.get("package")
+    form = "for the kernels" if package else "that needs only transformers"
+    if "runtimes" in result:
+        yield from _checks(result)
+        form = f"as {result['runtimes'][-1]['name']}"
+    yield f"Wrote a {result['architecture']} {form} to {printable(result.get('wheel', result['directory']))}"
+    if package:
         yield f"Install it with pip, and then: import {package}; {package}.load().predict(text)"

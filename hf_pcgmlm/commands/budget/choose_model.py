@@ -77,14 +77,23 @@ def _fit_in_memory(config: PretrainConfig, args: TrainingArguments) -> tuple[Pre
     return config, speed
 
 
+def _can_mix_precision(config: PretrainConfig) -> bool:
+    source = config.model.config_source
+    return (load_config(source, config.hub) if source else config.model).model_type not in FAILS_UNDER_AUTOCAST
+
+
+def cpu_precision(config: PretrainConfig, args: TrainingArguments) -> Values:
+    """Return the option for bfloat16 on a CPU that has it, which a masked LM gets with or without a budget."""
+    is_free = config.model.objective == "mlm" and not args.fp16 and "dtype" not in config.sources.user
+    has_it = args.device.type == "cpu" and cpu_has_bfloat16()
+    return {"bf16": True} if has_it and is_free and _can_mix_precision(config) else {}
+
+
 def _device_options(config: PretrainConfig, args: TrainingArguments) -> Values:
     """Return the fastest native number types of the device, and for a GPU the workers that keep it supplied."""
-    given, options = config.sources.user, dict[str, object]()
-    source = config.model.config_source
-    mixes = (load_config(source, config.hub) if source else config.model).model_type not in FAILS_UNDER_AUTOCAST
     if args.device.type != "cuda":
-        is_free = mixes and config.model.objective == "mlm" and not args.fp16 and "dtype" not in given
-        return {"bf16": True} if args.device.type == "cpu" and cpu_has_bfloat16() and is_free else {}
+        return cpu_precision(config, args)
+    given, options, mixes = config.sources.user, dict[str, object](), _can_mix_precision(config)
     if has_native_bfloat16(args.device):
         options |= {"bf16": True} if mixes and not args.fp16 else {}
     elif mixes and has_fast_float16(args.device) and not args.bf16 and config.model.dtype == "float32":

@@ -35,7 +35,9 @@ def has_accelerator() -> bool:
 
 def open_predictor(source: object, **options: Any) -> Predictor:
     """Open a folder, a name on the Hub or a model in memory. `options` are those of `Predictor`."""
-    model = open_light(os.path.expanduser(source), None, None) if isinstance(source, str | os.PathLike) else None
+    model = None
+    if isinstance(source, str | os.PathLike):
+        model = open_light(os.path.expanduser(source), None, None, has_accelerator)
     return Predictor(model or open_with_torch(source), **options)
 
 

@@ -14,6 +14,7 @@ from ...config.options import DISTILL_OPTIONS, NOT_FOR_DISTILL, Values
 from ...config.resolve import DistillConfig, Sources
 from ...errors import UsageError
 from ...model.io.loading import ModelSource, describe_model
+from ...model.ops.choice import seconds_to_prepare
 from ...utils.paths import Paths
 from ..common.arguments import checked_arguments, is_sharded
 from ..common.objects import Data, Model, as_models, as_options, restoring_process_state
@@ -91,7 +92,7 @@ def run_distillation(teacher: Model, given: dict[str, Any], started: float) -> R
         raise UsageError("a student is small, and distill does not shard it; launch without FSDP and DeepSpeed")
     describe_model(source).require(Kind.CLASSIFIER, Kind.TAGGER, Kind.EMBEDDER, wanted="a classifier or an embedder")
     files = find_files(config)
-    progress = Progress(source, config, files, started, args.should_save)
+    progress = Progress(source, config, files, started + seconds_to_prepare(args.device), args.should_save)
     if progress.continues:
         overwrites = config.run.overwrite_output_dir or progress.done["overwrites"]
         config = _resolve({**options, "resume_from_checkpoint": "auto", "overwrite_output_dir": overwrites})

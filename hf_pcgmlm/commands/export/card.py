@@ -20,12 +20,12 @@ def write_card(
     source: ModelSource, folder: Path, config: PreTrainedConfig, form: str, package: str | None = None
 ) -> None:
     """Add the card and its plot to an exported model. `form` completes "This is an export of that model ..."."""
-    path, is_onnx = local_file(source, CARD), (folder / ONNX_FILE).exists()
-    if path is None and not is_onnx:
+    path, needs_snippet = local_file(source, CARD), package or (folder / ONNX_FILE).exists()
+    if path is None and not needs_snippet:
         return
     content = path.read_bytes() if path else b""
     card = content.decode(errors="surrogateescape").replace(IMPORT_LINE, "").replace("A pcg-bert model", "A bert model")
-    if is_onnx:
+    if needs_snippet:
         usage = "\n\n".join(onnx_usage(config, TRUNCATES in card, package, (folder / "modules.json").exists())) + "\n\n"
         generated = _OUR_USAGE.search(card) if sealed(content) == content else None  # else it may hold the user's words
         start, end = generated.span() if generated else [len(_FRONT_MATTER.findall(card)[0])] * 2

@@ -1,11 +1,14 @@
 """`pcgmlm export`: a model folder that opens with transformers alone or with ONNX Runtime, or a wheel."""
 
 import tempfile
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import transformers
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
+from pcgmlm_runtime import Predictor
 from pcgmlm_runtime.backends.onnx import require_onnx_packages
 from pcgmlm_runtime.description import Kind
 from pcgmlm_runtime.files import Source
@@ -30,8 +33,8 @@ from ...utils.atomic import check_unused, model_directory, replace_file
 from ...utils.paths import Paths
 from ..common.objects import Data, Model, as_data, as_models, restoring_process_state
 from .card import write_card
-from .onnx import OnnxExport, export_onnx
-from .wheel import build_wheel, check_version, package_name
+from .onnx import export_onnx
+from .wheel import BACKEND_REQUIREMENTS, build_wheel, check_version, package_name
 
 
 def _upstream_class(source: ModelSource, config: PreTrainedConfig) -> type[PreTrainedModel]:
@@ -52,10 +55,11 @@ def export(
     format: str = "transformers",
     name: str | None = None,
     package_version: str = "1.0.0",
+    backend: str = "onnx",
     int8: bool = False,
     check_file: Paths | Data | None = None,
     tokenizer: Source | PreTrainedTokenizerBase | None = None,
-) -> str | OnnxExport:
+) -> str | Mapping[str, Any]:
     """Write a masked LM, an encoder or a classifier so that it needs nothing of this package.
 
     Args:
@@ -66,6 +70,7 @@ def export(
             classifier or a tagger that installs without torch.
         name: what a wheel's package is called. By default, as the model's folder.
         package_version: a wheel's version.
+        backend: what runs a wheel's model: "onnx", or "kernels", which are faster and need Numba.
         int8: quantize the ONNX model, apart from the layers that would change its answers.
         check_file: texts like those that the model will get, to check int8 on. By default, built-in English.
         tokenizer: the tokenizer of a model object. By default, that of the folder that the model was loaded from.
@@ -79,8 +84,11 @@ def export(
     """
     (source,), target = as_models([model], {"tokenizer": tokenizer}), Path(directory).expanduser()
     check_choice("format", format, EXPORT_FORMATS)
-    if int8 and format == "transformers":
-        raise UsageError("int8 needs --format onnx or wheel")
+    check_choice("backend", backend, tuple(BACKEND_REQUIREMENTS))
+    if backend != "onnx" and format != "wheel":
+        raise UsageError("backend is what runs a wheel's model; add --format wheel")
+    if int8 and (format == "transformers" or backend != "onnx"):
+        raise UsageError("int8 needs --format onnx, or a wheel with the backend onnx")
     if name is not None and format != "wheel":
         raise UsageError("name is what a wheel's package is called; add --format wheel")
     if check_file is not None and not int8:
@@ -94,7 +102,8 @@ def export(
     description.refuse(Kind.SPARSE, Kind.MULTI_VECTOR, Kind.MODULAR_RERANKER, because="ONNX export cannot write one")
     if target.resolve() == Path(str(source)).resolve():
         raise UsageError(f"the ONNX model would replace the weights of {source}; give it its own folder")
-    require_onnx_packages("onnx", "onnxruntime", "onnxscript")
+    if backend == "onnx":
+        require_onnx_packages("onnx", "onnxruntime", "onnxscript")
     parts = [BuiltinPart()] if check_file is None else file_parts(as_data(check_file), ReadOptions())
     if format == "onnx":
         return export_onnx(source, target, parts if int8 else None)
@@ -103,13 +112,17 @@ def export(
     check_version(package_version)
     package = package_name(name, source)
     with tempfile.TemporaryDirectory() as scratch:
-        result = export_onnx(source, Path(scratch), parts if int8 else None, package)
-        file_name, content = build_wheel(Path(scratch), package, package_version)
+        if backend == "onnx":
+            result = dict(export_onnx(source, Path(scratch), parts if int8 else None, package))
+        else:
+            result = {"architecture": _export_for_transformers(source, Path(scratch), package)}
+            Predictor(scratch, backend=backend)  # which refuses a model that the kernels cannot run
+        file_name, content = build_wheel(Path(scratch), package, package_version, backend)
     replace_file(target / file_name, content)
     return {**result, "directory": str(target), "wheel": str(target / file_name), "package": package}
 
 
-def _export_for_transformers(source: ModelSource, target: Path) -> str:
+def _export_for_transformers(source: ModelSource, target: Path, package: str | None = None) -> str:
     config = upstream_config(load_config(source))
     model_class = _upstream_class(source, config)
     model = load_model(source, model_class, config, new_head=model_class is transformers.BertModel, dtype="auto")
@@ -123,5 +136,6 @@ def _export_for_transformers(source: ModelSource, target: Path) -> str:
         untrained.write(staged)
         if has_tokenizer(source):
             load_tokenizer(source).save_pretrained(staged)
-        write_card(source, staged, config, f"as a `{type(model).__name__}`, which needs only transformers")
+        form = "as a package" if package else f"as a `{type(model).__name__}`, which needs only transformers"
+        write_card(source, staged, config, form, package)
     return type(model).__name__

@@ -10,7 +10,7 @@ import tempfile
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import NotRequired, TypedDict
+from typing import TypedDict
 
 import torch
 from torch import Tensor, nn
@@ -74,8 +74,6 @@ class OnnxExport(TypedDict):
     timed_length: int
     runtimes: list[Runtime]  # the last one is what the directory holds
     int8: Int8Check | None
-    wheel: NotRequired[str]  # its path
-    package: NotRequired[str]  # the name that it is imported by
 
 
 class _FirstOutput(nn.Module):

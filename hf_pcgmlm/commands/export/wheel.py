@@ -1,4 +1,4 @@
-"""`pcgmlm export --format wheel`: a package that holds an ONNX folder and its own copy of the runtime."""
+"""`pcgmlm export --format wheel`: a package that holds an exported model and its own copy of the runtime."""
 
 import json
 import keyword
@@ -14,8 +14,10 @@ import pcgmlm_runtime
 from ...errors import UsageError
 from ...reports.cards import CARD
 
-_REQUIREMENTS = ["numpy>=2.0,<3", "onnxruntime>=1.22", "regex>=2025.10.22", "tokenizers>=0.22"]
-_TAKEN_NAMES = {"numpy", "onnxruntime", "regex", "tokenizers", "hf_pcgmlm", "pcgmlm_runtime", *sys.stdlib_module_names}
+_REQUIREMENTS = ["numpy>=2.0,<3", "regex>=2025.10.22", "tokenizers>=0.22"]
+BACKEND_REQUIREMENTS = {"onnx": ["onnxruntime>=1.22"], "kernels": ["numba>=0.62", "safetensors>=0.4"]}
+_TAKEN_NAMES = {"numpy", "numba", "llvmlite", "onnxruntime", "regex", "safetensors", "tokenizers"}
+_TAKEN_NAMES |= {"hf_pcgmlm", "pcgmlm_runtime", *sys.stdlib_module_names}
 _INIT = '''"""A trained model, with all that it needs to run. `load()` opens it; model/README.md is its card."""
 
 from pathlib import Path
@@ -29,7 +31,7 @@ __all__ = ["Predictor", "UsageError", "load"]
 
 def load(**options: Any) -> Predictor:
     """Return the model as a `Predictor`. `options` are those of that class, such as `threads`."""
-    return Predictor(Path(__file__).with_name("model"), **options)
+    return Predictor(Path(__file__).with_name("model"), backend="{backend}", **options)
 '''
 _PYPROJECT = """
 [build-system]
@@ -69,17 +71,18 @@ def check_version(version: str) -> None:
         raise UsageError(f"package_version must be numbers with dots between them, such as 1.2.0; got {version!r}")
 
 
-def build_wheel(onnx_folder: Path, name: str, version: str) -> tuple[str, bytes]:
+def build_wheel(folder: Path, name: str, version: str, backend: str) -> tuple[str, bytes]:
     """Return the file name and the content of a wheel, which `build` makes with setuptools."""
-    if not (onnx_folder / "tokenizer.json").is_file():
+    if not (folder / "tokenizer.json").is_file():
         raise UsageError("this model's tokenizer is written in Python, so it needs transformers; use --format onnx")
     with tempfile.TemporaryDirectory() as scratch:
         project = Path(scratch)
         runtime, caches = Path(pcgmlm_runtime.__file__).parent, shutil.ignore_patterns("__pycache__")
         shutil.copytree(runtime, project / name / "runtime", ignore=caches)
-        shutil.copytree(onnx_folder, project / name / "model")
-        (project / name / "__init__.py").write_text(_INIT)
-        values = {"name": name, "version": version, "card": CARD, "requirements": json.dumps(_REQUIREMENTS)}
+        shutil.copytree(folder, project / name / "model")
+        (project / name / "__init__.py").write_text(_INIT.format(backend=backend))
+        requirements = json.dumps(sorted(_REQUIREMENTS + BACKEND_REQUIREMENTS[backend]))
+        values = {"name": name, "version": version, "card": CARD, "requirements": requirements}
         (project / "pyproject.toml").write_text(_PYPROJECT.format(**values))
         command = [sys.executable, "-m", "build", "--wheel", "--no-isolation", scratch]
         if (built := subprocess.run(command, capture_output=True, text=True)).returncode:

@@ -12,8 +12,9 @@ from ...config.options import seconds_in
 from ...config.resolve import PretrainConfig
 from ...data.reading.sources import Part
 from ...data.tokenizing.kinds import suitable_kind
+from ...model.ops.choice import seconds_to_prepare
 from ...training.distributed import broadcast
-from ..budget.choose_model import choose_model
+from ..budget.choose_model import choose_model, cpu_precision
 from ..budget.deadline import Deadline
 from ..budget.fit import fit_steps
 from ..budget.resume import apply_new_budget
@@ -72,9 +73,12 @@ def plan_run(config: PretrainConfig, args: TrainingArguments, started: float) ->
     parts, notes, deadline = find_parts(config, args), list[str](), None
     if config.sources.recorded or config.sources.from_format_1:
         return _plan_resume(config, args, PretrainingData(config, args, parts))
+    started += seconds_to_prepare(args.device) if config.data.budget else 0
     ends_at, tokens = started + seconds_in(config.data.budget) if config.data.budget else math.inf, 0.0
     if config.data.budget:
         config, tokens = choose_model(config, args, parts[0], broadcast(ends_at - time.monotonic()))
+    else:
+        config = config.with_defaults(**cpu_precision(config, args))
     config = choose_tokenizer(config, parts[0])
     data = PretrainingData(config, args, parts)
 

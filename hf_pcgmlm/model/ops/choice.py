@@ -1,21 +1,25 @@
 """Whether a forward pass runs on the CPU kernels or on torch's operations."""
 
+import time
 from functools import cache
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from pcgmlm_runtime.kernels.checks import passes
 from pcgmlm_runtime.kernels.compiling import HAS_BFLOAT16
+from pcgmlm_runtime.kernels.loss import cross_entropy
+from pcgmlm_runtime.kernels.threads import ONE_THREAD
 
 from .functions import Attention, Drop, Gelu, Linear, Norm, Operation
 from .internals import has_hooks, is_capturing, is_intercepted, own_parameters
-from .kernel_ops import KernelOps
+from .kernel_ops import KernelOps, is_narrow
+from .threads import can_share_threads
 from .torch_ops import TORCH, TorchOps
 
 _KNOWN_MODULES = ("torch.nn.modules.", "transformers.", "hf_pcgmlm.")
-_WIDEST_IN_BFLOAT16 = 256  # in a wider model the products take most of the time, and oneDNN's are the fastest
 
 
 def _compare_with_torch() -> None:
@@ -31,6 +35,10 @@ def _compare_with_torch() -> None:
         (Drop(0.3, 1), [x]),
         (Attention(np.array([0, 3, 43]), (y[:, :19], z[:, :19]), (1, 9, 0.3, 1)), [x, y, z]),
     ]
+    logits, labels = x.clone(), torch.arange(43, device="cpu") % 38
+    cross_entropy(ONE_THREAD, (losses := torch.empty_like(x[:, :1])).numpy(), logits.numpy(), labels.numpy(), 1.0)
+    if not (torch.allclose(losses.mean(), F.cross_entropy(x, labels)) and logits.sum(1).abs().max() < 1e-4):
+        raise ArithmeticError("the loss differs from torch's")
     for operation, tensors in cases:
         inputs = [each.clone().requires_grad_() for each in tensors]
         found, expected = (run(*inputs) for run in (operation, operation.reference))
@@ -47,18 +55,27 @@ def kernels_work() -> bool:
         return passes(_compare_with_torch)
 
 
+def seconds_to_prepare(device: torch.device) -> float:
+    """Have the kernels ready for a run on this device, and return the time that it took, which no budget should pay."""
+    start = time.monotonic()
+    if device.type == "cpu":
+        kernels_work()
+    return time.monotonic() - start
+
+
 def _is_plain(x: Tensor | None) -> bool:
     return x is None or (type(x) in (Tensor, nn.Parameter) and x.is_cpu and x.dtype == torch.float32)
 
 
 def _is_changed(module: nn.Module) -> bool:
-    return has_hooks(module) or not type(module).__module__.startswith(_KNOWN_MODULES)
+    is_hooked = has_hooks(module) and type(module) is not nn.Embedding  # which is called either way
+    return is_hooked or not type(module).__module__.startswith(_KNOWN_MODULES)
 
 
 def _suits_autocast(model: nn.Module) -> bool:
-    widths = (min(each.weight.shape) for each in model.modules() if type(each) is nn.Linear)
-    is_narrow = max(widths, default=0) <= _WIDEST_IN_BFLOAT16
-    return HAS_BFLOAT16 and is_narrow and torch.get_autocast_dtype("cpu") == torch.bfloat16
+    """A wide model leaves its products to torch, and would pay for a cast of each one's result to float32."""
+    linears = (each for each in model.modules() if type(each) is nn.Linear)
+    return HAS_BFLOAT16 and all(map(is_narrow, linears)) and torch.get_autocast_dtype("cpu") == torch.bfloat16
 
 
 def ops_for(model: nn.Module, x: Tensor | None = None) -> TorchOps:
@@ -66,7 +83,7 @@ def ops_for(model: nn.Module, x: Tensor | None = None) -> TorchOps:
 
     Hooks, adapters, other dtypes and devices, and whatever records or intercepts torch's calls need torch's.
     """
-    if is_capturing() or is_intercepted() or not _is_plain(x):
+    if is_capturing() or is_intercepted() or not (_is_plain(x) and can_share_threads()):
         return TORCH
     for module in model.modules():
         if not all(map(_is_plain, own_parameters(module))) or (module is not model and _is_changed(module)):

@@ -17,6 +17,11 @@ from .functions import Attention, Drop, Gelu, Linear, Norm
 from .torch_ops import TorchOps
 
 
+def is_narrow(linear: nn.Linear) -> bool:
+    """Return whether the kernels' product suits this layer. For a wider one, torch's library is as fast or faster."""
+    return min(linear.weight.shape) <= 256
+
+
 def _seed() -> int:
     """Draw from torch's generator, whose state a resume and gradient checkpointing restore."""
     return int(torch.randint(1 << 62, (), device="cpu"))
@@ -27,9 +32,9 @@ class KernelOps(TorchOps):
     bfloat16: bool = False  # whether the factors of products are rounded to it. All tensors stay float32
 
     def project(self, linear: nn.Module, x: Tensor) -> Tensor:
-        if self.bfloat16 and type(linear) is nn.Linear:
-            return Linear(bfloat16=True)(x, linear.weight, linear.bias)
-        return super().project(linear, x).float()  # in float32 the library's product is as fast as ours
+        if type(linear) is nn.Linear and is_narrow(linear):
+            return Linear(self.bfloat16)(x, linear.weight, linear.bias)
+        return super().project(linear, x).float()
 
     def normalize(self, norm: nn.Module, x: Tensor) -> Tensor:
         if type(norm) is not nn.LayerNorm or norm.weight is None:

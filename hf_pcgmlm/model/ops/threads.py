@@ -1,19 +1,20 @@
-"""The threads that the kernels get in training: as many as torch uses, and from its own pool."""
+"""The threads that the kernels get in training: those of torch's own pool."""
 
 import os
 
 import torch
 
-from pcgmlm_runtime.kernels.threads import Threads, own_threads
+from pcgmlm_runtime.kernels.threads import ONE_THREAD, Threads
 
 from .internals import openmp_address
 
-_LEAST_WORK = 1_000_000
 _OPENMP, _PROCESS = openmp_address("GOMP_parallel"), os.getpid()
 
 
+def can_share_threads() -> bool:
+    return bool(_OPENMP) or torch.get_num_threads() == 1
+
+
 def torch_threads() -> Threads:
-    count = torch.get_num_threads()
-    if _OPENMP and os.getpid() == _PROCESS:  # GNU OpenMP would hang in a forked child
-        return count, _OPENMP, _LEAST_WORK
-    return own_threads(count)
+    """A forked child gets one thread, because the pool that it inherits would hang."""
+    return (torch.get_num_threads(), _OPENMP, 0) if _OPENMP and os.getpid() == _PROCESS else ONE_THREAD
