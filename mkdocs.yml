@@ -42,6 +42,7 @@ nav:
       - adapting.md
       - tokenizers.md
       - long-text.md
+      - cpu.md
       - gpu.md
       - python.md
       - troubleshooting.md

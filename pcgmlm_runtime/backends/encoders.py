@@ -97,7 +97,7 @@ def _rotary_tables(config: Any, kind: str) -> list[np.ndarray]:
     size, settings = config.hidden_size // config.num_attention_heads, config.rope_parameters[kind]
     if settings["rope_type"] != "default":
         raise UsageError("its rotary positions are scaled")
-    frequencies = 1 / np.float32(settings["rope_theta"]) ** (np.arange(0, size, 2, np.float32) / size)
+    frequencies = 1 / np.float32(settings["rope_theta"]) ** (np.arange(0, size, 2, dtype=np.float32) / size)
     angles = np.arange(config.max_position_embeddings, dtype=np.float32)[:, None] * frequencies
     return [np.cos(angles), np.sin(angles)]
 

@@ -163,6 +163,7 @@ def test_a_cpu_trains_a_masked_lm_in_bfloat16_where_that_is_native(
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {instructions: True})
     result = cli.json("train", "--train_file", corpus, "--budget", "1m", "--dry_run", *flags)
     assert result["plan"]["precision"] == precision
+    assert cli.json("train", "--train_file", corpus, "--dry_run", *flags)["plan"]["precision"] == precision
 
 
 @pytest.mark.parametrize(

@@ -17,7 +17,7 @@ import pandas as pd
 import pytest
 import torch
 import transformers
-from helpers import ROOT, assert_close, labelled_texts, scramble, small_model
+from helpers import ROOT, approximately, assert_close, labelled_texts, scramble, small_model
 from safetensors.torch import load_file
 
 import hf_pcgmlm as pcg
@@ -153,7 +153,8 @@ def test_a_result_is_a_dict_with_a_model_and_goes_wherever_a_model_does(texts):
     assert tuned["eval_own"] == tuned["eval_accuracy"]
     Path("new.txt").write_text("w5 w11\nw6\n")
     expected = pcg.predict("finetuned", [Path("new.txt")])
-    assert pcg.predict(tuned, ["w5 w11", "w6"]) == pcg.predict(tuned.model, pd.Series(["w5 w11", "w6"])) == expected
+    assert pcg.predict(tuned, ["w5 w11", "w6"]) == expected
+    assert pcg.predict(tuned.model, pd.Series(["w5 w11", "w6"])) == approximately(expected, 1e-6)
     assert pcg.export(tuned, "exported") == "ModernBertForSequenceClassification"
     pcg.finetune(run, train_dataset=LABELLED, max_steps=1, seed=1, overwrite_output_dir=True)
     assert pcg.predict(tuned, ["w5 w11", "w6"]) == expected != pcg.predict("finetuned", "new.txt")

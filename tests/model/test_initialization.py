@@ -34,7 +34,7 @@ def test_electras_generator_starts_on_neighbours_too():
     config = PCGBertConfig(120, 128, 2, 2, 512, initializer_range=0.059, init_seed=0)
     model, found = init_neighbours(PCGElectraForPreTraining(config)).eval(), []
     for layer in model.generator.encoder.layer:
-        layer.register_forward_pre_hook(lambda _, given: (given[0], given[1], False, True))
+        layer.register_forward_pre_hook(lambda _, given: (given[0], given[1], False, True, given[4]))
         layer.register_forward_hook(lambda _, __, output: found.append(favourite_offsets(output[1])))
     model(IDS, labels=IDS)
     assert [offsets for offsets, _ in found] == [[1], [-1]] and min(share for _, share in found) > 0.3

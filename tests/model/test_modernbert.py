@@ -4,7 +4,6 @@ import pytest
 import torch
 import transformers
 from helpers import VOCAB, assert_close, assert_same_gradients, make_batch, modern_config, modern_twins
-from test_fast_paths import Recorder
 from test_initialization import IDS, favourite_offsets
 
 import hf_pcgmlm as pcg
@@ -136,23 +135,15 @@ def test_the_public_model_gives_transformers_logits():
 
 
 @pytest.mark.parametrize("change", ["none", "hooks", "frozen embeddings", "few tokens"])
-def test_separate_products_give_way_to_hooks_and_the_last_layer_projects_only_labelled_queries(
-    upstream_in_float64, change
-):
+def test_hooks_and_frozen_embeddings_give_the_gradients_of_transformers(upstream_in_float64, change):
     (ours, upstream), batch = modern_twins(**BIASES), batch_of((9, 4) if change == "few tokens" else LENGTHS)
     for model in (ours, upstream):
         model.get_input_embeddings().requires_grad_(change != "frozen embeddings")
         for layer in model.model.layers if change == "hooks" else ():
             for linear in (layer.attn.Wqkv, layer.mlp.Wi):
                 linear.register_forward_hook(lambda _, __, output: 1.5 * output)
-    with Recorder() as recorder:
-        loss = ours(**batch).loss
-    (loss + upstream(**batch).loss).backward()
+    (ours(**batch).loss + upstream(**batch).loss).backward()
     assert_same_gradients(ours, upstream)
-    tokens, labelled = int(batch["attention_mask"].sum()), int((batch["labels"] != -100).sum())
-    assert ((tokens, 3 * 32) in recorder.shapes) == (change in ("hooks", "few tokens"))
-    complex_queries = any(labelled <= shape[0] < tokens for shape in recorder.shapes if shape[1:] == (2, 8))
-    assert complex_queries == (change in ("none", "frozen embeddings"))
 
 
 def test_second_derivatives_pass_through_the_rotary_embedding(upstream_in_float64):

@@ -15,6 +15,7 @@ from write_pickles import answer
 
 import hf_pcgmlm
 from hf_pcgmlm.commands.compare.store import RunStore
+from hf_pcgmlm.model.ops import choice
 
 FOLDERS = {name: Path(__file__).with_name(name) for name in ("format1", "format2", "format3", "format4")}
 EXPECTED = {name: json.loads((folder / "expected.json").read_text()) for name, folder in FOLDERS.items()}
@@ -60,7 +61,8 @@ def test_the_commands_open_released_models(cli, stored):
 
 @pytest.mark.slow
 @each("commands")
-def test_an_unfinished_run_ends_as_the_release_would_have_ended_it(cli, stored, release, name, expected):
+def test_an_unfinished_run_ends_as_the_release_would_have_ended_it(cli, stored, monkeypatch, release, name, expected):
+    monkeypatch.setattr(choice, "kernels_work", lambda: False)  # only torch's operations draw a release's dropout
     folder = Path(f"unfinished-{name}")
     cli.text(*expected, "--output_dir", folder, "--resume_from_checkpoint", "true")
     assert_same_outputs(folder, EXPECTED[release]["outputs"][name], 1e-3)  # another processor rounds differently

@@ -96,7 +96,7 @@ def test_an_int8_answer_does_not_depend_on_the_batch(models, tmp_path):
 def test_it_runs_without_torch_and_a_text_passes_through_few_files(models, folder):
     answer, files = json.loads(run_python("-c", WITHOUT_TORCH, models / folder))
     assert answer == approximately(pcg.predict(models / "tagger", ["w5 w6, w7"])[0]) and answer["entities"]
-    assert 5 < len(files) <= 15
+    assert 5 < len([name for name in files if Path(name).parent.name != "kernels"]) <= 15  # those are machine code
 
 
 def test_the_command_imports_nothing_slow_for_an_onnx_folder(models, tmp_path):

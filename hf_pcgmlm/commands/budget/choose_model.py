@@ -83,7 +83,7 @@ def _can_mix_precision(config: PretrainConfig) -> bool:
 
 
 def cpu_precision(config: PretrainConfig, args: TrainingArguments) -> Values:
-    """Return the option for bfloat16 on a CPU that has it, which a masked LM gets with or without a budget."""
+    """Return the option for bfloat16 on a CPU that has it, unless the model or the user's options rule that out."""
     is_free = config.model.objective == "mlm" and not args.fp16 and "dtype" not in config.sources.user
     has_it = args.device.type == "cpu" and cpu_has_bfloat16()
     return {"bf16": True} if has_it and is_free and _can_mix_precision(config) else {}

@@ -20,6 +20,7 @@ from ..budget.fit import fit_steps
 from ..budget.resume import apply_new_budget
 from ..common.arguments import is_sharded
 from ..common.length import change_length
+from ..finetune.recipe import prefers_bfloat16
 from .config import check_pretraining, resolve_pretraining
 from .dataset import PretrainingData, corpus_spec, find_parts
 from .setup import PretrainingSetup, pretraining_schedule
@@ -77,8 +78,6 @@ def plan_run(config: PretrainConfig, args: TrainingArguments, started: float) ->
     ends_at, tokens = started + seconds_in(config.data.budget) if config.data.budget else math.inf, 0.0
     if config.data.budget:
         config, tokens = choose_model(config, args, parts[0], broadcast(ends_at - time.monotonic()))
-    else:
-        config = config.with_defaults(**cpu_precision(config, args))
     config = choose_tokenizer(config, parts[0])
     data = PretrainingData(config, args, parts)
 
@@ -94,6 +93,8 @@ def plan_run(config: PretrainConfig, args: TrainingArguments, started: float) ->
             f"the text is small for this run, so the model gets a dropout of {config.model.dropout}"
         ] * repeats_text
     setup = PretrainingSetup(config, data, args.world_size)
+    if not config.data.budget and prefers_bfloat16(args, setup.model_config):
+        config = config.with_defaults(**cpu_precision(config, args))
     if follows_clock:
         config, deadline = fit_steps(config, args, setup, ends_at, notes)
     return PlannedRun(_protect_encoder(config, setup) if config.trainer.do_train else config, setup, notes, deadline)

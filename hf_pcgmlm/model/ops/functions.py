@@ -79,7 +79,8 @@ class Norm(Operation):
 
     def backward(self, grad: Tensor, wanted: tuple[bool, ...], x: Tensor, gain: Tensor, _: object) -> Gradients:
         d_x, d_weights = _new(x), x.new_empty(2, len(gain))
-        norms.norm_backward(torch_threads(), *map(as_rows, (d_x, d_weights, grad, x, gain)), self.epsilon)
+        outputs = as_rows(d_x), as_rows(d_weights)
+        norms.norm_backward(torch_threads(), *outputs, as_rows(grad), as_rows(x), as_rows(gain), self.epsilon)
         return d_x, d_weights[0], d_weights[1] if wanted[2] else None
 
     def reference(self, x: Tensor, gain: Tensor, bias: Tensor | None) -> Tensor:
