@@ -19,10 +19,13 @@ class _BFloat(ir.Type):
         return "bfloat"
 
 
+_BFLOATS = ir.VectorType(_BFloat(), 2 * LANES)
+
+
 def multiply_add_pairs(builder: ir.IRBuilder, left: ir.Value, right: ir.Value, sums: ir.Value) -> ir.Value:
     """Write the instruction that adds both products of each lane to its float32 sum."""
     if NATIVE_BFLOAT16:
-        factors = (builder.bitcast(x, ir.VectorType(_BFloat(), 2 * LANES)) for x in (right, left))
+        factors = (builder.bitcast(x, _BFLOATS) for x in (right, left))
         return call(builder, "llvm.x86.avx512bf16.dpbf16ps.512", FLOATS, sums, *factors)
     for take, operand in (builder.and_, _HIGH_HALF), (builder.shl, _SIXTEEN):
         one, other = (builder.bitcast(take(builder.bitcast(x, INTS), operand), FLOATS) for x in (left, right))

@@ -66,4 +66,6 @@ def kernel(function: Function) -> Function:
         options = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
         return cached(numba.njit, named_for_cache(function), [signature], **options)
 
-    return cast(Function, wraps(function)(lambda *arguments: compiled()(*arguments)))
+    call: Any = wraps(function)(lambda *arguments: compiled()(*arguments))
+    call.compiled = compiled  # gives Numba's dispatcher, to inspect the code
+    return cast(Function, call)

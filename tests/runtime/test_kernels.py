@@ -246,3 +246,15 @@ def test_every_kernel_passes_in_each_other_instruction_set(target):
         "PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "tests")]),
     }
     assert " passed" in run_python("-m", "pytest", "-q", "-m", "not extended", __file__, env=env)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="it compiles for x86")
+def test_the_product_compiles_to_the_bfloat16_instruction_on_any_machine(tmp_path):
+    target = {
+        "NUMBA_CPU_NAME": "znver4",
+        "NUMBA_CPU_FEATURES": "+avx512f,+avx512bf16",
+        "NUMBA_CACHE_DIR": str(tmp_path),
+    }
+    script = "from pcgmlm_runtime.kernels.products import product; print(*product.compiled().inspect_asm().values())"
+    assert "vdpbf16ps" in run_python("-c", script, cwd=ROOT, env=target)
