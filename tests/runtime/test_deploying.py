@@ -34,6 +34,7 @@ def test_a_wheel_needs_nothing_of_ours_and_its_cards_snippet_gives_the_models_an
         archive.extractall("site")
         metadata = archive.read("my_tagger-2.1.dist-info/METADATA").decode()
     assert set(re.findall(r"^Requires-Dist: (\w+)", metadata, re.M)) == {"numpy", "regex", "tokenizers", *needs}
+    assert re.search(r"^Requires-Dist: tokenizers<0\.", metadata, re.M)  # its release 1 has another API
     snippet = re.search(r"```python\n(.*?)```", metadata, re.DOTALL)[1].replace("Some text.", "w5 w6 w7")
     printed = run_python("-c", f"{BLOCKED}\n{snippet}\nimport json; print(json.dumps(answer))", cwd="site")
     assert json.loads(printed) == approximately(pcg.predict(tagger, ["w5 w6 w7"])[0])

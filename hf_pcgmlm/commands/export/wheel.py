@@ -7,6 +7,8 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from importlib import metadata
+from itertools import starmap
 from pathlib import Path
 
 import pcgmlm_runtime
@@ -14,8 +16,9 @@ import pcgmlm_runtime
 from ...errors import UsageError
 from ...reports.cards import CARD
 
-_REQUIREMENTS = ["numpy>=2.0,<3", "regex>=2025.10.22", "tokenizers>=0.22"]
-BACKEND_REQUIREMENTS = {"onnx": ["onnxruntime>=1.22"], "kernels": ["numba>=0.62", "safetensors>=0.4"]}
+# The oldest release of each that works.
+_REQUIREMENTS = {"numpy": "2.0", "regex": "2025.10.22", "tokenizers": "0.22"}
+BACKEND_REQUIREMENTS = {"onnx": {"onnxruntime": "1.22"}, "kernels": {"numba": "0.62", "safetensors": "0.4"}}
 _TAKEN_NAMES = {"numpy", "numba", "llvmlite", "onnxruntime", "regex", "safetensors", "tokenizers"}
 _TAKEN_NAMES |= {"hf_pcgmlm", "pcgmlm_runtime", *sys.stdlib_module_names}
 _INIT = '''"""A trained model, with all that it needs to run. `load()` opens it; model/README.md is its card."""
@@ -71,6 +74,13 @@ def check_version(version: str) -> None:
         raise UsageError(f"package_version must be numbers with dots between them, such as 1.2.0; got {version!r}")
 
 
+def _requirement(name: str, oldest: str) -> str:
+    """Allow no release that may break what the installed one does. A wheel's copy of the runtime is never mended."""
+    major, minor = map(int, metadata.version(name).split(".")[:2])
+    is_dated = major > 2000
+    return f"{name}>={oldest}" + ("" if is_dated else f",<{major + 1}" if major else f",<0.{minor + 1}")
+
+
 def build_wheel(folder: Path, name: str, version: str, backend: str) -> tuple[str, bytes]:
     """Return the file name and the content of a wheel, which `build` makes with setuptools."""
     if not (folder / "tokenizer.json").is_file():
@@ -81,7 +91,7 @@ def build_wheel(folder: Path, name: str, version: str, backend: str) -> tuple[st
         shutil.copytree(runtime, project / name / "runtime", ignore=caches)
         shutil.copytree(folder, project / name / "model")
         (project / name / "__init__.py").write_text(_INIT.format(backend=backend))
-        requirements = json.dumps(sorted(_REQUIREMENTS + BACKEND_REQUIREMENTS[backend]))
+        requirements = json.dumps(list(starmap(_requirement, (_REQUIREMENTS | BACKEND_REQUIREMENTS[backend]).items())))
         values = {"name": name, "version": version, "card": CARD, "requirements": requirements}
         (project / "pyproject.toml").write_text(_PYPROJECT.format(**values))
         command = [sys.executable, "-m", "build", "--wheel", "--no-isolation", scratch]
