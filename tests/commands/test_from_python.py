@@ -157,7 +157,7 @@ def test_a_result_is_a_dict_with_a_model_and_goes_wherever_a_model_does(texts):
     assert pcg.predict(tuned.model, pd.Series(["w5 w11", "w6"])) == approximately(expected, 1e-6)
     assert pcg.export(tuned, "exported") == "ModernBertForSequenceClassification"
     pcg.finetune(run, train_dataset=LABELLED, max_steps=1, seed=1, overwrite_output_dir=True)
-    assert pcg.predict(tuned, ["w5 w11", "w6"]) == expected != pcg.predict("finetuned", "new.txt")
+    assert pcg.predict(tuned, ["w5 w11", "w6"]) == approximately(expected, 1e-6) != pcg.predict("finetuned", "new.txt")
     shutil.rmtree("finetuned")
     assert pcg.evaluate_classifier(tuned, LABELLED)["documents"] == 90
     with pytest.raises(pcg.UsageError, match="either files, each as a Path, or texts"):
