@@ -21,6 +21,7 @@ plugins:
         python:
           paths: [.]
           options:
+            preload_modules: [pcgmlm_runtime]
             heading_level: 3
             show_root_heading: true
             show_root_full_path: false
