@@ -20,7 +20,7 @@ from .threads import torch_threads
 
 _CHUNK_LOGITS = 1 << 24  # the most logits alive at once on a CPU; an accelerator gets eight times as many
 # The kernels take fewer, which stay in the cache, but enough tokens to repay reading the decoder's matrix.
-_CACHED_LOGITS, _FEWEST_TOKENS = 1 << 21, 320
+_CACHED_LOGITS, _FEWEST_TOKENS = 1 << 21, 256
 SMOOTHING: Final = "label_smoothing"  # a keyword of the fast masked LMs
 Gradients = tuple[Tensor, Tensor | None, Tensor]  # of the hidden states, and of the decoder's weight and bias
 
