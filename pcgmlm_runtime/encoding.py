@@ -1,8 +1,8 @@
 """A model's input for whole texts, for pairs of texts, and for a tagger's words."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -15,8 +15,9 @@ from .words import Span, WordSplitter
 TRUNCATED = "ends of long texts"  # how a count of truncated texts is reported
 POOLED_LENGTH = 128  # tokens. In a short chunk one sentence stands out, so a classifier learns to find it
 _POOLED_OVERLAP = 0.125
-_GROUP_TEXTS, _GROUP_CHARACTERS = 2048, 1 << 18
+GROUP_TEXTS, _GROUP_CHARACTERS = 2048, 1 << 18
 _WORDS_AT_ONCE = 1 << 14  # that exist as Python strings
+Item = TypeVar("Item")
 
 
 class Input(NamedTuple):
@@ -40,14 +41,23 @@ class EncodedWords(Sequences):
     first_tokens: np.ndarray = field(kw_only=True)
 
 
+def in_groups(items: Iterable[Item], characters: Callable[[Item], int]) -> Iterator[list[Item]]:
+    """Divide items into groups of a bounded size, each of which is encoded, and sorted into batches, at once."""
+    group, size = list[Item](), 0
+    for item in items:
+        group.append(item)
+        size += characters(item)
+        if len(group) == GROUP_TEXTS or size >= _GROUP_CHARACTERS:
+            yield group
+            group, size = [], 0
+    if group:
+        yield group
+
+
 def groups_of(inputs: Sequence[Input]) -> Iterator[slice]:
-    """Divide inputs into groups of a bounded size, each of which is encoded, and sorted into batches, at once."""
-    start = size = 0
-    for end, each in enumerate(inputs, 1):
-        size += len(each.text) + len(each.pair or "")
-        if end == len(inputs) or end - start == _GROUP_TEXTS or size >= _GROUP_CHARACTERS:
-            yield slice(start, end)
-            start, size = end, 0
+    """Yield where each group of `in_groups` lies."""
+    for numbers in in_groups(range(len(inputs)), lambda at: len(inputs[at].text) + len(inputs[at].pair or "")):
+        yield slice(numbers[0], numbers[-1] + 1)
 
 
 def with_special_tokens(

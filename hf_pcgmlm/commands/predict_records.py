@@ -9,6 +9,7 @@ from contextlib import suppress
 from typing import Any
 
 from pcgmlm_runtime.answers import Answer
+from pcgmlm_runtime.encoding import GROUP_TEXTS, in_groups
 
 from ..config.options import PREDICT_OPTIONS, PredictOptions, build, check_known
 from ..config.reading import ReadOptions
@@ -22,24 +23,10 @@ from ..utils.display import describe
 from ..utils.paths import STANDARD_INPUT, InMemory, Paths, as_list
 from .common.predictors import open_predictor, unknown_warnings
 
-_GROUP_RECORDS, _GROUP_CHARACTERS = 2048, 1 << 18  # that are held in memory at a time
-
-
-def _in_groups(rows: Iterable[Row]) -> Iterator[list[Row]]:
-    group, size = list[Row](), 0
-    for example, fields in rows:
-        group.append((example, fields))
-        size += len(example.text) + len(example.pair or "")
-        if len(group) == _GROUP_RECORDS or size >= _GROUP_CHARACTERS:
-            yield group
-            group, size = [], 0
-    if group:
-        yield group
-
 
 def _as_they_come(rows: Iterable[Row]) -> Iterator[list[Row]]:
     """Yield all rows that have come since the last group. One line is answered at once, and a flood in batches."""
-    arrived: queue.Queue[Row | Exception | None] = queue.Queue(_GROUP_RECORDS)
+    arrived: queue.Queue[Row | Exception | None] = queue.Queue(GROUP_TEXTS)
 
     def read() -> None:
         try:
@@ -53,7 +40,7 @@ def _as_they_come(rows: Iterable[Row]) -> Iterator[list[Row]]:
     while True:
         items = [arrived.get()]
         with suppress(queue.Empty):
-            while len(items) < _GROUP_RECORDS:
+            while len(items) < GROUP_TEXTS:
                 items.append(arrived.get_nowait())
         yield [item for item in items if isinstance(item, tuple)]
         if isinstance(items[-1], Exception):
@@ -87,7 +74,8 @@ def stream_predictions(model: object, files: Paths | InMemory, **options: object
     if as_list(files) == [STANDARD_INPUT]:
         groups = _as_they_come(read_piped_inputs(PipedPart(read), *columns, hints))
     else:
-        groups = _in_groups(read_inputs(file_parts(files, read), *columns, hints, counts))
+        rows = read_inputs(file_parts(files, read), *columns, hints, counts)
+        groups = in_groups(rows, lambda row: len(row[0].text) + len(row[0].pair or ""))
     for group in groups:
         with naming_lines(examples := [example for example, _ in group]):
             answers = predictor.answers([each.as_input() for each in examples], settings.all_scores, counts)

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from transformers import PreTrainedConfig
 
+from pcgmlm_runtime.description import MODULES
 from pcgmlm_runtime.files import ONNX_FILE
 
 from ...model.io.loading import ModelSource, local_file
@@ -26,7 +27,7 @@ def write_card(
     content = path.read_bytes() if path else b""
     card = content.decode(errors="surrogateescape").replace(IMPORT_LINE, "").replace("A pcg-bert model", "A bert model")
     if needs_snippet:
-        usage = "\n\n".join(onnx_usage(config, TRUNCATES in card, package, (folder / "modules.json").exists())) + "\n\n"
+        usage = "\n\n".join(onnx_usage(config, TRUNCATES in card, package, (folder / MODULES).exists())) + "\n\n"
         generated = _OUR_USAGE.search(card) if sealed(content) == content else None  # else it may hold the user's words
         start, end = generated.span() if generated else [len(_FRONT_MATTER.findall(card)[0])] * 2
         card = card[:start] + usage + card[end:]

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from pcgmlm_runtime.kernels import ABSENT, activations, attention, dropout, norms
+from pcgmlm_runtime.kernels import activations, attention, dropout, norms
 
 from .attention import rotate
 from .products import as_rows, multiply
@@ -132,7 +132,7 @@ class Attention(Operation):
         return rows if len(rows) == 3 else tuple(rows[0][:, part * width : (part + 1) * width] for part in range(3))
 
     def _arguments(self, tensors: tuple[Tensor, ...]) -> tuple[Any, ...]:
-        cos, sin = map(as_rows, self.angles) if self.angles else (ABSENT, ABSENT)
+        cos, sin = map(as_rows, self.angles or (None, None))
         return self._triple(tensors), self.offsets, cos, sin, self.settings
 
     def forward(self, *tensors: Tensor) -> Tensor:

@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from pcgmlm_runtime.arrays import offsets_of
+from pcgmlm_runtime.arrays import offsets_of, ranges
 
 from ...utils.bin_packing import best_fit
 from .layout import Grid, Layout
@@ -24,11 +24,6 @@ def _buckets(lengths: np.ndarray, width: int, split: bool) -> list[np.ndarray]:
     return cut(members[np.argsort(-lengths[members], kind="stable")]) if split else [members]
 
 
-def _slots(counts: np.ndarray, first_slot: np.ndarray) -> np.ndarray:
-    """Each token's slot, for sequences of `counts` tokens that lie end to end."""
-    return np.arange(counts.sum()) + np.repeat(first_slot - (np.cumsum(counts) - counts), counts)
-
-
 def _grid(counts: np.ndarray, buckets: list[np.ndarray]) -> tuple[Grid, np.ndarray]:
     """A grid with a row for each sequence, and each token's slot."""
     shapes = [(len(rows), max(1, int(counts[rows].max()))) for rows in buckets]
@@ -36,7 +31,7 @@ def _grid(counts: np.ndarray, buckets: list[np.ndarray]) -> tuple[Grid, np.ndarr
     for rows, (count, length) in zip(buckets, shapes, strict=True):
         first_slot[rows] = slots + length * np.arange(count)
         slots += count * length
-    slot_of, tokens = _slots(counts, first_slot), np.arange(counts.sum())
+    slot_of, tokens = ranges(first_slot, counts), np.arange(counts.sum())
     if slots == len(tokens) and (slot_of == tokens).all():
         return Grid(shapes), slot_of
     token_at = np.zeros(slots, np.int64)
@@ -44,9 +39,9 @@ def _grid(counts: np.ndarray, buckets: list[np.ndarray]) -> tuple[Grid, np.ndarr
     return Grid(shapes, torch.from_numpy(token_at), torch.from_numpy(slot_of)), slot_of
 
 
-def _has_holes(real: np.ndarray, owners: np.ndarray) -> bool:
-    places = np.flatnonzero(real)
-    return bool((np.diff(places)[np.diff(owners.ravel()[places]) == 0] > 1).any())
+def _has_holes(places: np.ndarray, owner: np.ndarray) -> bool:
+    """Take each real token's flat position and sequence."""
+    return bool((np.diff(places)[np.diff(owner) == 0] > 1).any())
 
 
 def packed_layout(
@@ -67,7 +62,7 @@ def packed_layout(
         for part, (rows, length) in zip(np.split(readable, np.cumsum(sizes[:-1], dtype=int)), keys.shapes, strict=True)
     ]
     layout = Layout((real.shape[0], real.shape[1]), keys, visible)
-    if (kept == real).all() and not _has_holes(real, owners):
+    if (kept == real).all() and not _has_holes(np.flatnonzero(real), owners[real]):
         layout.offsets = offsets_of(lengths)
     if not kept.all():
         layout.kept = torch.from_numpy(np.flatnonzero(kept))
@@ -100,7 +95,7 @@ def rounded_layout(real: np.ndarray, owners: np.ndarray, wanted: np.ndarray) -> 
     """
     places = np.flatnonzero(real)
     owner = owners.ravel()[places]
-    if not len(places) or (wanted & ~real).any() or _has_holes(real, owners):
+    if not len(places) or (wanted & ~real).any() or _has_holes(places, owner):
         return None
     lengths = np.unique(owner, return_counts=True)[1]
     longest = int(lengths.max())
@@ -110,7 +105,7 @@ def rounded_layout(real: np.ndarray, owners: np.ndarray, wanted: np.ndarray) -> 
     rows, first_slot = rounded(len(filled), 4), np.zeros_like(lengths)
     for row, members in enumerate(filled):
         first_slot[members] = row * length + np.cumsum(lengths[members]) - lengths[members]
-    slot_of, kept = _slots(lengths, first_slot), np.zeros(rows * length, np.int64)
+    slot_of, kept = ranges(first_slot, lengths), np.zeros(rows * length, np.int64)
     kept[slot_of] = places
 
     starts = np.unique(np.concatenate([first_slot, first_slot + lengths, length * np.arange(rows + 1)]))
