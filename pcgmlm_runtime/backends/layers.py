@@ -80,5 +80,5 @@ def attend(
 ) -> np.ndarray:
     width = qkv.shape[1] // 3
     out, parts = np.empty((len(qkv), width), np.float32), (qkv[:, :width], qkv[:, width:-width], qkv[:, -width:])
-    attention(threads, out, parts, offsets, cos, sin, (heads, window, 0.0, 0))
+    attention(threads, out, parts, offsets, np.arange(len(qkv)), cos, sin, (heads, window, 0.0, 0))
     return out

@@ -40,7 +40,7 @@ def _check_forward() -> None:
     _expect(x * (1 + np.vectorize(math.erf)(x / 2**0.5)) / 2 * y, gelu, np.hstack([x, y]))
     places = np.arange(_TOKENS)
     odds = np.exp(x @ y.T / _SIZE**0.5) * (np.abs(places[:, None] - places) <= _WINDOW)
-    arguments = (x, y, z), np.array([0, _TOKENS]), ABSENT, ABSENT, (1, _WINDOW, 0.0, 0)
+    arguments = (x, y, z), np.array([0, _TOKENS]), places, ABSENT, ABSENT, (1, _WINDOW, 0.0, 0)
     _expect(odds / odds.sum(1)[:, None] @ z, attention, *arguments)
 
 

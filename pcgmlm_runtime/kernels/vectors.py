@@ -177,12 +177,6 @@ def filled(_: object, number: Any) -> Any:
 
 
 @intrinsic
-def counting_from(_: object, first: Any) -> Any:
-    """Return `first`, `first + 1`, and so on."""
-    return VECTOR(first), _on_vectors(lambda builder, x: builder.fadd(x, FLOATS([float(n) for n in range(LANES)])))
-
-
-@intrinsic
 def if_less(_: object, left: Any, right: Any, then: Any, otherwise: Any) -> Any:
     """Choose in each lane. A NaN is less than nothing."""
     generate = _on_vectors(lambda builder, a, b, x, y: builder.select(builder.fcmp_ordered("<", a, b), x, y))

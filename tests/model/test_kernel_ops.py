@@ -101,7 +101,7 @@ def test_a_gradient_that_can_be_differentiated_has_the_same_dropout(ran):
 def test_the_gradients_are_the_same_on_any_threads_and_after_a_fork():
     (x, weight), attention = (
         torch.randn(2, 96, 96).requires_grad_(),
-        functions.Attention(torch.tensor([0, 9, 96]).numpy(), None, (2, 20, 0.1, 1)),
+        functions.Attention(torch.tensor([0, 9, 96]).numpy(), torch.arange(96).numpy(), None, (2, 20, 0.1, 1)),
     )
 
     def step():

@@ -149,14 +149,17 @@ def test_dropout_drops_its_share_independently_across_rows_columns_and_seeds(pro
     st.booleans(),
     st.sampled_from([0, 1, 7, 40, attention.NO_WINDOW]),
     st.sampled_from([0.0, 0.3]),
+    st.sampled_from([1, 0.3, 0.02]),
 )
-@example([300, 1], 2, 32, True, 150, 0.3)
-def test_attention(lengths, heads, size, rotates, window, probability):
+@example([300, 1], 2, 32, True, 150, 0.3, 1)
+@example([300, 1, 70], 2, 32, True, 20, 0.3, 0.3)
+def test_attention(lengths, heads, size, rotates, window, probability, wanted_share):
     size, tokens, offsets = size + (size % 2) * rotates, sum(lengths), np.cumsum([0, *lengths])
     with guarded() as draw:
-        qkv, d_out, angles = draw(tokens, 3 * heads * size), draw(tokens, heads * size), draw(tokens, size // 2)
+        wanted = np.flatnonzero(draw.rng.random(tokens) < wanted_share)
+        qkv, d_out, angles = draw(tokens, 3 * heads * size), draw(len(wanted), heads * size), draw(tokens, size // 2)
         cos, sin = (np.cos(angles), np.sin(angles)) if rotates else (ABSENT, ABSENT)
-        arguments = tuple(np.hsplit(qkv, 3)), offsets, cos, sin, (heads, window, probability, 5)
+        arguments = tuple(np.hsplit(qkv, 3)), offsets, wanted, cos, sin, (heads, window, probability, 5)
 
         def backward(threads, d_qkv):
             attention.attention_backward(threads, tuple(np.hsplit(d_qkv, 3)), d_out, *arguments)
@@ -169,9 +172,10 @@ def test_attention(lengths, heads, size, rotates, window, probability):
         q, k = (torch.cat([x.real, x.imag], -1) for x in turned)
     owners, places = np.repeat(range(len(lengths)), lengths), np.concatenate([np.arange(n) for n in lengths])
     hidden = torch.tensor((owners[:, None] != owners) | (abs(places[:, None] - places) > window))
-    factors = kept(heads * tokens, max(lengths), probability, 5).reshape(heads, tokens, -1)[:, :, places]
+    columns = np.array([(owners[wanted[wanted < token]] == owners[token]).sum() for token in range(tokens)])
+    factors = kept(heads * tokens, max(lengths), probability, 5).reshape(heads, tokens, -1)[:, :, columns]
     weights = (q @ k.mT / size**0.5).masked_fill(hidden, -torch.inf).softmax(-1) * torch.tensor(factors).mT
-    out = (weights @ v).transpose(0, 1).flatten(1)
+    out = (weights @ v).transpose(0, 1).flatten(1)[wanted]
     assert_near(found, [out, *torch.autograd.grad(out, qkv, *exact(d_out))])
 
 
@@ -195,11 +199,11 @@ def test_cross_entropy(height, width, scale):
 def test_a_value_that_is_not_finite_is_never_lost(value):
     """Training finds a diverged run by its loss."""
     x, out, losses = np.ones((3, 20), np.float32), np.zeros((3, 20), np.float32), np.zeros((3, 1), np.float32)
-    x[1, 11], ones = value, np.ones_like(x)
+    x[1, 11], ones, whole = value, np.ones_like(x), (np.array([0, 3]), np.arange(3))
     for run in (
         lambda: activations.gelu(ONE_THREAD, out, x),
         lambda: norms.norm(ONE_THREAD, out, x, ones[:1], ABSENT, 1e-5),
-        lambda: attention.attention(ONE_THREAD, out, (x, ones, ones), np.array([0, 3]), ABSENT, ABSENT, (1, 9, 0.0, 0)),
+        lambda: attention.attention(ONE_THREAD, out, (x, ones, ones), *whole, ABSENT, ABSENT, (1, 9, 0.0, 0)),
     ):
         run()
         assert np.isfinite(out).all(1).tolist() == [True, False, True]
@@ -209,6 +213,7 @@ def test_a_value_that_is_not_finite_is_never_lost(value):
 
 def test_shapes_that_do_not_fit_are_refused():
     x, short, settings = np.zeros((4, 6), np.float32), np.zeros((3, 6), np.float32), (2, 9, 0.0, 0)
+    offsets, every = np.array([0, 4]), np.arange(4)
     calls = [
         (products.product, x, x, short, products.PLAIN, ABSENT, False),
         (products.product, x, x, np.zeros((12, 12), np.float32)[::2, ::2], products.PLAIN, ABSENT, False),
@@ -218,10 +223,13 @@ def test_shapes_that_do_not_fit_are_refused():
         (activations.gelu_backward, short, x, x),
         (dropout.dropout, short, x, 0.1, 0),
         (loss.cross_entropy, x[:, :1].copy(), x, np.array([0, 1, 2, 6]), 1.0),
-        (attention.attention, x, (x, x, short), np.array([0, 4]), ABSENT, ABSENT, settings),
-        (attention.attention, x, (x, x, x), np.array([0, 9, 4]), ABSENT, ABSENT, settings),
-        (attention.attention, x, (x, x, x), np.array([0, 4]), short, short, settings),
-        (attention.attention_backward, (x, x, short), x, (x, x, x), np.array([0, 4]), ABSENT, ABSENT, settings),
+        (attention.attention, x, (x, x, short), offsets, every, ABSENT, ABSENT, settings),
+        (attention.attention, x, (x, x, x), np.array([0, 9, 4]), every, ABSENT, ABSENT, settings),
+        (attention.attention, x, (x, x, x), offsets, every, short, short, settings),
+        (attention.attention, x, (x, x, x), offsets, every + 1, ABSENT, ABSENT, settings),
+        (attention.attention, short, (x, x, x), offsets, np.array([0, 2, 1]), ABSENT, ABSENT, settings),
+        (attention.attention_backward, (x, x, short), x, (x, x, x), offsets, every, ABSENT, ABSENT, settings),
+        (attention.attention_backward, (short,) * 3, short, (x, x, x), offsets, every[:3], ABSENT, ABSENT, settings),
     ]
     for kernel, *arguments in calls:
         with pytest.raises(ValueError, match="not fit|contiguous|outside the vocabulary"):

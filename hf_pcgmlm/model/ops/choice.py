@@ -33,7 +33,7 @@ def _compare_with_torch() -> None:
         (Norm(1e-5), [x, y[0], z[0]]),
         (Gelu(True), [torch.hstack([x, y])]),
         (Drop(0.3, 1), [x]),
-        (Attention(np.array([0, 3, 43]), (y[:, :19], z[:, :19]), (1, 9, 0.3, 1)), [x, y, z]),
+        (Attention(np.array([0, 3, 43]), np.arange(1, 43), (y[:, :19], z[:, :19]), (1, 9, 0.3, 1)), [x, y, z]),
     ]
     logits, labels = x.clone(), torch.arange(43, device="cpu") % 38
     cross_entropy(ONE_THREAD, (losses := torch.empty_like(x[:, :1])).numpy(), logits.numpy(), labels.numpy(), 1.0)
@@ -42,7 +42,7 @@ def _compare_with_torch() -> None:
     for operation, tensors in cases:
         inputs = [each.clone().requires_grad_() for each in tensors]
         found, expected = (run(*inputs) for run in (operation, operation.reference))
-        results = [[out, *torch.autograd.grad(out, inputs, z)] for out in (found, expected)]
+        results = [[out, *torch.autograd.grad(out, inputs, z[: len(out)])] for out in (found, expected)]
         if not all(torch.allclose(one, other, 1e-4, 1e-4) for one, other in zip(*results, strict=True)):
             raise ArithmeticError(f"{type(operation).__name__} differs from torch's")
 

@@ -124,6 +124,7 @@ class Attention(Operation):
     """Its tensors are the queries, the keys and the values, or one that holds all three side by side."""
 
     offsets: np.ndarray
+    wanted: np.ndarray  # the tokens that get an output
     angles: tuple[Tensor, Tensor] | None
     settings: attention.Settings
 
@@ -133,10 +134,10 @@ class Attention(Operation):
 
     def _arguments(self, tensors: tuple[Tensor, ...]) -> tuple[Any, ...]:
         cos, sin = map(as_rows, self.angles or (None, None))
-        return self._triple(tensors), self.offsets, cos, sin, self.settings
+        return self._triple(tensors), self.offsets, self.wanted, cos, sin, self.settings
 
     def forward(self, *tensors: Tensor) -> Tensor:
-        out = _new(tensors[0], tensors[0].shape[-1] * len(tensors) // 3)
+        out = tensors[0].new_empty(len(self.wanted), tensors[0].shape[-1] * len(tensors) // 3)
         attention.attention(torch_threads(), as_rows(out), *self._arguments(tensors))
         return out
 
@@ -151,10 +152,14 @@ class Attention(Operation):
         if self.angles:
             q, k = rotate(q, *self.angles), rotate(k, *self.angles)
         kept = Drop(probability, seed).reference(q.new_ones(heads, len(q), max(lengths))).permute(1, 0, 2)
+        is_wanted = torch.zeros(len(q), dtype=torch.bool, device=q.device)
+        is_wanted[self.wanted] = True
         contexts = []
-        for query, key, value, factors in zip(*(x.split(lengths) for x in (q, k, v, kept)), strict=True):
+        for query, key, value, factors, asks in zip(
+            *(x.split(lengths) for x in (q, k, v, kept, is_wanted)), strict=True
+        ):
             places = torch.arange(len(query), device=query.device)
-            scores = torch.einsum("qhd,khd->khq", query, key) * q.shape[-1] ** -0.5
-            weights = scores.masked_fill((places[:, None, None] - places).abs() > window, -torch.inf).softmax(0)
-            contexts.append(torch.einsum("khq,khd->qhd", weights * factors[..., : len(query)], value))
+            scores = torch.einsum("qhd,khd->khq", query[asks], key) * q.shape[-1] ** -0.5
+            weights = scores.masked_fill((places[:, None, None] - places[asks]).abs() > window, -torch.inf).softmax(0)
+            contexts.append(torch.einsum("khq,khd->qhd", weights * factors[..., : weights.shape[-1]], value))
         return torch.cat(contexts).flatten(1)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -63,5 +64,6 @@ class KernelOps(TorchOps):
             float(p),
             _seed() if p else 0,
         )
-        context = Attention(layout.offsets, how.angles, settings)(*(self.project(each, hidden) for each in linears))
-        return layout.only_wanted(context) if prune else context, None
+        wanted = layout.wanted.numpy() if prune and layout.wanted is not None else np.arange(len(hidden))
+        projections = [self.project(linear, hidden) for linear in linears]
+        return Attention(layout.offsets, wanted, how.angles, settings)(*projections), None
