@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 import transformers
 
-from hf_pcgmlm.utils.devices import cpu_has_bfloat16
+from hf_pcgmlm.training.devices import cpu_has_bfloat16
 
 NAMES = ("commands", "prediction", "models", "runtime", "quality", "step", "collator", "windows", "race")
 

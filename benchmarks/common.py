@@ -17,13 +17,13 @@ import torch
 import transformers
 
 from hf_pcgmlm import PCGBertConfig, PCGBertForMaskedLM, inspect_tokenizer
-from hf_pcgmlm.commands.common.arguments import checked_arguments
-from hf_pcgmlm.commands.pretrain.config import resolve_pretraining
-from hf_pcgmlm.commands.pretrain.dataset import PretrainingData, find_parts
-from hf_pcgmlm.commands.pretrain.setup import PretrainingSetup
-from hf_pcgmlm.config.options import PRETRAIN_OPTIONS
-from hf_pcgmlm.config.resolve import Sources
 from hf_pcgmlm.model.modernbert.models import preset_shape
+from hf_pcgmlm.options.pretraining import PretrainOptions
+from hf_pcgmlm.pretraining.config import InitialCheckpoints
+from hf_pcgmlm.pretraining.data import PretrainingData
+from hf_pcgmlm.pretraining.model import final_config
+from hf_pcgmlm.pretraining.sizing import prepare_text
+from hf_pcgmlm.training.run import Run
 
 Table = Iterator[list[str]]
 BERT = "google-bert/bert-base-uncased"
@@ -31,11 +31,12 @@ SIZES = {"tiny": (2, 128, 16), "base": (12, 768, 4)}  # layers, width, batch siz
 _MINILM = {"num_hidden_layers": 6, "hidden_size": 384, "num_attention_heads": 12, "intermediate_size": 1536}
 
 
-def pretraining_setup(**options: Any) -> PretrainingSetup:
-    """What `pretrain(**options)` would train on."""
-    config = resolve_pretraining(Sources.read("train", options, PRETRAIN_OPTIONS))
-    args = checked_arguments(config)
-    return PretrainingSetup(config, PretrainingData(config, args, find_parts(config, args)), args.world_size)
+def prepared_run(**options: Any) -> tuple[PretrainingData, transformers.PreTrainedConfig]:
+    """Return the text that `pretrain(**options)` would train on, and its model's config."""
+    run = Run(PretrainOptions.of(options))
+    initial = InitialCheckpoints.open(run.options)
+    data, _ = prepare_text(run, initial)
+    return data, final_config(run.options, initial, data.tokenizer)
 
 
 def ratios(numerators: Sequence[float], denominators: Sequence[float]) -> str:

@@ -15,7 +15,7 @@ from transformers import DataCollatorForLanguageModeling, Trainer, TrainingArgum
 
 from hf_pcgmlm import evaluate_mlm, finetune
 
-from .common import Table, pretraining_setup, spread
+from .common import Table, prepared_run, spread
 from .release import PRESET, RELEASE, worker
 
 _LONGER, _TIMED_STEPS = 1.25, 10
@@ -23,19 +23,19 @@ _LONGER, _TIMED_STEPS = 1.25, 10
 
 def baseline(flags: dict[str, Any], seconds: float, folder: str) -> tuple[float, int]:
     """Train transformers' model for about this long, into `folder`. Returns its seconds and its steps."""
-    setup = pretraining_setup(**PRESET, **flags, output_dir=folder)
-    setup.model_config.sparse_prediction = True
+    data, config = prepared_run(**PRESET, **flags, output_dir=folder)
+    config.sparse_prediction = True
     settings = {"learning_rate": 4e-3, "adam_beta2": 0.98, "weight_decay": 0.1, "per_device_train_batch_size": 32}
     settings |= {"warmup_steps": 0.1, "lr_scheduler_type": "warmup_stable_decay", "save_strategy": "no"}
     settings |= {"bf16": flags["bf16"]}
-    collator = DataCollatorForLanguageModeling(setup.data.tokenizer, mlm_probability=0.3)
+    collator = DataCollatorForLanguageModeling(data.tokenizer, mlm_probability=0.3)
 
     def train(steps: int) -> tuple[Trainer, float]:
         transformers.set_seed(0)
         decay = {"num_decay_steps": int(0.6 * steps)}
         args = TrainingArguments(folder, max_steps=steps, lr_scheduler_kwargs=decay, use_cpu=True, **settings)
-        model = transformers.AutoModelForMaskedLM.from_config(setup.model_config)
-        trainer = Trainer(model, args, collator, setup.data.train.select_columns("input_ids"))
+        model = transformers.AutoModelForMaskedLM.from_config(config)
+        trainer = Trainer(model, args, collator, data.train.select_columns("input_ids"))
         return trainer, trainer.train().metrics["train_runtime"]
 
     train(2)  # a warm-up

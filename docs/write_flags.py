@@ -4,8 +4,7 @@ import argparse
 from pathlib import Path
 
 from hf_pcgmlm.cli.main import COMMANDS, command_parser
-from hf_pcgmlm.config.options import field_names
-from hf_pcgmlm.config.reading import ReadOptions
+from hf_pcgmlm.options.base import ReadOptions
 
 INTRODUCTION = """# Flags
 
@@ -18,7 +17,7 @@ TRAINER_FLAGS = (
     "It also takes the flags of transformers' `TrainingArguments`, which `--help-all` lists, and those for "
     "[reading files](#reading-files)."
 )
-READING = field_names(ReadOptions)
+READING = ReadOptions.names()
 
 
 def table(rows: dict[str, str]) -> str:
@@ -49,7 +48,8 @@ def descriptions(command: str, reading: bool) -> dict[str, str]:
 
 def page() -> str:
     blocks = [INTRODUCTION]
-    for command, summary in COMMANDS.items():
+    for command in COMMANDS:
+        summary = COMMANDS[command].description
         blocks += [f"## {command}", f"{summary[0].upper()}{summary[1:]}.", table(descriptions(command, reading=False))]
         if command_parser(command).short_help:
             blocks.append(TRAINER_FLAGS)

@@ -9,11 +9,11 @@ from pathlib import Path
 
 import lazy_loader
 
-from .moved_modules import MovedModules
-from .utils.environment import BRIEF_SPINNING, environment_defaults
+from .migrations import MovedModules
+from .utils.process import BRIEF_SPINNING, environment_defaults
 
 __version__ = "0.4.0"
-MASKED_LM_METRIC = str(Path(__file__).parent / "objectives" / "metric.py")  # for `evaluate.load`
+MASKED_LM_METRIC = str(Path(__file__).parent / "training" / "metric.py")  # for `evaluate.load`
 
 __getattr__, __dir__, _lazy_names = lazy_loader.attach_stub(__name__, __file__)
 __all__ = ["MASKED_LM_METRIC", *_lazy_names]

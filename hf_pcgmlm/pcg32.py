@@ -19,7 +19,7 @@ DEFAULT_SEQ = 54
 SUBSTREAMS = {"init": 1, "dropout": 2, "shuffle": 3, "sample": 4}
 
 
-class Generator(Protocol):
+class RandomSource(Protocol):
     """All that masking asks of a source of randomness."""
 
     def uniform(self) -> float: ...
@@ -69,18 +69,18 @@ def _chance(words: np.ndarray, p: float) -> bool:
     return (high << 26) + (_step(words) >> 6) < bound * 67108864.0
 
 
-def chance(rng: Generator, p: float) -> bool:
+def chance(rng: RandomSource, p: float) -> bool:
     """The same as `uniform(rng) < p`, and faster in compiled code."""
     return rng.uniform() < p
 
 
-def uniform(rng: Generator) -> float:
-    """Draw from a `Generator` in Python, or from a state array in compiled code."""
+def uniform(rng: RandomSource) -> float:
+    """Draw from a `RandomSource` in Python, or from a state array in compiled code."""
     return rng.uniform()
 
 
-def below(rng: Generator, n: int) -> int:
-    """Draw from a `Generator` in Python, or from a state array in compiled code."""
+def below(rng: RandomSource, n: int) -> int:
+    """Draw from a `RandomSource` in Python, or from a state array in compiled code."""
     return rng.below(int(n))
 
 

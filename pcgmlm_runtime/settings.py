@@ -61,7 +61,7 @@ def check_length(config: Any, length: int) -> None:
 def reading_length(config: Any, is_tagger: bool = False) -> int:
     """Return the length of the chunks in which a longer text is read.
 
-    A model of release 0.3.0 or earlier stores none, and may declare more positions than it was pretrained on.
+    A model that stores none may declare more positions than it was pretrained on.
     """
     limit, head = max_sequence_length(config), (config.architectures or [""])[0]
     stored = getattr(config, READING_LENGTH, None) if is_tagger or not head.endswith("ForTokenClassification") else None

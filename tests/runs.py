@@ -12,7 +12,7 @@ from helpers import make_rows, make_tokenizer, real_rows, small_model
 from transformers import TrainerCallback, TrainingArguments
 
 from hf_pcgmlm import PCGBertForMaskedLM, PCGElectraForPreTraining, PCGMLMCollator, PCGMLMTrainer
-from hf_pcgmlm.training.distributed import destroy_process_group
+from hf_pcgmlm.training.devices import destroy_process_group
 from hf_pcgmlm.training.loader import is_filler
 
 # 27 examples: the last step of an epoch has three, so a second rank gets none.

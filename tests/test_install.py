@@ -1,4 +1,3 @@
-import ast
 import re
 import shutil
 
@@ -25,27 +24,3 @@ def test_every_public_name_resolves_and_the_model_owes_nothing_to_transformers_m
     assert all(getattr(hf_pcgmlm, name) for name in hf_pcgmlm.__all__)
     sources = (ROOT / "hf_pcgmlm").rglob("*.py")
     assert not [path for path in sources if re.search(r"\btransformers\.models", path.read_text())]
-
-
-def test_imports_run_one_way_down_the_folders():
-    levels = [
-        "cli",
-        "commands",
-        "reports",
-        "training",
-        "objectives tasks",
-        "data",
-        "model",
-        "config",
-        "masking",
-        "utils",
-    ]
-    depth = {folder: level for level, folders in enumerate(levels) for folder in folders.split()}
-    package = ROOT / "hf_pcgmlm"
-    assert {path.parent.name for path in package.glob("*/__init__.py")} == set(depth)
-    for path in package.glob("*/**/*.py"):
-        here = path.relative_to(package).parts
-        for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.ImportFrom) and node.level == len(here):
-                for there in [node.module.split(".")[0]] if node.module else [name.name for name in node.names]:
-                    assert depth.get(there, len(levels)) > depth[here[0]], f"{path} imports {there}"

@@ -14,7 +14,7 @@ from test_docs import code_blocks, commands
 
 import hf_pcgmlm
 from hf_pcgmlm.cli.main import main
-from hf_pcgmlm.commands.budget import fit
+from hf_pcgmlm.training.run import Run
 
 RNG = random.Random(0)
 TEXTS = [" ".join(f"w{RNG.randrange(5, 60)}" for _ in range(RNG.randint(6, 12))) for _ in range(600)]
@@ -89,10 +89,7 @@ def test_a_command_of_the_manual_runs_to_its_end_or_until_it_trains(words, model
     def stop(*_):
         raise TrainingBegins
 
-    for module in ("pretrain.command", "finetune.train"):
-        monkeypatch.setattr(f"hf_pcgmlm.commands.{module}.run_training", stop)
-    measure = fit.measure_throughput  # a budget of hours would time its steps for many seconds
-    monkeypatch.setattr(fit, "measure_throughput", lambda config, setup, seconds: measure(config, setup, 0.1))
+    monkeypatch.setattr(Run, "train", stop)
     for place, (before, word) in enumerate(zip(words, words[1:], strict=False), 1):
         is_output = before in ("--output_dir", "--html") or (words[0], place) == ("export", 2)
         if models(word) and (not is_output or "true" in words) and not Path(word).exists():

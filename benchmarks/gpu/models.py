@@ -7,13 +7,13 @@ import transformers
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 import hf_pcgmlm as pcg
-from hf_pcgmlm.data.corpus.builtin import BuiltinPart
-from hf_pcgmlm.data.reading.documents import ReadCounts, read_documents
-from hf_pcgmlm.data.tokenizing.wordpiece import train_wordpiece
-from hf_pcgmlm.model.packed.inputs import ROUNDED_ON
-from hf_pcgmlm.objectives.mlm import OBJECTIVE
+from hf_pcgmlm.data.corpus.passages import BuiltinPart
+from hf_pcgmlm.data.tokenizing.kinds import train_wordpiece
+from hf_pcgmlm.model.packed import ROUNDED_ON
+from hf_pcgmlm.readers.documents import ReadCounts, read_documents
+from hf_pcgmlm.training.devices import has_native_bfloat16
 from hf_pcgmlm.training.loader import Collate, Prefetcher
-from hf_pcgmlm.utils.devices import has_native_bfloat16
+from hf_pcgmlm.training.objectives import MLM
 
 SMALL = {"hidden_size": 128, "num_attention_heads": 2, "num_hidden_layers": 2, "intermediate_size": 192}
 SMALL |= {"vocab_size": 2000}
@@ -60,6 +60,6 @@ def sequences(count: int, length: int, varying: bool) -> list[list[int]]:
 def batches(model: PreTrainedModel, device: torch.device, examples: list[list[list[int]]]) -> list[dict[str, object]]:
     """The model's arguments on the device. Our classes also get the layout, as they do from the trainer's loader."""
     ROUNDED_ON.add(device.type)  # so that a CPU takes a GPU's layouts
-    host_work = OBJECTIVE.host_work(model, device) if type(model).__name__.startswith("PCG") else None
+    host_work = MLM.host_work(model, device) if type(model).__name__.startswith("PCG") else None
     collate, prefetcher = Collate(pcg.PCGMLMCollator(tokenizer(), seed=0), None, host_work), Prefetcher()
     return [batch | prefetcher.arguments(batch) for batch in prefetcher.send(list(map(collate, examples)), device)]

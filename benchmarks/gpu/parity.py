@@ -8,9 +8,9 @@ import transformers
 from torch import nn
 
 import hf_pcgmlm as pcg
-from hf_pcgmlm.model.ops import varlen
+from hf_pcgmlm.model.ops import attention as varlen
 from hf_pcgmlm.training.arguments import OneGpuArguments
-from hf_pcgmlm.utils.devices import has_native_bfloat16
+from hf_pcgmlm.training.devices import has_native_bfloat16
 
 from .models import SMALL, batches, build, half_type, sequences, tokenizer
 

@@ -12,8 +12,9 @@ import torch
 from safetensors.torch import load_file
 
 import hf_pcgmlm as pcg
-from hf_pcgmlm.commands.common.pretrained import load_pretrained
-from hf_pcgmlm.utils.devices import has_native_bfloat16
+from hf_pcgmlm.model.checkpoint import Checkpoint
+from hf_pcgmlm.pretraining.inference import load_language_model
+from hf_pcgmlm.training.devices import has_native_bfloat16
 
 from .models import documents
 
@@ -41,7 +42,8 @@ def train_eval_and_fill(device: torch.device, folder: Path) -> str:
     assert result["eval_blank_loss"] < result["eval_unigram_loss"] - 0.5, result["eval_blank_loss"]
     again = pcg.evaluate_mlm(folder / "model", [folder / "text.txt"])["eval_loss"]
     assert abs(again - result["eval_loss"]) < 1e-3, (again, result["eval_loss"])
-    model, tokenizer = load_pretrained(folder / "model")
+    checkpoint = Checkpoint.open(folder / "model")
+    model, tokenizer = load_language_model(checkpoint), checkpoint.tokenizer
     found, expected = (pcg.fill_mask(model.to(on), tokenizer, "This is [MASK] list.")[0][0] for on in (device, "cpu"))
     assert found["token"] == expected["token"] and abs(found["probability"] - expected["probability"]) < 1e-3
     return f"loss {result['eval_blank_loss']:.2f} on masks, against {result['eval_unigram_loss']:.2f} for unigrams"

@@ -12,11 +12,16 @@ from typing import Any, NoReturn
 
 import yaml
 
-from ..config.options import suggestion
-from ..config.trainer_options import LIST_VALUED, trainer_option_names
-from ..errors import UsageError, as_usage_error
+from pcgmlm_runtime.files import check_source
 
-Options = dict[str, Any]
+from ..errors import UsageError, as_usage_error
+from ..options.base import suggestion
+from ..options.training import LIST_VALUED, trainer_option_names
+from ..utils.paths import STANDARD_INPUT, as_list, looks_like_path, matches
+
+Given = dict[str, Any]
+_FILE_OPTIONS = ("train_file", "validation_file", "test_file", "unlabelled_file", "files")
+_MODEL_OPTIONS = ("model", "tokenizer", "model_name_or_path", "tokenizer_name", "baseline", "teacher", "student")
 _MAX_OPTIONS_FILE_BYTES = 1 << 24
 
 
@@ -68,17 +73,18 @@ class Parser(argparse.ArgumentParser):
         self.usage = " ".join(["%(prog)s", *map(str.upper, self._required()), "[options]"])
         for group in groups:
             for field in fields(group):
-                if f"--{field.name}" in self._option_string_actions or (only and field.name not in only):
+                is_declared = f"--{field.name}" in self._option_string_actions
+                if is_declared or not field.metadata.get("help") or (only and field.name not in only):
                     continue
                 text, hint = field.metadata["help"], (typing.get_args(field.type) or [field.type])[0]
                 if field.default not in (None, False):
                     text += f" By default {json.dumps(field.default).strip(chr(34))}."
-                form: Options = {"type": hint, "metavar": "X"}
+                form: Given = {"type": hint, "metavar": "X"}
                 if hint is bool:  # alone, it means true
                     form = {"type": _boolean, "nargs": "?", "const": True, "metavar": "BOOL"}
                 elif typing.get_origin(hint) is list:
                     form = {"type": typing.get_args(hint)[0], "action": "extend", "nargs": "+", "metavar": "X"}
-                common: Options = {"dest": field.name, "default": argparse.SUPPRESS}
+                common: Given = {"dest": field.name, "default": argparse.SUPPRESS}
                 self.add_argument(*_spellings(field.name), help=text.replace("%", "%%"), **common, **form)
                 if field.default is True:
                     self.add_argument(*_spellings(f"no_{field.name}"), action="store_false", **common)
@@ -86,7 +92,7 @@ class Parser(argparse.ArgumentParser):
     def add_trainer_flags(self, names: Iterable[str] | None = None) -> None:
         """A flag that is declared already stays as it is."""
         for name in set(names or trainer_option_names(exact=False)) - {action.dest for action in self._actions}:
-            common: Options = {
+            common: Given = {
                 "dest": name,
                 "action": _KeepWords,
                 "default": argparse.SUPPRESS,
@@ -118,7 +124,7 @@ class Parser(argparse.ArgumentParser):
         more = "\n--help-all lists every flag, those of transformers' TrainingArguments too."
         return "\n".join([*lines, "\nexamples:", *(f"  {self.prog} {example}" for example in examples), more])
 
-    def _parse(self, argv: Sequence[str], where: str = "") -> Options:
+    def _parse(self, argv: Sequence[str], where: str = "") -> Given:
         parsed, unknown = self.parse_known_args(argv)
         if unknown and self._trainer_flags:  # the installed transformers may have flags that are not listed
             self.add_trainer_flags(trainer_option_names())
@@ -129,7 +135,7 @@ class Parser(argparse.ArgumentParser):
             self.error(f"{where}unknown argument {name}{suggestion(name, known, '--{}')}")
         return vars(parsed)
 
-    def parse(self, argv: Sequence[str]) -> Options:
+    def parse(self, argv: Sequence[str]) -> Given:
         """The options that were given, by name. Pass them through `convert_trainer_flags` before they are used."""
         if self.short_help and {"-h", "--help"} & set(argv):
             print(self._format_short_help(*self.short_help))
@@ -141,7 +147,7 @@ class Parser(argparse.ArgumentParser):
         del stored["settings_file"]
         return {**stored, **given}
 
-    def convert_trainer_flags(self, options: Options) -> Options:
+    def convert_trainer_flags(self, options: Given) -> Given:
         """Have transformers give the flags of `TrainingArguments` their types. This is slow, as it imports torch."""
         typed = {name: words for name, words in options.items() if isinstance(words, _TrainerWords)}
         if typed.get("optim", [""])[0].endswith("=muon"):  # not among transformers' choices
@@ -172,3 +178,20 @@ def _flags_in(path: Path) -> list[str]:
         elif value is not None:
             flags.append(f"--{name}={json.dumps(value) if isinstance(value, dict) else value}")
     return flags
+
+
+def texts_and_files(arguments: list[str]) -> list[str | Path]:
+    """As the library takes them: a file as a `Path`."""
+    for name in as_list([argument for argument in arguments if looks_like_path(argument)]):
+        matches(name)
+    return [Path(argument) if looks_like_path(argument) else argument for argument in arguments]
+
+
+def check_paths(options: Given) -> None:
+    for name in as_list([name for option in _FILE_OPTIONS for name in options.get(option, ())]):
+        if options.get("files") != [STANDARD_INPUT]:
+            matches(name)
+    if isinstance(options.get("text"), list):
+        texts_and_files(options["text"])
+    for source in filter(None, map(options.get, _MODEL_OPTIONS)):
+        check_source(source)

@@ -1,33 +1,30 @@
-"""Inference with a masked LM: filling masks, and scoring whole texts."""
+"""`pcgmlm fill` and `pcgmlm score`: a masked LM's guesses for masks, and its pseudo-log-likelihood of texts."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import islice
-from typing import TypedDict
+from typing import Any, TypedDict
 
 import numpy as np
 import torch
-from datasets import Dataset
-from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from pcgmlm_runtime.settings import reading_length
+from pcgmlm_runtime.files import Source
 
-from ..data.collators.padding import Padding
-from ..data.corpus.packing import TextEncoder
+from ..calls import Data, ModelLike, as_data, open_models, restoring_process_state
+from ..data.tokenizing.encoder import TextEncoder
 from ..data.tokenizing.vocabulary import Vocabulary
-from ..data.windows import in_windows, windows_of
 from ..errors import UsageError
-from ..model.speed_up import logits_at
-from ..objectives.sums import token_scores
+from ..model.checkpoint import Checkpoint
+from ..options.base import ReadOptions
+from ..pretraining.inference import TokenGuess, guess_tokens, load_language_model, padded_logits
+from ..readers.columns import cell, column_names, find_column
+from ..readers.documents import ReadCounts, as_text, check_not_empty, read_documents, sampled
+from ..readers.lines import plain_name
+from ..readers.sources import file_parts
 from ..training.evaluation import eval_mode
-
-_SAMPLES, _CONTEXT = 3, 7  # how many sample predictions there are, and the tokens shown on each side of one
-
-
-class Candidate(TypedDict):
-    token: str
-    id: int
-    probability: float
+from ..training.objectives import token_scores
+from ..utils.paths import Paths
 
 
 def _check(tokenizer: PreTrainedTokenizerBase) -> None:
@@ -35,38 +32,9 @@ def _check(tokenizer: PreTrainedTokenizerBase) -> None:
         raise UsageError("this tokenizer has no mask token, so its model is not a masked LM")
 
 
-def padded_logits(
-    model: PreTrainedModel, sequences: Sequence[np.ndarray], positions: Sequence[np.ndarray], pad_id: int | None = None
-) -> Tensor:
-    """Return the logits at the flagged positions, from one batch. A long sequence gives the windows that hold them."""
-    length, rows, flags = reading_length(model.config), [], []
-    for whole, flagged in zip(sequences, positions, strict=True):
-        for window, kept in windows_of(in_windows({"input_ids": whole, "where": flagged}, 1, len(whole) - 1, length)):
-            (own := np.zeros(len(window["where"]), bool))[kept] = window["where"][kept]
-            if own.any() or len(own) == len(whole):
-                rows.append(window["input_ids"])
-                flags.append(own)
-    padding = Padding(list(map(len, rows)))
-    padded = padding.pad(np.concatenate(rows), pad_id or 0), padding.pad(np.concatenate(flags), 0)
-    ids, where, real = (torch.from_numpy(array).to(model.device) for array in (*padded, padding.inside))
-    return logits_at(model, {"input_ids": ids, "attention_mask": real.long()}, where)
-
-
-def _candidates(
-    model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, ids: np.ndarray, where: np.ndarray, top_k: int
-) -> list[list[Candidate]]:
-    with eval_mode(model):
-        logits = padded_logits(model, [np.where(where, tokenizer.mask_token_id, ids)], [where])
-    best = logits.float().softmax(-1)[:, : len(tokenizer)].topk(min(top_k, len(tokenizer)))
-    return [
-        [Candidate(token=tokenizer.decode([i]).strip(), id=i, probability=p) for p, i in zip(*mask, strict=True)]
-        for mask in zip(best.values.tolist(), best.indices.tolist(), strict=True)
-    ]
-
-
 def fill_mask(
     model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, text: str, top_k: int = 5
-) -> list[list[Candidate]]:
+) -> list[list[TokenGuess]]:
     """Predict the masked tokens of a text.
 
     Args:
@@ -91,32 +59,13 @@ def fill_mask(
     _check(tokenizer)
     if tokenizer.mask_token_id not in ids:
         raise UsageError(f"the text has no mask to fill; write {tokenizer.mask_token} for one")
-    return _candidates(model, tokenizer, ids, ids == tokenizer.mask_token_id, top_k)
+    return guess_tokens(model, tokenizer, ids, ids == tokenizer.mask_token_id, top_k)
 
 
-def sample_predictions(
-    model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, dataset: Dataset
-) -> list[dict[str, str | list[str]]]:
-    """Mask and predict the middle word of the sequences most like prose. The predictions do not affect the choice."""
-    vocabulary, samples = Vocabulary(tokenizer), list[dict[str, str | list[str]]]()
-
-    def one_token_words(ids: np.ndarray) -> list[int]:
-        try:
-            joined = vocabulary.continues_word(ids[None])[0]
-        except ValueError:  # this tokenizer has no words
-            joined = np.zeros(len(ids), bool)
-        alone = np.flatnonzero(~(vocabulary.is_special[ids] | joined | np.roll(joined, -1))).tolist()
-        return [at for at in alone if tokenizer.decode(ids[[at]]).strip().isalpha()]
-
-    sequences = [np.array(dataset[i]["input_ids"]) for i in range(0, len(dataset), max(1, len(dataset) // 100))]
-    with_words = [(ids, words) for ids in sequences if (words := one_token_words(ids))]
-    for ids, words in sorted(with_words, key=lambda pair: -len(pair[1]))[:_SAMPLES]:
-        at = min(words, key=lambda at: abs(2 * at - len(ids)))
-        guesses = [each["token"] for each in _candidates(model, tokenizer, ids, np.arange(len(ids)) == at, 3)[0]]
-        sides = ids[max(0, at - _CONTEXT) : at], ids[at + 1 : at + 1 + _CONTEXT]
-        text = " [MASK] ".join(tokenizer.decode(side, skip_special_tokens=True).strip() for side in sides)
-        samples.append({"text": text, "answer": tokenizer.decode(ids[[at]]).strip(), "guesses": guesses})
-    return samples
+def fill_with_saved_model(model: Source, text: str, top_k: int) -> list[list[TokenGuess]]:
+    """Run `pcgmlm fill`."""
+    checkpoint = Checkpoint.open(model)
+    return fill_mask(load_language_model(checkpoint), checkpoint.tokenizer, text, top_k)
 
 
 def pseudo_log_likelihood(
@@ -132,7 +81,7 @@ def pseudo_log_likelihood(
     Args:
         model: any masked LM. It runs without dropout, and is left in the mode that it had.
         tokenizer: the model's tokenizer.
-        texts: a list of strings. A long one is read in windows.
+        texts: a list of strings. A long one is read in chunks.
         within_word: also mask the later tokens of the same word (Kauf and Ivanova, 2023).
         batch_size: how many masked copies run at once. A text has one copy for each token.
 
@@ -170,3 +119,84 @@ def pseudo_log_likelihood(
             losses, _ = token_scores(logits, torch.tensor(labels, device=logits.device))
             np.subtract.at(totals, list(indices), losses.numpy())
     return totals.tolist()
+
+
+_GROUPS = ("group", "linguisticsterm", "uid")  # the first of these columns that a file has groups its pairs
+_SIDES = ("sentence_good", "sentence_bad")
+_TIE = 1e-4  # nats: the same tokens in another batch may differ by rounding
+
+
+class GroupAccuracy(TypedDict):
+    pairs: int
+    accuracy: float
+
+
+class PairScores(GroupAccuracy):
+    groups: dict[str, GroupAccuracy]
+    skipped: dict[str, int]
+
+
+def score_texts(
+    model: ModelLike, texts: Sequence[Source], within_word: bool, batch_size: int, **reading: Any
+) -> tuple[list[dict[str, object]], dict[str, dict[str, int]]]:
+    """A string is a text, and a `Path` a file of them. Returns each text with its score, and what each file skipped."""
+    read, skipped = ReadOptions(**reading), {}
+    found: list[Any] = []
+    for text in texts:
+        if isinstance(text, str):
+            found.append(text)
+            continue
+        parts, counts = file_parts(text, read), ReadCounts()
+        found += read_documents(parts, read.text_column, counts)
+        if +counts.skipped:
+            skipped[str(text)] = dict(counts.skipped)
+    source = Checkpoint.open(model)
+    scores = pseudo_log_likelihood(
+        load_language_model(source), source.tokenizer, found, within_word, batch_size=batch_size
+    )
+    return [{"text": text, "score": score} for text, score in zip(found, scores, strict=True)], skipped
+
+
+@restoring_process_state()
+def score_pairs(
+    model: ModelLike, files: Paths | Data, within_word: bool = False, *, batch_size: int = 32, **reading: Any
+) -> PairScores:
+    """Measure how often a masked LM prefers the acceptable sentence of a minimal pair, as `pcgmlm score --pairs` does.
+
+    Args:
+        model: a folder, a name on the Hub, a model object or an earlier result.
+        files: tables with the columns `sentence_good` and `sentence_bad`, and optionally `group`.
+        within_word: see `pseudo_log_likelihood`.
+        batch_size: how many masked copies run at once.
+        **reading: the flags that say how to read the files, such as `delimiter`.
+
+    Returns:
+        The number of `pairs` and their `accuracy`, the same for each of the `groups`, and what was `skipped`.
+
+    Examples:
+        >>> accuracy = score_pairs("ckpt", "blimp.jsonl")["accuracy"]
+    """
+    (source,) = open_models([model], reading)
+    parts, counts = file_parts(as_data(files), ReadOptions(**reading)), ReadCounts()
+    sentences, groups, wins = list[str](), [], defaultdict(list)
+    for part in parts:
+        sample, records = sampled(part, counts)
+        sides = [find_column(sample, name, part, "a renamed column") for name in _SIDES if sample]
+        group = next((name for name in _GROUPS if name in map(plain_name, column_names(sample))), "")
+        for record in records:
+            texts = [as_text(cell(record.values, side) or "", record) for side in sides]
+            if any(texts) and not all(texts):
+                raise UsageError(f"{record.where}: one sentence of the pair is missing")
+            sentences += filter(None, texts)
+            groups += [str(cell(record.values, group) or "")] if any(texts) else []
+            counts.skipped["empty"] += not any(texts)
+    counts.documents = len(groups)
+    check_not_empty(parts, counts)
+    scores = pseudo_log_likelihood(
+        load_language_model(source), source.tokenizer, sentences, within_word, batch_size=batch_size
+    )
+    for name, good, bad in zip(groups, scores[::2], scores[1::2], strict=True):
+        wins[name].append(good > bad + _TIE)
+    by_group = {name: GroupAccuracy(pairs=len(w), accuracy=sum(w) / len(w)) for name, w in sorted(wins.items()) if name}
+    accuracy = sum(map(sum, wins.values())) / len(groups)
+    return {"pairs": len(groups), "accuracy": accuracy, "groups": by_group, "skipped": dict(+counts.skipped)}

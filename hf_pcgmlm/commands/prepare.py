@@ -6,38 +6,41 @@ from pathlib import Path
 
 from pcgmlm_runtime.files import Source
 
-from ..config.options import NEW_TOKENIZER_OPTIONS, PREPARE_OPTIONS, PRETRAIN_OPTIONS, seconds_in, suggestion
-from ..config.prepared import CONSUMED, MANIFEST, Manifest
-from ..config.resolve import PretrainConfig, Sources
-from ..config.resume import recordable
+from ..calls import Data, as_options, restoring_process_state
 from ..data.corpus.prepare import CorpusSummary
 from ..errors import UsageError
+from ..options.base import Values, suggestion
+from ..options.prepared import CONSUMED, MANIFEST, NEW_TOKENIZER_OPTIONS, Manifest
+from ..options.pretraining import PREPARE_OPTIONS, PretrainOptions, SequenceOptions
+from ..options.record import recordable
+from ..pretraining.config import InitialCheckpoints
+from ..pretraining.data import PretrainingData
+from ..pretraining.sizing import count_characters, prepare_text
+from ..training.run import Run
 from ..utils.atomic import check_unused, model_directory
 from ..utils.paths import Paths, as_list, file_digest, without_root
-from .budget.choose_model import choose_model, count_characters
-from .common.arguments import checked_arguments
-from .common.objects import Data, as_options, restoring_process_state
-from .pretrain.config import check_pretraining, resolve_pretraining
-from .pretrain.dataset import PretrainingData, find_parts
-from .pretrain.plan import choose_tokenizer
 
 
 class PreparedSummary(CorpusSummary):
     output_dir: str
 
 
-def _manifest(config: PretrainConfig, data: PretrainingData, characters: float, folder: Path) -> Manifest:
-    values, given, model = recordable(config.values), config.sources.user, config.model
+def _manifest(
+    options: PretrainOptions, given: Values, data: PretrainingData, characters: float, folder: Path
+) -> Manifest:
+    values = recordable(options.as_dict())
     made = {name: values[name] for name in NEW_TOKENIZER_OPTIONS if name in values}
-    for_model = made if model.model_name_or_path else {}  # `train` then takes the stored tokenizer like any other
+    for_model = made if options.model_name_or_path else {}  # `train` then takes the stored tokenizer like any other
     settled = {
-        **vars(config.sequence),
-        "validation_split_percentage": config.run.validation_split_percentage,
+        **options.values_of(SequenceOptions),
+        "validation_split_percentage": options.validation_split_percentage,
         "streaming": False,
-        "train_weights": config.data.train_weights,
+        "train_weights": options.train_weights,
         **({} if for_model else made),
     }
-    tokenizer = "given" if model.adds_words or for_model else "model" if model.model_name_or_path else "trained"
+    tokenizer = "model" if options.model_name_or_path else "trained"
+    if options.adds_words or for_model:
+        tokenizer = "given"
     train_names = data.train_names or list(map(str, data.train_parts))
     validation_names = data.validation_names or list(map(str, data.validation_parts))
     files = {path.relative_to(folder).as_posix(): path for path in folder.rglob("*") if path.is_file()}
@@ -87,28 +90,21 @@ def prepare(
         "vocab_size": vocab_size,
         "max_seq_length": max_seq_length,
     }
-    options = as_options(options | named)
-    if unknown := [name for name in options if name not in PREPARE_OPTIONS]:
+    given = as_options(options | named)
+    if unknown := [name for name in given if name not in PREPARE_OPTIONS]:
         raise UsageError(f"prepare has no option {unknown[0]!r}{suggestion(unknown[0], PREPARE_OPTIONS)}")
     target = Path(as_list(output_dir)[0])
     check_unused(target, "choose another --output_dir", MANIFEST)
-    if not {"train_file", "dataset_name"} & options.keys():
+    if not {"train_file", "dataset_name"} & given.keys():
         raise UsageError("prepare needs text; give it with --train_file or --dataset_name")
-    sources = Sources.read("train", {**options, "dry_run": True, "streaming": False}, PRETRAIN_OPTIONS)
-    if sources.prepared:
-        raise UsageError(f"{sources.prepared.path} is prepared already")
-    config = resolve_pretraining(sources)
-    args = checked_arguments(config)
-    check_pretraining(config, args)
-    parts = find_parts(config, args)
-    if config.data.budget:
-        config, _ = choose_model(config, args, parts[0], seconds_in(config.data.budget))
-    config = choose_tokenizer(config, parts[0])
-    data = PretrainingData(config, args, parts)
+    run = Run(PretrainOptions.of({**given, "dry_run": True, "streaming": False}))
+    if run.options.prepared:
+        raise UsageError(f"{run.options.prepared.path} is prepared already")
+    data, _ = prepare_text(run, InitialCheckpoints.open(run.options))
 
     with model_directory(target, MANIFEST) as staged:
         shutil.copytree(data.corpus.folder, staged, dirs_exist_ok=True)
-        if config.model.tokenizer_source:
+        if run.options.tokenizer_source:
             data.tokenizer.save_pretrained(staged / "tokenizer")
-        _manifest(config, data, count_characters(config, parts[0]), staged).write(staged)
+        _manifest(run.options, given, data, count_characters(run.options, data.train_parts), staged).write(staged)
     return {**data.summary, "output_dir": str(target)}

@@ -4,20 +4,19 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NotRequired, TypedDict
 
-from ..config.options import TOKENIZER_OPTIONS, TokenizerOptions, TokenizerOutput, build, check_known
-from ..config.presets import SIZES
-from ..config.reading import ReadOptions
-from ..data.corpus.packing import TextEncoder, passages
+from ..calls import Data, as_data, as_options, restoring_process_state
+from ..data.corpus.packing import passages
 from ..data.corpus.prepare import tokenizer_for
-from ..data.reading.documents import Document, ReadCounts, read_documents
-from ..data.reading.sources import file_parts
-from ..data.tokenizing.coverage import Sampler, loss_warnings, measure
+from ..data.tokenizing.encoder import Sampler, TextEncoder, loss_warnings, measure
 from ..errors import UsageError
-from ..model.io.loading import load_tokenizer
+from ..model.checkpoint import Checkpoint
+from ..options.defaults import SIZES
+from ..options.pretraining import InspectTokenizerOptions
+from ..pretraining.data import tokenizer_spec
+from ..readers.documents import Document, ReadCounts, read_documents
+from ..readers.sources import file_parts
 from ..utils.atomic import check_unused, model_directory
 from ..utils.paths import Paths
-from .common.objects import Data, as_data, as_options, restoring_process_state
-from .pretrain.dataset import tokenizer_spec
 
 _LAST = "tokenizer_config.json"
 
@@ -49,9 +48,9 @@ def inspect_tokenizer(files: Paths | Data, **options: object) -> TokenizerReport
     Examples:
         >>> inspect_tokenizer("corpus.txt", tokenizer_type="bpe", output_dir="tokenizer")["lost_share"]
     """
-    check_known(options := as_options(options), *TOKENIZER_OPTIONS)
-    settings, read = build(options, TokenizerOptions), build(options, ReadOptions)
-    if output_dir := build(options, TokenizerOutput).output_dir:
+    settings = InspectTokenizerOptions.of(as_options(options))
+    read, output_dir = settings.read, settings.output_dir
+    if output_dir:
         check_unused(Path(output_dir).expanduser(), "choose another --output_dir", _LAST)
     parts, tally = file_parts(as_data(files), read), ReadCounts()
 
@@ -60,7 +59,7 @@ def inspect_tokenizer(files: Paths | Data, **options: object) -> TokenizerReport
 
     sampler = Sampler(sum(map(len, text(tally))))
     if settings.tokenizer_name:
-        tokenizer = load_tokenizer(settings.tokenizer_name)
+        tokenizer = Checkpoint.open(settings.tokenizer_name).tokenizer
     else:
         tokenizer = tokenizer_for(text(), sampler.total, tokenizer_spec(settings, SIZES["tiny"].vocab_size))
     if not sum(1 for _ in sampler.watch(text())) or not (texts := sampler.texts):

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy import ndarray
 
-from ..pcg32 import DEFAULT_SEQ, PCG32, Generator, below, chance, reseed, state_words, uniform
+from ..pcg32 import DEFAULT_SEQ, PCG32, RandomSource, below, chance, reseed, state_words, uniform
 from ..utils.jit import compiled, helper, leaf
 from .recipe import IGNORE, Recipe
 
@@ -39,14 +39,14 @@ class Params(NamedTuple):
 
 
 @leaf
-def _draw_action(rng: Generator, params: Params) -> int:
+def _draw_action(rng: RandomSource, params: Params) -> int:
     a = uniform(rng)
     return USE_MASK if a < params.mask_below else USE_RANDOM if a < params.random_below else KEEP
 
 
 @leaf
 def _corrupt(
-    rng: Generator, params: Params, pool: ndarray, action: int, inputs: ndarray, labels: ndarray, unit: ndarray
+    rng: RandomSource, params: Params, pool: ndarray, action: int, inputs: ndarray, labels: ndarray, unit: ndarray
 ) -> None:
     for t in range(unit[0], unit[1]):
         labels[t] = inputs[t]
@@ -70,14 +70,16 @@ def _find_units(special: ndarray, continues: ndarray, row: int, units: ndarray) 
 
 
 @leaf
-def _mask_each(rng: Generator, params: Params, pool: ndarray, inputs: ndarray, labels: ndarray, units: ndarray) -> None:
+def _mask_each(
+    rng: RandomSource, params: Params, pool: ndarray, inputs: ndarray, labels: ndarray, units: ndarray
+) -> None:
     for u in range(len(units)):
         if chance(rng, params.mask_rate):
             _corrupt(rng, params, pool, _draw_action(rng, params), inputs, labels, units[u])
 
 
 @helper
-def _select_counted(rng: Generator, params: Params, units: ndarray) -> ndarray:
+def _select_counted(rng: RandomSource, params: Params, units: ndarray) -> ndarray:
     """Take candidates in random order while they fit a budget of tokens. Returns a flag for each unit."""
     candidates = np.empty(len(units), np.int64)
     count = tokens = 0
@@ -103,7 +105,7 @@ def _select_counted(rng: Generator, params: Params, units: ndarray) -> ndarray:
 
 
 @helper
-def _span_lengths(rng: Generator, mask_rate: float, words: int) -> ndarray:
+def _span_lengths(rng: RandomSource, mask_rate: float, words: int) -> ndarray:
     """Lengths whose expected sum is exactly `mask_rate * words`.
 
     Whether to go on is settled before a length is drawn, so the lengths stay geometric. Going on with probability
@@ -131,7 +133,7 @@ def _span_lengths(rng: Generator, mask_rate: float, words: int) -> ndarray:
 
 @leaf
 def _mask_spans(
-    rng: Generator, params: Params, pool: ndarray, inputs: ndarray, labels: ndarray, units: ndarray, lengths: ndarray
+    rng: RandomSource, params: Params, pool: ndarray, inputs: ndarray, labels: ndarray, units: ndarray, lengths: ndarray
 ) -> None:
     """Place the spans from a random word, wrapping around the end, so that every word is equally likely."""
     if len(lengths) == 0:
@@ -151,7 +153,7 @@ def _mask_spans(
         word += lengths[span] + gap
 
 
-def _mask_rows(rng: Generator, keys: ndarray, params: Params, pool: ndarray, batch: tuple[ndarray, ...]) -> None:
+def _mask_rows(rng: RandomSource, keys: ndarray, params: Params, pool: ndarray, batch: tuple[ndarray, ...]) -> None:
     inputs, labels, special, continues = batch
     units = np.empty((inputs.shape[1], 2), np.int64)
     for row in range(len(inputs)):
@@ -184,7 +186,7 @@ def mask_rows(
     recipe: Recipe,
     mask_id: int,
     vocab: int,
-    source: Generator | ndarray,
+    source: RandomSource | ndarray,
     continues: ndarray = NO_WORDS,
     pool: ndarray = NO_POOL,
 ) -> tuple[ndarray, ndarray]:

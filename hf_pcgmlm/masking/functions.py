@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from ..errors import UsageError
-from ..pcg32 import Generator
+from ..pcg32 import RandomSource
 from .engine import mask_rows
 from .recipe import IGNORE, Recipe, check_share
 
@@ -25,7 +25,7 @@ def _check_shapes(**arrays: np.ndarray) -> None:
 
 
 def mlm_mask(
-    ids: ArrayLike, special_mask: ArrayLike, mask_id: int, vocab: int, p: float, rng: Generator
+    ids: ArrayLike, special_mask: ArrayLike, mask_id: int, vocab: int, p: float, rng: RandomSource
 ) -> tuple[np.ndarray, np.ndarray]:
     """Apply BERT's 80/10/10 masking to token ids, with a fixed order of random draws.
 

@@ -6,7 +6,7 @@ import numpy as np
 from numpy import ndarray
 
 from ..errors import UsageError
-from ..pcg32 import DEFAULT_SEQ, PCG32, Generator, below, reseed
+from ..pcg32 import DEFAULT_SEQ, PCG32, RandomSource, below, reseed
 from ..utils.jit import compiled, helper
 from .engine import compiled_source
 
@@ -19,7 +19,7 @@ class SpanSettings(NamedTuple):
 
 
 @helper
-def _partition(rng: Generator, total: int, parts: int) -> ndarray:
+def _partition(rng: RandomSource, total: int, parts: int) -> ndarray:
     """Positive sizes that add up to `total`, each such split equally likely."""
     sizes = np.ones(parts, np.int64)
     part = 0
@@ -31,7 +31,7 @@ def _partition(rng: Generator, total: int, parts: int) -> ndarray:
 
 
 @helper
-def _select(rng: Generator, special: ndarray, density: float, mean_span: float) -> ndarray:
+def _select(rng: RandomSource, special: ndarray, density: float, mean_span: float) -> ndarray:
     selected = np.zeros(len(special), np.bool_)
     eligible, count = np.empty(len(special), np.int64), 0
     for t in range(len(special)):

@@ -8,11 +8,12 @@ import transformers
 from numpy.typing import ArrayLike
 from transformers import PreTrainedConfig, PreTrainedModel
 
+from pcgmlm_runtime.settings import COLUMNS, TAG_SCHEME, WORD_RULES
+
 from ..errors import UsageError
 from .bert import models as bert
 from .bert.config import AUTO_CLASSES, PCGBertConfig, check_config
-from .init.bert import init_bert
-from .init.modernbert import init_modernbert, missing_for_init
+from .initialization import init_bert, init_modernbert, missing_for_init
 from .modernbert import models as modern
 
 _MODERNBERT_HEADS = ("", "ForMaskedLM", "ForSequenceClassification", "ForTokenClassification")
@@ -103,3 +104,26 @@ def _register() -> None:
 
 
 _register()
+
+
+_DROPOUTS = (
+    *("hidden_dropout_prob", "attention_probs_dropout_prob"),
+    *("dropout", "attention_dropout", "mlp_dropout", "embedding_dropout", "dropout_rate"),
+)
+
+
+def dropout_values(config: PreTrainedConfig, dropout: float | None = None) -> dict[str, float]:
+    """Return the encoder's dropout under each of its names in this config: as it is, or set to `dropout`."""
+    names = [name for name in _DROPOUTS if name in config.to_dict()]
+    if dropout and not names:
+        raise UsageError(f"dropout cannot be set: a {config.model_type} config has none of {', '.join(_DROPOUTS)}")
+    return {name: getattr(config, name) if dropout is None else dropout for name in names}
+
+
+READING = (COLUMNS, WORD_RULES, TAG_SCHEME)  # fields of a classifier's config, each written only where it is needed
+
+
+def forget_reading(config: PreTrainedConfig) -> None:
+    """Remove how an earlier classifier read its data. An old tagger's word rules list names from that data."""
+    for field in READING:
+        vars(config).pop(field, None)

@@ -1,5 +1,6 @@
 """What all of our Hugging Face classes share, whatever their architecture and head."""
 
+from collections import defaultdict
 from dataclasses import replace
 from os import PathLike
 from typing import Any
@@ -11,11 +12,9 @@ from transformers.utils import ModelOutput
 
 from ..errors import UsageError
 from ..pcg32 import PCG32, normals
-from .io.tensor_names import complete_state_dict
+from .layout import Layout
 from .ops.internals import is_loaded
-from .packed.encoder import Encoded
-from .packed.inputs import Inputs, Request
-from .packed.layout import Layout
+from .packed import Encoded, Inputs, Request
 
 _DECODER_ARGUMENTS = ("encoder_hidden_states", "encoder_attention_mask", "past_key_values", "cache", "head_mask")
 _INIT_BLOCK = 1 << 20
@@ -98,3 +97,27 @@ def initialize(module: nn.Module, rng: PCG32, std: float) -> None:
         else:
             for block in parameter.view(-1).split(_INIT_BLOCK):
                 block.copy_(torch.from_numpy(normals(rng, len(block)) * std))
+
+
+_LEGACY = {"LayerNorm.gamma": "LayerNorm.weight", "LayerNorm.beta": "LayerNorm.bias"}
+
+
+def modern_name(name: str) -> str:
+    for old, new in _LEGACY.items():
+        if name.endswith(old):
+            return name.removesuffix(old) + new
+    return name
+
+
+def complete_state_dict(module: nn.Module, state: dict, prefix: str = "", *_: object) -> None:
+    """A `load_state_dict` pre-hook: rename `gamma` and `beta`, and give a tied tensor under each of its names."""
+    aliases = defaultdict(list)
+    for name, parameter in module.named_parameters(remove_duplicate=False):
+        aliases[id(parameter)].append(prefix + name)
+    own = {name for names in aliases.values() for name in names}
+    for name in [name for name in state if name not in own and modern_name(name) in own]:
+        state[modern_name(name)] = state.pop(name)
+    for names in aliases.values():
+        if present := [name for name in names if name in state]:
+            for name in names:
+                state.setdefault(name, state[present[0]])

@@ -1,8 +1,12 @@
-"""The fast path for transformers' masked LMs: the packed forward pass, and the head on labelled positions only."""
+"""The fast path for transformers' own classes: the packed forward pass, and a masked LM's head on labels only.
+
+`fast_path` puts a model on it for the length of a block, and `speed_up` for good. Our classes are always on it.
+"""
 
 import inspect
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -10,19 +14,20 @@ import torch.nn.functional as F
 import transformers
 from torch import Tensor, nn
 from transformers import PreTrainedModel
-from transformers.modeling_outputs import MaskedLMOutput
+from transformers.modeling_outputs import BaseModelOutput, MaskedLMOutput
 
 from ..errors import UsageError
+from ..migrations import under_old_name
+from ..utils.process import replaced
 from .architectures import architecture_of
 from .bert import layers as bert
-from .bert.variants import encode_distilbert, encode_roberta
+from .bert.layers import encode_distilbert, encode_roberta
 from .heads import MaskedLM
+from .layout import Layout
 from .modernbert import layers as modernbert
 from .ops.internals import has_hooks
 from .ops.loss import SMOOTHING, cross_entropy, decoder_loss
-from .packed.encoder import Encoded
-from .packed.inputs import IGNORE, LAYOUT, Inputs, Limits, Request, lay_out, loss_request
-from .packed.layout import Layout
+from .packed import IGNORE, LAYOUT, Encoded, Inputs, Limits, Request, lay_out, loss_request
 
 _PACKED_INPUTS = {"input_ids", "attention_mask", "token_type_ids", "position_ids", "inputs_embeds"}
 
@@ -100,6 +105,24 @@ def why_head_changed(model: PreTrainedModel) -> str | None:
     return next(filter(None, (_changed_block(child, name, type(model).__module__) for name, child in blocks)), None)
 
 
+def _packed_forward(
+    model: PreTrainedModel,
+    arguments: dict[str, Any],
+    request: Request,
+    layout: Layout | None = None,
+    padding_free: bool = False,
+) -> Encoded | None:
+    """Run the packed forward pass, or return None for a call that only the model's own encoder can answer."""
+    if reason := why_not_packed(model) or why_inputs_not_packed(arguments, padding_free):
+        if padding_free:
+            raise UsageError(f"padding_free needs the packed forward pass, but {reason}")
+        return None
+    inputs = Inputs.of(arguments)
+    if layout is None or layout.shape != inputs.shape:  # PEFT may have put a prompt in front
+        layout = lay_out(inputs, Limits.of(model.config), request)
+    return FAMILIES[model.config.model_type].encode(model.base_model, inputs, layout, False, False)
+
+
 class FastForward:
     """The `forward` of one model instance. It is an object rather than a closure, so that copies and pickles work.
 
@@ -117,16 +140,7 @@ class FastForward:
         return original.replace(parameters=list(original.parameters.values())[1:])
 
     def _encode(self, arguments: dict[str, Any], request: Request, layout: Layout | None = None) -> Encoded | None:
-        """Run the packed forward pass, or return None for a call that only the model's own encoder can answer."""
-        model = self.model
-        if reason := why_not_packed(model) or why_inputs_not_packed(arguments, self.padding_free):
-            if self.padding_free:
-                raise UsageError(f"padding_free needs the packed forward pass, but {reason}")
-            return None
-        inputs = Inputs.of(arguments)
-        if layout is None or layout.shape != inputs.shape:  # PEFT may have put a prompt in front
-            layout = lay_out(inputs, Limits.of(model.config), request)
-        return FAMILIES[model.config.model_type].encode(model.base_model, inputs, layout, False, False)
+        return _packed_forward(self.model, arguments, request, layout, self.padding_free)
 
     def __call__(self, *args: object, **kwargs: Any) -> MaskedLMOutput | tuple[Tensor, ...]:
         model = self.model
@@ -159,7 +173,32 @@ class FastForward:
         return output if (model.config.return_dict if return_dict is None else return_dict) else output.to_tuple()
 
 
-_FastForward = FastForward  # the name in pickles of version 0.1.0
+def _encoder_forward(model: PreTrainedModel) -> Callable[..., BaseModelOutput]:
+    """Return a `forward` for a classifier's encoder. In training it gives zeros at the padding, which no head reads."""
+    base = model.base_model
+    names = list(inspect.signature(base.forward).parameters)
+
+    def forward(*args: Any, **kwargs: Any) -> BaseModelOutput:
+        arguments = dict(zip(names, args, strict=False)) | {k: v for k, v in kwargs.items() if k != "return_dict"}
+        del base.forward  # so that it is not itself taken for a hook
+        try:
+            encoded = _packed_forward(model, arguments, Request()) if base.training else None
+        finally:
+            base.forward = forward
+        return type(base).forward(base, *args, **kwargs) if encoded is None else BaseModelOutput(encoded.padded())
+
+    return forward
+
+
+def fast_path(model: PreTrainedModel, padding_free: bool = False) -> AbstractContextManager[None]:
+    """Within this context, a masked LM or a classifier of transformers skips padding. Any other is left as it is."""
+    if can_speed_up(model):
+        return replaced(model, forward=FastForward(model, padding_free))
+    base = model.base_model
+    is_known = type(model).__module__.startswith("transformers.") and model.config.model_type in FAMILIES
+    if not is_known or getattr(base, "pooler", None) is not None or "forward" in vars(base):
+        return nullcontext()
+    return replaced(base, forward=_encoder_forward(model))
 
 
 def packed_limits(model: PreTrainedModel) -> Limits | None:
@@ -216,3 +255,6 @@ def logits_at(model: PreTrainedModel, inputs: dict[str, Tensor], where: Tensor) 
     with nullcontext() if decoder is None else decoder.register_forward_pre_hook(select):
         logits = model(**inputs, return_dict=True).logits
     return logits[where] if logits.shape[:2] == where.shape and not where.all() else logits.flatten(0, 1)
+
+
+__getattr__ = partial(under_old_name, globals())  # for pickles

@@ -12,16 +12,20 @@ from typing import Any
 
 import yaml
 from huggingface_hub import EvalResult, ModelCardData, metadata_load
-from transformers import PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
+
+from pcgmlm_runtime.description import MODULES
+from pcgmlm_runtime.files import ONNX_FILE
+from pcgmlm_runtime.settings import COLUMNS, TAG_SCHEME, Settings, reading_length, task_of
 
 from .. import __version__
-from ..data.reading.documents import names_of
+from ..model.checkpoint import Checkpoint
+from ..readers.documents import names_of
 from ..utils.atomic import sealed
 from ..utils.display import code_block, markdown_text, number, printable
 from ..utils.paths import without_root
 from .plots import loss_curve
 from .summary import before_and_after, described_metrics, label_cells, metric_name
-from .usage import usage
 
 CARD, CURVE = "README.md", "loss.svg"
 _TIMINGS = ("runtime", "per_second", "preparation_time", "epoch")
@@ -152,3 +156,108 @@ class Card:
         ]
         (folder / CARD).write_bytes(sealed("\n\n".join([*blocks, ""]).encode()))
         (folder / CURVE).write_bytes(sealed(loss_curve(history, self.by_file or {}).encode()))
+
+
+IMPORT_LINE = "import hf_pcgmlm  # registers the model type\n"
+TRUNCATES = "truncate=True"
+_FOLDER = '"path/to/this/folder"'
+_AUTO_CLASSES = {"fill-mask": "ForMaskedLM", "feature-extraction": "", "text-generation": "ForSeq2SeqLM"}
+_OPTIONS = {"regression": ', function_to_apply="none"', "multi_label_classification": ", top_k=None"}
+_TELEMETRY_OFF = 'import os\n\nos.environ["ORT_DISABLE_TELEMETRY"] = "1"\n\n'
+
+
+def _example(config: PreTrainedConfig) -> str:
+    is_pair = "pair" in (Settings.of(config).columns if task_of(config) else getattr(config, COLUMNS, {}))
+    return '{"text": "Some text.", "text_pair": "Another."}' if is_pair else '"Some text."'
+
+
+def _with_predictor(config: PreTrainedConfig, truncates: bool, package: str | None = None) -> str:
+    """Return the snippet that gives the answers which the card's scores are for."""
+    options = [TRUNCATES] if truncates else []
+    if package:
+        code = f"import {package}\n\nmodel = {package}.load({', '.join(options)})\n"
+    else:
+        code = f"from pcgmlm_runtime import Predictor\n\nmodel = Predictor({', '.join([_FOLDER, *options])})\n"
+    return code_block(f"{code}answer = model.predict({_example(config)})", "python")
+
+
+def _with_pipeline(config: PreTrainedConfig, task: str) -> tuple[str, list[str]]:
+    """Return a classifier's snippet for transformers alone, and how its answers differ."""
+    length = reading_length(config, task == "token-classification")
+    options, reach = (
+        f"truncation=True{_OPTIONS.get(config.problem_type, '')}",
+        f"reads only the first {length:,} tokens",
+    )
+    if task == "token-classification":
+        options = f'aggregation_strategy="first", stride={length // 3}'
+        reach = f"reads chunks of {length:,} tokens and tags each word by itself"
+    code = "from transformers import AutoTokenizer, pipeline\n\n"
+    code += f"tokenizer = AutoTokenizer.from_pretrained({_FOLDER}, model_max_length={length})\n"
+    code += f'classify = pipeline("{task}", {_FOLDER}, tokenizer=tokenizer, {options})\n'
+    code += f"answer = classify({_example(config)})"
+    notes = [f"This pipeline {reach}, so it can differ from `Predictor`, which the scores are for."]
+    if getattr(config, TAG_SCHEME, None) in ("BIOES", "BILOU", "BMES"):
+        notes.append("The pipeline joins only `B-` and `I-` tags into entities. `Predictor` joins all.")
+    return code, notes
+
+
+def _with_sentence_transformers(options: str = "") -> str:
+    code = f"from sentence_transformers import SentenceTransformer\n\nmodel = SentenceTransformer({_FOLDER}{options})\n"
+    return code + 'answer = model.encode("Some text.")'
+
+
+def usage(config: PreTrainedConfig, task: str, is_embedder: bool, truncates: bool) -> list[str]:
+    """Return the blocks of a run's card that show its use. `task` is a pipeline's name."""
+    first, notes = list[str](), list[str]()
+    if is_embedder and task in _AUTO_CLASSES:
+        code = _with_sentence_transformers()
+    elif task in _AUTO_CLASSES:
+        code = f"from transformers import AutoModel{_AUTO_CLASSES[task]}, AutoTokenizer\n\n"
+        code += f"tokenizer = AutoTokenizer.from_pretrained({_FOLDER})\n"
+        code += f"model = AutoModel{_AUTO_CLASSES[task]}.from_pretrained({_FOLDER})"
+    else:
+        first = [
+            _with_predictor(config, truncates),
+            "`pcgmlm_runtime` comes with hf-pcgmlm. With transformers instead:",
+        ]
+        code, notes = _with_pipeline(config, task)
+    if config.model_type == "modernbert":
+        notes.append("It needs transformers 5.1 or later. Older releases ignore `layer_types`, and run it wrongly.")
+    return [*first, code_block((IMPORT_LINE if config.model_type == "pcg-bert" else "") + code, "python"), *notes]
+
+
+def onnx_usage(config: PreTrainedConfig, truncates: bool, package: str | None, is_embedder: bool) -> list[str]:
+    """Return those blocks for an ONNX folder, or for the wheel of `package`."""
+    if task_of(config):
+        return [_with_predictor(config, truncates, package)]
+    if is_embedder:
+        return [code_block(_TELEMETRY_OFF + _with_sentence_transformers(', backend="onnx"'), "python")]
+    code = f"{_TELEMETRY_OFF}import onnxruntime\nfrom transformers import AutoTokenizer\n\nfolder = {_FOLDER}\n"
+    code += 'batch = AutoTokenizer.from_pretrained(folder)(["Some text."], return_tensors="np")\n'
+    code += 'session = onnxruntime.InferenceSession(f"{folder}/model.onnx")\n'
+    code += "(answer,) = session.run(None, {node.name: batch[node.name] for node in session.get_inputs()})"
+    return [code_block(code, "python")]
+
+
+_FRONT_MATTER = re.compile(r"(?:\ufeff?---\r?\n.*?\n---\r?\n)?", re.DOTALL)
+_OUR_USAGE = re.compile(r"^```python\n.*?(?=^## Evaluation results$)", re.DOTALL | re.MULTILINE)
+
+
+def write_card(
+    source: Checkpoint, folder: Path, config: PreTrainedConfig, form: str, package: str | None = None
+) -> None:
+    """Add the card and its plot to an exported model. `form` completes "This is an export of that model ..."."""
+    path, needs_snippet = source.file(CARD), package or (folder / ONNX_FILE).exists()
+    if path is None and not needs_snippet:
+        return
+    content = path.read_bytes() if path else b""
+    card = content.decode(errors="surrogateescape").replace(IMPORT_LINE, "").replace("A pcg-bert model", "A bert model")
+    if needs_snippet:
+        usage = "\n\n".join(onnx_usage(config, TRUNCATES in card, package, (folder / MODULES).exists())) + "\n\n"
+        generated = _OUR_USAGE.search(card) if sealed(content) == content else None  # else it may hold the user's words
+        start, end = generated.span() if generated else [len(_FRONT_MATTER.findall(card)[0])] * 2
+        card = card[:start] + usage + card[end:]
+    card += f"\nThis is an export of {'that' if path else 'a'} model {form}.\n\n"
+    (folder / CARD).write_bytes(sealed(card.encode(errors="surrogateescape")))
+    if curve := source.file(CURVE):
+        (folder / CURVE).write_bytes(curve.read_bytes())

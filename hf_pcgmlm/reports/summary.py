@@ -1,10 +1,10 @@
 """A run's data, plan and outcome in a few lines, for the terminal and the card."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from ..utils.display import describe, number
+from ..utils.display import aligned, describe, duration, number, printable
 
 _LEAST_GAIN = 0.5  # nats below the unigram baseline
 _SHOWN_WORDS, _SHOWN_CHARACTERS = 40, 200  # of an example
@@ -162,8 +162,8 @@ def corpus_lines(summary: Mapping[str, Any]) -> list[str]:
 
 
 def _first_of(items: Sequence[str]) -> str:
-    return ", ".join(items[:_SHOWN_LABELS]) + f", and {len(items) - _SHOWN_LABELS:,} more" * (
-        len(items) > _SHOWN_LABELS
+    return ", ".join(items[:_SHOWN_LABELS]) + (
+        f", and {len(items) - _SHOWN_LABELS:,} more" if len(items) > _SHOWN_LABELS else ""
     )
 
 
@@ -187,10 +187,12 @@ def labelled_lines(summary: Mapping[str, Any]) -> list[str]:
     example = summary["example"]
     if isinstance(example["text"], list):
         pairs = [f"{word}/{tag}" for word, tag in zip(example["text"], example["label"], strict=True)]
-        shown = " ".join(pairs[:_SHOWN_WORDS]) + " ..." * (len(pairs) > _SHOWN_WORDS)
+        shown = " ".join(pairs[:_SHOWN_WORDS]) + (" ..." if len(pairs) > _SHOWN_WORDS else "")
     else:
         texts = [example[key] for key in ("text", "pair") if key in example]
-        shown = " and ".join(repr(text[:_SHOWN_CHARACTERS]) + "..." * (len(text) > _SHOWN_CHARACTERS) for text in texts)
+        shown = " and ".join(
+            repr(text[:_SHOWN_CHARACTERS]) + ("..." if len(text) > _SHOWN_CHARACTERS else "") for text in texts
+        )
         shown += f" -> {example['label']!r}"
     return fact_lines({**labelled_facts(summary), "example": f"{shown} ({example['where']})"}, summary["warnings"])
 
@@ -232,7 +234,8 @@ def learning_warnings(metrics: Mapping[str, Any], options: Mapping[str, Any]) ->
     gain = metrics["eval_unigram_loss"] - metrics["eval_blank_loss"]
     if gain >= _LEAST_GAIN:
         return []
-    remedies = ["more steps or more text", f"a lower learning rate than {options['learning_rate']:.3g}"]
+    longer = "a longer --budget" if options.get("budget") else "more steps or more text"
+    remedies = [longer, f"a lower learning rate than {options['learning_rate']:.3g}"]
     if options.get("init") == "normal":
         remedies.insert(0, "a BERT or ModernBERT with --init neighbours")
     where = f"only {gain:.2f} nats below" if gain > 0 else f"{-gain:.2f} nats above"
@@ -240,3 +243,43 @@ def learning_warnings(metrics: Mapping[str, Any], options: Mapping[str, Any]) ->
         f"The model has hardly used context: its loss on masked tokens is {where} the unigram baseline. "
         f"Try {', or '.join(remedies)}."
     ]
+
+
+_LEFT_OUT = ("precision", "recall", "mse")
+
+
+def _rows(result: Mapping[str, Any]) -> dict[str, list[str]]:
+    """Return the teacher's and the student's value of each figure."""
+    models = result["teacher"], result["student"]
+    rows = {name.replace("_", " "): [f"{x[name]:,.0f}" for x in models] for name in ("parameters", "texts_per_second")}
+    for key in (key for key in models[0]["scores"] if not key.endswith(_LEFT_OUT)):
+        count, given = (result[f"{kind}_examples"][key.partition("_")[0]] for kind in ("scored", "given"))
+        sample = f"{count:,} of its {given:,}" if count < given else f"{count:,}"
+        rows[f"{metric_name(key)}, on {sample} examples"] = [score_text(x["scores"][key], count) for x in models]
+    return rows
+
+
+def _agreement(result: Mapping[str, Any]) -> str:
+    scores = {name: value for name, value in result["agreement"].items() if not name.endswith(_LEFT_OUT)}
+    listed = ", ".join(f"{metric_name('eval_' + name)} {value:.3f}" for name, value in scores.items())
+    return f"{listed}, on {result['held_out_texts']:,} texts whose labels the student did not see"
+
+
+def _learnt_from(result: Mapping[str, Any]) -> str:
+    given = f", and {result['train_examples']:,} labelled examples" if result["train_examples"] else ""
+    return f"{result['taught_texts']:,} texts, model-labelled by the teacher in {result['teacher_precision']}{given}"
+
+
+def card_facts(result: Mapping[str, Any]) -> dict[str, str]:
+    rows = {name: "{} for the teacher, {} for this model".format(*values) for name, values in _rows(result).items()}
+    facts = {"learnt from": _learnt_from(result), "agreement with the teacher": _agreement(result)}
+    return facts | rows
+
+
+def distillation_lines(result: Mapping[str, Any]) -> Iterator[str]:
+    yield f"In {duration(result['seconds'])}, the student learnt from {_learnt_from(result)}"
+    if result["taught_texts"] < (result["available_texts"] or 0):
+        yield f"A longer --budget would have the teacher label more of the {result['available_texts']:,} texts"
+    yield f"Agreement with the teacher: {_agreement(result)}"
+    yield from aligned([["", "teacher", "student"], *([name, *values] for name, values in _rows(result).items())])
+    yield from (printable(f"warning: {warning}") for warning in result["learning_warnings"])

@@ -6,11 +6,9 @@ from transformers import PreTrainedConfig
 
 from pcgmlm_runtime.settings import Settings, task_of
 
-from ..data.labelled.examples import Example
+from ..readers.labelled.examples import Example
 from .base import Task
-from .multi_label_classification import MultiLabelClassification
-from .regression import Regression
-from .single_label_classification import SingleLabelClassification
+from .sequence_classification import MultiLabelClassification, Regression, SingleLabelClassification
 from .token_classification import TokenClassification
 
 _TASKS = (TokenClassification(), MultiLabelClassification(), Regression(), SingleLabelClassification())

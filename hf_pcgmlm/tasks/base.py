@@ -8,23 +8,23 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from transformers import AutoModelForSequenceClassification, PreTrainedConfig
 from transformers import PreTrainedTokenizerBase as Tokenizer
 
 from pcgmlm_runtime.encoding import TRUNCATED, encode_texts, groups_of
 
-from ..data.labelled.cells import as_number
-from ..data.labelled.examples import Example, naming_lines
-from ..data.reading.documents import ReadCounts
+from ..data.chunks import as_dicts
 from ..data.tokenizing.encoder import TextEncoder
-from ..data.windows import as_dicts
 from ..errors import UsageError
 from ..masking.recipe import IGNORE
-from .results import LabelSummary, ScoresByLabel, scores_by_label
+from ..readers.documents import ReadCounts
+from ..readers.labelled.cells import as_number
+from ..readers.labelled.examples import Example, naming_lines
+from .losses import CrossEntropy, Loss
+from .scores import LabelSummary, Scores, ScoresByLabel, lowest_score, scores_by_label
 
-Sequences = Sequence[Mapping[str, list[int]]]  # tokenized examples
+Tokenized = Sequence[Mapping[str, list[int]]]  # tokenized examples
 
 
 @dataclass
@@ -60,6 +60,7 @@ class Task(ABC):
     metric_names: tuple[str, ...]
     pipeline = "text-classification"  # the Hub's tag for the trained model
     model_class = AutoModelForSequenceClassification
+    loss: Loss = CrossEntropy()
     min_labels = 2
     is_tagger = False
 
@@ -80,7 +81,7 @@ class Task(ABC):
         """Return the model's inputs for each example. A tagger's `labels` number the words, at their first tokens."""
 
     @abstractmethod
-    def outcomes(self, logits: Iterable[Tensor], sequences: Sequences, names: list[str]) -> np.ndarray:
+    def outcomes(self, logits: Iterable[Tensor], sequences: Tokenized, names: list[str]) -> np.ndarray:
         """Compare each sequence's logits with its labels.
 
         Returns:
@@ -118,13 +119,7 @@ class Task(ABC):
         """Return the label that such logits choose, in the form that an example has it."""
         return names[int(logits.argmax())]
 
-    def summed_loss(self, logits: Tensor, targets: Tensor, smoothing: float = 0.0) -> Tensor:
-        """The sum is divided by the number of targets, and soft targets count once for each label."""
-        logits, is_soft = logits.flatten(0, -2) if logits.ndim > 1 else logits[None], targets.is_floating_point()
-        targets = targets.clamp(min=0).view_as(logits) if is_soft else targets.view(-1)
-        return F.cross_entropy(logits, targets, reduction="sum", label_smoothing=smoothing) * logits.shape[1] ** is_soft
-
-    def log_priors(self, sequences: Sequences, num_labels: int) -> Tensor | None:
+    def log_priors(self, sequences: Tokenized, num_labels: int) -> Tensor | None:
         """Return the logits of a model that knows only how rare each label is, or None if that is not to be offset."""
         return None
 
@@ -189,3 +184,13 @@ class SequenceTask(Task):
 
     def encode_unlabelled(self, examples: Sequence[Example], encoder: ExampleEncoder) -> list[dict]:
         return encoder.tokenize(examples)
+
+
+def headline_interval(task: Task, outcomes: np.ndarray) -> list[float]:
+    """Return the 95% interval of one model's headline metric.
+
+    The jackknife sees no variance in a small set without a mistake, so the rule of three bounds the margin from below.
+    """
+    scores = Scores.of([outcomes], lambda some: task.metrics(some)[task.headline_metric])
+    margin = max(scores.margin(), 3 / len(np.unique(outcomes[:, 0])))
+    return [max(lowest_score(task.headline_metric), scores.mean - margin), min(1.0, scores.mean + margin)]

@@ -17,14 +17,14 @@ from pcgmlm_runtime.decoding import TagDecoder
 from pcgmlm_runtime.settings import TAG_SCHEME, stored_labels
 from pcgmlm_runtime.tags import entities, entity_type, marks_entities, scheme_of
 
-from ..data.labelled.examples import Example
-from ..data.labelled.tags import describe_scheme, tags_of
+from ..data.chunks import in_chunks
 from ..data.tokenizing.encoder import TextEncoder
-from ..data.windows import in_windows
 from ..errors import UsageError
 from ..masking.recipe import IGNORE
-from .base import ExampleEncoder, Sequences, Task
-from .results import (
+from ..readers.labelled.examples import Example
+from ..readers.labelled.tags import describe_scheme, tags_of
+from .base import ExampleEncoder, Task, Tokenized
+from .scores import (
     LabelSummary,
     ScoresByLabel,
     f1_scores,
@@ -48,7 +48,7 @@ def _encode_words(examples: Sequence[Example], encoder: TextEncoder) -> dict[str
 def _sequence(ids: list[int], labels: list[int], encoder: ExampleEncoder) -> dict[str, Any]:
     prefix, suffix = encoder.text_encoder.prefix, encoder.text_encoder.suffix
     sequence = {"input_ids": prefix + ids + suffix, "labels": [IGNORE] * len(prefix) + labels + [IGNORE] * len(suffix)}
-    return in_windows(sequence, len(prefix), len(prefix) + len(ids), encoder.max_length)
+    return in_chunks(sequence, len(prefix), len(prefix) + len(ids), encoder.max_length)
 
 
 def _first_tokens(words: Iterable[list[int]], tags: Iterable[int]) -> tuple[list[int], list[int]]:
@@ -56,14 +56,17 @@ def _first_tokens(words: Iterable[list[int]], tags: Iterable[int]) -> tuple[list
     ids, labels = list[int](), list[int]()
     for word, tag in zip(words, tags, strict=True):
         ids += word
-        labels += [tag] * bool(word) + [IGNORE] * (len(word) - 1)
+        labels += ([tag] if word else []) + [IGNORE] * (len(word) - 1)
     return ids, labels
 
 
-def tag_inner_words(sequences: Sequences, tokenizer: PreTrainedTokenizerBase, names: list[str]) -> None:
+def word_pieces(tokenizer: PreTrainedTokenizerBase) -> set[int]:
+    """Return the ids of WordPiece's tokens that continue a word."""
+    return {i for token, i in tokenizer.get_vocab().items() if re.match(r"##\w", token)}
+
+
+def tag_inner_words(sequences: Tokenized, pieces: set[int], names: list[str]) -> None:
     """Also tag, in place, the tokens that transformers' pipeline takes for words: `-` and `Luc` in `Jean-Luc`."""
-    vocabulary = tokenizer.get_vocab()
-    pieces = {i for token, i in vocabulary.items() if re.match(r"##\w", token)}
     inner = [names.index(x if (x := re.sub("^B-", "I-", name)) in names else name) for name in names]
     for sequence in sequences if pieces else ():
         labels, tag = sequence["labels"], IGNORE
@@ -86,7 +89,7 @@ class TokenClassification(Task):
         """`names` are a model's tags, and `scheme` the one that its training data followed, where that is known."""
         self.finds_entities, self.decode = marks_entities(names), TagDecoder(names, scheme)
         self.headline_metric = "entity_f1" if self.finds_entities else "accuracy"
-        self.metric_names = (*_ENTITY_METRICS * self.finds_entities, "accuracy", "macro_f1")
+        self.metric_names = (*(_ENTITY_METRICS if self.finds_entities else ()), "accuracy", "macro_f1")
 
     def for_model(self, config: PreTrainedConfig) -> Task:
         return TokenClassification(stored_labels(config), getattr(config, TAG_SCHEME, None))
@@ -137,7 +140,7 @@ class TokenClassification(Task):
             sequences += [_sequence(ids[i : i + size], labels[i : i + size], encoder) for i in range(0, len(ids), size)]
         return sequences
 
-    def outcomes(self, logits: Iterable[Tensor], sequences: Sequences, names: list[str]) -> np.ndarray:
+    def outcomes(self, logits: Iterable[Tensor], sequences: Tokenized, names: list[str]) -> np.ndarray:
         """Return a row for each word and for each entity. The second column is 1 for an entity."""
         types, rows = {kind: i for i, kind in enumerate(_entity_types(names))}, list[tuple[Any, ...]]()
         for number, (scores, sequence) in enumerate(zip(logits, sequences, strict=True)):
@@ -152,7 +155,7 @@ class TokenClassification(Task):
     def metrics(self, outcomes: np.ndarray) -> dict[str, float]:
         """Accuracy and macro F1 are over words. Where the tags mark entities, the metrics of those come first."""
         words, chunks = (outcomes[outcomes[:, 1] == level, 2:] for level in (0, 1))
-        values = [*f1_scores(*label_counts(chunks).sum(1)).values()][:3] * self.finds_entities
+        values = [*f1_scores(*label_counts(chunks).sum(1)).values()][:3] if self.finds_entities else []
         return dict(
             zip(self.metric_names, [*values, float((words[:, 0] == words[:, 1]).mean()), macro_f1(words)], strict=True)
         )

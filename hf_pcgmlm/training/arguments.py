@@ -2,14 +2,17 @@
 
 import logging
 import os
+import sys
 from typing import Self
 
 import torch
 from transformers import TrainingArguments
+from transformers.utils import is_in_notebook
 
-from ..config.defaults import LOWER_IS_BETTER
-from ..errors import UsageError
-from ..objectives.base import Objective
+from ..errors import UsageError, as_usage_error
+from ..options.base import Values
+from ..options.training import DEFAULT_OPTIMIZER, LOWER_IS_BETTER, MUON, trainer_option_names
+from .objectives import Objective
 
 HALF_WEIGHTS = "float16 weights cannot be trained: Adam's sums underflow in them. Keep them float32, and pass --fp16"
 logger = logging.getLogger(__name__)
@@ -78,3 +81,15 @@ def refuse_unsupported(args: TrainingArguments, objective: Objective, custom_los
     for setting, is_set in refusals.items():
         if is_set:
             raise UsageError(f"PCGMLMTrainer does not support {setting}")
+
+
+def training_arguments(values: Values) -> TrainingArguments:
+    """Build the arguments. The defaults of `disable_tqdm` and `use_cpu` depend on the machine, so no run saves them."""
+    keywords: dict[str, object] = {} if sys.stderr.isatty() or is_in_notebook() else {"disable_tqdm": True}
+    if not torch.accelerator.is_available():
+        keywords["use_cpu"] = True  # without it, launched processes would each train alone
+    keywords |= {name: values[name] for name in trainer_option_names() if values.get(name) is not None}
+    if keywords["optim"] == MUON:  # Trainer does not know it, and is given the optimizer itself
+        keywords["optim"] = DEFAULT_OPTIMIZER
+    with as_usage_error("TrainingArguments", ValueError, ImportError, OSError):
+        return (OneGpuArguments if idle_gpus() else TrainingArguments)(**keywords)

@@ -24,22 +24,27 @@ from transformers.utils import PushInProgress
 
 from pcgmlm_runtime.files import read_json
 
-from ..config.record import STATE, Record, check_same_run, find_checkpoint, refuse_changes
 from ..errors import UsageError
-from ..model.io.tensor_names import complete_state_dict
-from ..model.io.untrained import UntrainedParts
-from ..objectives.base import Batch, real_tokens
+from ..model.base import complete_state_dict
+from ..model.untrained import UntrainedParts
+from ..options.record import STATE, ResumeRecord, check_same_run, find_checkpoint, refuse_changes
 from ..utils.atomic import STAGING_PREFIX, publish, writing
-from ..utils.attributes import replaced
-from ..utils.environment import ONEDNN_CACHES, environment_defaults
+from ..utils.process import ONEDNN_CACHES, environment_defaults, replaced
 from .arguments import HALF_WEIGHTS, Secret, set_direction_of_best_metric
-from .callbacks.interrupts import SaveOnSignal
-from .callbacks.progress import closing_bars
-from .checkpoints import OnResume, check_weights, delete_old_checkpoints, optimizer_settings
-from .distributed import keep_tied_tensors_together
-from .hub import TRAINING_ARGUMENTS, copy_files, files_in, push_checkpoint
+from .callbacks import LossTracker, SaveOnSignal, closing_bars
+from .checkpoints import (
+    TRAINING_ARGUMENTS,
+    OnResume,
+    check_weights,
+    copy_files,
+    delete_old_checkpoints,
+    files_in,
+    optimizer_settings,
+    push_checkpoint,
+)
+from .devices import keep_tied_tensors_together
 from .loader import is_filler
-from .loss import LossTracker
+from .objectives import Batch, real_tokens
 
 _MPS_GENERATOR = "rng_state_mps.pth"
 
@@ -109,10 +114,10 @@ class BaseTrainer(Trainer):
         parameters = () if self.model is None else self.model.parameters()  # None between the trials of a search
         if any(p.requires_grad and p.dtype == torch.float16 for p in parameters) and not self.is_deepspeed_enabled:
             raise UsageError(HALF_WEIGHTS)
-        record, state = Record(), dict[str, Any](global_step=0, log_history=[])
+        record, state = ResumeRecord(), dict[str, Any](global_step=0, log_history=[])
         if resume_from_checkpoint:
             checkpoint = find_checkpoint(self.args.output_dir, resume_from_checkpoint)
-            state, record = read_json(checkpoint / STATE), Record.read(checkpoint) or record
+            state, record = read_json(checkpoint / STATE), ResumeRecord.read(checkpoint) or record
             if self.args.auto_find_batch_size:  # Trainer restores the batch size that was found, but after this check
                 self._train_batch_size = state.get("train_batch_size") or self._batch_size()
             check_same_run(checkpoint, self._run_settings())
@@ -191,6 +196,10 @@ class BaseTrainer(Trainer):
 
     # Saving
 
+    def measure(self, dataset: Any) -> dict[str, float]:
+        """Evaluate without affecting the run."""
+        raise NotImplementedError
+
     def _run_settings(self) -> dict[str, object]:
         """Return the settings that a resume must not change. Their names are stored in checkpoints."""
         raise NotImplementedError
@@ -217,7 +226,7 @@ class BaseTrainer(Trainer):
         for leftover in run_dir.glob(f"{STAGING_PREFIX}*") if args.should_save else ():
             shutil.rmtree(leftover, ignore_errors=True)
         self.accelerator.wait_for_everyone()
-        record = Record(
+        record = ResumeRecord(
             settings=self._run_settings(),
             plan=self.plan_record,
             losses=self._losses.totals(),

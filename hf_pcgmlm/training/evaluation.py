@@ -15,12 +15,11 @@ from tqdm.auto import tqdm
 from transformers import PreTrainedModel, TrainingArguments
 
 from ..errors import UsageError
-from ..objectives.base import Batch, Objective
-from ..objectives.sums import MetricSums
-from ..utils.environment import ONEDNN_CACHES, environment_defaults
-from .distributed import max_over_ranks
+from ..utils.process import ONEDNN_CACHES, environment_defaults
+from .devices import max_over_ranks
 from .fast_path import why_loss_may_differ
 from .loader import is_filler
+from .objectives import Batch, MetricSums, Objective
 
 _SAMPLED_EXAMPLES = 256
 

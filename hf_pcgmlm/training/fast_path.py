@@ -16,9 +16,17 @@ from transformers.loss.loss_utils import ForMaskedLMLoss
 from ..errors import UsageError
 from ..model.base import PackedModel
 from ..model.ops.internals import has_forward_hooks, uses_flash_attention
-from ..model.speed_up import FastForward, can_speed_up, is_fast, why_head_changed, why_inputs_not_packed, why_not_packed
-from ..objectives.base import Batch, base_model_of
-from ..utils.attributes import replaced
+from ..model.speed_up import (
+    FastForward,
+    can_speed_up,
+    fast_path,
+    is_fast,
+    why_head_changed,
+    why_inputs_not_packed,
+    why_not_packed,
+)
+from ..utils.process import replaced
+from .objectives import Batch, base_model_of
 
 logger = logging.getLogger(__name__)
 
@@ -114,7 +122,7 @@ class FastPath(TrainerCallback):
         if not install:
             return model(**inputs | extra)
         with (
-            replaced(self.model, forward=FastForward(self.model, self.must_separate)),
+            fast_path(self.model, self.must_separate),
             self.trainer.accelerator.autocast(),
         ):
             return model(**inputs | extra)

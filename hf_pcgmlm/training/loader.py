@@ -11,21 +11,19 @@ from typing import Any, NamedTuple, Self
 import datasets
 import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset
-from transformers import DataCollator, DataCollatorForLanguageModeling, TrainingArguments
+from transformers import DataCollator, DataCollatorForLanguageModeling, TrainerCallback, TrainerState, TrainingArguments
 from transformers.trainer_pt_utils import get_length_grouped_indices
 
-from ..data.collators.base import SeededCollator, TrainingPosition, at_position
-from ..data.collators.flattening import LENGTHS
-from ..data.collators.padding import HELPER_COLUMNS
-from ..data.collators.seeding import EVAL_EPOCH
-from ..data.corpus.mixing import MixedDataset
+from ..data.collators.base import EVAL_EPOCH, SeededCollator, TrainingPosition, at_position
+from ..data.collators.padding import HELPER_COLUMNS, LENGTHS
+from ..data.corpus.streaming import MixedDataset
 from ..errors import UsageError
+from ..model.layout import send
 from ..model.ops.internals import tensor_version
-from ..model.packed.layout import send
-from ..objectives.base import Batch, HostWork
 from ..pcg32 import hash_ints, permutation
-from ..utils.workers import leave_signals_to_the_parent
+from ..utils.process import leave_signals_to_the_parent
 from .arguments import data_seed, sampling_strategy
+from .objectives import Batch, HostWork
 
 Order = Callable[[int], Iterable[int]]  # from an epoch to the indices of its examples
 Progress = Callable[[int], float]  # from a step to its place in the run, 0 to 1
@@ -244,3 +242,24 @@ def make_loader(sampler: BatchSampler, collate: Collate, args: TrainingArguments
         generator=torch.Generator().manual_seed(sampler.seed + sampler.rank),  # leaves dropout's generator alone
         **workers or {},
     )
+
+
+class SetEpoch(TrainerCallback):
+    sampler: BatchSampler | None = None  # None where a subclass builds the data loader
+    collator: DataCollator | None = None
+    next_epoch = 0
+
+    def on_train_begin(self, args: object, state: TrainerState, *_: object, **__: object) -> None:
+        if self.sampler is None:
+            self.next_epoch = int(state.epoch or 0)
+        elif isinstance(self.sampler.dataset, Sized):
+            self.next_epoch = state.global_step // self.sampler.steps_per_epoch()
+        else:
+            self.next_epoch = 0
+
+    def on_epoch_begin(self, *_: object, **__: object) -> None:
+        if self.sampler is not None:
+            self.sampler.epoch = self.next_epoch
+        if set_epoch := getattr(self.collator, "set_epoch", None):
+            set_epoch(self.next_epoch)
+        self.next_epoch += 1

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 from transformers import TrainingArguments
 
-from ..config.trainer_options import MUON
-from ..utils.devices import has_native_bfloat16
+from ..options.training import MUON
+from .devices import has_native_bfloat16
 
 _MOMENTUM, _STEPS, _QUINTIC = 0.95, 5, (3.4445, -4.775, 2.0315)
 _ADAMW_RMS = 0.2  # the RMS of AdamW's update. Muon's is scaled to it, so that one learning rate serves both

@@ -24,22 +24,18 @@ from transformers import (
 )
 from transformers.trainer_utils import BestRun, EvalLoopOutput, TrainOutput, default_compute_objective
 
-from ..data.collators.base import SeededCollator, TrainingPosition, at_position, masking_settings
+from ..data.collators.base import EVAL_EPOCH, SeededCollator, TrainingPosition, at_position, masking_settings
 from ..data.collators.mlm import PCGMLMCollator
-from ..data.collators.seeding import EVAL_EPOCH
 from ..errors import UsageError
 from ..masking.recipe import IGNORE
 from ..model.base import PackedModel
+from ..model.layout import send
 from ..model.ops.loss import SMOOTHING
-from ..model.packed.layout import send
 from ..model.speed_up import is_fast
-from ..objectives import objective_of
-from ..objectives.base import Batch, HostWork, base_model_of
-from ..objectives.sums import MetricSums
-from ..utils.attributes import replaced
+from ..utils.process import replaced
 from .arguments import data_seed, refuse_unsupported, sampling_strategy
 from .base import EVAL_LOADER_HOOKS, TRAIN_LOADER_HOOKS, BaseTrainer
-from .callbacks.epochs import SetEpoch
+from .callbacks import count_labels_and_tokens, share_of_step
 from .evaluation import (
     check_logits_fit,
     evaluate_batches,
@@ -49,8 +45,8 @@ from .evaluation import (
     without_repeats,
 )
 from .fast_path import FastPath
-from .loader import BatchSampler, Collate, Prefetcher, collator_columns, epoch_order, is_filler, make_loader
-from .loss import count_labels_and_tokens, share_of_step
+from .loader import BatchSampler, Collate, Prefetcher, SetEpoch, collator_columns, epoch_order, is_filler, make_loader
+from .objectives import Batch, HostWork, MetricSums, base_model_of, objective_of
 
 logger = logging.getLogger(__name__)
 

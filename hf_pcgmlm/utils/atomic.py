@@ -145,7 +145,7 @@ def model_directory(directory: str | os.PathLike[str], last: str = "config.json"
         flush(*staged.rglob("*"))
         new, old = set(os.listdir(staged)), set(os.listdir(target))
         held_model = NEW_MODEL in old or (holds_model(target) if last == "config.json" else last in old)
-        replaced = _MODEL_FILES + f"|{_TOKENIZER_FILES}" * ("tokenizer_config.json" in new)
+        replaced = _MODEL_FILES + (f"|{_TOKENIZER_FILES}" if "tokenizer_config.json" in new else "")
         stale = [name for name in old - new if held_model and re.fullmatch(replaced, name)]
         changed = {name for name in new if name not in old or not filecmp.cmp(staged / name, target / name, False)}
         for name in sorted((changed & old).union(stale)):

@@ -18,11 +18,10 @@ _FILE_ENDINGS = (".txt", ".csv", ".tsv", ".json", ".jsonl", ".parquet", ".conll"
 
 @dataclass(frozen=True, eq=False)
 class InMemory:
-    """A Python object that was given in place of a path: data, a model, a tokenizer or a config."""
+    """Data that was given in place of files."""
 
     label: str  # stands for it in messages, cards and records, such as `<train_dataset>`
     value: Any
-    tokenizer: Any = None  # of a model
 
     def __str__(self) -> str:
         return self.label

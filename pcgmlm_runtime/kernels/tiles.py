@@ -17,6 +17,16 @@ PANEL = 2 * LANES  # a tile's columns
 _QUARTER = INDEX(PANEL // 4)
 
 
+def _add_to_sums(builder: ir.IRBuilder, vectors: list[ir.Value], sums: list[ir.Value]) -> None:
+    for vector, place in zip(vectors, sums, strict=True):
+        builder.store(builder.fadd(vector, builder.load(place)), place)
+
+
+def _write_sums(builder: ir.IRBuilder, addresses: list[ir.Value], sums: list[ir.Value]) -> None:
+    for address, place in zip(addresses, sums, strict=True):
+        write(builder, address, builder.load(place))
+
+
 def product_tile(rows: int, is_whole: bool, step: Callable[..., ir.Value]) -> Any:
     """Return the intrinsic for a tile of up to `rows` rows. It has `PANEL` columns if `is_whole`, else up to `LANES`.
 
@@ -59,13 +69,11 @@ def product_tile(rows: int, is_whole: bool, step: Callable[..., ir.Value]) -> An
             with builder.if_then(is_there, likely=True):
                 addresses = [c.address(number, builder.add(j, column)) for column in columns]
                 with builder.if_then(add):
-                    for address, place in zip(addresses, row, strict=True):
-                        builder.store(builder.fadd(vector_at(address), builder.load(place)), place)
-                for address, place in zip(addresses, row, strict=True):
-                    if is_whole:
-                        write(builder, address, builder.load(place))
-                    else:
-                        c.store(number, j, builder.load(place))
+                    _add_to_sums(builder, list(map(vector_at, addresses)), row)
+                if is_whole:
+                    _write_sums(builder, addresses, row)
+                else:
+                    c.store(number, j, builder.load(row[0]))
 
     @intrinsic
     def tile(_: object, c: Any, i: Any, j: Any, a: Any, b: Any, offset: Any, bias: Any, add: Any) -> Any:

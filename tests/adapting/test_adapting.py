@@ -15,8 +15,8 @@ from safetensors.torch import load_file
 from scipy import stats
 
 import hf_pcgmlm as pcg
-from hf_pcgmlm.commands.evaluate.baseline import difference
-from hf_pcgmlm.data.tokenizing.domain_words import add_whole_words
+from hf_pcgmlm.commands.evaluate import difference
+from hf_pcgmlm.data.tokenizing.matching import add_whole_words
 
 WORDS, BIAS = "bert.embeddings.word_embeddings.weight", "cls.predictions.bias"
 

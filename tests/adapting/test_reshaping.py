@@ -16,8 +16,7 @@ from xopen import xopen
 
 from hf_pcgmlm.data.tokenizing.kinds import TokenizerSpec, train_tokenizer
 from hf_pcgmlm.data.tokenizing.matching import old_pieces
-from hf_pcgmlm.model.init.transfer import refine_embeddings
-from hf_pcgmlm.model.io.reshape import compose_embeddings
+from hf_pcgmlm.model.reshape import compose_embeddings, refine_embeddings
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*tokens are special")
 TRIMMABLE = [family for family in FAMILIES if family != "esm"]

@@ -7,7 +7,7 @@ import transformers
 from helpers import run_python, started
 
 from hf_pcgmlm.cli.main import COMMANDS, command_parser, main
-from hf_pcgmlm.config import trainer_options
+from hf_pcgmlm.options import training
 
 
 @pytest.mark.slow
@@ -46,7 +46,7 @@ def test_any_other_program_gets_the_auto_classes_from_the_import(model_dir, tmp_
 
 def test_every_flag_of_training_arguments_is_parsed_as_transformers_parses_it():
     fields = [field.name for field in dataclasses.fields(transformers.TrainingArguments)]
-    assert trainer_options.trainer_option_names() == fields
+    assert training.trainer_option_names() == fields
     theirs, ours = (
         transformers.HfArgumentParser(transformers.TrainingArguments, add_help=False),
         command_parser("train"),
@@ -66,8 +66,8 @@ def test_every_flag_of_training_arguments_is_parsed_as_transformers_parses_it():
 
 
 def test_a_flag_of_another_version_of_transformers_is_accepted(monkeypatch):
-    monkeypatch.setattr(trainer_options, "LISTED_VERSION", "4.0")
-    monkeypatch.setattr(trainer_options, "_LISTED", "seed")
+    monkeypatch.setattr(training, "LISTED_VERSION", "4.0")
+    monkeypatch.setattr(training, "_LISTED", "seed")
     parser = command_parser("train")
     assert parser.convert_trainer_flags(parser.parse(["--adam_beta1", "0.5"]))["adam_beta1"] == 0.5
 
@@ -78,7 +78,7 @@ def test_only_a_users_mistake_loses_its_traceback(cli, quick, monkeypatch):
     assert "wandb" in cli.error(*quick, "--report_to", "wandb")
     assert "bitsandbytes" in cli.error(*quick, "--optim", "adamw_8bit")
     assert "lr_scheduler_kwargs" in cli.error(*quick, "--lr_scheduler_type", "cosine_with_min_lr")
-    monkeypatch.setattr("hf_pcgmlm.commands.pretrain.command.plan_of", lambda *_: int("a bug"))
+    monkeypatch.setattr("hf_pcgmlm.training.run.plan_of", lambda *_: int("a bug"))
     with pytest.raises(ValueError, match="a bug"):
         main(list(map(str, quick)))
 

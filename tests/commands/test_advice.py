@@ -10,7 +10,7 @@ from helpers import labelled_texts, run_python
 from test_distill import Killed, in_its_own_folder, models, records, texts  # noqa: F401
 
 import hf_pcgmlm as pcg
-from hf_pcgmlm.commands.distill import stages
+from hf_pcgmlm.commands.distill import command as stages
 
 
 @pytest.fixture

@@ -13,14 +13,9 @@ from helpers import MODERN, assert_close, launcher, run_python
 from safetensors.torch import load_file
 
 from hf_pcgmlm import PCGModernBertForMaskedLM
-from hf_pcgmlm.commands.budget import choose_model, fit
-from hf_pcgmlm.commands.budget.timing import Throughput
-from hf_pcgmlm.config.presets import BUDGET_PRESETS
-
-
-@pytest.fixture(autouse=True)
-def shortest_timing(monkeypatch):
-    monkeypatch.setattr(fit, "_TIMING_SHARE", 0)
+from hf_pcgmlm.options.defaults import BUDGET_PRESETS
+from hf_pcgmlm.pretraining import sizing
+from hf_pcgmlm.training.budget import Throughput
 
 
 @pytest.fixture
@@ -29,10 +24,10 @@ def machine(monkeypatch):
 
     def set_to(step, speed=1.0, characters=None):
         monkeypatch.setattr("time.monotonic", lambda: 0.0)
-        monkeypatch.setattr(fit, "measure_throughput", lambda *_: Throughput(step, 1e-9))
-        monkeypatch.setattr(choose_model, "estimate_tokens_per_second", lambda *_: speed)
+        monkeypatch.setattr(sizing, "measure_throughput", lambda *_: Throughput(step, 1e-9))
+        monkeypatch.setattr(sizing, "estimate_tokens_per_second", lambda *_: speed)
         if characters:
-            monkeypatch.setattr(choose_model, "count_characters", lambda *_: characters)
+            monkeypatch.setattr(sizing, "count_characters", lambda *_: characters)
 
     return set_to
 
@@ -66,8 +61,8 @@ def test_the_steps_fill_the_time_and_a_resume_does_not_time_again(cli, corpus, m
     command = ["train", "--train_file", corpus, "--budget", "1m4s", "--save_steps", 6]
     assert cli.json(*command, "--dry_run")["plan"]["steps"] == 12 and not Path("ckpt").exists()
     cli.text(*command)
-    monkeypatch.setattr(fit, "measure_throughput", None)
-    monkeypatch.setattr(choose_model, "estimate_tokens_per_second", None)
+    monkeypatch.setattr(sizing, "measure_throughput", None)
+    monkeypatch.setattr(sizing, "estimate_tokens_per_second", None)
     resume = ["--resume_from_checkpoint", "ckpt/checkpoint-6"]
     for folder, flags in {"same": command, "bare": ["train"]}.items():
         cli.text(*flags, *resume, "--output_dir", folder)
@@ -214,7 +209,7 @@ def test_a_pretrained_model_keeps_its_shape_and_a_new_vocabulary_gets_time_to_ca
     chosen = flags_of(cli.json(*command, "--budget", "1m", *flags.split())["command"])
     assert not {"vocab_size", "num_layers", "size"} & chosen.keys()
     assert ("freeze_encoder_steps" in chosen) == ("tokenizer_type" in flags)
-    assert ("warmup_steps" in chosen) == ("cosine" not in flags)  # fixed, since the total may move
+    assert "warmup_steps" in chosen  # fixed, since the total may move
     model, source = (transformers.AutoModelForMaskedLM.from_pretrained(each) for each in ("ckpt", model_dir))
     assert type(model) is type(source)
     assert model.config.hidden_dropout_prob == source.config.hidden_dropout_prob
@@ -274,3 +269,14 @@ def test_two_ranks_share_one_plan_and_muon_gives_them_one_processs_weights(cli, 
     )
     assert two["plan"]["device"] == "2 x cpu"
     torch.testing.assert_close(weights("ckpt"), weights("one"), atol=1e-3, rtol=0)
+
+
+def test_a_short_budget_prepares_only_the_start_of_a_stream_and_the_card_repeats_that(
+    cli, corpus, machine, monkeypatch
+):
+    machine(step=5.0, characters=11e6)
+    monkeypatch.setattr(sizing, "cores_per_process", lambda: 2)
+    flags = flags_of(cli.json("train", "--train_file", corpus, "--budget", "1m", "--dry_run")["command"])
+    assert flags["streaming"] and int(flags["prepared_characters"]) < 11e6
+    ahead = cli.json("train", "--train_file", corpus, "--streaming", "--prepared_characters", 3000, "--dry_run")
+    assert ahead["head_of_stream_only"] and ahead["documents"] < 100

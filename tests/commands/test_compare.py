@@ -17,9 +17,8 @@ from scipy import stats
 
 import hf_pcgmlm as pcg
 from hf_pcgmlm.commands.compare import runs
-from hf_pcgmlm.commands.compare.control import untrained_control
-from hf_pcgmlm.commands.compare.runs import Candidate, Trial
-from hf_pcgmlm.commands.compare.summary import best_trial
+from hf_pcgmlm.commands.compare.command import best_trial
+from hf_pcgmlm.commands.compare.runs import Candidate, Trial, untrained_control
 from hf_pcgmlm.reports.comparison import conclusion
 
 QUICK = {"train_file": "train.jsonl", "validation_file": "dev.jsonl", "max_steps": 6, "learning_rate": 0.01}

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from hf_pcgmlm.tasks.intervals import Scores
+from hf_pcgmlm.tasks.scores import Scores
 
 
 def scores_of(statistics, score):

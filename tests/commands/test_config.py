@@ -2,6 +2,7 @@ import dataclasses
 import json
 import signal
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import transformers
@@ -10,14 +11,13 @@ from runs import Signal
 from safetensors.torch import load_file
 
 import hf_pcgmlm as pcg
-from hf_pcgmlm.commands.common.arguments import Schedule
-from hf_pcgmlm.commands.pretrain import config as recipe
-from hf_pcgmlm.commands.pretrain.config import resolve_pretraining
-from hf_pcgmlm.config import defaults, presets
-from hf_pcgmlm.config.options import PRETRAIN_OPTIONS
-from hf_pcgmlm.config.resolve import Sources
 from hf_pcgmlm.data.corpus import prepare as preparation
+from hf_pcgmlm.options import defaults
+from hf_pcgmlm.options.pretraining import PretrainOptions
+from hf_pcgmlm.pretraining import recipe
+from hf_pcgmlm.pretraining.config import InitialCheckpoints
 from hf_pcgmlm.training.base import BaseTrainer
+from hf_pcgmlm.training.schedule import Schedule
 
 RESUME = ["--resume_from_checkpoint", "true"]
 
@@ -57,16 +57,18 @@ def test_a_bad_flag_is_refused_before_the_text_is_read(cli, quick, monkeypatch, 
     assert cause in cli.error(*quick, *flags.split())
 
 
-def test_a_configuration_cannot_be_changed_and_its_schedule_follows_the_dataset_size(cli, corpus):
-    given = {"train_file": corpus, "gradient_accumulation_steps": 2}
-    config = resolve_pretraining(Sources.read("train", given, PRETRAIN_OPTIONS))
+def test_options_cannot_be_changed_and_the_schedule_follows_the_dataset_size(cli, corpus):
+    given = PretrainOptions.of({"train_file": corpus, "gradient_accumulation_steps": 2})
+    options = recipe.with_defaults(given, InitialCheckpoints())
     with pytest.raises(dataclasses.FrozenInstanceError):
-        config.model = None
-    with pytest.raises(TypeError):
-        config.values["seed"] = 1
-    found = [Schedule(config, 1, examples, 2000) for examples in (65, 6400, 64_000)]
-    assert [schedule.steps for schedule in found] == [40 * 2, 20 * 100, 3 * 1000]
-    assert found[1].trainer_values(True)["lr_scheduler_kwargs"] == {"num_decay_steps": 1200}
+        options.seed = 1
+    assert (given.seed, options.seed, options.gradient_accumulation_steps) == (None, 42, 2)
+    found = [
+        Schedule.of(options.fill(recipe.epochs_default(options, SimpleNamespace(examples=examples), 1)), examples, 1)
+        for examples in (65, 6400, 64_000)
+    ]
+    assert [schedule.total for schedule in found] == [40 * 2, 20 * 100, 3 * 1000]
+    assert found[1].trainer_arguments()["lr_scheduler_kwargs"] == {"num_decay_steps": 1200}
 
 
 def test_a_dry_run_shows_where_each_value_comes_from(cli, corpus, monkeypatch):
@@ -110,7 +112,7 @@ def test_the_dry_run_the_run_the_card_and_the_record_tell_one_plan(cli, corpus, 
     assert foreseen["parameters"] == sum(tensor.numel() for tensor in load_file("ckpt/model.safetensors").values())
     assert f"| steps | {steps} |" in Path("ckpt/README.md").read_text()
     record = json.loads(Path(f"ckpt/checkpoint-{steps}/pcgmlm_run.json").read_text())
-    assert record["pcgmlm_format"] == 3 and record["plan"]["options"]["learning_rate"] == foreseen["learning_rate"]
+    assert record["pcgmlm_format"] == 4 and record["plan"]["options"]["learning_rate"] == foreseen["learning_rate"]
 
 
 @pytest.mark.slow
@@ -121,13 +123,13 @@ def test_a_resume_needs_no_flags_and_heeds_neither_new_defaults_nor_the_folder(c
     command = ["train", "--train_file", corpus.name, "--max_train_samples", 2, *flags.split()]
     cli.text(*command, "--output_dir", "whole")
     stop_early(cli, monkeypatch, *command)
-    for name, size in presets.SIZES.items():
+    for name, size in defaults.SIZES.items():
         rates = dict.fromkeys(size.learning_rates, 0.5)
-        monkeypatch.setitem(presets.SIZES, name, dataclasses.replace(size, vocab_size=20, learning_rates=rates))
+        monkeypatch.setitem(defaults.SIZES, name, dataclasses.replace(size, vocab_size=20, learning_rates=rates))
     monkeypatch.setattr(recipe, "SEQUENCE_LENGTH", 8)
     monkeypatch.setattr(recipe, "FROM_SCRATCH", {"decay_share": 1, "whole_word_mask": True, "max_predictions": 1})
     monkeypatch.setitem(defaults.COMMON, "max_grad_norm", 1e-3)
-    monkeypatch.setattr("hf_pcgmlm.commands.common.arguments.MAX_EPOCHS", 5)
+    monkeypatch.setattr(recipe, "MAX_EPOCHS", 5)
     monkeypatch.chdir("whole")
     cli.text("train", "--output_dir", "../ckpt", *RESUME)
     assert_close(load_file("../ckpt/model.safetensors"), load_file("model.safetensors"), 0)

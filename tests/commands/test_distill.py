@@ -13,12 +13,12 @@ from sentence_transformers import SentenceTransformer
 
 import hf_pcgmlm
 from hf_pcgmlm import PCGBertForSequenceClassification, UsageError, distill, finetune, predict
-from hf_pcgmlm.commands.distill import labels, stages
-from hf_pcgmlm.commands.distill.markers import marked_like, markers_of
-from hf_pcgmlm.commands.distill.text import HeldOut, cut_pieces, likest_first, sentences_of
-from hf_pcgmlm.commands.distill.variants import variants_of
-from hf_pcgmlm.data.labelled.examples import Example
-from hf_pcgmlm.model.ops.int8 import quantize
+from hf_pcgmlm.commands.distill import command as stages
+from hf_pcgmlm.commands.distill import labeller as labels
+from hf_pcgmlm.commands.distill.choosing import marked_like, markers_of, variants_of
+from hf_pcgmlm.commands.distill.data import HeldOut, cut_pieces, likest_first, sentences_of
+from hf_pcgmlm.commands.distill.labeller import quantize
+from hf_pcgmlm.readers.labelled.examples import Example
 
 LEARN = {"max_steps": 120, "learning_rate": 0.005, "budget": "10m"}
 

@@ -9,12 +9,12 @@ import torch
 import transformers
 from helpers import make_tokenizer
 from sklearn.decomposition import PCA
+from transformers.modeling_outputs import TokenClassifierOutput
 
-from hf_pcgmlm.commands.distill.labeller import Labeller
-from hf_pcgmlm.commands.distill.labels import TeacherLabels
-from hf_pcgmlm.commands.distill.rare_tags import new_rare_tags_first
+from hf_pcgmlm.commands.distill.choosing import new_rare_tags_first
+from hf_pcgmlm.commands.distill.labeller import Labeller, TeacherLabels
 from hf_pcgmlm.commands.distill.states import TagsAndStates, principal_axes
-from hf_pcgmlm.data.labelled.examples import Example
+from hf_pcgmlm.readers.labelled.examples import Example
 from hf_pcgmlm.tasks.token_classification import TokenClassification
 
 NAMES = ["B-X", "O"]
@@ -74,9 +74,12 @@ def test_a_cache_keeps_its_axes_and_never_serves_states_along_others(tmp_path):
 
 
 def test_the_states_count_only_for_words_that_the_teacher_saw():
-    logits = torch.tensor([[[0.0, 0.0, 1.0, 3.0]] * 3])
-    targets = torch.tensor([[[0.5, 0.5, 0.0, 1.0], [1.0, 0.0, 0.0, 0.0], [-100.0] * 4]])  # taught, given and padding
-    loss = TagsAndStates(2, 2).summed_loss(logits, targets.half()) / (targets != -100).sum()
+    outputs = TokenClassifierOutput(logits=torch.zeros(1, 3, 2), hidden_states=(torch.tensor([[[1.0, 3.0]] * 3]),))
+    targets = {  # of a token that the teacher saw, of a labelled one, and of padding
+        "soft_targets": torch.tensor([[[0.5, 0.5], [1.0, 0.0], [0.0, 0.0]]]).half(),
+        "teacher_states": torch.tensor([[[0.0, 1.0], [0.0, 0.0], [0.0, 0.0]]]).half(),
+    }
+    loss = TagsAndStates()(outputs, targets, torch.tensor([[1, 1, 0]])) / TagsAndStates().count(targets)
     assert float(loss) == pytest.approx((2 * np.log(2) + 2.0 * (1 + 4) / 2) / 2)
 
 

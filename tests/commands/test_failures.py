@@ -12,7 +12,7 @@ from runs import make_trainer
 from safetensors.torch import load_file
 
 import hf_pcgmlm as pcg
-from hf_pcgmlm.commands.pretrain import dataset as text
+from hf_pcgmlm.pretraining import data as text
 
 
 def weights(folder="ckpt"):

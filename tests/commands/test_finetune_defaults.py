@@ -15,7 +15,7 @@ from scipy.stats import pearsonr
 from sklearn.metrics import f1_score
 
 import hf_pcgmlm as pcg
-from hf_pcgmlm.commands.finetune.recipe import default_epochs, default_learning_rate
+from hf_pcgmlm.finetuning.recipe import default_epochs, default_learning_rate
 
 
 @pytest.fixture(autouse=True)

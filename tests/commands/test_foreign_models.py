@@ -15,9 +15,9 @@ from sentence_transformers import SentenceTransformer
 from test_distill import in_its_own_folder, models, records, texts  # noqa: F401
 
 import hf_pcgmlm as pcg
-from hf_pcgmlm.commands.common.digest import model_digest
-from hf_pcgmlm.commands.common.objects import as_source
-from hf_pcgmlm.commands.distill import stages
+from hf_pcgmlm.commands.distill import command as stages
+from hf_pcgmlm.finetuning.models import model_digest
+from hf_pcgmlm.model.checkpoint import Checkpoint
 from pcgmlm_runtime.decoding import spread_over_parts
 
 PAIRS = [{"text": text, "text_pair": text[3:]} for text in texts(400, 1)]
@@ -109,7 +109,7 @@ def test_an_inference_model_is_refused_on_single_texts(distill, models):  # noqa
 
 def test_one_answer_for_all_taught_texts_is_refused_though_a_later_text_has_another(distill, models, monkeypatch):  # noqa: F811
     same, other = texts(1500, 1)[::3], texts(2, 1)[1]
-    monkeypatch.setattr("hf_pcgmlm.commands.distill.text.shuffled", list)
+    monkeypatch.setattr("hf_pcgmlm.commands.distill.data.shuffled", list)
     monkeypatch.setattr(stages.Progress, "seconds_left", lambda self: 0.0)
     with pytest.raises(pcg.UsageError, match="gives all of 256 texts .* the answer a,"):
         distill(models("classes"), [*same, other])
@@ -145,7 +145,7 @@ def test_distill_warns_of_unknown_tokens_and_of_a_student_that_learnt_nothing(di
 
 
 def test_all_that_decides_an_embedders_vectors_is_in_its_digest(embedder):
-    digests = [model_digest(embedder)]
+    digests = [model_digest(Checkpoint.open(embedder))]
     Path(embedder, "README.md").write_text("Another card.")
     assert model_digest(shutil.copytree(embedder, "moved")) == digests[0]
     for file, changes in {
@@ -154,11 +154,11 @@ def test_all_that_decides_an_embedders_vectors_is_in_its_digest(embedder):
         "sentence_bert_config.json": {"max_seq_length": 4},
     }.items():
         edit(Path(embedder, file), **changes)
-        digests.append(model_digest(embedder))
+        digests.append(model_digest(Checkpoint.open(embedder)))
     assert len(set(digests)) == 4
 
 
-@pytest.mark.parametrize("opened", [as_source, str])
+@pytest.mark.parametrize("opened", [Checkpoint.open, Checkpoint])
 def test_an_adapters_digest_follows_its_base_model(opened):
     model = saved("base", "BertForSequenceClassification")
     base = transformers.AutoModelForSequenceClassification.from_pretrained("base")

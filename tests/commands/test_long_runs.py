@@ -12,7 +12,7 @@ from helpers import assert_close, labelled_texts, run_python
 from runs import Signal
 from safetensors.torch import load_file
 
-from hf_pcgmlm.commands.budget import timing
+from hf_pcgmlm.training import budget
 from hf_pcgmlm.training.base import BaseTrainer
 
 RESUME = ["--resume_from_checkpoint", "true"]
@@ -157,7 +157,7 @@ def test_ctrl_c_gives_commands_that_resume_and_finish_and_other_commands_name_th
 
 
 def test_ctrl_c_while_a_budget_is_timed_claims_no_checkpoint(cli, train, monkeypatch, caplog):
-    monkeypatch.setattr(timing._Stopwatch, "on_step_begin", lambda *_, **__: signal.raise_signal(signal.SIGINT))
+    monkeypatch.setattr(budget, "time_batch", lambda *_, **__: signal.raise_signal(signal.SIGINT))
     cli._run([*train, "--budget", "1m"], 130)
     assert "saved" not in caplog.text + cli.err and not Path("ckpt").exists()
 

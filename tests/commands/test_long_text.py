@@ -16,15 +16,15 @@ from test_finetune_defaults import Interrupt
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import hf_pcgmlm as pcg
-from hf_pcgmlm.commands.finetune.passages import key_passages
-from hf_pcgmlm.data.windows import in_windows, windows_of
+from hf_pcgmlm.data.chunks import chunks_of, in_chunks
+from hf_pcgmlm.finetuning.data import key_passages
 from hf_pcgmlm.tasks import task_named
 
 
 @given(st.integers(0, 4), st.integers(1, 400), st.integers(0, 4), st.integers(1, 150))
 def test_windows_fit_keep_their_frame_and_give_back_each_token_once(before, size, after, room):
     ids, length = list(range(before + size + after)), before + room + after
-    windows = windows_of(in_windows({"input_ids": ids}, before, before + size, length))
+    windows = chunks_of(in_chunks({"input_ids": ids}, before, before + size, length))
     assert [i for window, kept in windows for i in window["input_ids"][kept]] == ids
     for window in (window["input_ids"] for window, _ in windows):
         assert len(window) == min(length, len(ids)) and window[:before] == ids[:before]

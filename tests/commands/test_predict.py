@@ -23,8 +23,8 @@ from hypothesis import strategies as st
 
 import hf_pcgmlm as pcg
 from hf_pcgmlm.cli.main import main
-from hf_pcgmlm.commands import predict_records
-from hf_pcgmlm.data.reading import lines
+from hf_pcgmlm.commands import predict as predict_records
+from hf_pcgmlm.readers import lines
 
 TAGS = ["O", "B-x", "I-x", "B-y"]
 

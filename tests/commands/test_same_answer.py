@@ -18,7 +18,8 @@ from safetensors.torch import load_file
 from sentence_transformers import SentenceTransformer
 
 import hf_pcgmlm as pcg
-from hf_pcgmlm.commands.export import graphs, int8
+from hf_pcgmlm.commands.export import int8
+from hf_pcgmlm.commands.export import int8 as graphs
 
 pytestmark = pytest.mark.slow
 TEXTS = labelled_texts()[:60]

@@ -8,17 +8,16 @@ import threading
 import pytest
 from helpers import hub_tokenizer, make_tokenizer
 
-from hf_pcgmlm.config.reading import ReadOptions
 from hf_pcgmlm.data.corpus import packing
 from hf_pcgmlm.data.corpus import prepare as preparation
-from hf_pcgmlm.data.corpus.builtin import BuiltinPart
+from hf_pcgmlm.data.corpus.passages import BuiltinPart
 from hf_pcgmlm.data.corpus.prepare import CorpusSpec, prepare
 from hf_pcgmlm.data.corpus.streaming import StreamedDataset
-from hf_pcgmlm.data.reading.documents import ReadCounts, read_documents
-from hf_pcgmlm.data.reading.sources import file_parts
 from hf_pcgmlm.data.tokenizing.encoder import TextEncoder
-from hf_pcgmlm.data.tokenizing.kinds import TokenizerSpec
-from hf_pcgmlm.data.tokenizing.wordpiece import train_wordpiece
+from hf_pcgmlm.data.tokenizing.kinds import TokenizerSpec, train_wordpiece
+from hf_pcgmlm.options.base import ReadOptions
+from hf_pcgmlm.readers.documents import ReadCounts, read_documents
+from hf_pcgmlm.readers.sources import file_parts
 
 
 def parts(path):

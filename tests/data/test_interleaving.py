@@ -12,11 +12,12 @@ import pandas as pd
 import pytest
 
 import hf_pcgmlm
-from hf_pcgmlm.config.reading import ReadOptions
-from hf_pcgmlm.data.corpus import interleaving, prepare
-from hf_pcgmlm.data.reading import sections
-from hf_pcgmlm.data.reading.documents import ReadCounts
-from hf_pcgmlm.data.reading.sources import file_parts
+from hf_pcgmlm.data.corpus import passages as interleaving
+from hf_pcgmlm.data.corpus import prepare
+from hf_pcgmlm.options.base import ReadOptions
+from hf_pcgmlm.readers import sections
+from hf_pcgmlm.readers.documents import ReadCounts
+from hf_pcgmlm.readers.sources import file_parts
 from hf_pcgmlm.utils.paths import InMemory
 
 RNG = random.Random(0)

@@ -9,14 +9,14 @@ from annotations import SCHEMES, entity_files, write_brat
 from helpers import shared_data
 from seqeval.metrics.sequence_labeling import get_entities
 
-from hf_pcgmlm.config.reading import ReadOptions
-from hf_pcgmlm.data.labelled.examples import Example, read_examples
-from hf_pcgmlm.data.labelled.layout import Hints
-from hf_pcgmlm.data.labelled.outcome import settle
-from hf_pcgmlm.data.labelled.words import learn_splitter
-from hf_pcgmlm.data.reading.documents import ReadCounts
-from hf_pcgmlm.data.reading.sources import file_parts
 from hf_pcgmlm.errors import UsageError
+from hf_pcgmlm.options.base import ReadOptions
+from hf_pcgmlm.readers.documents import ReadCounts
+from hf_pcgmlm.readers.labelled.examples import Example, read_examples
+from hf_pcgmlm.readers.labelled.labels import normalize_labels
+from hf_pcgmlm.readers.labelled.layout import Hints
+from hf_pcgmlm.readers.labelled.tags import learn_splitter
+from hf_pcgmlm.readers.sources import file_parts
 from hf_pcgmlm.tasks import find_task
 from pcgmlm_runtime.tags import entities
 from pcgmlm_runtime.words import WordSplitter
@@ -36,7 +36,7 @@ def read(path, content=None, label=None, hints=NO_HINTS, **options):
         path.write_bytes(content if isinstance(content, bytes) else content.encode())
     parts, counts = file_parts(path, ReadOptions(**options), labelled=True), ReadCounts()
     examples = read_examples(parts, (options.get("text_column"), None, [label] if label else []), counts, hints)
-    settle([examples], hints, None, counts)
+    normalize_labels([examples], hints, None, counts)
     return examples, counts
 
 

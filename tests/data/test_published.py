@@ -7,12 +7,12 @@ from pathlib import Path
 import datasets
 import pytest
 
-from hf_pcgmlm.config.reading import ReadOptions
-from hf_pcgmlm.data.labelled.examples import read_examples
-from hf_pcgmlm.data.labelled.layout import Hints
-from hf_pcgmlm.data.reading.documents import ReadCounts, read_documents
-from hf_pcgmlm.data.reading.sources import file_parts
 from hf_pcgmlm.errors import UsageError
+from hf_pcgmlm.options.base import ReadOptions
+from hf_pcgmlm.readers.documents import ReadCounts, read_documents
+from hf_pcgmlm.readers.labelled.examples import read_examples
+from hf_pcgmlm.readers.labelled.layout import Hints
+from hf_pcgmlm.readers.sources import file_parts
 
 A, B = "MKTAYIAKQRQISFVKSHFSRQ", "GAVLIPFMWSTCYNQDEKRH"
 SQUAD = {"version": "1", "data": [{"title": "A long title of some words", "paragraphs": []}] * 2}

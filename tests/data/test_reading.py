@@ -17,11 +17,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from xopen import zstd
 
-from hf_pcgmlm.config.reading import ReadOptions
-from hf_pcgmlm.data.reading.documents import ReadCounts, read_documents
-from hf_pcgmlm.data.reading.records import MAX_DOCUMENT_CHARS
-from hf_pcgmlm.data.reading.sources import file_parts
 from hf_pcgmlm.errors import UsageError
+from hf_pcgmlm.options.base import ReadOptions
+from hf_pcgmlm.readers.documents import ReadCounts, read_documents
+from hf_pcgmlm.readers.lines import MAX_DOCUMENT_CHARS
+from hf_pcgmlm.readers.sources import file_parts
 
 LINES = ["The café opens at nine, sharp.", 'She said "no"; he left.', "NA", "null", "None", "007", "“Last” one here"]
 TEXTS = [*LINES, "two\nlines in a cell"]

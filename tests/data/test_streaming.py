@@ -7,11 +7,11 @@ import pytest
 from safetensors.torch import load_file
 
 from hf_pcgmlm import UsageError
-from hf_pcgmlm.config.reading import ReadOptions
 from hf_pcgmlm.data.corpus import streaming
 from hf_pcgmlm.data.corpus.prepare import CorpusSpec
-from hf_pcgmlm.data.reading.sources import file_parts
 from hf_pcgmlm.data.tokenizing.encoder import TextEncoder
+from hf_pcgmlm.options.base import ReadOptions
+from hf_pcgmlm.readers.sources import file_parts
 
 
 def stream(path, tok, background, **settings):

@@ -13,12 +13,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import hf_pcgmlm as pcg
-from hf_pcgmlm.config.options import TOKENIZER_TYPES
-from hf_pcgmlm.data.corpus.builtin import BuiltinPart
-from hf_pcgmlm.data.reading.documents import ReadCounts, read_documents
+from hf_pcgmlm.data.corpus.passages import BuiltinPart
 from hf_pcgmlm.data.tokenizing.encoder import TextEncoder
 from hf_pcgmlm.data.tokenizing.kinds import TokenizerSpec, suitable_kind, train_tokenizer
 from hf_pcgmlm.data.tokenizing.vocabulary import Vocabulary
+from hf_pcgmlm.options.pretraining import TOKENIZER_TYPES
+from hf_pcgmlm.readers.documents import ReadCounts, read_documents
 
 ALIKE = [["कुल", "कल", "कूल"], ["パン", "ハン"], ["má", "mã", "ma"], ["schön", "schon"], ["ป่า", "ปา"]]
 MARKED = [" ".join(word for group in ALIKE for word in group)] * 5

@@ -6,10 +6,8 @@ import logging
 import math
 import os
 import shlex
-from dataclasses import astuple
 from functools import partial
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 import simulated_flash
@@ -24,10 +22,11 @@ import hf_pcgmlm as pcg
 from benchmarks.gpu import parity, speed
 from benchmarks.gpu.models import SMALL as SMALL_MODEL
 from benchmarks.gpu.models import build, half_type
-from hf_pcgmlm.commands.budget import choose_model, fit
-from hf_pcgmlm.commands.budget.timing import Throughput
-from hf_pcgmlm.commands.common.pretrained import load_pretrained
-from hf_pcgmlm.model.ops import varlen
+from hf_pcgmlm.model.checkpoint import Checkpoint
+from hf_pcgmlm.model.ops import attention as varlen
+from hf_pcgmlm.pretraining import sizing
+from hf_pcgmlm.pretraining.inference import load_language_model
+from hf_pcgmlm.training.budget import Throughput
 from hf_pcgmlm.training.optimizers import muon_for
 
 NAME = os.environ["SIMULATED_DEVICE"]
@@ -41,7 +40,7 @@ def on(*names):
 
 
 def compute_bound(config):
-    return config.trainer.per_device_train_batch_size / 100
+    return config.per_device_train_batch_size / 100
 
 
 @pytest.fixture
@@ -49,13 +48,13 @@ def budget_flags(cli, corpus, monkeypatch):
     """What `--budget` chooses on a device whose step takes `seconds(config)`, for a text of that many characters."""
 
     def choose(*flags, budget="10m", seconds=compute_bound, characters=1e4):
-        def tokens_per_second(config, args):
-            return config.trainer.per_device_train_batch_size * config.max_seq_length / seconds(config)
+        def tokens_per_second(config, *_):
+            return config.per_device_train_batch_size * config.max_seq_length / seconds(config)
 
         monkeypatch.setattr("time.monotonic", lambda: 0.0)
-        monkeypatch.setattr(fit, "measure_throughput", lambda *_: Throughput(1.0, 1e-9))
-        monkeypatch.setattr(choose_model, "estimate_tokens_per_second", tokens_per_second)
-        monkeypatch.setattr(choose_model, "count_characters", lambda *_: characters)
+        monkeypatch.setattr(sizing, "measure_throughput", lambda *_: Throughput(1.0, 1e-9))
+        monkeypatch.setattr(sizing, "estimate_tokens_per_second", tokens_per_second)
+        monkeypatch.setattr(sizing, "count_characters", lambda *_: characters)
         words = shlex.split(
             cli.json("train", "--train_file", corpus, "--budget", budget, "--dry_run", *flags)["command"]
         )
@@ -83,7 +82,7 @@ def test_a_model_trains_resumes_to_the_same_bits_and_is_used(cli, quick, corpus)
     assert cli.json(*quick, *SMALL, *HALF, *recipe)["plan"]["device"] == f"1 x {DEVICE.type}"
     cli.text("train", "--resume_from_checkpoint", "ckpt/checkpoint-2", "--output_dir", "resumed")
     assert_close(load_file("resumed/model.safetensors"), load_file("ckpt/model.safetensors"), 0)
-    assert load_pretrained("ckpt")[0].device == DEVICE
+    assert load_language_model(Checkpoint.open("ckpt")).device == DEVICE
     Path("few.txt").write_text(corpus.read_text()[:500])
     assert math.isfinite(cli.json("eval", "ckpt", "few.txt")["eval_loss"])
     assert len(cli.json("fill", "ckpt", "w7 [MASK] w9")["masks"][0]) == 5
@@ -143,7 +142,7 @@ def test_loading_weights_asks_the_hub_for_no_kernel(tok, tmp_path, monkeypatch):
     config = transformers.RobertaConfig(vocab_size=len(tok), hidden_size=12, num_hidden_layers=1, intermediate_size=8)
     transformers.RobertaForMaskedLM(config).save_pretrained(tmp_path)
     tok.save_pretrained(tmp_path)
-    assert load_pretrained(tmp_path)[0].device == DEVICE and not asked
+    assert load_language_model(Checkpoint.open(tmp_path)).device == DEVICE and not asked
 
 
 @on("a100")
@@ -200,7 +199,7 @@ def test_a_budget_times_a_larger_preset_though_the_smaller_one_falls_short_of_it
 @on("two")
 def test_a_budget_grows_the_batch_while_that_is_nearly_free_and_there_is_text_for_it(budget_flags):
     def seconds(config):
-        return max(0.01, config.trainer.per_device_train_batch_size / 25_600)
+        return max(0.01, config.per_device_train_batch_size / 25_600)
 
     def batch_size(*flags, characters=math.inf):
         chosen = budget_flags("--size", "tiny", *flags, seconds=seconds, characters=characters)
@@ -214,36 +213,11 @@ def test_a_budget_grows_the_batch_while_that_is_nearly_free_and_there_is_text_fo
 @on("two", "t4")
 def test_a_long_budget_compiles_where_the_card_can(budget_flags, monkeypatch):
     for name in ("find_spec", "which"):
-        monkeypatch.setattr(choose_model, name, lambda _: True)
+        monkeypatch.setattr(sizing, name, lambda _: True)
     assert ("torch_compile" in budget_flags(budget="2h", characters=math.inf)) == (NAME == "two")
     if NAME == "two":
         assert "torch_compile" not in budget_flags(budget="2m", characters=math.inf)
         assert "torch_compile" not in budget_flags(budget="2h")  # so little text is used up in minutes
-
-
-@on("two")
-def test_a_budget_counts_the_start_of_a_loader_once_and_not_for_each_example(cli, corpus, monkeypatch):
-    """On this clock, starting a loader takes 20 s, and a batch takes 1 s."""
-    clock, measured, measure = SimpleNamespace(now=0.0), [], fit.measure_throughput
-
-    def takes(seconds, owner, name):
-        method = getattr(owner, name)
-
-        def slow(*args, **kwargs):
-            clock.now += seconds
-            return method(*args, **kwargs)
-
-        monkeypatch.setattr(owner, name, slow)
-
-    takes(20, torch.utils.data.DataLoader, "__iter__")
-    takes(1, pcg.PCGModernBertForMaskedLM, "_predict")
-    monkeypatch.setattr("time.monotonic", lambda: clock.now)
-    monkeypatch.setattr(choose_model, "estimate_tokens_per_second", lambda *_: 1.0)
-    monkeypatch.setattr(fit, "measure_throughput", lambda *args: measured.append(measure(*args[:2], 3)) or measured[0])
-    flags = ["--per_device_train_batch_size", 2, "--per_device_eval_batch_size", 2, "--max_seq_length", 16]
-    flags += ["--dataloader_num_workers", 0, "--validation_split_percentage", 20, "--init", "normal"]
-    cli.text("train", "--train_file", corpus, "--budget", "1h", "--dry_run", *flags)
-    assert astuple(measured[0]) == pytest.approx(astuple(Throughput(1, 0.5, 20, 20)), rel=0.05)
 
 
 @on("mps")

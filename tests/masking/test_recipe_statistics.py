@@ -7,9 +7,9 @@ import pytest
 from scipy.stats import chisquare
 
 from hf_pcgmlm import PCGMLMCollator, PCGSpanCorruptionCollator
-from hf_pcgmlm.data.corpus.builtin import BuiltinPart
-from hf_pcgmlm.data.reading.documents import ReadCounts, read_documents
-from hf_pcgmlm.data.tokenizing.wordpiece import train_wordpiece
+from hf_pcgmlm.data.corpus.passages import BuiltinPart
+from hf_pcgmlm.data.tokenizing.kinds import train_wordpiece
+from hf_pcgmlm.readers.documents import ReadCounts, read_documents
 
 GEOMETRIC = 0.8 ** np.arange(10) / (0.8 ** np.arange(10)).sum()
 

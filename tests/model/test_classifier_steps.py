@@ -6,7 +6,7 @@ import transformers
 from families import SENTENCES, save_family
 from helpers import assert_close
 
-from hf_pcgmlm.model.classifier_steps import training_without_padding
+from hf_pcgmlm.model.speed_up import fast_path
 
 
 @pytest.mark.parametrize("task", ["SequenceClassification", "TokenClassification"])
@@ -27,7 +27,7 @@ def test_loss_and_gradients_are_transformers_own_and_no_layer_sees_padding(tmp_p
         return output.loss, torch.autograd.grad(output.loss, list(model.parameters()), materialize_grads=True)
 
     expected = step()
-    with training_without_padding(model):
+    with fast_path(model):
         assert_close(step(), expected)
         assert model.base_model(**batch)[0][~is_real].any() == (family == "mpnet")
     assert model.base_model(**batch)[0][~is_real].any() and "forward" not in vars(model.base_model)

@@ -10,9 +10,9 @@ from reads import device_reads
 from runs import DROPOUT
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from hf_pcgmlm.model import layout as unpadding
 from hf_pcgmlm.model.ops import linear, loss
-from hf_pcgmlm.model.ops.dropout import drop
-from hf_pcgmlm.model.packed import unpadding
+from hf_pcgmlm.model.ops.linear import drop
 
 LENGTHS = (64, 5, 40, 64, 1, 33, 7, 60, 64, 20)
 

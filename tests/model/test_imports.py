@@ -3,7 +3,7 @@ import pickle
 import pytest
 from helpers import run_python
 
-from hf_pcgmlm.moved_modules import MOVED_MODULES
+from hf_pcgmlm.migrations import MOVED_MODULES
 
 A_CLASS_OF_EACH = {
     "data.span_collator": "PCGSpanCorruptionCollator",

@@ -13,7 +13,7 @@ from runs import DROPOUT
 
 from hf_pcgmlm import speed_up
 from hf_pcgmlm.model.ops import choice, functions, loss
-from hf_pcgmlm.model.ops.torch_ops import TORCH
+from hf_pcgmlm.model.ops.choice import TORCH
 
 LENGTHS = (64, 5, 40, 64, 1, 33)
 

@@ -7,7 +7,7 @@ from helpers import VOCAB, assert_close, assert_same_gradients, make_batch, mode
 from test_initialization import IDS, favourite_offsets
 
 import hf_pcgmlm as pcg
-from hf_pcgmlm.model.packed import unpadding
+from hf_pcgmlm.model import layout as unpadding
 
 LENGTHS = (40, 5, 33, 40, 1, 17)
 BIASES = dict.fromkeys(("norm_bias", "attention_bias", "mlp_bias", "classifier_bias"), True)

@@ -8,9 +8,9 @@ import transformers
 from helpers import assert_close, assert_same_gradients, make_rows, modern_twins, scramble, small_model, twins
 
 import hf_pcgmlm as pcg
-from hf_pcgmlm.model.ops import varlen
-from hf_pcgmlm.model.packed import inputs
-from hf_pcgmlm.objectives.mlm import OBJECTIVE
+from hf_pcgmlm.model import packed as inputs
+from hf_pcgmlm.model.ops import attention as varlen
+from hf_pcgmlm.training.objectives import MLM
 
 SEQUENCES = [*make_rows(9, shortest=0, longest=38), [7]]
 PAIRS = {"bert": twins, "modernbert": lambda: modern_twins(attention_bias=True)}
@@ -128,7 +128,7 @@ def test_dropout_and_checkpointing_beside_the_kernel(tok, backend):
 def padded_batches(tok, model, count):
     for seed in range(count):
         batch = collated(tok, make_rows(32, seed, shortest=3, longest=60))
-        yield {**batch, **OBJECTIVE.host_work(model, CPU)(batch)}
+        yield {**batch, **MLM.host_work(model, CPU)(batch)}
 
 
 @pytest.mark.parametrize("backend", ["rounded"], indirect=True)

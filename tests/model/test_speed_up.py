@@ -14,7 +14,7 @@ from runs import make_trainer, outcome
 from hf_pcgmlm import UsageError, speed_up
 from hf_pcgmlm.model.speed_up import FastForward
 from hf_pcgmlm.training.fast_path import FastPath
-from hf_pcgmlm.utils.attributes import replaced
+from hf_pcgmlm.utils.process import replaced
 
 FAMILIES = ["bert", "roberta", "xlm-roberta", "distilbert", "modernbert"]
 

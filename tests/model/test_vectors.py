@@ -9,9 +9,9 @@ from helpers import assert_close
 from safetensors.torch import load_file
 from transformers import AutoTokenizer
 
-from hf_pcgmlm.commands.pretrain import dataset as text
-from hf_pcgmlm.model.init import vectors
-from hf_pcgmlm.model.init.vectors import word_vectors
+from hf_pcgmlm.model import initialization as vectors
+from hf_pcgmlm.model.initialization import word_vectors
+from hf_pcgmlm.pretraining import data as text
 
 TABLE = "model.embeddings.tok_embeddings.weight"
 

@@ -8,7 +8,7 @@ from scipy.stats import chisquare, mannwhitneyu
 
 from hf_pcgmlm import PCGBertForTokenClassification, PCGElectraForPreTraining
 from hf_pcgmlm.model.bert.electra import sample, uniforms
-from hf_pcgmlm.objectives.electra import ElectraSums
+from hf_pcgmlm.training.objectives import ElectraSums
 
 
 @pytest.fixture

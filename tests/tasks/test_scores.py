@@ -13,7 +13,7 @@ from seqeval.metrics import classification_report
 from seqeval.scheme import BILOU, IOB1, IOB2, IOBES, Entities
 from sklearn.metrics import accuracy_score, f1_score, precision_recall_fscore_support
 
-from hf_pcgmlm.data.labelled.tags import describe_scheme, followed_scheme
+from hf_pcgmlm.readers.labelled.tags import describe_scheme, followed_scheme
 from hf_pcgmlm.tasks import task_named
 from hf_pcgmlm.tasks.token_classification import TokenClassification
 from pcgmlm_runtime.decoding import TagDecoder

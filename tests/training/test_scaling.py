@@ -11,7 +11,7 @@ import transformers
 from helpers import ROOT, assert_close, launcher, run_python, started
 from safetensors.torch import load_file
 
-from hf_pcgmlm.commands.common import arguments
+from hf_pcgmlm.training import arguments
 
 FLAGS = ["--max_seq_length", 16, "--max_steps", 4, "--save_steps", 2, "--adam_epsilon", 0.01, "--eval_steps", 4]
 HALF = ["--per_device_train_batch_size", 16]

@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 from transformers import TrainerCallback
 
 from hf_pcgmlm import PCGElectraForPreTraining, PCGMLMTrainer
-from hf_pcgmlm.model.packed import inputs
+from hf_pcgmlm.model import packed as inputs
 from hf_pcgmlm.training.optimizers import muon_for
 
 MODELS = {

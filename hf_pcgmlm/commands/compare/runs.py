@@ -1,18 +1,33 @@
 """The fine-tuning runs of a comparison: which there are, and running those that the store lacks."""
 
+import math
 import sys
+import time
 import traceback
+from collections import deque
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from statistics import fmean
 
+import numpy as np
+import torch
+from transformers import AutoModel, set_seed
+
 from ...errors import UsageError
-from ...model.io.loading import ModelSource
+from ...finetuning.models import content_key, load_classifier, predictor_of, sequence_logits
+from ...finetuning.predictors import items_per_second
+from ...model.architectures import architecture_named, fastest_class, init_neighbours
+from ...model.checkpoint import Checkpoint
+from ...options.base import Values
+from ...options.defaults import FINETUNING
+from ...options.record import discard_checkpoints
 from ...reports.comparison import Failure
-from ...utils.display import duration, printable
-from .control import untrained_control
-from .measure import fine_tune_and_measure
-from .store import RunRecord, RunStore, content_key
+from ...reports.result import RunResult
+from ...training.objectives import saved_objective
+from ...utils.display import describe, duration, printable
+from ..finetune import finetune
+from .store import RunRecord, RunStore
 
 
 @dataclass(frozen=True)
@@ -20,7 +35,7 @@ class Candidate:
     """A model to compare. The control has the source whose architecture it takes."""
 
     name: str
-    source: ModelSource = field(compare=False)
+    source: Checkpoint = field(compare=False)
     digest: str
     relative_cost: int  # layers times the squared width, for the estimate of the time
     is_control: bool = False
@@ -151,3 +166,77 @@ def estimate_seconds(trial: Trial, timed: Sequence[tuple[Trial, RunRecord]], fix
             )
             estimates.append(record.total_seconds + record.train_seconds * (share * cost / nearest - 1))
     return fmean(estimates)
+
+
+def untrained_control(source: Checkpoint, seed: int) -> Checkpoint:
+    """Build the model that `pcgmlm train --config_name SOURCE --seed SEED` starts from, without any corpus's counts.
+
+    That is `--init neighbours` where the architecture allows it, and `--init normal` elsewhere. The token frequencies
+    and the embeddings of `--init vectors` are learnt from a corpus, so they are part of what pretraining earns.
+    """
+    config = source.copy_config()
+    if hasattr(config, "init_seed"):
+        config.init_seed = None  # a stored one would give every seed the same weights
+    objective = saved_objective(config)
+    model_class = fastest_class(objective.model_class if objective.fits(config) else AutoModel, config)
+    config.dtype = torch.float32
+    set_seed(seed)
+    model = getattr(model_class, "from_config", model_class)(config)
+    architecture = architecture_named(config.model_type)
+    if architecture and not architecture.missing_for_init(config):
+        init_neighbours(model)
+    return Checkpoint("untrained-control", held=model, tokenizer=source.tokenizer)
+
+
+def _score(result: RunResult, prefix: str, metric: str) -> float | None:
+    """Return the metric on the validation set or the test set, or None if the run had no such set."""
+    if not math.isfinite(result.get(f"{prefix}_loss", 0.0)):
+        raise UsageError("the fine-tuned model's loss is not finite; lower the learning rate")
+    return result.get(f"{prefix}_{metric}")
+
+
+def _hardware(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    return f"cpu with {torch.get_num_threads()} threads" if device.type == "cpu" else device.type
+
+
+def fine_tune_and_measure(source: Checkpoint, options: Values, shows_data: bool) -> tuple[RunRecord, np.ndarray]:
+    """Return the run's record, and its outcomes on the test set or else the validation set."""
+    start = time.perf_counter()
+    result = finetune(source, **options, show_data=shows_data)
+    sequences, examples = result.scored_sequences, result["test_examples"] or result["validation_examples"]
+    if result.outcomes is None:
+        raise UsageError("there are too few examples to hold any out; give a --validation_file")
+    folder, batch_size = (
+        Path(result["output_dir"]),
+        options.get("per_device_eval_batch_size", FINETUNING["per_device_eval_batch_size"]),
+    )
+    discard_checkpoints(folder)
+    model, tokenizer, task = load_classifier(Checkpoint(str(folder)))
+    if options.get("use_cpu"):
+        model.cpu()
+    metric = options.get("metric_for_best_model", task.headline_metric).removeprefix("eval_")
+    if metric not in task.metric_names:
+        raise UsageError(f"compare ranks by one of {', '.join(task.metric_names)}, and not by {metric}")
+    predictor = predictor_of(model, tokenizer, task, batch_size=batch_size)
+    speed = items_per_second(lambda some: deque(sequence_logits(predictor, some), maxlen=0), sequences)
+    skipped = [f"skipped {describe(result['skipped'])}"] if any(result["skipped"].values()) else []
+    record = RunRecord(
+        task=task.name,
+        metric=metric,
+        validation_score=_score(result, "eval", metric),
+        test_score=_score(result, "test", metric),
+        learning_rate=result["plan"]["learning_rate"],
+        train_examples=result["train_examples"],
+        steps=result["plan"]["steps"],
+        parameters=result["plan"]["parameters"],
+        size_bytes=sum(path.stat().st_size for path in folder.glob("*.safetensors")),
+        train_seconds=result["train_runtime"],
+        total_seconds=time.perf_counter() - start,
+        texts_per_second=speed * examples / len(sequences),
+        machine=_hardware(model.device),
+        warnings=[*result["warnings"], *skipped],
+        learning_warnings=result["learning_warnings"],
+    )
+    return record, result.outcomes

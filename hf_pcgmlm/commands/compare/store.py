@@ -1,6 +1,5 @@
 """The finished runs of a comparison. Each is found by the content of all that decides its result."""
 
-import hashlib
 import json
 import shutil
 import tempfile
@@ -10,17 +9,12 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 import numpy as np
-import torch
-import transformers
-from datasets.fingerprint import Hasher
 from filelock import FileLock, Timeout
 
-from ... import __version__
 from ...errors import FileError, UsageError, as_usage_error
 from ...utils.atomic import STAGING_PREFIX, discard, keep_aside, model_directory, publish, writing
 
 RUNS_FOLDER, BEST_FOLDER = "finished-runs", "best"
-_FORMAT = 2  # part of every key, so a run that was stored in another format is not found
 _REPORTS = ("comparison.json", "comparison.md", "comparison.svg")
 _RECORD, _OUTCOMES, _MODEL = "run.json", "outcomes.npy", "model"
 
@@ -56,13 +50,6 @@ class RunRecord:
     def selection_score(self) -> float:
         """The score that choices are made by: on the validation set, where there is one."""
         return self.score if self.validation_score is None else self.validation_score
-
-
-def content_key(content: object, release: str = __version__) -> str:
-    """A name for some settings under the installed versions. What JSON cannot hold is hashed by its pickle."""
-    versions = [_FORMAT, release, torch.__version__, transformers.__version__]
-    text = json.dumps([versions, content], sort_keys=True, default=Hasher.hash)
-    return hashlib.sha256(text.encode()).hexdigest()[:24]
 
 
 class RunStore:

@@ -1,42 +1,68 @@
-"""`pcgmlm distill`: from a teacher and unlabelled text to a small model with its card."""
+"""`pcgmlm distill`: try the teacher, pretrain the student, label, learn, and measure the result."""
 
+import math
+import tempfile
 import time
-from contextvars import copy_context
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from itertools import chain, islice
+from pathlib import Path
 from typing import Any
 
-import torch
+from torch import Tensor
+from tqdm.auto import tqdm
+from transformers import PreTrainedTokenizerBase, set_seed
 
 from pcgmlm_runtime.description import Kind
-from pcgmlm_runtime.files import Source, is_onnx_folder
+from pcgmlm_runtime.files import Source
+from pcgmlm_runtime.settings import READING_LENGTH
 
-from ...config.defaults import DISTILLING
-from ...config.options import DISTILL_OPTIONS, NOT_FOR_DISTILL, Values
-from ...config.resolve import DistillConfig, Sources
+from ...calls import Data, ModelLike, as_options, open_models, restoring_process_state
+from ...data.corpus.prepare import cache_folder
+from ...data.tokenizing.encoder import suitability_warnings
 from ...errors import UsageError
-from ...model.io.loading import ModelSource, describe_model
-from ...model.ops.choice import seconds_to_prepare
-from ...utils.paths import Paths
-from ..common.arguments import checked_arguments, is_sharded
-from ..common.objects import Data, Model, as_models, as_options, restoring_process_state
-from ..common.output_dir import lock_output_dir
-from ..common.pretrained import load_classifier
-from ..common.result import RunResult
-from ..common.train import HOW_TO_CONTINUE, explain_out_of_memory
-from .data import find_files
-from .embedder import Embedder
-from .labeller import Labeller
-from .progress import Progress
-from .stages import Distillation
+from ...finetuning.data import tagger_chunk_length
+from ...finetuning.models import content_key, load_classifier
+from ...finetuning.recipe import check_smoothing, default_batch_size, default_learning_rate
+from ...finetuning.trainer import train_classifier
+from ...model.checkpoint import Checkpoint
+from ...model.untrained import UntrainedParts
+from ...options.base import Values, seconds_in
+from ...options.classifiers import NOT_FOR_DISTILL, DistillOptions
+from ...options.defaults import COMMON, DISTILLING, decay_default
+from ...options.record import discard_checkpoints
+from ...options.training import MUON
+from ...pretraining.inference import load_language_model
+from ...readers.documents import names_of
+from ...readers.labelled.examples import Example, text_of
+from ...reports.cards import Card, data_sources
+from ...reports.result import RunResult
+from ...reports.summary import card_facts, fact_lines
+from ...training.base import BaseTrainer
+from ...training.budget import Deadline, Throughput
+from ...training.describe import card_metadata, command_line, source_section, training_facts
+from ...training.devices import broadcast, prefers_bfloat16
+from ...training.run import Run
+from ...utils.atomic import check_unused
+from ...utils.display import describe, duration
+from ...utils.paths import Paths, without_root
+from .choosing import marked_like, new_rare_tags_first, variants_of
+from .data import DistillationData, Files, find_files
+from .embedder import Embedder, EmbeddingModel
+from .labeller import Labeller, TeacherLabels
+from .progress import PRETRAINED_FOLDER, Progress
+from .student import EmbedderStudent, NewEmbedder, Student, pretrain_student, untrained_student
 
 
 @restoring_process_state()
 def distill(
-    teacher: Model,
+    teacher: ModelLike,
     *,
     unlabelled_dataset: Data | None = None,
     unlabelled_file: Paths | None = None,
     budget: str | None = None,
-    student: Model | None = None,
+    student: ModelLike | None = None,
     train_file: Paths | None = None,
     validation_file: Paths | None = None,
     output_dir: Source | None = None,
@@ -66,38 +92,271 @@ def distill(
         >>> predict(small, ["Ada Lovelace was born in London."])
     """
     given = {name: value for name, value in locals().items() if name not in ("teacher", "options")} | options
-    return run_distillation(teacher, given, time.monotonic())
-
-
-def _load_teacher(source: ModelSource, config: DistillConfig, device: torch.device) -> Labeller:
-    if describe_model(source).kind is Kind.EMBEDDER:
-        return Embedder(source, device)
-    model, tokenizer, task = load_classifier(source)
-    return Labeller(model if is_onnx_folder(source) else model.to(device), tokenizer, task, config.task.truncate)
-
-
-def _resolve(options: Values) -> DistillConfig:
-    sources = Sources.read("distill", options, DISTILL_OPTIONS)
-    return DistillConfig.resolve(sources.defaulting_to(DISTILLING))
-
-
-def run_distillation(teacher: Model, given: dict[str, Any], started: float) -> RunResult:
-    """Run `pcgmlm distill`. The budget counts from `started`."""
-    (source,), options = as_models([teacher], given), as_options(given)
-    if refused := [name for name in NOT_FOR_DISTILL if name in options]:
+    (source,), given = open_models([teacher], given), as_options(given)
+    if refused := [name for name in NOT_FOR_DISTILL if name in given]:
         raise UsageError(f"distill does not take {refused[0]}: the teacher and the budget settle that")
-    config = _resolve({**options, "resume_from_checkpoint": None})
-    args = checked_arguments(config)
-    if is_sharded(config.values):
+    run = _new_run(source, {**given, "resume_from_checkpoint": None})
+    if run.options.is_sharded:
         raise UsageError("a student is small, and distill does not shard it; launch without FSDP and DeepSpeed")
-    describe_model(source).require(Kind.CLASSIFIER, Kind.TAGGER, Kind.EMBEDDER, wanted="a classifier or an embedder")
-    files = find_files(config)
-    progress = Progress(source, config, files, started + seconds_to_prepare(args.device), args.should_save)
+    source.description.require(Kind.CLASSIFIER, Kind.TAGGER, Kind.EMBEDDER, wanted="a classifier or an embedder")
+    files = find_files(run.options)
+    progress = Progress(source, run, files, given)
     if progress.continues:
-        overwrites = config.run.overwrite_output_dir or progress.done["overwrites"]
-        config = _resolve({**options, "resume_from_checkpoint": "auto", "overwrite_output_dir": overwrites})
-    with lock_output_dir(config, args), explain_out_of_memory(config, args):
-        run = Distillation(source, _load_teacher(source, config, args.device), config, args, files, progress)
-        context = copy_context()
-        context.run(HOW_TO_CONTINUE.set, "Run the same command again to continue.")
-        return context.run(run.run)
+        overwrites = run.options.overwrite_output_dir or progress.done["overwrites"]
+        run = _new_run(source, {**given, "resume_from_checkpoint": "auto", "overwrite_output_dir": overwrites})
+    run.ends_at, run.hooks = progress.ends_at, {"callbacks": [progress]}
+    with run:
+        return Distillation(run, source, _load_teacher(source, run), files, progress).distill()
+
+
+def _new_run(teacher: Checkpoint, given: Values) -> Run[DistillOptions]:
+    options = DistillOptions.of({**given, "how_to_continue": "Run the same command again to continue."})
+    return Run(options.fill({**COMMON, **DISTILLING, **decay_default(options, 0.8)}), teacher)
+
+
+def _load_teacher(source: Checkpoint, run: Run[DistillOptions]) -> Labeller:
+    if source.description.kind is Kind.EMBEDDER:
+        return Embedder(source, run.args.device)
+    model, tokenizer, task = load_classifier(source)
+    return Labeller(model if source.is_onnx else model.to(run.args.device), tokenizer, task, run.options.truncate)
+
+
+_TIMED_TEXTS, _HELD_OUT_TEXTS, _SEARCHED_TEXTS = 64, 1000, 2000  # the last: for a second label, before giving up
+_HELD_OUT_SHARE, _SCORING_SHARE = 0.04, 0.1  # of the budget: the most that the teacher spends on each
+_TEXTS_FOR_AXES, _CHECKED_TEXTS = 128, 1000
+_CHUNK = 256  # texts that each process labels between two writes to the cache
+_LEAST_STEPS, _CLOSING_SECONDS = 20, 3.0
+
+
+class Distillation:
+    def __init__(
+        self, run: Run[DistillOptions], source: Checkpoint, teacher: Labeller, files: Files, progress: Progress
+    ) -> None:
+        self.run, self.source, self.teacher, self.progress = run, source, teacher, progress
+        self.options, self.args = options, _ = run.options, run.args
+        self.output, self.budget = Path(options.output_dir), seconds_in(progress.done["budget"])
+        check_smoothing(options, teacher.task)
+        self.data = DistillationData(options, teacher, files, self.budget)
+        self.pretrains = not (teacher.embeds or options.student)
+        if self.pretrains and not (progress.continues or options.overwrite_output_dir):
+            check_unused(self.output / PRETRAINED_FOLDER, "name it as --student, or pass --overwrite_output_dir")
+        if progress.done.get("encodes_words_alone") and not teacher.embeds:
+            teacher.predictor.settings = replace(teacher.predictor.settings, encodes_words_alone=True)
+        key = content_key([progress.done["contents"]["the teacher"], options.truncate])
+        name = progress.done.get("labels_folder", f"labels-{key}")
+        self.labels = TeacherLabels(teacher, cache_folder(options.cache_dir, name))
+
+    def distill(self) -> RunResult:
+        data, counts = self.data, self.data.counts
+        facts = {"unlabelled texts": len(data.pool), "train examples": len(data.train)}
+        self.warnings = counts.warnings() + self._tokenizer_warnings("teacher", self.teacher.tokenizer)
+        self.run.log(fact_lines({**facts, "skipped": describe(counts.skipped)}, self.warnings))
+        self._try_teacher()
+        kind, student_source = self._new_student()
+        set_seed(self.args.seed)
+        student = kind(student_source, self.labels, self.options, self.held_out, data.hints)
+        if warnings := self._tokenizer_warnings("student", student.tokenizer):
+            self.warnings += warnings
+            self.run.log(fact_lines({}, warnings))
+        student.add_labelled(data.train)
+        seconds_per_text = broadcast(student.seconds_per_text(self.timed, self.args.device)) / self.args.world_size
+        self._label(student, student_source, seconds_per_text)
+        if not self.options.checkpoint:
+            student.initialize()
+        return self._finish(student, self._learn(student, seconds_per_text))
+
+    def _tokenizer_warnings(self, whose: str, tokenizer: PreTrainedTokenizerBase) -> list[str]:
+        sample = list(map(text_of, self.data.pool[:: 1 + len(self.data.pool) // _CHECKED_TEXTS]))
+        return [f"for the {whose}, {warning}" for warning in suitability_warnings(tokenizer, sample)]
+
+    def _new_student(self) -> tuple[type[Student], Checkpoint]:
+        if given := self.options.student:
+            return EmbedderStudent if self.teacher.embeds else Student, Checkpoint.open(given)
+        if self.teacher.embeds:
+            del self.data.pool[NewEmbedder.most_texts :]
+            set_seed(self.args.seed)
+            return NewEmbedder, untrained_student(self.data.documents, self.options)
+        folder = self.output / PRETRAINED_FOLDER
+        if "pretrained_tokens" not in self.progress.done:
+            self.run.log(["== Pretraining the student"])
+            pretrain_student(self.run, folder, self.data.documents, self.teacher, self.progress)
+        return Student, Checkpoint(str(folder))
+
+    def _try_teacher(self) -> None:
+        """Measure the teacher, choose its precision, and refuse a text from which it could teach nothing."""
+        teacher, data, done = self.teacher, self.data, self.progress.done
+        self.timed = list(map(teacher.as_input, data.pool[: min(_TIMED_TEXTS, len(data.pool) // 10)]))
+        speed = done.get("speed") or broadcast(teacher.prediction_speed(self.timed))
+        affordable = max(len(self.timed), int(_HELD_OUT_SHARE * self.budget * speed))
+        self.held_out = list(map(teacher.as_input, data.hold_out(min(_HELD_OUT_TEXTS, affordable))))
+        if teacher.teaches_states:
+            self.labels.include_states(self.held_out[:_TEXTS_FOR_AXES])
+        outputs, searched = self.labels(self.held_out), data.pool[:_SEARCHED_TEXTS]  # these are labelled in float32
+        if teacher.has_untrained_head(outputs):
+            raise UsageError(f"the head of {self.source} was never trained; train it with `pcgmlm finetune`")
+        precision = done.get("precision") or teacher.fastest_precision(self.timed, self.labels.cached_precision())
+        self.labels.switch_to(teacher.in_precision(broadcast(precision), self.timed))
+        while teacher.only_answer(outputs) and searched:
+            outputs += self.labels(list(map(teacher.as_input, searched[:_CHUNK])))
+            searched = searched[_CHUNK:]
+        self._refuse_one_answer(outputs)
+        most = max(200, _SCORING_SHARE * self.budget * speed)
+        self.scored = {name: examples[:: math.ceil(len(examples) / most)] for name, examples in data.scored.items()}
+        if not self.progress.continues:
+            self._discard_checkpoints()  # of a run that this one replaces
+            self.progress.save(speed=speed, teacher_scores=self._scores(teacher))
+        self.progress.save(precision=self.labels.teacher.precision)
+
+    def _refuse_one_answer(self, outputs: list[Tensor]) -> None:
+        if answer := self.teacher.only_answer(outputs):
+            raise UsageError(
+                f"the teacher gives all of {len(outputs):,} texts from {names_of(self.data.parts)} the answer "
+                f"{answer}, so a student could learn nothing; give text like that which the teacher was trained on"
+            )
+
+    def _discard_checkpoints(self) -> None:
+        if self.args.should_save:
+            discard_checkpoints(self.output)
+            if self.pretrains:  # otherwise that folder is not this run's
+                discard_checkpoints(self.output / PRETRAINED_FOLDER)
+
+    def _scores(self, model: Labeller) -> dict[str, float]:
+        return {f"{split}_{name}": x for split, some in self.scored.items() for name, x in model.scores(some).items()}
+
+    def _texts(self, student_source: Checkpoint) -> Iterator[Example]:
+        if self.teacher.task.is_tagger and not self.data.train:
+            return new_rare_tags_first(self.data.pool, self.labels, _CHUNK * self.args.world_size)
+        if self.data.markers is None:
+            return map(self.teacher.as_input, self.data.pool)
+        marked = marked_like(self.data.pool, self.data.markers, self.data.unmarked)
+        return chain(
+            marked,
+            variants_of(
+                self.data.pool, self.data.markers, load_language_model(student_source), student_source.tokenizer
+            ),
+        )
+
+    def _label(self, student: Student, student_source: Checkpoint, seconds_per_text: float) -> None:
+        """Label until the time that is left is what the student needs for the texts so far.
+
+        The cheaper a label is, the fewer passes it gets, since a new text then teaches more than a repeated one.
+        """
+        texts, progress, outputs = self._texts(student_source), self.progress, list[Tensor]()
+        fewest, usual, _ = student.passes
+        cost = 1 / (progress.done["speed"] * self.args.world_size * seconds_per_text)  # of a label, in passes
+        if (wanted := progress.done.get("taught_texts")) is None:
+            self.run.log([f"== Labelling with the teacher, in {self.labels.teacher.precision}"])
+        with tqdm(unit=" texts", leave=False, disable=None if self.args.process_index == 0 else True) as bar:
+            texts = texts if wanted is None else islice(texts, wanted)
+            while chunk := broadcast(list(islice(texts, _CHUNK * self.args.world_size))):
+                is_cached = self.labels.has(chunk)
+                passes = fewest if is_cached else min(usual, max(fewest, cost))
+                needed = passes * seconds_per_text * len(student.data.train)
+                if wanted is None and outputs and progress.seconds_left() < needed:
+                    break
+                outputs += self.labels(chunk)
+                student.add_taught(chunk, outputs[-len(chunk) :])
+                bar.update(len(chunk))
+                if not is_cached:
+                    progress.save()
+        self._refuse_one_answer(outputs)  # the budget may have reached no text with another answer
+        progress.save(taught_texts=len(outputs))
+
+    def _learn(self, student: Student, seconds_per_text: float) -> dict[str, float]:
+        run, train, length = self.run, student.data.train, student.mean_length
+        can_mask = student.task.is_tagger and student.tokenizer.mask_token_id is not None
+        recipe = {
+            "per_device_train_batch_size": max(default_batch_size(length), int(1024 / length)),
+            "learning_rate": min(student.highest_learning_rate, 3 * default_learning_rate(student.config)),
+            "token_dropout": 0.1 if can_mask else 0.0,
+            "standardize_labels": student.task.name == "regression",
+            "bf16": prefers_bfloat16(self.args, student.config),
+        }
+        run.apply(recipe | ({"optim": MUON} if student.suits_muon else {}))
+        if run.options.is_new_run and run.options.fills_budget:
+            batch_size = run.options.global_batch_size(self.args.world_size)
+            seconds, scored = seconds_per_text * batch_size, [self.held_out, *self.scored.values()]
+            closing = _CLOSING_SECONDS + seconds_per_text * sum(map(len, scored)) / 2
+            most = max(_LEAST_STEPS, student.passes.most * len(train) // batch_size)
+            steps = min(most, max(_LEAST_STEPS, int((self.progress.seconds_left() - closing) / seconds)))
+            if steps > _LEAST_STEPS:
+                run.follow_clock(
+                    steps, Deadline(steps * seconds, Throughput(seconds, 0.0), most, closing_seconds=closing)
+                )
+            else:
+                run.choose(max_steps=steps)
+        run.plan(len(train))
+        run.log([f"== Learning from {len(train):,} sequences", *run.notes])
+        model, write = student.model, None
+        if isinstance(model, EmbeddingModel):
+            write = partial(model.save, tokenizer=student.tokenizer, length=student.encoder.max_length)
+        return train_classifier(run, model, student.data, student.loss, write)[1]
+
+    def _trained(self, student: Student, trainer: BaseTrainer) -> Labeller:
+        """Make the trainer's model ready to be saved, and return it as a user will have it."""
+        model = trainer.accelerator.unwrap_model(trainer.model, keep_fp32_wrapper=False)
+        model.config.update(student.own_dropout)
+        student.remove_states_head()
+        if isinstance(model, EmbeddingModel):
+            files = model.files(student.encoder.max_length)
+            trainer.model, trainer.untrained = model.base_model, UntrainedParts(files=files)
+            with tempfile.TemporaryDirectory() as folder:
+                model.save(Path(folder), student.tokenizer, student.encoder.max_length)
+                return Embedder(folder, self.args.device)
+        if student.task.is_tagger:
+            setattr(model.config, READING_LENGTH, tagger_chunk_length(student.data.train, student.encoder.max_length))
+        return Labeller(model, student.tokenizer, student.task, self.options.truncate)
+
+    def _finish(self, student: Student, train_metrics: dict[str, float]) -> RunResult:
+        run, options, trainer, done, data = self.run, self.options, self.run.trainer, self.progress.done, self.data
+        trained = self._trained(student, trainer)
+        metrics, train = self._scores(trained), student.data.train
+
+        def figures(model: Labeller, speed: float, scores: dict[str, float]) -> dict[str, Any]:
+            return {"parameters": model.parameters, "texts_per_second": speed, "scores": scores}
+
+        agreement, learning_warnings = trained.agreement(self.held_out, self.labels(self.held_out))
+        result = RunResult(
+            agreement=agreement,
+            warnings=self.warnings,
+            learning_warnings=learning_warnings,
+            teacher=figures(self.teacher, done["speed"], done["teacher_scores"]),
+            student=figures(trained, trained.prediction_speed(self.timed), metrics),
+            scored_examples={name: len(examples) for name, examples in self.scored.items()},
+            held_out_texts=len(self.held_out),
+            given_examples={name: len(examples) for name, examples in data.scored.items()},
+            taught_texts=done["taught_texts"],
+            available_texts=len(data.pool) if data.markers is None else None,
+            train_examples=len(data.train),
+            pretrained_tokens=done.get("pretrained_tokens"),
+            teacher_precision=done["precision"],
+            skipped=dict(+data.counts.skipped),
+            plan=run.describe(trainer.model.num_parameters(), len(train), student.mean_length),
+            seconds=time.monotonic() - self.progress.started,
+        )
+        sections = {"Teacher": source_section(self.source)}
+        if options.student:
+            sections["Source model"] = source_section(Checkpoint.open(options.student))
+        parts = data.labelled_parts
+        card = Card(
+            self.output.resolve().name,
+            student.task.pipeline,
+            trainer.model,
+            options.student and str(options.student),
+            None,
+            data_sources([*data.parts, *parts["train"]], parts["eval"], bool(parts["eval"]), parts["test"]),
+            sections
+            | {"Training": training_facts(result["plan"], trainer) | {"time in all": duration(result["seconds"])}},
+            metrics,
+            command_line(options.as_given(), self.args.world_size, [self.source], for_card=True),
+            learning_warnings,
+            about=card_metadata(options, student.tokenizer),
+            truncates=options.truncate,
+            teacher=without_root(self.source),
+            beside_teacher=card_facts(result),
+        )
+        result.update(run.save(card, train_metrics, metrics), **metrics)
+        if self.args.should_save:
+            self.progress.path.unlink()
+        self._discard_checkpoints()
+        return result.with_model_of(trainer)

@@ -1,19 +1,136 @@
-"""The data of a distillation: what the teacher labels, what is learnt beside that, and what both are scored on."""
+"""The data of a distillation: the text for the teacher, cut to resemble the task's inputs, and the labelled sets."""
 
+import math
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
-from itertools import chain
+from itertools import chain, count, cycle, islice, takewhile
 
-from ...config.reading import ReadOptions
-from ...config.resolve import DistillConfig
-from ...data.labelled.examples import Example, read_examples
-from ...data.labelled.outcome import settle
-from ...data.reading.documents import ReadCounts, names_of
-from ...data.reading.sources import Part, file_parts, saved_validation_parts
+import numpy as np
+import regex
+
+from pcgmlm_runtime.words import UNSPACED
+
+from ...data.corpus.packing import passages
+from ...data.corpus.passages import passage_hash
 from ...errors import UsageError
-from . import text
+from ...options.base import ReadOptions
+from ...options.classifiers import DistillOptions
+from ...readers.documents import ReadCounts, names_of, read_documents
+from ...readers.labelled.examples import Example, read_examples, read_inputs, text_of
+from ...readers.labelled.labels import normalize_labels
+from ...readers.labelled.layout import Hints
+from ...readers.sources import Part, file_parts, saved_validation_parts
+from .choosing import markers_of
 from .labeller import Labeller
-from .markers import markers_of
-from .text import HeldOut, text_of
+
+_SENTENCE_END = regex.compile(r"(?<=[.!?])\s+(?=[^\p{Ll}\s])|(?<=[。！？।؟])\s*|\s*\n\s*")
+_WORD = regex.compile(rf"[{UNSPACED}]|[[\p{{L}}\p{{M}}\p{{N}}]--[{UNSPACED}]]+", regex.V1)
+_RUN = 8  # words in a row that no training text may share with a validation or test text
+_LONGEST_SENTENCE, _SHORTEST_PIECE = 500, 20  # in characters, and in bytes
+_SHARPNESS = 20  # of the preference for texts like the labelled ones, against chance
+_PHRASE_WORDS = (1, 8, 2, 12, 4)
+_MOST_READ = 1 << 30  # characters
+
+
+def hash_of(example: Example) -> int:
+    """Return a hash that is equal for texts that differ only in letter case or whitespace."""
+    return passage_hash(text_of(example))
+
+
+def without(examples: Iterable[Example], others: Iterable[Example]) -> list[Example]:
+    hashes = set(map(hash_of, others))
+    return [each for each in examples if hash_of(each) not in hashes]
+
+
+def sentences_of(text: str) -> list[str]:
+    return [str(each) for each in passages(filter(None, _SENTENCE_END.split(text)), _LONGEST_SENTENCE)]
+
+
+class HeldOut:
+    """Recognizes the sentences of the validation and test sets, whatever their case, spacing and punctuation."""
+
+    def __init__(self, examples: Sequence[Example]) -> None:
+        texts = [text for each in map(text_of, examples) for text in (*each.split("\n"), *sentences_of(each))]
+        self._runs = {run for text in texts for run in self._runs_of(text)} - {()}
+
+    @staticmethod
+    def _runs_of(text: str) -> Iterator[tuple[str, ...]]:
+        words = _WORD.findall(text.casefold())
+        return zip(*(words[i:] for i in range(_RUN)), strict=False) if len(words) > _RUN else iter([tuple(words)])
+
+    def __contains__(self, text: str) -> bool:
+        return bool(self._runs) and not self._runs.isdisjoint(self._runs_of(text))
+
+
+def read_pairs(
+    parts: Sequence[Part], columns: tuple[str | None, str | None], hints: Hints, skipped: Counter[str]
+) -> list[Example]:
+    """Return the pairs of texts that the files hold, if the first has the columns for that."""
+    inputs, first = (example for example, _ in read_inputs(parts, *columns, hints, skipped)), None
+    with suppress(UsageError):  # reading them as documents then names any fault of the files
+        first = next(inputs, None)
+    examples = [first, *inputs] if first and first.pair is not None else []
+    whole = [each for each in examples if str(each.text).strip() and (each.pair or "").strip()]
+    skipped["pairs that lack a text"] += len(examples) - len(whole)
+    return whole
+
+
+def read_sentences(
+    parts: Sequence[Part], column: str | None, held_out: HeldOut, most_characters: float, counts: ReadCounts
+) -> list[list[str]]:
+    """Return the sentences of each document. A corpus that there is no time to read is sampled evenly."""
+    texts, size = list[str](), 0
+    for text in passages(read_documents(parts, column, counts)):
+        if not isinstance(text, str):
+            raise UsageError(f"{names_of(parts)} holds token ids, which teacher and student do not share; give text")
+        texts.append(text)
+        if (size := size + len(text)) > _MOST_READ:
+            counts.note("GB of the unlabelled text was read, and not the rest", names_of(parts))
+            break
+    share = most_characters / size
+    documents = [sentences_of(text) for i, text in enumerate(texts) if i * share % 1 < share]
+    kept = [[sentence for sentence in each if sentence not in held_out] for each in documents]
+    counts.skipped["passages beyond the budget"] += len(texts) - len(documents)
+    counts.skipped["sentences of the validation or test set"] += sum(map(len, documents)) - sum(map(len, kept))
+    return list(filter(None, kept))
+
+
+def cut_pieces(documents: Sequence[list[str]], lengths: Sequence[int]) -> Iterator[str]:
+    """Join sentences into pieces of about these lengths in turn. Headings and other scraps are left out."""
+    targets = cycle(lengths or [0])
+    for sentences in documents:
+        piece, target = "", next(targets)
+        for sentence, following in zip(sentences, [*sentences[1:], ""], strict=True):
+            piece = f"{piece} {sentence}".strip()
+            if not following or len(piece) + len(following) / 2 > target:
+                yield from ([piece] if len(piece.encode()) >= _SHORTEST_PIECE or len(sentences) == 1 else [])
+                piece, target = "", next(targets)
+
+
+def with_phrases(pieces: Iterable[str]) -> Iterator[str]:
+    """Cut two pieces of three into phrases. An embedder meets queries too, and a short text teaches more per token."""
+    sizes = cycle(_PHRASE_WORDS)
+    for number, piece in enumerate(pieces):
+        words = iter(piece.split() if number % 3 else [piece])
+        yield from takewhile(bool, (" ".join(islice(words, next(sizes))) for _ in count()))
+
+
+def shuffled(examples: Sequence[Example]) -> list[Example]:
+    """Return each distinct text once, in an order that no seed changes, so that students share a teacher's labels."""
+    return [example for _, example in sorted({hash_of(each): each for each in examples}.items())]
+
+
+def likest_first(pool: Sequence[Example], labelled: Sequence[Example]) -> list[Example]:
+    """Order texts by importance resampling (Xie et al., 2023), so that those with the task's words tend to lead."""
+    words, task = ([_WORD.findall(text_of(each).casefold()) for each in some] for some in (pool, labelled))
+    raw, wanted = Counter(chain(*words)), Counter(chain(*task))
+    scale = raw.total() / max(1, wanted.total())
+    gains = {word: math.log((1 + scale * wanted[word] / times) / 2) for word, times in raw.items()}
+    scores = np.array([sum(map(gains.__getitem__, each)) / (len(each) + 5) for each in words])
+    return [pool[i] for i in np.argsort(-_SHARPNESS * scores - np.random.default_rng(0).gumbel(size=len(pool)))]
+
 
 LEAST_TEXTS = 200
 _CHARACTERS_PER_SECOND = 30_000  # of the budget: the most that is read
@@ -22,17 +139,17 @@ _SPLITS = {"train": "train_file", "eval": "validation_file", "test": "test_file"
 Files = dict[str, list[Part]]  # by the option that names them
 
 
-def _unlabelled_options(config: DistillConfig) -> ReadOptions:
+def _unlabelled_options(options: DistillOptions) -> ReadOptions:
     """Return how to read the unlabelled text. Beside labelled files, the flags for a table's layout describe those."""
-    has_labels = config.run.train_file or config.run.validation_file or config.task.test_file
-    encoding = config.distill.unlabelled_encoding or config.read.encoding
-    return replace(ReadOptions() if has_labels else config.read, encoding=encoding)
+    has_labels = options.train_file or options.validation_file or options.test_file
+    encoding = options.unlabelled_encoding or options.read.encoding
+    return replace(ReadOptions() if has_labels else options.read, encoding=encoding)
 
 
-def find_files(config: DistillConfig) -> Files:
-    files = {"unlabelled_file": file_parts(config.distill.unlabelled_file or (), _unlabelled_options(config))}
-    files |= {name: file_parts(config.values.get(name) or (), config.read, labelled=True) for name in _SPLITS.values()}
-    files["validation_file"] = files["validation_file"] or saved_validation_parts(config.run.train_file or ())
+def find_files(options: DistillOptions) -> Files:
+    files = {"unlabelled_file": file_parts(options.unlabelled_file or (), _unlabelled_options(options))}
+    files |= {name: file_parts(getattr(options, name) or (), options.read, labelled=True) for name in _SPLITS.values()}
+    files["validation_file"] = files["validation_file"] or saved_validation_parts(options.train_file or ())
     return files
 
 
@@ -52,14 +169,14 @@ class DistillationData:
 
     pool: list[Example]
 
-    def __init__(self, config: DistillConfig, teacher: Labeller, files: Files, seconds: float) -> None:
+    def __init__(self, options: DistillOptions, teacher: Labeller, files: Files, seconds: float) -> None:
         """`seconds` is the budget, which limits how much text is read."""
         self.counts, self.markers, self.unmarked = ReadCounts(), None, list[Example]()
         self.parts, self.hints = files["unlabelled_file"], teacher.hints
         self.labelled_parts = {split: files[option] for split, option in _SPLITS.items()}
-        self._read_labelled(config, teacher)
-        self._read_unlabelled(config, teacher, seconds)
-        pair_column = config.task.text_pair_column or self.counts.roles.get("pair") or self.hints.columns.get("pair")
+        self._read_labelled(options, teacher)
+        self._read_unlabelled(options, teacher, seconds)
+        pair_column = options.text_pair_column or self.counts.roles.get("pair") or self.hints.columns.get("pair")
         takes_pairs = not teacher.embeds and bool(pair_column or any(each.pair is not None for each in self.pool))
         if takes_pairs:
             self.hints = replace(self.hints, columns={"pair": pair_column or "text_pair", **self.hints.columns})
@@ -70,44 +187,44 @@ class DistillationData:
                     f"the teacher takes pairs, and {names_of(self.parts)} has no column {pair_column!r}; "
                     "name the second text with --text_pair_column, or give a --train_file of pairs"
                 )
-            self.unmarked = [] if takes_pairs else text.likest_first(self.pool, self.train)
-            self.pool, self.markers = text.shuffled(self.train), markers
+            self.unmarked = [] if takes_pairs else likest_first(self.pool, self.train)
+            self.pool, self.markers = shuffled(self.train), markers
         elif self.train:  # a text that has a label needs none from the teacher
-            self.pool = text.without(text.likest_first(self.pool, self.train), self.train)
+            self.pool = without(likest_first(self.pool, self.train), self.train)
         if len(self.pool) < LEAST_TEXTS:
             where = names_of(self.parts if self.markers is None else self.labelled_parts["train"])
             raise UsageError(f"{where} gives only {len(self.pool):,} distinct texts, and {LEAST_TEXTS} are the least")
 
-    def _read_unlabelled(self, config: DistillConfig, teacher: Labeller, seconds: float) -> None:
+    def _read_unlabelled(self, options: DistillOptions, teacher: Labeller, seconds: float) -> None:
         skipped, column = (
             self.counts.skipped,
-            config.distill.unlabelled_column or _unlabelled_options(config).text_column,
+            options.unlabelled_column or _unlabelled_options(options).text_column,
         )
         held_out = HeldOut([example for examples in self.scored.values() for example in examples])
-        names = column or config.read.text_column, config.task.text_pair_column
+        names = column or options.read.text_column, options.text_pair_column
         labelled = [*self.train, *chain(*self.scored.values())]
         may_take_pairs = not (teacher.embeds or teacher.task.is_tagger or (labelled and labelled[0].pair is None))
-        if may_take_pairs and (pairs := text.read_pairs(self.parts, names, teacher.hints, skipped)):
+        if may_take_pairs and (pairs := read_pairs(self.parts, names, teacher.hints, skipped)):
             pieces = [each for each in pairs if not any(side in held_out for side in text_of(each).split("\n"))]
             skipped["pairs with a text of the validation or test set"] += len(pairs) - len(pieces)
             documents = [[text_of(each)] for each in pieces]
         else:
             most = _CHARACTERS_PER_SECOND * seconds
-            documents = text.read_sentences(self.parts, column, held_out, most, self.counts)
+            documents = read_sentences(self.parts, column, held_out, most, self.counts)
             lengths = [] if teacher.task.is_tagger else [len(text_of(each)) for each in self.train]
-            texts, where = text.cut_pieces(documents, lengths), names_of(self.parts)
-            pieces = [Example(where, x, None, "") for x in (text.with_phrases(texts) if teacher.embeds else texts)]
-        self.pool = text.shuffled(pieces)
+            texts, where = cut_pieces(documents, lengths), names_of(self.parts)
+            pieces = [Example(where, x, None, "") for x in (with_phrases(texts) if teacher.embeds else texts)]
+        self.pool = shuffled(pieces)
         self.documents = [*map(" ".join, documents), *(x for x in map(text_of, self.train) if x not in held_out)]
 
-    def _read_labelled(self, config: DistillConfig, teacher: Labeller) -> None:
+    def _read_labelled(self, options: DistillOptions, teacher: Labeller) -> None:
         parts = self.labelled_parts
         if parts["train"] and teacher.embeds:
             raise UsageError("an embedder's student learns only its teacher's vectors; drop train_file")
-        columns = config.task.columns(config.read)
+        columns = options.columns
         splits = {name: read_examples(x, columns, self.counts, teacher.hints) for name, x in parts.items() if x}
         if splits:
-            settle(list(splits.values()), teacher.hints, config.task.merge_labels, self.counts)
+            normalize_labels(list(splits.values()), teacher.hints, options.merge_labels, self.counts)
         for examples in splits.values():
             teacher.task.prepare_for_model(examples, teacher.names)
         train, self.scored = splits.pop("train", []), splits
@@ -115,13 +232,13 @@ class DistillationData:
         for example in train:
             if unknown := teacher.task.with_unknown_labels([example], names, ReadCounts())[len(names) :]:
                 raise UsageError(f"{example.where}: the teacher has no label {unknown[0]!r}, only {names[:100]}")
-        self.train = text.without(train, chain(*splits.values()))
+        self.train = without(train, chain(*splits.values()))
         self.counts.skipped["labelled examples also in the validation or test set"] += len(train) - len(self.train)
 
     def hold_out(self, most: int) -> list[Example]:
         """Take texts out of the pool, to measure the agreement on. Few are taken where that costs their labels."""
         count = min(most, len(self.pool) // (10 if self.markers is None else 30))
         taken, self.pool, given = self.pool[:count], self.pool[count:], len(self.train)
-        self.train = text.without(self.train, taken)
+        self.train = without(self.train, taken)
         self.counts.skipped["labelled examples held out to measure the agreement"] += given - len(self.train)
         return taken

@@ -1,33 +1,39 @@
-"""A teacher or a student at work: its outputs, its scores and its speed."""
+"""A teacher or a student at work: its outputs, its scores and its speed; and the cache of a teacher's outputs."""
 
 import copy
+import warnings
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
+from hashlib import blake2b
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from accelerate import PartialState
+from accelerate.utils import gather_object
+from safetensors import SafetensorError
+from safetensors.torch import load, save
 from torch import Tensor, nn
 from transformers import PreTrainedTokenizerBase
 
 from pcgmlm_runtime.decoding import spread_over_parts
 from pcgmlm_runtime.encoding import Input
 
-from ...data.labelled.examples import Example
-from ...data.labelled.layout import Hints
-from ...data.reading.documents import ReadCounts
-from ...model.io.onnx_runtime import OnnxModel
-from ...model.ops.int8 import quantize
-from ...model.output_scale import output_layer
-from ...model.torch_backend import TorchBackend
+from ...errors import UsageError, as_usage_error
+from ...finetuning.models import NO_TOKEN, example_logits, outcomes_of, predictor_of
+from ...finetuning.predictors import items_per_second
+from ...model.backends import OnnxModel, TorchBackend
+from ...model.heads import output_layer
+from ...readers.documents import ReadCounts
+from ...readers.labelled.examples import Example
+from ...readers.labelled.layout import Hints
 from ...tasks.base import Task
-from ...tasks.regression import Regression
-from ...training.classifier import predictor_of
-from ...utils.devices import cpu_has_bfloat16, has_native_bfloat16
-from ..common.predictors import items_per_second
-from ..evaluate.classifier import NO_TOKEN, example_logits, outcomes_of
+from ...tasks.sequence_classification import Regression
+from ...training.devices import broadcast, cpu_has_bfloat16, has_native_bfloat16
+from ...utils.atomic import replace_file
 from .states import WithStates, principal_axes
 
 _LEAST_SPREAD = 1.0  # of a trained head's logits. A new head's have about half of that, or much less
@@ -192,3 +198,98 @@ class Labeller:
             return False
         bias, spread = output_layer(self.model).bias, self.logits(torch.vstack(list(outputs))).std(0).max()
         return bias is not None and not bias.any() and bool(spread < _LEAST_SPREAD)
+
+
+class Int8Linear(nn.Module):
+    """Scales each token by itself, and moves the first batch's outlier channels into the weights (SmoothQuant)."""
+
+    def __init__(self, linear: nn.Linear) -> None:
+        super().__init__()
+        self.weight, self.packed = linear.weight.detach(), None
+        self.bias = self.weight.new_zeros(len(self.weight)) if linear.bias is None else linear.bias.detach()
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.packed is None:
+            ranges = x.flatten(0, -2).abs().amax(0).clamp(min=0.1)
+            self.smoothing = (self.weight.abs().amax(0).clamp(min=1e-5) / ranges).sqrt()
+            weight = self.weight / self.smoothing
+            steps = weight.abs().amax(1).clamp(min=1e-9) / 127
+            with warnings.catch_warnings(action="ignore"):  # torch has deprecated this, and has no other for AVX2
+                quantized = torch.quantize_per_channel(weight, steps, torch.zeros(len(steps)).long(), 0, torch.qint8)
+            self.packed = torch.ops.quantized.linear_prepack(quantized, None)
+        x = x * self.smoothing
+        scale = x.abs().amax(-1, keepdim=True).clamp(min=1e-9)
+        y = torch.ops.quantized.linear_dynamic(x.div_(scale), self.packed, True)
+        return torch.addcmul(self.bias, y, scale, out=y)
+
+
+def quantize(model: nn.Module) -> None:
+    """Replace the linear layers inside a model's stack of layers. The embeddings and the head stay as they are."""
+    stacks = [module for module in model.modules() if isinstance(module, nn.ModuleList)]
+    for owner in [inner for stack in stacks for inner in stack.modules()]:
+        for name, child in owner.named_children():
+            if type(child) is nn.Linear:
+                setattr(owner, name, Int8Linear(child))
+
+
+_AXES = "axes"
+
+
+class TeacherLabels:
+    """A folder of files with a tensor for each text, named by its hash. The first process alone uses the folder.
+
+    Outputs in a reduced precision are kept in a subfolder of its name, so that none is taken for a float32 one.
+    """
+
+    def __init__(self, teacher: Labeller, folder: Path) -> None:
+        self.teacher, self.folder, self.processes = teacher, folder, PartialState()
+        self._known, self._salt = self._read(), b""
+
+    def _read(self) -> dict[str, Tensor]:
+        known: dict[str, Tensor] = {}
+        for path in sorted(self.folder.glob("*.safetensors")) if self.processes.is_main_process else ():
+            with as_usage_error(f"{path} is damaged; delete it, and its texts are labelled again", SafetensorError):
+                known |= load(path.read_bytes())
+        return broadcast(known)
+
+    def cached_precision(self) -> str | None:
+        """Return the reduced precision in which an earlier run has labelled, if one has."""
+        return broadcast(next((path.parent.name for path in sorted(self.folder.glob("*/*.safetensors"))), None))
+
+    def switch_to(self, teacher: Labeller) -> None:
+        """From here on, label with the same teacher in another precision. The float32 outputs so far stay in use."""
+        self.teacher = teacher
+        if teacher.precision != "float32":
+            self.folder /= teacher.precision
+            self._known = self._read() | self._known
+
+    def include_states(self, sample: Sequence[Example]) -> None:
+        """Have the teacher add its hidden states. The axes are part of each text's hash, so that no run mixes two."""
+        if _AXES not in self._known:
+            self._store({_AXES: broadcast(self.teacher.find_axes(sample))})
+        self.teacher.axes = self._known[_AXES]
+        self._salt = blake2b(self._known[_AXES].numpy().tobytes()).digest()
+
+    def _key(self, example: Example) -> str:
+        content = ascii(self.teacher.text_for_key(example)).encode()
+        return blake2b(content, digest_size=12, key=self._salt).hexdigest()
+
+    def _store(self, found: dict[str, Tensor]) -> None:
+        if not all(map(torch.all, map(torch.isfinite, found.values()))):
+            raise UsageError("the teacher's outputs are not finite, so its weights are damaged")
+        self._known |= found
+        if self.processes.is_main_process:
+            advice = "; free some space, or choose another --cache_dir"
+            replace_file(self.folder / f"{next(iter(found))}.safetensors", save(found), advice)
+
+    def has(self, examples: Sequence[Example]) -> bool:
+        return all(self._key(example) in self._known for example in examples)
+
+    def __call__(self, examples: Sequence[Example]) -> list[Tensor]:
+        """Return the teacher's outputs. Every process must call this, and labels its share of the new texts."""
+        keys = list(map(self._key, examples))
+        if new := [*{key: each for key, each in zip(keys, examples, strict=True) if key not in self._known}.items()]:
+            own = dict(new[self.processes.process_index :: self.processes.num_processes])
+            outputs = self.teacher.outputs(list(own.values())) if own else []
+            self._store(dict(gather_object([(key, x.clone()) for key, x in zip(own, outputs, strict=True)])))
+        return [self._known[key] for key in keys]

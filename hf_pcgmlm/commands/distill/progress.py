@@ -9,32 +9,34 @@ from transformers import TrainerCallback
 
 from pcgmlm_runtime.files import check_format, read_json
 
-from ...config.options import field_names, seconds_in
-from ...config.reading import ReadOptions
-from ...config.record import list_checkpoints
-from ...config.resolve import DistillConfig
-from ...config.resume import recordable
 from ...errors import UsageError
-from ...model.io.loading import ModelSource
-from ...training.distributed import broadcast
+from ...finetuning.models import model_digest
+from ...migrations import migrated_progress
+from ...model.checkpoint import Checkpoint
+from ...options.base import ReadOptions, Values, seconds_in
+from ...options.classifiers import DistillOptions
+from ...options.record import list_checkpoints, recordable
+from ...training.devices import broadcast
+from ...training.run import Run
 from ...utils.atomic import replace_file
-from ..common.digest import model_digest
-from ..common.train import PRETRAINED_FOLDER
 from .data import Files
-from .legacy import migrated_progress
 
+PRETRAINED_FOLDER = "pretrained"  # in the output folder
 PROGRESS_FILE, _FORMAT = ".pcgmlm_distill.json", 2
 # The options that decide the pretrained student and the taught texts. A checkpoint checks those of the learning itself.
 _DECIDING_OPTIONS = (
     *("unlabelled_column", "unlabelled_encoding", "size", "num_layers", "seed", "truncate"),
-    *("text_pair_column", "label_column", "merge_labels", *field_names(ReadOptions)),
+    *("text_pair_column", "label_column", "merge_labels", *ReadOptions.names()),
 )
 
 
-def _contents(teacher: ModelSource, config: DistillConfig, files: Files) -> dict[str, object]:
+def _contents(teacher: Checkpoint, options: DistillOptions, files: Files) -> dict[str, object]:
     """Return a hash of each input, by its name in a message. How its path was written does not matter."""
-    student = config.distill.student
-    contents: dict[str, object] = {"the teacher": model_digest(teacher), "--student": student and model_digest(student)}
+    student = options.student
+    contents: dict[str, object] = {
+        "the teacher": model_digest(teacher),
+        "--student": student and model_digest(Checkpoint.open(student)),
+    }
     return contents | {f"--{option}": [part.digest() for part in parts] for option, parts in files.items()}
 
 
@@ -65,21 +67,23 @@ class Progress(TrainerCallback):
         done: those results. Its `budget` is the first attempt's, which chose how much text the run reads.
     """
 
-    def __init__(self, teacher: ModelSource, config: DistillConfig, files: Files, started: float, saves: bool) -> None:
-        output, budget = Path(config.trainer.output_dir), config.distill.budget
+    def __init__(self, teacher: Checkpoint, run: Run[DistillOptions], files: Files, given: Values) -> None:
+        options, saves, started = run.options, run.args.should_save, run.ends_at - run.budget_seconds
+        output, budget = Path(options.output_dir), options.budget
         self.path, self.saves = output / PROGRESS_FILE, saves
         new: dict[str, Any] = {
             "pcgmlm_format": _FORMAT,
-            "contents": _contents(teacher, config, files),
-            "options": recordable({name: config.values.get(name) for name in _DECIDING_OPTIONS}),
+            "contents": _contents(teacher, options, files),
+            "options": recordable({name: options.as_dict().get(name) for name in _DECIDING_OPTIONS}),
             "budget": budget,
-            "overwrites": config.run.overwrite_output_dir,
+            "overwrites": options.overwrite_output_dir,
         }
         done = broadcast(read_json(self.path) if saves and self.path.is_file() else {})
         if done and check_format(done, self.path, _FORMAT) < _FORMAT:
-            done = migrated_progress(done, new, teacher, config, files)
+            contents = [part.digest() for parts in files.values() for part in parts]
+            done = migrated_progress(done, new, teacher, recordable(given), contents)
         differences, has_trained = _differences(done, new) if done else [], broadcast(_has_trained(output, done))
-        if differences and has_trained and not config.run.overwrite_output_dir:
+        if differences and has_trained and not options.overwrite_output_dir:
             raise UsageError(
                 f"{output} holds an unfinished run in which {'; '.join(differences)}. Repeat its command to continue "
                 "it, or start over with --overwrite_output_dir"

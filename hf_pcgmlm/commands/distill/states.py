@@ -1,7 +1,7 @@
 """A tagger's student also learns to predict the teacher's hidden states (Mukherjee and Awadallah, 2020).
 
-They say far more about a word than its tag, and cost the teacher nothing. Their leading principal components follow the
-logits in the teacher's outputs, in the student's targets and, in training, in the student's outputs.
+They say far more about a word than its tag, and cost the teacher nothing. The cache of the teacher's outputs holds
+their leading principal components after each word's logits.
 """
 
 from collections.abc import Callable
@@ -11,10 +11,10 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.modeling_outputs import TokenClassifierOutput
+from transformers.utils import ModelOutput
 
-from ...masking.recipe import IGNORE
-from ...model.output_scale import output_layer
-from ...tasks.token_classification import TokenClassification
+from ...model.heads import output_layer
+from ...tasks.losses import TEACHER_STATES, CrossEntropy, Targets
 
 _COMPONENTS = 64
 _DEPTH = 2 / 3  # of the teacher. Its last layers keep little but the tag
@@ -44,31 +44,35 @@ class WithStates(nn.Module):
         return TokenClassifierOutput(logits=torch.cat([outputs.logits.float(), states.float()], -1))
 
 
-class TagsAndStates(TokenClassification):
-    """The student's task in training. A token that the teacher has not seen has zeros in place of its states."""
+class TagsAndStates(CrossEntropy):
+    """The loss of a tagger's student. A token that the teacher has not seen has zeros in place of its states."""
 
-    def __init__(self, tags: int, components: int) -> None:
-        super().__init__()
-        self.sizes = [tags, components]
+    def __call__(self, outputs: ModelOutput, targets: Targets, attention_mask: Tensor | None = None) -> Tensor:
+        is_token, (predicted,) = attention_mask != 0, outputs.hidden_states
+        wanted = targets[TEACHER_STATES][is_token].float()
+        predicted = predicted[is_token] if predicted.ndim == 3 else predicted  # our own classes pack their tokens
+        errors = (predicted.float() - wanted).square().mean(-1).masked_fill(~wanted.any(-1), 0)
+        return super().__call__(outputs, targets) + _WEIGHT * errors.sum()
 
-    def soft_targets(self, logits: Tensor) -> Tensor:
-        tags, states = logits.float().split(self.sizes, -1)
-        return torch.cat([tags.softmax(-1), states], -1)
 
-    def summed_loss(self, logits: Tensor, targets: Tensor, smoothing: float = 0.0) -> Tensor:
-        (tags, states), (wanted_tags, wanted) = (each.float().split(self.sizes, -1) for each in (logits, targets))
-        errors = (states - wanted).square().mean(-1) * (wanted.any(-1) & (wanted_tags[..., 0] != IGNORE))
-        tag_loss = super().summed_loss(tags, wanted_tags, smoothing) / self.sizes[0]
-        return (tag_loss + _WEIGHT * errors.sum()) * sum(self.sizes)
+def add_states_head(model: PreTrainedModel, components: int) -> Callable[[], None]:
+    """Make the model give its prediction of the states as `hidden_states`, in training. Returns what undoes this."""
+    layer, predicted = output_layer(model), list[Tensor]()
+    layer.states = nn.Linear(layer.in_features, components)
 
-    def add_head(self, model: PreTrainedModel) -> Callable[[], None]:
-        """Make the model predict the states in training mode. Returns the function that undoes this."""
-        layer = output_layer(model)
-        layer.states = nn.Linear(layer.in_features, self.sizes[1])  # inside it, so that a replica has its own
-        hook = layer.register_forward_hook(lambda own, x, y: torch.cat([y, own.states(*x)], -1) if own.training else y)
+    def predict(layer: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+        if layer.training:
+            predicted.append(layer.get_submodule("states")(*inputs))
 
-        def remove() -> None:
+    def attach(_: nn.Module, __: object, outputs: ModelOutput) -> None:
+        if predicted:
+            outputs.hidden_states = (predicted.pop(),)
+
+    hooks = layer.register_forward_pre_hook(predict), model.register_forward_hook(attach)
+
+    def remove() -> None:
+        for hook in hooks:
             hook.remove()
-            del layer.states
+        del layer.states
 
-        return remove
+    return remove

@@ -1,8 +1,6 @@
 """The student: its pretraining, and what it learns from."""
 
 import hashlib
-import math
-import time
 from collections import Counter
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -11,46 +9,46 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import AutoModel, TrainingArguments
 
-from pcgmlm_runtime.settings import REGRESSION, TAG_SCHEME, TAGGER_LENGTH, TAGGING, check_length, stored_labels
+from pcgmlm_runtime.settings import REGRESSION, TAG_SCHEME, TAGGING, check_length, stored_labels
 
-from ...config.options import PRETRAIN_OPTIONS, ModelOptions
-from ...config.presets import BUDGET_PRESETS, SEQUENCE_LENGTH
-from ...config.resolve import DistillConfig, Sources
+from ...data.chunks import CHUNKS
 from ...data.corpus.prepare import tokenizer_for
-from ...data.labelled.examples import Example
-from ...data.labelled.layout import Hints
 from ...data.tokenizing.kinds import TokenizerSpec, suitable_kind
 from ...data.tokenizing.matching import ignores_case
 from ...data.tokenizing.vocabulary import special_ids, spellings
-from ...data.windows import WINDOWS
+from ...finetuning.data import ClassifierData, reading_fields, record_task
+from ...finetuning.models import build_classifier, predictor_of, sequence_logits
+from ...finetuning.predictors import items_per_second
+from ...finetuning.recipe import default_length
 from ...masking.recipe import IGNORE
-from ...model.io.lengths import classifier_length
-from ...model.io.loading import ModelSource, check_tokenizer_fits, load_config, load_model, load_tokenizer
+from ...model.architectures import dropout_values, forget_reading
+from ...model.bert.checkpoint import in_saved_format
+from ...model.checkpoint import Checkpoint, check_tokenizer_fits
 from ...model.modernbert.models import PCGModernBertModel
+from ...options.classifiers import DistillOptions
+from ...options.defaults import BUDGET_PRESETS, SEQUENCE_LENGTH
+from ...options.pretraining import PretrainOptions
+from ...pretraining.config import InitialCheckpoints, build_model_config
+from ...pretraining.recipe import with_defaults
+from ...pretraining.sizing import estimate_tokens_per_second
+from ...readers.labelled.examples import Example
+from ...readers.labelled.layout import Hints
 from ...tasks import task_named
 from ...tasks.base import ExampleEncoder
-from ...tasks.token_classification import tag_inner_words
-from ...training.classifier import predictor_of, sequence_logits
+from ...tasks.losses import LABELS, SOFT_TARGETS, TEACHER_STATES
+from ...tasks.token_classification import tag_inner_words, word_pieces
 from ...training.evaluation import eval_mode
+from ...training.run import Run
 from ...utils.paths import InMemory
-from ..budget.fit import as_part_of
-from ..budget.timing import estimate_tokens_per_second
-from ..common.predictors import items_per_second
-from ..common.pretrained import dropout_values, in_saved_format
-from ..finetune.data import ClassifierData, forget_reading, reading_fields, record_task
-from ..finetune.train import build_classifier
-from ..pretrain.command import run_pretraining
-from ..pretrain.config import resolve_pretraining
-from ..pretrain.model import build_model_config
-from .embedder import Embedding
-from .embedding_model import EmbeddingModel
-from .labeller import Labeller
-from .labels import TeacherLabels
+from ..pretrain import pretrain
+from .embedder import EmbeddingModel, VectorMatching
+from .labeller import Labeller, TeacherLabels
 from .progress import Progress
-from .states import TagsAndStates
+from .states import TagsAndStates, add_states_head
 
 _PRETRAINING_SHARE = 0.4  # of the time that is left when it begins
 _TEACHER_TIMES = 20  # the teacher is at least this many times as large as any student but the smallest
@@ -72,47 +70,52 @@ def _shape(teacher: Labeller, characters: int, seconds: float, args: TrainingArg
     """Choose the preset with 4 layers of width 128, or the next if the teacher, the text and the time all allow it."""
     preset, wide = BUDGET_PRESETS[1:3]
     if teacher.parameters >= _TEACHER_TIMES * wide.parameters and characters >= wide.min_tokens:
-        sources = Sources.read("train", {"train_file": [], "size": wide.size}, PRETRAIN_OPTIONS)
-        tokens = seconds * estimate_tokens_per_second(resolve_pretraining(sources), args)
+        options, initial = PretrainOptions.of({"train_file": [], "size": wide.size}), InitialCheckpoints()
+        tokens = seconds * estimate_tokens_per_second(with_defaults(options, initial), initial, args)
         preset = wide if tokens >= wide.min_tokens else preset
     return {"size": preset.size, "num_layers": preset.num_layers}
 
 
 def pretrain_student(
-    folder: Path,
-    documents: list[str],
-    teacher: Labeller,
-    config: DistillConfig,
-    args: TrainingArguments,
-    progress: Progress,
+    run: Run[DistillOptions], folder: Path, documents: list[str], teacher: Labeller, progress: Progress
 ) -> None:
     """Pretrain a new student into `folder`, or continue that."""
+    options = run.options
     if not (continues := "pretraining" in progress.done):
         seconds = max(1.0, _PRETRAINING_SHARE * progress.seconds_left())
-        shape = {} if config.distill.size else _shape(teacher, sum(map(len, documents)), seconds, args)
+        shape = {} if options.size else _shape(teacher, sum(map(len, documents)), seconds, run.args)
         keeps_case = teacher.task.is_tagger and not ignores_case(teacher.tokenizer)
         progress.save(pretraining={"budget": f"{seconds:.0f}s", "do_lower_case": not keeps_case, **shape})
-    options = progress.done["pretraining"] | {k: v for k, v in config.sources.user.items() if k in _PASSED_ON}
-    options |= {"train_file": InMemory("<unlabelled_text>", documents), "output_dir": str(folder)}
-    options |= {"validation_split_percentage": 1.0, "eval_strategy": "no", "max_eval_samples": 256}
-    options |= {"resume_from_checkpoint": "auto", "overwrite_output_dir": True} if continues else {}
-    with as_part_of(config.distill.budget):
-        result = run_pretraining(options, time.monotonic(), {"callbacks": [progress]})
+    given = progress.done["pretraining"] | {name: x for name, x in options.flags().items() if name in _PASSED_ON}
+    if continues:
+        given |= {"resume_from_checkpoint": "auto", "overwrite_output_dir": True}
+    result = pretrain(
+        train_file=InMemory("<unlabelled_text>", documents),  # type: ignore[arg-type]
+        output_dir=folder,
+        validation_split_percentage=1.0,
+        eval_strategy="no",
+        max_eval_samples=256,
+        callbacks=[progress],
+        whole_budget=options.budget,
+        how_to_continue=options.how_to_continue,
+        **given,
+    )
     progress.save(pretrained_tokens=result["plan"]["tokens_to_read"])
 
 
-def untrained_student(documents: list[str], config: DistillConfig) -> InMemory:
+def untrained_student(documents: list[str], options: DistillOptions) -> Checkpoint:
     """Return an embedder's new encoder, with a tokenizer for this text.
 
     The teacher's vectors teach it more than pretraining. Width helps it, and depth does not.
     """
-    preset, options = BUDGET_PRESETS[2], config.distill
-    layers = options.num_layers or (None if options.size else 1)
+    preset, layers = BUDGET_PRESETS[2], options.num_layers or (None if options.size else 1)
     spec = TokenizerSpec(preset.vocab_size, suitable_kind(documents[:: 1 + len(documents) // 100], preset.vocab_size))
     tokenizer = tokenizer_for(documents, sum(map(len, documents)), spec)
-    shape = ModelOptions(size=options.size or preset.size, num_layers=layers, model_type="modernbert")
-    encoder = PCGModernBertModel(build_model_config(shape, tokenizer, SEQUENCE_LENGTH, {}))
-    return InMemory("<student>", encoder, tokenizer)
+    shape = PretrainOptions(
+        size=options.size or preset.size, num_layers=layers, model_type="modernbert", max_seq_length=SEQUENCE_LENGTH
+    )
+    encoder = PCGModernBertModel(build_model_config(shape, InitialCheckpoints(), tokenizer))
+    return Checkpoint("<student>", held=encoder, tokenizer=tokenizer)
 
 
 class Passes(NamedTuple):
@@ -129,31 +132,36 @@ class Student:
     passes, highest_learning_rate = Passes(3, 8, 40), 2e-3
 
     def __init__(
-        self, source: ModelSource, labels: TeacherLabels, config: DistillConfig, sample: Sequence[Example], hints: Hints
+        self,
+        source: Checkpoint,
+        labels: TeacherLabels,
+        options: DistillOptions,
+        sample: Sequence[Example],
+        hints: Hints,
     ) -> None:
-        teacher, self.tokenizer, self._hints = labels.teacher, load_tokenizer(source), hints
-        self.task, self.config = teacher.task, in_saved_format(load_config(source), "stock", None, {})
+        teacher, self.tokenizer, self._hints = labels.teacher, source.load_tokenizer(), hints
+        self.task, self.config = teacher.task, in_saved_format(source.copy_config(), "stock")
         check_tokenizer_fits(self.tokenizer, self.config)
-        usual = min(classifier_length(self.config), TAGGER_LENGTH if self.task.is_tagger else math.inf)
-        check_length(self.config, length := config.task.max_seq_length or int(usual))
-        truncates = teacher.embeds or config.task.truncate
+        length = options.max_seq_length or default_length(self.config, self.task)
+        check_length(self.config, length)
+        truncates = teacher.embeds or options.truncate
         self.encoder = ExampleEncoder(teacher.names, self.tokenizer, length, truncates, Counter())
         keeps_head = teacher.names == stored_labels(self.config)
         self.data = ClassifierData(self.task, self.tokenizer, teacher.names, teacher.names, keeps_head, [], [], {})
         self.own_dropout, self._digest = dropout_values(self.config), hashlib.sha256()
         self.remove_states_head: Callable[[], None] = lambda: None
-        outputs = labels(sample)
-        self._width = outputs[0].shape[-1]  # of a target
-        self.model = self._build(source, teacher, outputs, config.task.dropout)
+        self._components, self._word_pieces = 0, word_pieces(self.tokenizer)  # the first: of the teacher's states
+        self.model = self._build(source, teacher, labels(sample), options.dropout)
 
-    def _build(self, source: ModelSource, teacher: Labeller, sample: list[Tensor], dropout: float | None) -> nn.Module:
-        """Return the model, and give `data` the task that it learns."""
+    def _build(self, source: Checkpoint, teacher: Labeller, sample: list[Tensor], dropout: float | None) -> nn.Module:
+        """Return the model, and set the loss that it learns by."""
         reading = reading_fields(self._hints, self.tokenizer, getattr(teacher.model.config, TAG_SCHEME, None))
         record_task(self.config, self.task, teacher.names, self.encoder.max_length, reading)
         model = build_classifier(source, self.config, self.data, dropout)
+        self.loss = self.task.loss
         if teacher.teaches_states:
-            self.data.task = task = TagsAndStates(len(teacher.names), self._width - len(teacher.names))
-            self.remove_states_head = task.add_head(model)
+            self.loss, self._components = TagsAndStates(), sample[0].shape[-1] - len(teacher.names)
+            self.remove_states_head = add_states_head(model, self._components)
         return model
 
     @property
@@ -176,39 +184,42 @@ class Student:
         """Set the weights that learning starts from, once all texts are added. A pretrained model has them."""
 
     def add_labelled(self, examples: Sequence[Example]) -> None:
-        sequences = self.task.encode(examples, self.encoder, to_train=True)
-        self._add(sequences, [None] * len(sequences))
+        """Add examples whose own labels have a probability of 1."""
+        for sequence in self.task.encode(examples, self.encoder, to_train=True):
+            if self.task.is_tagger:
+                self._add_tagged(sequence, None)
+                continue
+            labels = self.task.targets(sequence.pop(LABELS), len(self.data.names))
+            certain = labels.reshape(-1) if labels.is_floating_point() else F.one_hot(labels, len(self.data.names))
+            self._add({**sequence, SOFT_TARGETS: certain.float().numpy()})
 
     def add_taught(self, examples: Sequence[Example], outputs: Sequence[Tensor]) -> None:
         """Add texts with the teacher's outputs. A tagger's long sentence continues in another sequence."""
-        sequences, targets = list[dict](), list[Tensor | None]()
-        for sequence, logits in zip(self.task.encode_unlabelled(examples, self.encoder), outputs, strict=True):
-            for part in _parts(sequence) if self.task.is_tagger else [sequence]:
-                words = [word for word in part.get("labels", ()) if word != IGNORE]
-                targets.append(self.data.task.soft_targets(logits[words] if self.task.is_tagger else logits))
-                tags = logits[..., : len(self.data.names)].argmax(-1).tolist()
-                sequences.append({**part, "labels": [i if i == IGNORE else tags[i] for i in part.get("labels", ())]})
-        self._add(sequences, targets)
+        for sequence, output in zip(self.task.encode_unlabelled(examples, self.encoder), outputs, strict=True):
+            if not self.task.is_tagger:
+                self._add({**sequence, SOFT_TARGETS: self.task.soft_targets(output).numpy()})
+                continue
+            tags = output[:, : len(self.data.names)].argmax(-1).tolist()
+            for part in _parts(sequence):
+                words = [word for word in part[LABELS] if word != IGNORE]
+                self._add_tagged({**part, LABELS: [i if i == IGNORE else tags[i] for i in part[LABELS]]}, output[words])
 
-    def _add(self, sequences: list[dict], taught: Sequence[Tensor | None]) -> None:
-        """Give each sequence an array of targets: the teacher's, or else its own labels with a probability of 1."""
-        certain = np.eye(len(self.data.names) + 1, self._width, dtype=np.float32)
-        certain[-1] = IGNORE
-        firsts = [np.array(each["labels"]) != IGNORE for each in sequences]
-        if self.task.is_tagger:
-            tag_inner_words(sequences, self.tokenizer, self.data.names)
-        for sequence, targets, first in zip(sequences, taught, firsts, strict=True):
-            if self.task.is_tagger:
-                labels = certain[np.maximum(sequence["labels"], -1)]
-                labels[first] = labels[first] if targets is None else targets.numpy()
-                labels = labels.astype(np.float16 if self._width > len(self.data.names) else np.float32)
-            elif targets is None:
-                own = self.task.targets(sequence["labels"], len(self.data.names))
-                labels = own.reshape(-1).numpy() if own.is_floating_point() else certain[int(own)]
-            else:
-                labels = targets.numpy()
-            self.data.train.append({**sequence, "labels": labels})
-            self._digest.update(repr(sequence["input_ids"]).encode())
+    def _add_tagged(self, sequence: dict, outputs: Tensor | None) -> None:
+        """Give each word's first token the teacher's outputs, if there are any, and its other tokens the word's tag."""
+        count, is_first = len(self.data.names), np.array(sequence[LABELS]) != IGNORE
+        tag_inner_words([sequence], self._word_pieces, self.data.names)
+        tags = np.array(sequence.pop(LABELS))
+        dtype = np.float16 if self._components else np.float32  # to save memory
+        soft, states = np.zeros((len(tags), count), dtype), np.zeros((len(tags), self._components), dtype)
+        soft[tags != IGNORE, tags[tags != IGNORE]] = 1
+        if outputs is not None:
+            soft[is_first] = self.task.soft_targets(outputs[:, :count].float()).numpy()
+            states[is_first] = outputs[:, count:].numpy()
+        self._add({**sequence, SOFT_TARGETS: soft, **({TEACHER_STATES: states} if self._components else {})})
+
+    def _add(self, sequence: dict) -> None:
+        self.data.train.append(sequence)
+        self._digest.update(repr(sequence["input_ids"]).encode())
         self.data.summary["fingerprint"] = self._digest.hexdigest()[:32]
 
 
@@ -217,11 +228,12 @@ class EmbedderStudent(Student):
 
     suits_muon = False
 
-    def _build(self, source: ModelSource, teacher: Labeller, sample: list[Tensor], dropout: float | None) -> nn.Module:
-        self.task = self.data.task = Embedding(torch.stack(sample).mean(0))
+    def _build(self, source: Checkpoint, teacher: Labeller, sample: list[Tensor], dropout: float | None) -> nn.Module:
+        self.task = self.data.task = VectorMatching(torch.stack(sample).mean(0))
+        self.loss = self.task.loss
         self.config.update(dropout_values(self.config, dropout))
         forget_reading(self.config)
-        return EmbeddingModel(load_model(source, AutoModel, self.config, new_head=True), self._width)
+        return EmbeddingModel(source.load(AutoModel, self.config, new_head=True), sample[0].shape[-1])
 
 
 class NewEmbedder(EmbedderStudent):
@@ -232,9 +244,14 @@ class NewEmbedder(EmbedderStudent):
     model: EmbeddingModel
 
     def __init__(
-        self, source: ModelSource, labels: TeacherLabels, config: DistillConfig, sample: Sequence[Example], hints: Hints
+        self,
+        source: Checkpoint,
+        labels: TeacherLabels,
+        options: DistillOptions,
+        sample: Sequence[Example],
+        hints: Hints,
     ) -> None:
-        super().__init__(source, labels, config, sample, hints)
+        super().__init__(source, labels, options, sample, hints)
         tokens = [Example("", text, None, "") for text in spellings(self.tokenizer)]
         self._token_targets = self.task.soft_targets(torch.stack(labels(tokens)))
 
@@ -243,8 +260,8 @@ class NewEmbedder(EmbedderStudent):
 
 
 def _parts(sequence: dict) -> list[dict]:
-    if WINDOWS not in sequence:
+    if CHUNKS not in sequence:
         return [sequence]
-    first, last, room, _ = sequence.pop(WINDOWS)
+    first, last, room, _ = sequence.pop(CHUNKS)
     spans = [slice(start, min(start + room, last)) for start in range(first, last, room)]
     return [{name: [*x[:first], *x[span], *x[last:]] for name, x in sequence.items()} for span in spans]

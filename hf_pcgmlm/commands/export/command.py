@@ -13,31 +13,23 @@ from pcgmlm_runtime.backends.onnx import require_onnx_packages
 from pcgmlm_runtime.description import Kind
 from pcgmlm_runtime.files import Source
 
-from ...config.options import EXPORT_FORMATS, check_choice
-from ...config.reading import ReadOptions
-from ...data.corpus.builtin import BuiltinPart
-from ...data.reading.sources import file_parts
+from ...calls import Data, ModelLike, as_data, open_models, restoring_process_state
+from ...data.corpus.passages import BuiltinPart
 from ...errors import UsageError
 from ...model.bert.checkpoint import upstream_config
-from ...model.io.loading import (
-    ModelSource,
-    describe_model,
-    has_tokenizer,
-    load_config,
-    load_model,
-    load_tokenizer,
-    quiet_transformers,
-)
-from ...model.io.untrained import UntrainedParts
+from ...model.checkpoint import Checkpoint, quiet_transformers
+from ...model.untrained import UntrainedParts
+from ...options.base import ReadOptions, check_choice
+from ...options.classifiers import EXPORT_FORMATS
+from ...readers.sources import file_parts
+from ...reports.cards import write_card
 from ...utils.atomic import check_unused, model_directory, replace_file
 from ...utils.paths import Paths
-from ..common.objects import Data, Model, as_data, as_models, restoring_process_state
-from .card import write_card
 from .onnx import export_onnx
 from .wheel import BACKEND_REQUIREMENTS, build_wheel, check_version, package_name
 
 
-def _upstream_class(source: ModelSource, config: PreTrainedConfig) -> type[PreTrainedModel]:
+def _upstream_class(source: Checkpoint, config: PreTrainedConfig) -> type[PreTrainedModel]:
     """Return the class of transformers for a checkpoint. ELECTRA is exported as its discriminator's encoder."""
     name = (config.architectures or ["AutoModel"])[0]
     name = {"PCGElectraForPreTraining": "BertModel"}.get(name, name.removeprefix("PCG"))
@@ -46,9 +38,22 @@ def _upstream_class(source: ModelSource, config: PreTrainedConfig) -> type[PreTr
     return getattr(transformers, name)
 
 
+def _check_options(format: str, backend: str, name: str | None, int8: bool, check_file: object) -> None:
+    check_choice("format", format, EXPORT_FORMATS)
+    check_choice("backend", backend, tuple(BACKEND_REQUIREMENTS))
+    if backend != "onnx" and format != "wheel":
+        raise UsageError("backend is what runs a wheel's model; add --format wheel")
+    if int8 and (format == "transformers" or backend != "onnx"):
+        raise UsageError("int8 needs --format onnx, or a wheel with the backend onnx")
+    if name is not None and format != "wheel":
+        raise UsageError("name is what a wheel's package is called; add --format wheel")
+    if check_file is not None and not int8:
+        raise UsageError("check_file is the text that int8 is checked on; add --int8")
+
+
 @restoring_process_state()
 def export(
-    model: Model,
+    model: ModelLike,
     directory: Source,
     *,
     overwrite: bool = False,
@@ -82,20 +87,11 @@ def export(
     Examples:
         >>> export("finetuned", "deployed", format="onnx", int8=True)
     """
-    (source,), target = as_models([model], {"tokenizer": tokenizer}), Path(directory).expanduser()
-    check_choice("format", format, EXPORT_FORMATS)
-    check_choice("backend", backend, tuple(BACKEND_REQUIREMENTS))
-    if backend != "onnx" and format != "wheel":
-        raise UsageError("backend is what runs a wheel's model; add --format wheel")
-    if int8 and (format == "transformers" or backend != "onnx"):
-        raise UsageError("int8 needs --format onnx, or a wheel with the backend onnx")
-    if name is not None and format != "wheel":
-        raise UsageError("name is what a wheel's package is called; add --format wheel")
-    if check_file is not None and not int8:
-        raise UsageError("check_file is the text that int8 is checked on; add --int8")
+    (source,), target = open_models([model], {"tokenizer": tokenizer}), Path(directory).expanduser()
+    _check_options(format, backend, name, int8, check_file)
     if not (overwrite and target.is_dir()):
         check_unused(target, "choose another, or pass --overwrite")
-    description = describe_model(source)
+    description = source.description
     description.refuse(Kind.SETFIT, because="an export would lack that head")
     if format == "transformers":
         return _export_for_transformers(source, target)
@@ -122,10 +118,10 @@ def export(
     return {**result, "directory": str(target), "wheel": str(target / file_name), "package": package}
 
 
-def _export_for_transformers(source: ModelSource, target: Path, package: str | None = None) -> str:
-    config = upstream_config(load_config(source))
+def _export_for_transformers(source: Checkpoint, target: Path, package: str | None = None) -> str:
+    config = upstream_config(source.copy_config())
     model_class = _upstream_class(source, config)
-    model = load_model(source, model_class, config, new_head=model_class is transformers.BertModel, dtype="auto")
+    model = source.load(model_class, config, new_head=model_class is transformers.BertModel, dtype="auto")
     if model.fresh_tensors:
         model.pooler = None  # never trained, so it is not passed off as part of the model
     untrained = UntrainedParts.read(source, model)
@@ -134,8 +130,8 @@ def _export_for_transformers(source: ModelSource, target: Path, package: str | N
             staged, save_original_format=config.model_type != "bert"
         )  # or it writes `gamma` and `beta`
         untrained.write(staged)
-        if has_tokenizer(source):
-            load_tokenizer(source).save_pretrained(staged)
+        if source.has_tokenizer:
+            source.load_tokenizer().save_pretrained(staged)
         form = "as a package" if package else f"as a `{type(model).__name__}`, which needs only transformers"
         write_card(source, staged, config, form, package)
     return type(model).__name__

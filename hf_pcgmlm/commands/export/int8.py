@@ -1,12 +1,15 @@
 """Dynamic int8 quantization that is checked on real text, and leaves the layers that suffer in float32."""
 
+import logging
 import shutil
+import warnings
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
-from typing import TypedDict
+from typing import Any, TypedDict
 
 import numpy as np
 import torch
@@ -19,17 +22,16 @@ from pcgmlm_runtime.chunks import Backend, token_outputs
 from pcgmlm_runtime.encoding import EncodedWords, Input, encode_texts
 from pcgmlm_runtime.settings import reading_length, task_of
 
-from ...data.labelled.inputs import read_inputs
-from ...data.labelled.layout import Hints
-from ...data.reading.sections import spread
-from ...data.reading.sources import FilePart, Part
 from ...data.tokenizing.encoder import TextEncoder
 from ...errors import UsageError
-from ...model.torch_backend import TorchBackend
+from ...finetuning.data import saved_hints
+from ...finetuning.models import predictor_of
+from ...model.backends import TorchBackend
+from ...readers.labelled.examples import read_inputs
+from ...readers.labelled.layout import Hints
+from ...readers.sections import spread
+from ...readers.sources import FilePart, Part
 from ...tasks import saved_task
-from ...training.classifier import predictor_of
-from ..finetune.data import saved_hints
-from .graphs import quiet, save_graph
 
 _TEXTS, _SCANNED_RECORDS, _MASK_EVERY = 128, 20_000, 7
 _LENGTH, _CHARACTERS = 128, 1000  # of each text that is checked
@@ -129,3 +131,27 @@ def write_int8(
         if (lost := disagreement(expected, outputs(OnnxBackend(path, config.pad_token_id)), config)) <= TOLERANCE:
             return Int8Check(texts=len(inputs), disagreement=lost, layers=len(outliers), float32_layers=sorted(kept))
     raise UsageError(f"int8 is {lost:.1%} from this model's answers even with most layers in float32; drop --int8")
+
+
+MAX_FILE_BYTES = 2_000_000_000  # protobuf's limit is 2 GiB
+
+
+@contextmanager
+def quiet() -> Iterator[None]:
+    """The exporter and the quantizer warn of their own internals. The check that follows them tells what matters."""
+    level = logging.root.manager.disable
+    logging.disable(logging.WARNING)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logging.disable(level)
+
+
+def save_graph(model: Any, path: Path) -> None:
+    """Save an `onnx_ir` model. Weights that do not fit go to a second file, under the name that Optimum looks for."""
+    import onnx_ir
+
+    path.parent.mkdir(exist_ok=True)
+    size = sum(value.const_value.nbytes for value in model.graph.initializers.values())
+    onnx_ir.save(model, path, external_data=f"{path.name}_data" if size > MAX_FILE_BYTES else None)

@@ -31,17 +31,16 @@ from pcgmlm_runtime.files import ONNX_FILE, read_json
 from pcgmlm_runtime.loading import open_light
 from pcgmlm_runtime.settings import max_sequence_length
 
-from ...data.reading.sources import Part
 from ...errors import UsageError, as_usage_error
+from ...finetuning.models import predictor_of
 from ...model.bert.checkpoint import upstream_config
-from ...model.io.loading import ModelSource, load_config, load_model, load_tokenizer
-from ...model.io.untrained import UntrainedParts, embedder_files
+from ...model.checkpoint import Checkpoint
+from ...model.untrained import UntrainedParts, embedder_files
+from ...readers.sources import Part
+from ...reports.cards import write_card
 from ...tasks import saved_task
-from ...training.classifier import predictor_of
 from ...utils.atomic import model_directory
-from .card import write_card
-from .graphs import quiet, save_graph
-from .int8 import Int8Check, write_int8
+from .int8 import Int8Check, quiet, save_graph, write_int8
 
 Batch = dict[str, Tensor]
 
@@ -89,7 +88,7 @@ class _FirstOutput(nn.Module):
         return self.model(input_ids=input_ids, attention_mask=attention_mask, **segments)[0]
 
 
-def _auto_class_and_output(source: ModelSource, config: PreTrainedConfig) -> tuple[type[AutoModel], str]:
+def _auto_class_and_output(source: Checkpoint, config: PreTrainedConfig) -> tuple[type[AutoModel], str]:
     architecture = (config.architectures or ["AutoModel"])[0]
     for ending, auto_class in _AUTO_CLASSES.items():
         if architecture.endswith(ending) and not config.is_encoder_decoder:
@@ -203,23 +202,23 @@ def _check_tokenizer(folder: Path, model: PreTrainedModel, tokenizer: PreTrained
 
 
 def export_onnx(
-    source: ModelSource, directory: Path, int8_texts: Sequence[Part] | None, package: str | None = None
+    source: Checkpoint, directory: Path, int8_texts: Sequence[Part] | None, package: str | None = None
 ) -> OnnxExport:
     """Write `model.onnx`, quantized if there are `int8_texts`, with the config, tokenizer, card and any modules.
 
     The graph is traced from transformers' class, and checked against the class that `predict` runs for the model.
     `package` is the name of the wheel that the folder is for, if it is for one.
     """
-    config, tokenizer = upstream_config(load_config(source)), load_tokenizer(source)
-    embedder = UntrainedParts(files=embedder_files(source, {}))
+    config, tokenizer = upstream_config(source.copy_config()), source.load_tokenizer()
+    embedder = UntrainedParts(files=embedder_files(source))
     auto_class, output = _auto_class_and_output(source, config)
     if embedder.files and auto_class is AutoModelForMaskedLM:  # an adapted embedder, whose head only served training
         auto_class, output = AutoModel, "last_hidden_state"
     is_encoder = auto_class is AutoModel  # its pooler may be missing, and is not exported
-    reference = _FirstOutput(load_model(source, auto_class, new_head=is_encoder))
+    reference = _FirstOutput(source.load(auto_class, new_head=is_encoder))
     with torch.device("meta"):
         model_class = type(auto_class.from_config(copy.deepcopy(config)))
-    model = load_model(source, model_class, config, new_head=is_encoder, attn_implementation="eager")
+    model = source.load(model_class, config, new_head=is_encoder, attn_implementation="eager")
     names, lengths = _input_names(model, tokenizer), _lengths_to_check(config)
     left = tokenizer.padding_side == "left"
     config.dtype, config.architectures = torch.float32, [model_class.__name__]

@@ -14,12 +14,10 @@ from ...errors import UsageError
 from ...masking.engine import NO_POOL, NO_WORDS, mask_rows
 from ...masking.functions import mlm_mask
 from ...masking.recipe import IGNORE, Recipe, check_share
-from ...pcg32 import Generator
+from ...pcg32 import RandomSource
 from ..tokenizing.vocabulary import Vocabulary
-from .base import SeededCollator
-from .flattening import flatten, split_documents
-from .padding import Padded, pad_examples
-from .seeding import EVAL_EPOCH
+from .base import EVAL_EPOCH, SeededCollator
+from .padding import Padded, flatten, pad_examples, split_documents
 
 _MANY_SPECIALS = 0.05
 _RECIPE = tuple(field.name for field in fields(Recipe))
@@ -78,6 +76,9 @@ class PCGMLMCollator(SeededCollator, DataCollatorForLanguageModeling):
                 check_share(name, getattr(self, name))
         if self.static and self.final_mlm_probability is not None:
             raise UsageError("static masks cannot follow a schedule; drop static or final_mlm_probability")
+        self._check_vocabulary()
+
+    def _check_vocabulary(self) -> None:
         vocabulary = self._vocabulary()
         if vocabulary.mask_id is None:
             raise UsageError("this tokenizer has no mask token; add one, or pass mlm=False for causal labels")
@@ -88,7 +89,7 @@ class PCGMLMCollator(SeededCollator, DataCollatorForLanguageModeling):
             warnings.warn(
                 f"{specials} of this tokenizer's {vocabulary.size} tokens are special, and random replacement "
                 'will show them; pass random_from="regular" to prevent that',
-                stacklevel=3,
+                stacklevel=4,
             )
 
     def set_progress(self, progress: float) -> None:
@@ -153,7 +154,7 @@ class PCGMLMCollator(SeededCollator, DataCollatorForLanguageModeling):
 
 
 def mlm_batch(
-    tok: PreTrainedTokenizerBase, texts: Sequence[str], max_len: int, p: float, rng: Generator
+    tok: PreTrainedTokenizerBase, texts: Sequence[str], max_len: int, p: float, rng: RandomSource
 ) -> dict[str, np.ndarray]:
     """Tokenize, pad and mask one batch of text.
 

@@ -1,15 +1,17 @@
-"""Padding examples into arrays without `tokenizer.pad`, where transformers' collator spends most of its time."""
+"""Examples to arrays, padded or concatenated, without the slow `tokenizer.pad`."""
 
 from array import array
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import chain, repeat
 from operator import itemgetter, methodcaller
 from typing import Any
 
 import numpy as np
+import torch
 from numpy.typing import ArrayLike
+from transformers import PreTrainedTokenizerBase
 
 from ...errors import UsageError
 from ...masking.functions import as_integers
@@ -157,6 +159,28 @@ def _other_column(name: str, values: Sequence[Any], padding: Padding) -> np.ndar
     return column.astype(np.float32) if from_python else column
 
 
+def _padded_column(given: Mapping[str, Any], lengths: list[int], padding: Padding, name: str, fill: int) -> np.ndarray:
+    """Pad a column that has a value for each token."""
+    values = given[name]
+    if name != "input_ids" and _lengths(values) != lengths:
+        hint = " (is it a class label? remove that column)" if name == "labels" else ""
+        raise UsageError(f"the column {name!r} must have one value for each of the example's input_ids{hint}")
+    flat = _join(name, [_word_numbers(value) for value in values] if name == "word_ids" else values)
+    if flat.ndim != 1:
+        raise UsageError(f"each example's {name} must be flat; give one sequence per example, not a batch")
+    if flat.dtype != np.int64:
+        flat = flat.astype(np.int64) if name in _FLAG_COLUMNS else as_integers(name, flat)
+    return padding.pad(flat, fill)
+
+
+def _check_labels(labels: np.ndarray, ids: np.ndarray, real: np.ndarray) -> None:
+    if (odd := real & (labels != IGNORE) & (labels != ids)).any():
+        raise UsageError(
+            f"the labels column holds {labels[odd][0]} where input_ids holds {ids[odd][0]}. A label may only "
+            "repeat its input id or be -100: is the data already masked, or are these class labels?"
+        )
+
+
 def pad_examples(examples: Sequence[Any], vocabulary: Vocabulary, multiple: int | None, words: bool = False) -> Padded:
     """Pad dicts, lists, arrays or tensors into new arrays, and settle which positions are special."""
     given = _by_column(examples)
@@ -166,18 +190,7 @@ def pad_examples(examples: Sequence[Any], vocabulary: Vocabulary, multiple: int 
     if vocabulary.pad_id is None and not padding.is_full:
         raise UsageError("these examples need padding, and the tokenizer has no pad token; set tokenizer.pad_token")
 
-    def per_token(name: str, fill: int) -> np.ndarray:
-        values = given[name]
-        if name != "input_ids" and _lengths(values) != lengths:
-            hint = " (is it a class label? remove that column)" if name == "labels" else ""
-            raise UsageError(f"the column {name!r} must have one value for each of the example's input_ids{hint}")
-        flat = _join(name, [_word_numbers(value) for value in values] if name == "word_ids" else values)
-        if flat.ndim != 1:
-            raise UsageError(f"each example's {name} must be flat; give one sequence per example, not a batch")
-        if flat.dtype != np.int64:
-            flat = flat.astype(np.int64) if name in _FLAG_COLUMNS else as_integers(name, flat)
-        return padding.pad(flat, fill)
-
+    per_token = partial(_padded_column, given, lengths, padding)
     ids = per_token("input_ids", vocabulary.pad_id or 0)
     columns = {"input_ids": ids}
     if "token_type_ids" in given:
@@ -196,15 +209,48 @@ def pad_examples(examples: Sequence[Any], vocabulary: Vocabulary, multiple: int 
         special |= per_token("special_tokens_mask", 1) != 0
     if "labels" in given:
         labels = per_token("labels", IGNORE)
-        if (odd := real & (labels != IGNORE) & (labels != ids)).any():
-            raise UsageError(
-                f"the labels column holds {labels[odd][0]} where input_ids holds {ids[odd][0]}. A label may only "
-                "repeat its input id or be -100: is the data already masked, or are these class labels?"
-            )
+        _check_labels(labels, ids, real)
         allowed = real & (labels != IGNORE)
         special |= ~allowed
-    for name in given:
-        if name not in columns and name not in HELPER_COLUMNS and name != "labels":
-            columns[name] = _other_column(name, given[name], padding)
+    others = [name for name in given if name not in (*columns, *HELPER_COLUMNS, "labels")]
+    columns |= {name: _other_column(name, given[name], padding) for name in others}
     word_ids = per_token("word_ids", -1) if words and "word_ids" in given else None
     return Padded(columns, real, allowed, special, word_ids, list(map(_mask_key, given.get("mask_key", ()))))
+
+
+LENGTHS = "seq_lengths"  # the column that lists the lengths of the documents in a packed sequence
+
+
+def split_documents(examples: Sequence[Any]) -> Sequence[Any]:
+    """Split packed examples into one example per document. Each keeps the packed example's `mask_key`."""
+    documents = []
+    for example in examples:
+        if not isinstance(example, Mapping) or LENGTHS not in example:
+            documents.append(example)
+            continue
+        ends, size = np.cumsum([0, *map(int, example[LENGTHS])]).tolist(), len(example["input_ids"])
+        if ends[-1] != size:
+            raise UsageError(f"an example's {LENGTHS} add up to {ends[-1]}, but it has {size} input_ids")
+        columns = {name: values for name, values in example.items() if name != LENGTHS}
+        documents += [
+            {name: values if name == "mask_key" else values[start:end] for name, values in columns.items()}
+            for start, end in zip(ends, ends[1:], strict=False)
+        ]
+    return documents
+
+
+def flatten(columns: dict[str, np.ndarray], batch: Padded) -> dict[str, np.ndarray]:
+    """(1, N) columns, with `position_ids` that start again at each document, and no attention mask."""
+    columns = {"position_ids": batch.real.cumsum(1) - 1, **columns}
+    del columns["attention_mask"]
+    return {name: x[batch.real][None] if x.shape[:2] == batch.real.shape else x for name, x in columns.items()}
+
+
+def padded_inputs(tokenizer: PreTrainedTokenizerBase, sequences: Sequence[Mapping]) -> dict[str, torch.Tensor]:
+    """Return what `tokenizer.pad` does with padding on the right, without its loops in Python."""
+    padding = Padding([len(each["input_ids"]) for each in sequences])
+    fillers = {"input_ids": tokenizer.pad_token_id or 0, "token_type_ids": tokenizer.pad_token_type_id}
+    batch = {"attention_mask": padding.inside.astype(np.int64)}
+    for name in fillers.keys() & sequences[0].keys():
+        batch[name] = padding.pad(np.fromiter(chain(*(each[name] for each in sequences)), np.int64), fillers[name])
+    return {name: torch.from_numpy(values) for name, values in batch.items()}

@@ -12,16 +12,16 @@ from transformers import PreTrainedTokenizerBase
 from pcgmlm_runtime.encoding import with_special_tokens
 
 from ...errors import UsageError
-from ...utils.bin_packing import best_fit
-from ..reading.documents import Document
+from ...model.layout import best_fit
+from ...readers.documents import Document
 from ..tokenizing.encoder import TextEncoder
 
 PASSAGE_CHARS = 1 << 14
 _BATCH_CHARS = 1 << 19
-_FIT_WINDOW = 4096  # documents that are fitted into sequences together
+_FITTED_AT_ONCE = 4096  # documents that are fitted into sequences together
 
 
-class Example(TypedDict):
+class PackedSequence(TypedDict):
     input_ids: np.ndarray
     mask_key: int  # the sequence's number, so that equal sequences get different masks
     seq_lengths: NotRequired[list[int]]
@@ -113,12 +113,12 @@ class Packer:
     def _fit(self, documents: Iterable[Document]) -> Iterator[Block]:
         blocks = self._cut(documents)
         for block in blocks:
-            window = list(block)
-            while len(window) < _FIT_WINDOW and (more := next(blocks, None)):
-                window += more
-            bins = best_fit(list(map(len, window)), self.length)
-            lengths = [[len(window[i]) for i in indices] for indices in bins]
-            ids = np.concatenate([window[i] for indices in bins for i in indices])
+            pending = list(block)
+            while len(pending) < _FITTED_AT_ONCE and (more := next(blocks, None)):
+                pending += more
+            bins = best_fit(list(map(len, pending)), self.length)
+            lengths = [[len(pending[i]) for i in indices] for indices in bins]
+            ids = np.concatenate([pending[i] for indices in bins for i in indices])
             yield Block(ids, np.cumsum([0, *map(sum, lengths)]), lengths)
 
     def _cut(self, documents: Iterable[Document]) -> Iterator[Block]:
@@ -139,9 +139,9 @@ class Packer:
             yield self._with_special_tokens(tail, [len(tail)])
 
 
-def numbered_examples(packer: Packer, documents: Iterable[Document]) -> Iterator[Example]:
+def numbered_examples(packer: Packer, documents: Iterable[Document]) -> Iterator[PackedSequence]:
     """The packed documents, as examples for a collator."""
     sequences = ((block, at, ids) for block in packer.pack(documents) for at, ids in enumerate(block))
     for number, (block, at, ids) in enumerate(sequences):
-        example = Example(input_ids=ids.copy(), mask_key=number)
+        example = PackedSequence(input_ids=ids.copy(), mask_key=number)
         yield {**example, "seq_lengths": block.lengths[at]} if block.lengths else example

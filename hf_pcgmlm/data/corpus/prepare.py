@@ -19,20 +19,18 @@ from filelock import FileLock
 from tqdm.auto import tqdm
 from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
-from ...config.reading import ReadOptions
 from ...errors import UsageError, as_usage_error
+from ...options.base import ReadOptions
+from ...readers.documents import Document, ReadCounts, names_of, read_documents
+from ...readers.sources import Part
 from ...utils.atomic import publish, writing
-from ..collators.flattening import LENGTHS
-from ..reading.documents import Document, ReadCounts, names_of, read_documents
-from ..reading.sources import Part
-from ..tokenizing.coverage import Sampler, loss_warnings, measure, tokenizer_warnings, unknown_share
-from ..tokenizing.encoder import TextEncoder
+from ..collators.padding import LENGTHS
+from ..tokenizing.encoder import Sampler, TextEncoder, loss_warnings, measure, tokenizer_warnings, unknown_share
 from ..tokenizing.kinds import TokenizerSpec, train_tokenizer
 from ..tokenizing.trim import share_split_differently, trim_tokenizer
 from ..tokenizing.vocabulary import special_ids
-from .holdout import Survey, choose
-from .interleaving import interleaved_passages
 from .packing import PASSAGE_CHARS, Packer, passages
+from .passages import Survey, choose, interleaved_passages
 
 SAMPLE_CHARS = 1 << 24  # how much text trains a tokenizer, and how much of a stream is prepared ahead
 _CACHE_FORMAT = 2
@@ -54,6 +52,11 @@ class CorpusSpec:
     validation_sources: tuple[int, ...] = ()  # the same for validation files that are also scored one by one
     trim_to: int | None = None  # the most tokens to keep of a given tokenizer
     interleaves: bool = False  # whether the passages come from all over the sources, and not in their order
+    prepared_characters: int | None = None  # of a stream; by default `SAMPLE_CHARS`
+
+    @property
+    def head_size(self) -> int:
+        return self.prepared_characters or SAMPLE_CHARS
 
     def packer(self, tokenizer: PreTrainedTokenizerBase, workers: int | None = None) -> Packer:
         return Packer(tokenizer, self.length, self.line_by_line, self.fit_documents, workers)
@@ -69,7 +72,7 @@ class CorpusSpec:
         size = 0
         for passage in self.passages(parts, tally):
             yield passage
-            if self.streaming and (size := size + len(passage)) >= SAMPLE_CHARS:
+            if self.streaming and (size := size + len(passage)) >= self.head_size:
                 return
 
 
@@ -175,6 +178,28 @@ def _without_tokenizers_pool() -> Iterator[None]:
         os.environ.update({} if previous is None else {"TOKENIZERS_PARALLELISM": previous})
 
 
+def _survey(parts: Sequence[Part], spec: CorpusSpec, tally: ReadCounts) -> tuple[Survey, float | None]:
+    """Read a source once. Also returns the share of it that was read, if that is known."""
+    survey = Survey.of(_progress(spec.surveyed(parts, tally), "Reading"))
+    return survey, tally.share_read if survey.sizes.sum(dtype=np.int64) >= spec.head_size else 1.0
+
+
+def _final_tokenizer(
+    given: PreTrainedTokenizerBase | None, spec: CorpusSpec, text: Iterator[Document], total: int, folder: Path
+) -> PreTrainedTokenizerBase:
+    """Return the given tokenizer, or save and return one that is trained or trimmed for the text."""
+    if given is None:
+        assert spec.tokenizer, "give a tokenizer, or the spec of one to train"
+        tokenizer = tokenizer_for(text, total, spec.tokenizer)
+    elif spec.trim_to:
+        tokenizer = trim_tokenizer(given, _progress(text, "Counting tokens", total), spec.trim_to)
+    else:
+        return given
+    if tokenizer is not given:
+        tokenizer.save_pretrained(folder / "tokenizer")
+    return tokenizer
+
+
 def _build(
     train: Sequence[Part],
     validation: Sequence[Part],
@@ -185,20 +210,16 @@ def _build(
 ) -> None:
     tally, eval_tally = ReadCounts(), ReadCounts()
     sources = grouped(train, spec.sources)
-    surveys, shares = [], []
-    for parts in sources:
-        surveys.append(Survey.of(_progress(spec.surveyed(parts, tally), "Reading")))
-        shares.append(tally.share_read if surveys[-1].sizes.sum(dtype=np.int64) >= SAMPLE_CHARS else 1.0)
+    surveys, shares = zip(*(_survey(parts, spec, tally) for parts in sources), strict=True)
     survey = Survey(np.concatenate([s.hashes for s in surveys]), np.concatenate([s.sizes for s in surveys]))
     if validation:
         held_out = np.unique(Survey.of(spec.surveyed(validation, eval_tally)).hashes)
+        tally.skipped["also in the validation text"] = int(np.isin(survey.hashes, held_out).sum())
     else:
         held_out = choose(survey, spec.held_out_share)
     is_held_out = np.isin(survey.hashes, held_out)
     if is_held_out.all():
         raise UsageError(f"all of {names_of(train)} is also in the validation text; give other text, or none")
-    if validation:
-        tally.skipped["also in the validation text"] = int(is_held_out.sum())
     total = int(survey.sizes[~is_held_out].sum(dtype=np.int64))
 
     def split(for_validation: bool) -> list[Iterator[Document]]:
@@ -206,16 +227,7 @@ def _build(
         flags = (np.isin(each.hashes, held_out) == for_validation for each in surveys)
         return [compress(spec.surveyed(parts), keep) for parts, keep in zip(sources, flags, strict=True)]
 
-    given = tokenizer
-    if tokenizer is None:
-        assert spec.tokenizer, "give a tokenizer, or the spec of one to train"
-        tokenizer = tokenizer_for(chain(*split(for_validation=False)), total, spec.tokenizer)
-    elif spec.trim_to:
-        documents = _progress(chain(*split(for_validation=False)), "Counting tokens", total)
-        tokenizer = trim_tokenizer(tokenizer, documents, spec.trim_to)
-    if tokenizer is not given:
-        tokenizer.save_pretrained(folder / "tokenizer")
-    assert tokenizer is not None
+    given, tokenizer = tokenizer, _final_tokenizer(tokenizer, spec, chain(*split(for_validation=False)), total, folder)
     sampler, sizes, digests, source_tokens = Sampler(total), {}, {}, list[int]()
     packer, eval_packer = spec.packer(tokenizer, workers), spec.packer(tokenizer, workers)
     for number, (parts, documents) in enumerate(zip(sources, split(for_validation=False), strict=True)):
@@ -252,7 +264,7 @@ def _build(
         validation_rows=sizes["validation"],
         vocab_size=len(tokenizer),
         unknown_share=unknown,
-        head_of_stream_only=spec.streaming and any(s.sizes.sum(dtype=np.int64) >= SAMPLE_CHARS for s in surveys),
+        head_of_stream_only=spec.streaming and any(s.sizes.sum(dtype=np.int64) >= spec.head_size for s in surveys),
         fingerprint=hashlib.sha256(b"".join(digests.values())).hexdigest()[:32],
         warnings=warnings,
         lost_share=coverage["lost_share"],

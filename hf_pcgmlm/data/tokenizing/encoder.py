@@ -1,9 +1,12 @@
-"""From documents to token ids, as the tokenizer itself would give them."""
+"""From documents to token ids, as the tokenizer itself would give them, and how much of a text that loses."""
 
 import hashlib
 import re
-from collections.abc import Sequence
+import unicodedata
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import pairwise
+from typing import TypedDict
 
 import numpy as np
 import tokenizers
@@ -11,7 +14,8 @@ from transformers import PreTrainedTokenizerBase
 
 from pcgmlm_runtime.tokenizer import Template, Tokenizer
 
-from ..reading.documents import Document
+from ...readers.documents import Document
+from .kinds import share_in_long_runs
 from .vocabulary import check_ids
 
 
@@ -75,3 +79,92 @@ class TextEncoder(Tokenizer):
         """The ids of each document. One that already is a list of ids only loses its padding and special tokens."""
         encoded = iter(self.encode_texts([document for document in documents if isinstance(document, str)]))
         return [next(encoded) if isinstance(each, str) else self._strip_special_tokens(each) for each in documents]
+
+
+WARN_ABOVE, STOP_ABOVE = 0.005, 0.2  # shares of the characters
+_MANY_UNKNOWN = 0.05  # a share of the tokens
+_CAUSES = {  # how characters are lost, and the remedy where the run trains the tokenizer
+    "marks": ("it strips accents and vowel marks", "pass --strip_accents false"),
+    "long words": ("a word of over 100 characters is one unknown token", "pass --tokenizer_type bpe, char or kmer"),
+    "characters": ("they are unknown to it, or it drops them", "pass --tokenizer_type bpe, or a larger --vocab_size"),
+}
+
+
+class Coverage(TypedDict):
+    lost_share: float
+    marks_share: float  # the part of `lost_share` that is accents and vowel marks
+    cause: str  # the main one: "marks", "long words" or "characters"
+
+
+class Sampler:
+    """Keeps an even sample of about `size` characters from the `total` that pass through `watch`."""
+
+    def __init__(self, total: int, size: int = 1 << 19) -> None:
+        self.total, self.size = total, size
+        self.texts: list[str] = []
+        self.seen = self.taken = 0
+
+    def watch(self, passages: Iterable[Document]) -> Iterator[Document]:
+        for passage in passages:
+            if isinstance(passage, str) and self.taken * self.total <= self.seen * self.size:
+                self.texts.append(passage)
+                self.taken += len(passage)
+            self.seen += len(passage)
+            yield passage
+
+
+def _visible(texts: Iterable[str]) -> Counter[str]:
+    """Count characters, with each accent on its own, and ignoring case, whitespace and ligatures."""
+    counts: Counter[str] = Counter()
+    for character, count in Counter("".join(texts)).items():
+        for part in "".join(unicodedata.normalize("NFKD", unicodedata.normalize("NFKD", character).casefold()).split()):
+            counts[part] += count
+    return counts
+
+
+def measure(tokenizer: PreTrainedTokenizerBase, texts: Sequence[str]) -> Coverage:
+    """Find the share of the characters that the tokenizer loses, and why."""
+    backend, unknown_id, whole = TextEncoder(tokenizer).backend, tokenizer.unk_token_id, _visible(texts)
+    if backend is None or not whole:  # a Python tokenizer does not say which characters a token stands for
+        return Coverage(lost_share=0.0, marks_share=0.0, cause="characters")
+    normal = map(backend.normalizer.normalize_str, texts) if backend.normalizer else texts
+    dropped = whole - _visible(normal)
+    unknown = [
+        text[start:end]
+        for text, encoding in zip(texts, backend.encode_batch(list(texts), add_special_tokens=False), strict=True)
+        for token, (start, end) in zip(encoding.ids, encoding.offsets, strict=True)
+        if token == unknown_id
+    ]
+    marks = sum(count for character, count in dropped.items() if unicodedata.category(character) == "Mn")
+    lost = (dropped | _visible(unknown)).total()
+    cause = "marks" if 2 * marks > lost else "long words" if share_in_long_runs(unknown) > 0.5 else "characters"
+    return Coverage(lost_share=lost / whole.total(), marks_share=marks / whole.total(), cause=cause)
+
+
+def loss_warnings(coverage: Coverage, trained: bool) -> list[str]:
+    if coverage["lost_share"] <= WARN_ABOVE:
+        return []
+    how, remedy = _CAUSES[coverage["cause"]]
+    if not trained:
+        remedy = "choose a model or a --tokenizer_name that suits the text, or train one from scratch"
+    return [f"the tokenizer loses {coverage['lost_share']:.1%} of the characters: {how}; {remedy}"]
+
+
+def unknown_share(counts: np.ndarray, tokenizer: PreTrainedTokenizerBase) -> float:
+    unknown = tokenizer.unk_token_id
+    return 0.0 if unknown is None else float(counts[unknown] / max(1, counts.sum()))
+
+
+def tokenizer_warnings(share: float) -> list[str]:
+    message = f"{share:.1%} of the tokens are unknown to the tokenizer, which does not suit this text"
+    return [f"{message}; use or train another"] if share > _MANY_UNKNOWN else []
+
+
+def suitability_warnings(
+    tokenizer: PreTrainedTokenizerBase, texts: Sequence[str], unknown: float | None = None
+) -> list[str]:
+    """Warn if a given tokenizer loses much of these texts. `unknown` is the share of unknown tokens, if it is known."""
+    if unknown is None:
+        ids = [i for each in TextEncoder(tokenizer).encode(texts) for i in each]
+        unknown = unknown_share(np.bincount(ids, minlength=len(tokenizer)), tokenizer)
+    return loss_warnings(measure(tokenizer, texts), trained=False) + tokenizer_warnings(unknown)

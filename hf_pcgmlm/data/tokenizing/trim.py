@@ -7,7 +7,7 @@ likeliest pieces, and BPE keeps every merge that leads to a kept token.
 import json
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import chain, islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -17,7 +17,7 @@ from tokenizers.pre_tokenizers import ByteLevel
 from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
 from ...errors import UsageError
-from ..reading.documents import Document
+from ...readers.documents import Document
 from .encoder import TextEncoder
 from .vocabulary import special_ids
 
@@ -50,6 +50,16 @@ def _merges(model: dict) -> Iterator[tuple[str, str, str]]:
     return ((left, right, left + right.removeprefix(prefix)) for left, right in model.get("merges", ()))
 
 
+def _with_parts(token: str, parts: Mapping[str, list[str]], kept: set[str]) -> set[str]:
+    """Return a token and all that it is merged from, without those that are kept already."""
+    new, pending = set(), [token]
+    while pending:
+        if (each := pending.pop()) not in kept and each not in new:
+            new.add(each)
+            pending += parts.get(each, ())
+    return new
+
+
 def _tokens_to_keep(tokenizer: PreTrainedTokenizerBase, state: dict, counts: np.ndarray, size: int) -> set[str]:
     model, tokens = state["model"], tokenizer.convert_ids_to_tokens(list(range(len(tokenizer))))
     prefix, suffix = (model.get(name) or "" for name in ("continuing_subword_prefix", "end_of_word_suffix"))
@@ -64,11 +74,7 @@ def _tokens_to_keep(tokenizer: PreTrainedTokenizerBase, state: dict, counts: np.
     def keep(wanted: Iterable[str], limit: float) -> None:
         """Keep each token with all that it is merged from, as long as the vocabulary stays within `limit`."""
         for token in wanted:
-            new, pending = set(), [token]
-            while pending:
-                if (each := pending.pop()) not in kept and each not in new:
-                    new.add(each)
-                    pending += parts.get(each, ())
+            new = _with_parts(token, parts, kept)
             if len(kept) + len(new) <= limit:
                 kept.update(new)
 

@@ -8,12 +8,12 @@ import torch
 import transformers
 from safetensors.torch import save_file
 from torch import Tensor, nn
+from transformers import PreTrainedConfig
 
 from ...errors import UsageError
 from ...utils.atomic import model_directory
-from ..base import saved_class_name
-from ..io.loading import load_config, load_model
-from ..io.tensor_names import complete_state_dict, modern_name
+from ..base import complete_state_dict, modern_name, saved_class_name
+from ..checkpoint import Checkpoint
 from .config import PCGBertConfig
 from .models import PCGBertForMaskedLM, PCGBertModel, PCGBertPreTrainedModel
 from .plain import BertEncoder, BertForMLM
@@ -118,8 +118,9 @@ def load_bert(dir: str | os.PathLike[str]) -> BertForMLM:
     Examples:
         >>> model = load_bert("ckpt")
     """
-    load_config(dir)  # names a config that is missing or damaged
-    source = load_model(dir, PCGBertForMaskedLM, PCGBertConfig.from_pretrained(dir), dtype="auto")
+    checkpoint = Checkpoint(str(dir))
+    checkpoint.copy_config()  # names a config that is missing or damaged
+    source = checkpoint.load(PCGBertForMaskedLM, PCGBertConfig.from_pretrained(dir), dtype="auto")
     with torch.device("meta"):
         model = BertForMLM(source.config)
     model.load_state_dict(source.state_dict(keep_vars=True), assign=True)
@@ -131,3 +132,11 @@ def upstream_config(config: transformers.PreTrainedConfig) -> transformers.PreTr
     if not isinstance(config, PCGBertConfig):
         return config
     return transformers.BertConfig(**{name: x for name, x in config.to_dict().items() if name not in _OURS_ONLY})
+
+
+def in_saved_format(
+    config: PreTrainedConfig, save_as: str | None, source: Checkpoint | None = None
+) -> PreTrainedConfig:
+    """Return the config in the format that a run saves: that of the model it starts from, unless `save_as` is set."""
+    is_upstream = save_as == "stock" or (source is not None and source.config.model_type == "bert")
+    return upstream_config(config) if is_upstream else config

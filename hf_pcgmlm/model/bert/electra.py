@@ -12,11 +12,11 @@ from transformers.utils import ModelOutput
 
 from ...errors import UsageError
 from ...pcg32 import PCG32, hash_ints, row_keys, to_word
+from ..layout import Layout, send
 from ..ops.choice import ops_for
 from ..ops.linear import project
 from ..ops.loss import at_least_float32, cross_entropy, denominator
-from ..packed.inputs import BOUNDS, IGNORE, Inputs, Limits, Request, lay_out
-from ..packed.layout import Layout, send
+from ..packed import BOUNDS, IGNORE, Inputs, Limits, Request, lay_out
 from .config import PCGBertConfig
 from .layers import Predictions, Stack
 from .models import PCGBertModel, PCGBertPreTrainedModel

@@ -7,10 +7,9 @@ from transformers import modeling_outputs as outputs
 
 from ..base import PackedModel, first_positions, initialize
 from ..heads import Count, MaskedLM, SequenceClassifier, TokenClassifier
-from ..ops.dropout import drop
+from ..ops.linear import drop
 from ..ops.loss import cross_entropy
-from ..packed.encoder import PackedEncoder
-from ..packed.inputs import BOUNDS, IGNORE, Inputs, Request
+from ..packed import BOUNDS, IGNORE, Inputs, PackedEncoder, Request
 from .config import PCGBertConfig, check_config
 from .layers import Embeddings, MLMHead, Pooler, Stack, classifier_dropout, encode
 

@@ -7,13 +7,11 @@ import torch
 from torch import Tensor, nn
 
 from ...pcg32 import PCG32
-from ..base import initialize
-from ..io.tensor_names import complete_state_dict
+from ..base import complete_state_dict, initialize
+from ..layout import dense_layout
 from ..ops.choice import ops_for
 from ..ops.loss import cross_entropy
-from ..packed.encoder import Encoded, PackedEncoder
-from ..packed.inputs import IGNORE, Inputs
-from ..packed.layout import dense_layout
+from ..packed import IGNORE, Encoded, Inputs, PackedEncoder
 from .config import BertConfig, PCGBertConfig, full_config, plain_config
 from .layers import Embeddings, MLMHead, PCGBertLayer, Stack, encode
 

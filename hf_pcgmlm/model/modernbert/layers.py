@@ -7,17 +7,15 @@ from __future__ import annotations
 
 from functools import partial
 
+import torch
 from torch import Tensor, nn
 from transformers import GradientCheckpointingLayer, ModernBertConfig, PreTrainedModel
 from transformers.activations import ACT2FN
 
+from ..layout import Layout
 from ..ops.attention import Attending
-from ..ops.choice import ops_for
-from ..ops.torch_ops import TorchOps
-from ..packed.encoder import Encoded, LayerOutput, embed_tokens, run_block, run_layers
-from ..packed.inputs import Inputs
-from ..packed.layout import Layout
-from .rotary import angles_of
+from ..ops.choice import TorchOps, ops_for
+from ..packed import Encoded, Inputs, LayerOutput, embed_tokens, run_block, run_layers
 
 
 def norm(config: ModernBertConfig) -> nn.LayerNorm:
@@ -122,3 +120,23 @@ class Head(nn.Module):
     def forward(self, hidden: Tensor) -> Tensor:
         ops = ops_for(self, hidden)
         return ops.normalize(self.norm, ops.activate(self.act, ops.project(self.dense, hidden)))
+
+
+def head_size(config: ModernBertConfig) -> int:
+    return config.hidden_size // config.num_attention_heads
+
+
+def frequencies(config: ModernBertConfig, layer_type: str, device: torch.device | None = None) -> Tensor:
+    """The rotary frequencies. As in transformers, they are float32 whatever the type of the weights."""
+    steps = torch.arange(0, head_size(config), 2, dtype=torch.float32, device=device)
+    return 1.0 / config.rope_parameters[layer_type]["rope_theta"] ** (steps / head_size(config))
+
+
+def angles_of(
+    config: ModernBertConfig, layer_type: str, inputs: Inputs, layout: Layout, like: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Return the cosines and the sines for the layers of one type, each as (N, head size / 2)."""
+    angles = inputs.positions()[..., None].float() * frequencies(config, layer_type, inputs.device)
+    dtype = torch.promote_types(like.dtype, torch.float32)
+    cos, sin = (layout.pack(x.to(dtype).expand(*inputs.shape, -1)) for x in (angles.cos(), angles.sin()))
+    return cos, sin

@@ -4,18 +4,17 @@ import math
 from typing import Any
 
 from torch import Tensor, nn
-from transformers import ModernBertConfig
+from transformers import ModernBertConfig, PreTrainedConfig
 from transformers import modeling_outputs as outputs
+
+from pcgmlm_runtime.settings import reading_length
 
 from ...errors import UsageError
 from ..base import PackedModel, initialize
 from ..heads import Count, MaskedLM, SequenceClassifier, TokenClassifier
-from ..ops.dropout import drop
-from ..ops.linear import project
-from ..packed.encoder import Encoded, PackedEncoder
-from ..packed.inputs import BOUNDS, IGNORE, Inputs, Request
-from .layers import Embeddings, Head, PCGModernBertLayer, encode, norm
-from .rotary import head_size
+from ..ops.linear import drop, project
+from ..packed import BOUNDS, IGNORE, Encoded, Inputs, PackedEncoder, Request
+from .layers import Embeddings, Head, PCGModernBertLayer, encode, head_size, norm
 
 _DECLARED_LENGTH, _LONGEST_WINDOW = 8192, 512
 
@@ -222,3 +221,15 @@ class PCGModernBertForTokenClassification(_Classifier, TokenClassifier):
         >>> model = PCGModernBertForTokenClassification.from_pretrained("ckpt", num_labels=3)
         >>> logits = model(**tok("Some text.", return_tensors="pt")).logits
     """
+
+
+MAX_MEAN_POOLING_LENGTH = 512  # Averaging over more tokens dilutes the one sentence that decides the label.
+
+
+def has_only_windows(config: PreTrainedConfig) -> bool:
+    return config.model_type == "modernbert" and "full_attention" not in config.layer_types
+
+
+def classifier_length(config: PreTrainedConfig) -> int:
+    """Return the longest sequence to fine-tune on. Windowed layers see no further in a longer one."""
+    return min(reading_length(config), MAX_MEAN_POOLING_LENGTH) if has_only_windows(config) else reading_length(config)

@@ -1,23 +1,117 @@
-"""Whether a forward pass runs on the CPU kernels or on torch's operations."""
+"""A layer's operations in two sets with the same methods, and the choice between them for each forward pass.
+
+`TorchOps` suits any device, dtype, hook or adapter, and is the reference. `KernelOps` runs on the CPU kernels.
+"""
 
 import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import cache
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from transformers.activations import GELUActivation
 
+from pcgmlm_runtime.kernels.attention import NO_WINDOW
 from pcgmlm_runtime.kernels.checks import passes
 from pcgmlm_runtime.kernels.compiling import HAS_BFLOAT16
 from pcgmlm_runtime.kernels.loss import cross_entropy
 from pcgmlm_runtime.kernels.threads import ONE_THREAD
 
-from .functions import Attention, Drop, Gelu, Linear, Norm, Operation
+from ..layout import Layout
+from .attention import Attending, attend, rotate
+from .functions import Attention, Drop, Gelu, Linear, Norm, Operation, can_share_threads
 from .internals import has_hooks, is_capturing, is_intercepted, own_parameters
-from .kernel_ops import KernelOps, is_narrow
-from .threads import can_share_threads
-from .torch_ops import TORCH, TorchOps
+from .linear import Dropout, drop, probability, project
+
+
+class TorchOps:
+    def project(self, linear: nn.Module, x: Tensor) -> Tensor:
+        return project(linear, x)
+
+    def normalize(self, norm: nn.Module, x: Tensor) -> Tensor:
+        return norm(x)
+
+    def activate(self, activation: Callable[[Tensor], Tensor], x: Tensor, gated: bool = False) -> Tensor:
+        """Apply the activation. With `gated`, the second half of `x` multiplies that of the first."""
+        if not gated:
+            return activation(x)
+        inner, gate = x.chunk(2, -1)
+        return activation(inner.contiguous()) * gate  # GELU is slow on a strided tensor
+
+    def drop(self, dropout: Dropout, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        return drop(dropout, x, residual)
+
+    def attend(
+        self, linears: Sequence[nn.Module], hidden: Tensor, layout: Layout, prune: bool, how: Attending
+    ) -> tuple[Tensor, Tensor | None]:
+        """Return the context and, if asked for, the weights. `linears` make queries, keys and values: one, or three."""
+        if len(linears) == 1:
+            query, key, value = project(linears[0], hidden).chunk(3, -1)
+            query = layout.query_tokens(query, prune)
+        else:
+            query, key, value = map(project, linears, (layout.query_tokens(hidden, prune), hidden, hidden))
+        query, key, value = (x.unflatten(-1, (how.heads, -1)) for x in (query, key, value))
+        if how.angles:
+            query, key = rotate(query, *(layout.query_tokens(x, prune) for x in how.angles)), rotate(key, *how.angles)
+        return attend((query, key, value), layout, how.dropout, prune, how.output_weights, how.window)
+
+
+TORCH = TorchOps()
+
+
+def is_narrow(linear: nn.Linear) -> bool:
+    """Return whether the kernels' product suits this layer. For a wider one, torch's library is as fast or faster."""
+    return min(linear.weight.shape) <= 256
+
+
+def _seed() -> int:
+    """Draw from torch's generator, whose state a resume and gradient checkpointing restore."""
+    return int(torch.randint(1 << 62, (), device="cpu"))
+
+
+@dataclass
+class KernelOps(TorchOps):
+    bfloat16: bool = False  # whether the factors of products are rounded to it. All tensors stay float32
+
+    def project(self, linear: nn.Module, x: Tensor) -> Tensor:
+        if type(linear) is nn.Linear and is_narrow(linear):
+            return Linear(self.bfloat16)(x, linear.weight, linear.bias)
+        return super().project(linear, x).float()
+
+    def normalize(self, norm: nn.Module, x: Tensor) -> Tensor:
+        if type(norm) is not nn.LayerNorm or norm.weight is None:
+            return norm(x)
+        return Norm(norm.eps)(x, norm.weight, norm.bias)
+
+    def activate(self, activation: Callable[[Tensor], Tensor], x: Tensor, gated: bool = False) -> Tensor:
+        is_gelu = activation is F.gelu or type(activation) is GELUActivation
+        return Gelu(gated)(x) if is_gelu else super().activate(activation, x, gated)
+
+    def drop(self, dropout: Dropout, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        if not (p := probability(dropout)) or p == 1:
+            return super().drop(dropout, x, residual)
+        return Drop(p, _seed())(x) if residual is None else Drop(p, _seed())(x) + residual
+
+    def attend(
+        self, linears: Sequence[nn.Module], hidden: Tensor, layout: Layout, prune: bool, how: Attending
+    ) -> tuple[Tensor, Tensor | None]:
+        p = probability(how.dropout)
+        if layout.offsets is None or p is None or p == 1:
+            context, weights = super().attend(linears, hidden, layout, prune, how)
+            return context.float(), weights
+        settings = (
+            how.heads,
+            NO_WINDOW if how.window is None else min(how.window, NO_WINDOW),
+            float(p),
+            _seed() if p else 0,
+        )
+        wanted = layout.wanted.numpy() if prune and layout.wanted is not None else np.arange(len(hidden))
+        projections = [self.project(linear, hidden) for linear in linears]
+        return Attention(layout.offsets, wanted, how.angles, settings)(*projections), None
+
 
 _KNOWN_MODULES = ("torch.nn.modules.", "transformers.", "hf_pcgmlm.")
 

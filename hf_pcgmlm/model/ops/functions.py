@@ -1,5 +1,6 @@
 """The CPU kernels as differentiable functions of float32 tensors, each beside its definition in torch."""
 
+import os
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,11 +9,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from pcgmlm_runtime.kernels import activations, attention, dropout, norms
+from pcgmlm_runtime.kernels import ABSENT, activations, attention, dropout, norms
+from pcgmlm_runtime.kernels.products import IN_BFLOAT16, PLAIN, product
+from pcgmlm_runtime.kernels.threads import ONE_THREAD, Threads
 
 from .attention import rotate
-from .products import as_rows, multiply
-from .threads import torch_threads
+from .internals import openmp_address
 
 Gradients = tuple[Tensor | None, ...]
 
@@ -163,3 +165,27 @@ class Attention(Operation):
             weights = scores.masked_fill((places[:, None, None] - places[asks]).abs() > window, -torch.inf).softmax(0)
             contexts.append(torch.einsum("khq,khd->qhd", weights * factors[..., : weights.shape[-1]], value))
         return torch.cat(contexts).flatten(1)
+
+
+_OPENMP, _PROCESS = openmp_address("GOMP_parallel"), os.getpid()
+
+
+def can_share_threads() -> bool:
+    return bool(_OPENMP) or torch.get_num_threads() == 1
+
+
+def torch_threads() -> Threads:
+    """A forked child gets one thread, because the pool that it inherits would hang."""
+    return (torch.get_num_threads(), _OPENMP, 0) if _OPENMP and os.getpid() == _PROCESS else ONE_THREAD
+
+
+def as_rows(x: Tensor | None) -> np.ndarray:
+    """Return a tensor as a contiguous matrix, which shares its memory if it is contiguous itself."""
+    return ABSENT if x is None else np.ascontiguousarray(x.numpy()).reshape(-1, x.shape[-1])
+
+
+def multiply(
+    out: Tensor, a: np.ndarray, b: np.ndarray, bfloat16: bool, bias: Tensor | None = None, add: bool = False
+) -> None:
+    """Store `a @ b + bias` in `out`, or add it."""
+    product(torch_threads(), as_rows(out), a, b, IN_BFLOAT16 if bfloat16 else PLAIN, as_rows(bias), add)

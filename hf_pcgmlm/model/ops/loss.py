@@ -10,13 +10,11 @@ from torch import Tensor, nn
 
 from pcgmlm_runtime.kernels import loss as kernels
 
-from ..packed.inputs import IGNORE
-from .choice import ops_for
+from ..packed import IGNORE
+from .choice import KernelOps, ops_for
+from .functions import as_rows, multiply, torch_threads
 from .internals import is_capturing
-from .kernel_ops import KernelOps
 from .linear import add_product, is_plain, linear
-from .products import as_rows, multiply
-from .threads import torch_threads
 
 _CHUNK_LOGITS = 1 << 24  # the most logits alive at once on a CPU; an accelerator gets eight times as many
 # The kernels take fewer, which stay in the cache, but enough tokens to repay reading the decoder's matrix.

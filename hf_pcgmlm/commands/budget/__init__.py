@@ -1,1 +1,0 @@
-"""`--budget`: from a time limit to explicit options."""

@@ -1,1 +1,0 @@
-"""What several commands share: their arguments, their output folder, training, and the final save."""

@@ -1,1 +1,0 @@
-"""`pcgmlm eval`: the scores of a saved masked LM or classifier."""

@@ -1,1 +1,0 @@
-"""`pcgmlm train`: from raw text to a saved model with its card. Start at command.py."""

@@ -1,1 +1,0 @@
-"""The options of every command, their defaults, and how they are resolved. Nothing here is slow to import."""

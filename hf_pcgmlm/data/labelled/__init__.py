@@ -1,1 +1,0 @@
-"""Labelled data as annotation tools, spreadsheets and public datasets save it. Start at examples.py."""

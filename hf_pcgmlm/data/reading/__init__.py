@@ -1,1 +1,0 @@
-"""Corpora as people save them, read into records that remember where they came from."""

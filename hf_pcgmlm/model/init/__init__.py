@@ -1,1 +1,0 @@
-"""Initialization of new models."""

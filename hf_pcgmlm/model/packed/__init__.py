@@ -1,1 +1,0 @@
-"""The forward pass on unpadded tokens, and the layout that describes them."""

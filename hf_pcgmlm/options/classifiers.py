@@ -1,0 +1,190 @@
+"""The options of the commands for classifiers and taggers."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from ..errors import UsageError
+from .base import Options, ReadOptions, check_at_least, check_choice, check_dropout, listed, option, setting
+from .defaults import SIZES
+from .training import LOWER_IS_BETTER, TrainingOptions
+
+TASKS = ("single_label_classification", "regression", "multi_label_classification", "token_classification")
+EXPORT_FORMATS = ("transformers", "onnx", "wheel")
+
+
+@dataclass(frozen=True)
+class InputOptions(Options):
+    text_pair_column: str | None = option(None, "A second text, for tasks on pairs.")
+    max_seq_length: int | None = option(None, "A longer text is read in chunks. By default it follows the model.")
+    truncate: bool = option(False, "Read only the start of a longer text, and count those.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_at_least(self, max_seq_length=4)
+
+
+@dataclass(frozen=True)
+class LabelledOptions(InputOptions, ReadOptions):
+    label_column: list[str] | None = option(
+        None, "The column of the labels, or a column of 0 and 1 for each label. Found where it has a usual name."
+    )
+    merge_labels: bool | None = option(None, "Whether labels that differ only in case or spaces are one label.")
+
+    @property
+    def columns(self) -> tuple[str | None, str | None, list[str]]:
+        return self.text_column, self.text_pair_column, list(map(str, listed(self.label_column or [])))
+
+
+@dataclass(frozen=True)
+class FinetuneOptions(LabelledOptions, TrainingOptions):
+    command, default_output_dir = "finetune", "finetuned"
+    fixed_on_resume = (*TrainingOptions.fixed_on_resume, "class_balance", "standardize_labels", "dropout")
+
+    budget: str | None = option(
+        None, "The longest that the run may take, such as 90s or 10m. It ends sooner if it can."
+    )
+    problem_type: str | None = option(None, f"One of {', '.join(TASKS)}. By default it is told from the labels.")
+    test_file: list[str] | None = option(None, "Labelled data to score the finished model on, once.")
+    max_train_samples: int | None = option(None, "Train on this many of the training examples, drawn by the seed.")
+    dropout: float | None = option(None, "The encoder's dropout. By default 0.1, or the model's own if it has one.")
+    token_dropout: float | None = option(
+        None, "The share of input tokens that training masks. By default 0.15 for a tagger with 1,000 examples."
+    )
+    class_balance: float | None = option(
+        None,
+        "How far training favours rare labels, from 0 to 1 (as if all were equally common). By default 0.5.",
+    )
+    standardize_labels: bool | None = option(None, "Learn a regression's labels standardized, as is the default.")
+    early_stopping_patience: int | None = option(
+        None, "Stop after this many evaluations without a better model. By default 4, unless you set the run's length."
+    )
+    # Whether the examples are trained on just as they are read. Otherwise those that are in the test set are left out,
+    # a tagger learns the tokens inside its words, and long documents get extra passages.
+    examples_as_read: bool = setting(False)
+    dense_fingerprint: bool = setting(False)  # whether several labels are hashed as a vector with a place for each
+    show_data: bool = setting(True)  # whether to print what was understood of the data
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_dropout(self.dropout)
+        check_dropout(self.token_dropout, "token_dropout")
+        check_at_least(self, max_train_samples=1, early_stopping_patience=1)
+        if not 0 <= (self.class_balance or 0) <= 1:
+            raise UsageError(f"class_balance must be 0 to 1, got {self.class_balance}")
+        check_choice("problem_type", self.problem_type, TASKS)
+
+
+@dataclass(frozen=True)
+class DistillOptions(FinetuneOptions):
+    command, default_output_dir = "distill", "distilled"
+
+    unlabelled_file: list[str] | None = option(None, "Text like that which the model will meet: files, folders, globs.")
+    unlabelled_column: str | None = option(None, "The column that holds that text. Found where only one fits.")
+    unlabelled_encoding: str | None = option(None, "That text's encoding, if it is not that of the labelled files.")
+    budget: str = option("30m", "The time for all of it: pretraining, labelling and learning.")
+    student: str | None = option(None, "A pretrained model to teach. By default one is pretrained on the text.")
+    size: str | None = option(None, "A new student's size. By default tiny; mini for an embedder, or if time allows.")
+    num_layers: int | None = option(None, "A new student's depth. By default 4, 1 for an embedder, or size's.")
+    cache_dir: str | None = option(None, "Where the teacher's labels and the tokenized text are kept.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_choice("size", self.size, SIZES)
+        check_at_least(self, num_layers=1)
+        if self.unlabelled_file is None:
+            raise UsageError("distill needs text for the teacher to label; give it with --unlabelled_file")
+        if self.student and (self.size or self.num_layers):
+            raise UsageError("size and num_layers are for a new student; drop them, or student")
+
+
+NOT_FOR_DISTILL = (  # the teacher settles the task, no step is chosen by a score, and the budget makes the plan
+    *("problem_type", "class_balance", "standardize_labels", "early_stopping_patience", "max_train_samples"),
+    *("validation_split_percentage", "load_best_model_at_end", "eval_strategy", "do_train", "dry_run"),
+)
+
+
+@dataclass(frozen=True)
+class InferenceOptions(InputOptions, ReadOptions):
+    batch_size: int = option(32, "Sequences per batch; the result does not depend on it.")
+
+    def predictor_options(self) -> dict[str, Any]:
+        return {"batch_size": self.batch_size, "max_seq_length": self.max_seq_length, "truncate": self.truncate}
+
+
+@dataclass(frozen=True)
+class ClassifyOptions(InferenceOptions, LabelledOptions):
+    """The options of `eval` on a classifier."""
+
+
+@dataclass(frozen=True)
+class PredictOptions(InferenceOptions):
+    all_scores: bool = option(False, "Add every label's score to each answer of a classifier.")
+
+
+_NOT_FOR_A_COMPARISON = {
+    "seed": "it runs the seeds 0 to N-1; give N with --seeds",
+    "max_train_samples": "give the numbers of examples with --train_samples",
+    "resume_from_checkpoint": "the same command continues an interrupted comparison",
+    "push_to_hub": "upload the folder of the best model afterwards",
+    "dry_run": "`pcgmlm finetune --dry_run` shows how the data is read",
+}
+
+
+@dataclass(frozen=True)
+class CompareOptions(Options):
+    """The options of `compare`, beside those that it passes on to each fine-tuning run."""
+
+    seeds: int = option(3, "Fine-tune each model with the seeds 0 to N-1.")
+    control: bool = option(True, "Add the first model's architecture and tokenizer with freshly initialized weights.")
+    learning_rate: list[str] | None = option(
+        None, "One or several, of which each model gets its best. The word default stands for the model's own."
+    )
+    train_samples: list[str] | None = option(
+        None, "Repeat the comparison with these numbers of training examples, such as 100 1000 all."
+    )
+    output_dir: str = option("comparison", "Where the report, the finished runs and the best model go.")
+    overwrite_output_dir: bool = option(False, "Discard the finished runs in output_dir, and start again.")
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.seeds, int) or self.seeds < 1:
+            raise UsageError(f"seeds is how many seeds to run, at least 1; got {self.seeds!r}")
+        self.learning_rates()
+        self.sample_sizes()
+
+    def learning_rates(self) -> list[float | None]:
+        """Each one once, with None for the model's default."""
+        rates: list[float | None] = []
+        for value in listed(self.learning_rate) or [None]:
+            try:
+                rate = None if value in (None, "default") else float(str(value))
+            except ValueError:
+                rate = math.nan
+            if rate is not None and not 0 < rate < math.inf:
+                raise UsageError(f"learning_rate takes numbers above 0 and the word default, got {value!r}")
+            rates.append(rate)
+        return list(dict.fromkeys(rates))
+
+    def sample_sizes(self) -> list[int | None]:
+        """Each one once, the largest first, with None for all examples."""
+        sizes: set[int | None] = set()
+        for value in listed(self.train_samples) or [None]:
+            if value not in (None, "all") and not (str(value).isdecimal() and int(str(value))):
+                raise UsageError(f"train_samples takes whole numbers above 0 and the word all, got {value!r}")
+            sizes.add(None if value in (None, "all") else int(str(value)))
+        return sorted(sizes, key=lambda size: -(size or math.inf))
+
+
+def check_run_options(options: Mapping[str, object]) -> None:
+    """Refuse the options of `finetune` that make no sense for the runs of a comparison."""
+    for name, remedy in _NOT_FOR_A_COMPARISON.items():
+        if options.get(name) is not None and options[name] is not False:
+            raise UsageError(f"compare does not take {name}: {remedy}")
+    if str(metric := options.get("metric_for_best_model")).endswith(LOWER_IS_BETTER):
+        raise UsageError(
+            f"compare ranks by a score of which more is better, such as macro_f1 or pearson; not by {metric}"
+        )
+    for name in ("do_train", "do_eval"):
+        if not options.get(name, True):
+            raise UsageError(f"compare trains and evaluates every model; drop {name}")

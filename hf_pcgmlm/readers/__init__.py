@@ -1,0 +1,1 @@
+"""Files to records to documents, with one reader for each format."""

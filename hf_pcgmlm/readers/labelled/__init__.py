@@ -1,0 +1,1 @@
+"""Records to labelled examples."""

@@ -1,1 +1,0 @@
-"""What runs beside the training loop: checks, signal handling, progress and the reported loss."""
