@@ -1,7 +1,7 @@
 """Which positions of a batch the encoder works on, and how they line up for attention.
 
 The encoder holds its tokens as one (N, D) matrix without padding. Attention alone needs rectangles. A layout holds the
-indices that lead from one to the other; `unpadding.py` computes them on the host.
+indices that lead from one to the other, and they are computed on the host.
 """
 
 from bisect import bisect_left, insort

@@ -9,7 +9,6 @@ from helpers import labelled_texts, make_tokenizer, run_python
 
 import hf_pcgmlm as pcg
 from hf_pcgmlm.cli.main import main
-from hf_pcgmlm.training import output
 
 COMMANDS = {  # each ends in the flag that takes its output, and is followed by a file that it writes
     "train": ("train --train_file corpus.txt --max_steps 2 --max_seq_length 16 --output_dir", "config.json"),
@@ -143,7 +142,7 @@ def test_a_failed_push_says_that_the_model_was_saved(cli, monkeypatch):
     def refuse(*_):
         raise LookupError("no route")  # not an OSError, as httpx's errors are not
 
-    monkeypatch.setattr(output, "push_files", refuse)
+    monkeypatch.setattr("hf_pcgmlm.training.output.push_files", refuse)
     monkeypatch.setattr("transformers.Trainer.init_hf_repo", lambda self, **_: setattr(self, "hub_model_id", "a/b"))
     error = cli.error(*COMMANDS["train"][0].split(), "out", "--push_to_hub", "--save_strategy", "no")
     assert "the model is saved in out, but the push failed: no route" in error and Path("out/config.json").exists()
