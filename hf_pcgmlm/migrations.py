@@ -13,13 +13,13 @@ from types import ModuleType, SimpleNamespace
 from typing import Any
 
 from pcgmlm_runtime.files import read_json
-from pcgmlm_runtime.settings import TAGGER_LENGTH, max_sequence_length
 
 from .options.base import Values
 from .utils.paths import file_digest
 
 # Resume records
 
+_TAGGER_LENGTH_IN_0_4 = 128
 _AS_UP_TO_0_3 = {
     "train": {"compose_characters": False, "interleave_streams": False},
     "finetune": {"examples_as_read": True, "dense_fingerprint": True},
@@ -46,6 +46,8 @@ def _format_1_pretraining(given: Values) -> Values:
 
 
 def _format_1_finetuning(checkpoint: Path) -> Values:
+    from pcgmlm_runtime.settings import max_sequence_length  # which imports NumPy
+
     config = SimpleNamespace(**read_json(checkpoint / "config.json"))
     options = {"learning_rate": 5e-5, "per_device_train_batch_size": 32, "num_train_epochs": 3.0}
     unused = ("dropout", "token_dropout", "standardize_labels", "class_balance", "bf16", "load_best_model_at_end")
@@ -92,7 +94,9 @@ def migrated_plan(record_format: int, plan: Values, checkpoint: Path) -> Values:
     elif recipe == 2 and command == "train":
         options["interleave_streams"] = False
     if recipe > 1 and command == "finetune" and "max_seq_length" not in flags and _is_tagger(checkpoint):
-        options["max_seq_length"] = min(options["max_seq_length"], TAGGER_LENGTH)  # it recorded the model's length
+        options["max_seq_length"] = min(
+            options["max_seq_length"], _TAGGER_LENGTH_IN_0_4
+        )  # it recorded the model's length
     return {**plan, "flags": flags, "options": options, "state": state}
 
 

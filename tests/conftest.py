@@ -8,6 +8,8 @@ import tempfile
 _CACHE = tempfile.mkdtemp(prefix="pcgmlm-tests-")
 for _name in ("HF_DATASETS_CACHE", "HF_MODULES_CACHE", "HF_METRICS_CACHE"):
     os.environ[_name] = os.path.join(_CACHE, _name)
+_STARTUP = os.path.join(os.path.dirname(__file__), "startup")
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [_STARTUP, os.environ.get("PYTHONPATH")]))
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 os.environ["OMP_NUM_THREADS"] = "1"  # here and in every child: another thread count rounds differently
 

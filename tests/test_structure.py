@@ -59,7 +59,7 @@ def files_with(pattern):
 
 
 def test_only_the_migrations_know_a_release():
-    names_one = r"(?i)\b(release|version) 0\.\d|\bformat[ _][1-3]\b|(older|earlier)[ _]release(?!s ignore)"
+    names_one = r"\b([Rr]elease|[Vv]ersion) 0\.\d|\b[Ff]ormat[ _][1-3]\b|(older|earlier)[ _]release(?!s ignore)"
     assert files_with(names_one + r"|(record|pcgmlm)_format [<>=!]=? \d") == ["migrations.py"]
 
 

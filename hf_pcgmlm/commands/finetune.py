@@ -122,7 +122,7 @@ def _finetune(checkpoint: Checkpoint, options: FinetuneOptions, hooks: Values) -
         if seconds is not None:
             run.log(fact_lines({"expected time": f"about {duration(seconds)}"}))
         if options.dry_run:
-            return RunResult(result, options=run.options.explain())
+            return run.dry_result(result)
 
         trainer, train_metrics = train_classifier(run, model, data, data.task.loss)
         result["plan"] = run.describe(model.num_parameters(), len(data.train), data.mean_length)  # as it came out

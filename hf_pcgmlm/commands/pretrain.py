@@ -1,6 +1,7 @@
 """`pcgmlm train`: from raw text to a saved model with its card."""
 
 import math
+import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
@@ -51,6 +52,7 @@ from ..utils.paths import Paths, without_root
 
 Metrics = dict[str, float]
 
+_SECONDS_BETWEEN_CURVES = 15  # drawing one takes a tenth of a second
 _SHORT_FOLDER = "short-context"  # in the output folder of a run with two stages
 _LONG_SHARE, _LONG_RATE_SHARE = 0.2, 0.25  # of the steps or the budget, and of the first stage's learning rate
 _LEAST_LONG_SECONDS = 15  # that the second stage needs to start and to end
@@ -136,7 +138,7 @@ def _pretrain(options: PretrainOptions, hooks: Values) -> RunResult:
         result = _describe(run, initial, config, data)
         run.trainer_values(has_validation_set=data.summary["validation_rows"] > 0)  # which checks them
         if start is None or options.dry_run:
-            return RunResult(result, options=run.options.explain())
+            return run.dry_result(result)
         run.log(corpus_lines(result))
         if options.do_train:
             run.log(plan_lines(result["plan"], shows_steps=not run.deadline))
@@ -213,9 +215,16 @@ def _describe(
 
 
 class _RedrawCurve(TrainerCallback):
+    """Keeps the loss curve in the output folder up to date. The card draws the finished run's."""
+
+    def on_train_begin(self, *_: object, **__: object) -> None:
+        self.drawn_at = time.perf_counter()
+
     def on_evaluate(self, args: TrainingArguments, state: TrainerState, *_: object, **__: object) -> None:
-        if state.is_world_process_zero and state.global_step < state.max_steps:  # the card draws the finished run's
+        is_running = state.is_world_process_zero and 0 < state.global_step < state.max_steps
+        if is_running and time.perf_counter() - self.drawn_at >= _SECONDS_BETWEEN_CURVES:
             replace_sealed_file(Path(args.output_dir, CURVE), loss_curve(state.log_history, {}).encode())
+            self.drawn_at = time.perf_counter()
 
 
 def _build_trainer(

@@ -39,7 +39,7 @@ from ..training.evaluation import eval_mode
 from ..training.loader import Collate
 from ..training.objectives import Batch
 from ..training.run import Run
-from ..utils.process import ONEDNN_CACHES, environment_defaults
+from ..utils.process import ONEDNN_CACHES, environment_defaults, replaced
 from .data import ClassifierData
 from .models import predictor_of, sequence_logits
 from .recipe import stops_early
@@ -101,7 +101,9 @@ class ClassifierTrainer(BaseTrainer):
     ) -> None:
         tokenizer, self._num_labels = kwargs["processing_class"], kwargs["model"].config.num_labels
         columns = {*tokenizer.model_input_names, *TARGETS, CHUNKS}
-        super().__init__(data_collator=Collate(partial(_collate, task, tokenizer, self._num_labels), columns), **kwargs)
+        collate = Collate(partial(_collate, task, tokenizer, self._num_labels), columns)
+        with replaced(kwargs["args"], label_smoothing_factor=0.0):  # the loss smooths; Trainer cannot for each task
+            super().__init__(data_collator=collate, **kwargs)
         self.args.remove_unused_columns = False  # `Collate` does that, and keeps the chunks
         self.model_accepts_loss_kwargs = True  # `compute_loss` divides by the count of the whole step
         self._task, self._loss, self._names = task, loss, names

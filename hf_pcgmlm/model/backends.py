@@ -68,7 +68,9 @@ class OnnxModel(nn.Module):
 
 def load_for_inference(checkpoint: Checkpoint, model_class: type[PreTrainedModel]) -> PreTrainedModel:
     """Return a saved model on the accelerator, if there is one, or an ONNX export on the CPU."""
-    check_tokenizer_fits(checkpoint.tokenizer, checkpoint.config)
     if checkpoint.is_onnx:
-        return OnnxModel(checkpoint.name, checkpoint.copy_config())
-    return checkpoint.load(model_class).to(torch.accelerator.current_accelerator(check_available=True) or "cpu")
+        model = OnnxModel(checkpoint.name, checkpoint.copy_config())
+    else:
+        model = checkpoint.load(model_class).to(torch.accelerator.current_accelerator(check_available=True) or "cpu")
+    check_tokenizer_fits(checkpoint.tokenizer, checkpoint.config)
+    return model

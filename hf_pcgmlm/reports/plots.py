@@ -18,8 +18,11 @@ def _literal(text: str) -> str:
     return printable(text).replace("$", r"\$")  # between two dollar signs, matplotlib would typeset a formula
 
 
-def _axes() -> Axes:
-    axes = Figure(figsize=(6.4, 3.6), layout="constrained").subplots()
+def _axes(margins: Mapping[str, float] | None = None) -> Axes:
+    """Without `margins`, the figure is drawn one more time to find them."""
+    axes = Figure(figsize=(6.4, 3.6), layout=None if margins else "constrained").subplots(
+        gridspec_kw=dict(margins or {})
+    )
     axes.grid(color="#ddd")
     return axes
 
@@ -36,7 +39,8 @@ def _svg(axes: Axes, labels: Sequence[str] = ()) -> str:
 
 def loss_curve(history: Sequence[Mapping[str, Any]], by_file: Mapping[str, Any]) -> str:
     """Plot Trainer's `log_history`. Each validation file gets a dashed line from its first loss to its last."""
-    axes, labels, last = _axes(), [], max((entry["step"] for entry in history), default=0)
+    axes = _axes({"left": 0.11, "right": 0.97, "bottom": 0.13, "top": 0.95})
+    labels, last = [], max((entry["step"] for entry in history), default=0)
     for key, label in (("loss", "training"), ("eval_loss", "validation")):
         if entries := [entry for entry in history if key in entry]:
             axes.plot([entry["step"] for entry in entries], [entry[key] for entry in entries], marker=".")

@@ -70,6 +70,7 @@ class FastPath(TrainerCallback):
 
     def __init__(self, trainer: Trainer, enabled: bool) -> None:
         self.trainer, self.enabled = trainer, enabled
+        self._unwrapped: tuple[nn.Module, PreTrainedModel] | None = None
         self.step_is_overridden = False  # then only a step can show whether it reaches the fast path
         self.is_on: bool | None = None  # None before training
         self._was_taken = self._was_separated = self._logs = False
@@ -83,7 +84,10 @@ class FastPath(TrainerCallback):
 
     @property
     def model(self) -> PreTrainedModel:
-        return base_model_of(self.trainer.model)
+        """The trainer's model without its wrappers. Finding it takes half a millisecond, and each step asks often."""
+        if self._unwrapped is None or self._unwrapped[0] is not self.trainer.model:
+            self._unwrapped = self.trainer.model, base_model_of(self.trainer.model)
+        return self._unwrapped[1]
 
     @property
     def must_separate(self) -> bool:

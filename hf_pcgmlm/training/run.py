@@ -22,6 +22,7 @@ from ..options.defaults import COMMON, evaluation_defaults
 from ..options.record import Resume, ResumeRecord, discard_checkpoints, list_checkpoints, recordable, step_of
 from ..options.training import MUON, TrainingOptions
 from ..reports.cards import Card
+from ..reports.result import RunResult
 from ..utils.atomic import discard
 from ..utils.display import printable
 from .arguments import training_arguments
@@ -163,6 +164,10 @@ class Run(Generic[SomeOptions]):
 
     def describe(self, parameters: int, examples: int | None, mean_length: float) -> Plan:
         return plan_of(self.options, self.schedule.total, self.args, parameters, examples, mean_length)
+
+    def dry_result(self, result: Values) -> RunResult:
+        """Return the result of `--dry_run`, which also says where each option's value came from."""
+        return RunResult(result, options=self.options.explain())
 
     def command(self, for_card: bool = False) -> str:
         return command_line(self.options, self.args.world_size, self.positional, for_card)

@@ -119,7 +119,7 @@ def test_a_regression_refuses_label_smoothing(model_dir):
 
 FORKSERVER = """
 import multiprocessing
-from hf_pcgmlm.utils.workers import leave_signals_to_the_parent
+from hf_pcgmlm.utils.process import leave_signals_to_the_parent
 from torch.utils.data import DataLoader
 
 if __name__ == "__main__":

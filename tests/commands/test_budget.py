@@ -279,4 +279,4 @@ def test_a_short_budget_prepares_only_the_start_of_a_stream_and_the_card_repeats
     flags = flags_of(cli.json("train", "--train_file", corpus, "--budget", "1m", "--dry_run")["command"])
     assert flags["streaming"] and int(flags["prepared_characters"]) < 11e6
     ahead = cli.json("train", "--train_file", corpus, "--streaming", "--prepared_characters", 3000, "--dry_run")
-    assert ahead["head_of_stream_only"] and ahead["documents"] < 100
+    assert ahead["head_of_stream_only"] and ahead["tokens"] < 1000

@@ -19,6 +19,7 @@ import hf_pcgmlm as pcg
 from hf_pcgmlm.commands.compare import runs
 from hf_pcgmlm.commands.compare.command import best_trial
 from hf_pcgmlm.commands.compare.runs import Candidate, Trial, untrained_control
+from hf_pcgmlm.model.checkpoint import Checkpoint
 from hf_pcgmlm.reports.comparison import conclusion
 
 QUICK = {"train_file": "train.jsonl", "validation_file": "dev.jsonl", "max_steps": 6, "learning_rate": 0.01}
@@ -100,8 +101,8 @@ def test_each_score_is_that_of_the_matching_finetune_run_at_the_models_own_learn
     assert a["learning_rate"] != b["learning_rate"] and a["difference"] is None
     assert b["difference"]["mean"] == pytest.approx(b["mean"] - a["mean"])
     assert result["examples"] == alone[0]["validation_rows"]
-    untrained = untrained_control("a", 1)
-    for part in (untrained.value, untrained.tokenizer):
+    untrained = untrained_control(Checkpoint("a"), 1)
+    for part in (untrained.held, untrained.tokenizer):
         part.save_pretrained("control")
     assert control["scores"][1] == finetune("control", **options, seed=1)["eval_macro_f1"]
     assert json.loads((tmp_path / "comparison/comparison.json").read_text()) == result
@@ -143,7 +144,7 @@ def test_the_control_has_the_weights_that_train_starts_from(kind, init, corpus, 
         save(small_model(init_seed=None), "first")
     options = {"max_steps": 1, "learning_rate": 0.0, "max_seq_length": 64 - (kind == "roberta"), "do_eval": False}
     pcg.pretrain(train_file=corpus, config_name="first", tokenizer_name="first", init=init, seed=1, **options)
-    untrained_control("first", 1).value.save_pretrained(tmp_path / "control")
+    untrained_control(Checkpoint("first"), 1).held.save_pretrained(tmp_path / "control")
     expected, found = load_file("ckpt/model.safetensors"), load_file("control/model.safetensors")
     if kind == "modernbert":  # train counts this from the corpus, and no classifier reads it
         del expected["decoder.bias"], found["decoder.bias"]
@@ -151,7 +152,9 @@ def test_the_control_has_the_weights_that_train_starts_from(kind, init, corpus, 
 
 
 def test_the_control_is_drawn_for_each_seed_even_where_the_config_has_a_seed(tmp_path):
-    assert not torch.equal(*(untrained_control("a", seed).value.get_input_embeddings().weight for seed in (0, 1)))
+    assert not torch.equal(
+        *(untrained_control(Checkpoint("a"), seed).held.get_input_embeddings().weight for seed in (0, 1))
+    )
 
 
 @pytest.mark.slow

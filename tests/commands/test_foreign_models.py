@@ -147,7 +147,7 @@ def test_distill_warns_of_unknown_tokens_and_of_a_student_that_learnt_nothing(di
 def test_all_that_decides_an_embedders_vectors_is_in_its_digest(embedder):
     digests = [model_digest(Checkpoint.open(embedder))]
     Path(embedder, "README.md").write_text("Another card.")
-    assert model_digest(shutil.copytree(embedder, "moved")) == digests[0]
+    assert model_digest(Checkpoint.open(shutil.copytree(embedder, "moved"))) == digests[0]
     for file, changes in {
         "1_Pooling/config.json": {"pooling_mode": "cls"},
         "config_sentence_transformers.json": {"prompts": {"query": "w5 "}, "default_prompt_name": "query"},

@@ -162,7 +162,8 @@ def test_ctrl_c_while_a_budget_is_timed_claims_no_checkpoint(cli, train, monkeyp
     assert "saved" not in caplog.text + cli.err and not Path("ckpt").exists()
 
 
-def test_each_evaluation_redraws_the_curve(cli, monkeypatch):
+def test_an_evaluation_redraws_the_curve(cli, monkeypatch):
+    monkeypatch.setattr("hf_pcgmlm.commands.pretrain._SECONDS_BETWEEN_CURVES", 0)
     Path("a.txt").write_text(
         "".join(f"the {animal} sees the {n} {animal}\n" for animal in ("cat", "dog") for n in range(150))
     )

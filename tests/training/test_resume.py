@@ -87,8 +87,8 @@ def test_a_resume_with_other_settings_names_the_difference(tmp_path):
     (tmp_path / "checkpoint-1" / "optimizer.pt").write_bytes(b"cut")
     with pytest.raises(ValueError, match="optimizer.pt"):
         make_trainer(tmp_path).train(True)
-    (tmp_path / "checkpoint-1" / "pcgmlm_run.json").write_text('{"pcgmlm_format": 4}')
-    with pytest.raises(ValueError, match="format version 4"):
+    (tmp_path / "checkpoint-1" / "pcgmlm_run.json").write_text('{"pcgmlm_format": 5}')
+    with pytest.raises(ValueError, match="format version 5"):
         make_trainer(tmp_path).train(True)
 
 

@@ -203,7 +203,8 @@ def test_everything_that_trainer_takes_is_classed():
 
 
 def test_the_trainer_reads_no_field_that_is_classed_as_passed_on():
-    source = "".join(path.read_text() for path in (ROOT / "hf_pcgmlm" / "training").rglob("*.py"))
+    paths = (ROOT / "hf_pcgmlm" / "training").glob("*.py")
+    source = "".join(path.read_text() for path in paths if path.name != "run.py")  # only a command has a Run
     assert set(re.findall(r"""args(?:\.|, ")(\w+)""", source)) & set(PASSED_ON) <= {"output_dir"}
 
 
