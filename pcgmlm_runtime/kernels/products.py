@@ -12,8 +12,9 @@ from .threads import LEAST_WORK, Threads, in_parallel
 from .tiles import PANEL, TILE_ROWS, product_tile
 from .vectors import multiply_add
 
-# The forms of a product. For `PACKED`, `b` comes from `pack`. `IN_BFLOAT16` rounds both factors, if `HAS_BFLOAT16`.
-PLAIN, PACKED, IN_BFLOAT16 = range(3)
+# A product's form is a sum of these flags. With `PACKED`, `b` comes from `pack`, for the same form.
+# `IN_BFLOAT16` rounds both factors, if `HAS_BFLOAT16`.
+PLAIN, PACKED, IN_BFLOAT16 = 0, 1, 2
 
 _DEPTH = 256  # the most terms that a tile sums at once
 _BLOCK = 192 * 256  # the floats of `b` that are used at once. They stay in the level 2 cache
@@ -54,11 +55,28 @@ def multiply(c: Matrix, a: Matrix, b: Matrix, add: bool) -> None:
 
 
 @helper
+def _is_paired(form: int) -> bool:
+    return HAS_BFLOAT16 and form & IN_BFLOAT16 != 0
+
+
+@helper
+def _depth(terms: int) -> int:
+    """Return how many terms a tile sums at once: an even share of them, and an even number."""
+    return parts_of(parts_of(terms, parts_of(terms, _DEPTH)), LANES) * LANES
+
+
+@helper
+def _packed_rows(terms: int, form: int) -> int:
+    """Return the rows that this many terms take in a panel of `pack`."""
+    return (terms + 1) // 2 if _is_paired(form) else terms
+
+
+@helper
 def _pack(panels: Matrix, b: Matrix, form: int) -> None:
     for j in range(0, b.shape[1], PANEL):
         panel = panels[j // PANEL * len(b) : (j // PANEL + 1) * len(b)]
         copy(panel, b[:, j : j + PANEL])
-        if HAS_BFLOAT16 and form == IN_BFLOAT16:
+        if _is_paired(form):
             pair_rows(panel)
 
 
@@ -70,7 +88,7 @@ def _multiply_strip(
     (rows, terms), is_transposed = a.shape, a.strides[1] != 4
     if is_transposed:
         copy(room, a.T)
-    if HAS_BFLOAT16 and form == IN_BFLOAT16:
+    if _is_paired(form):
         if is_transposed:
             pair_rows(room[:terms, :rows])
             _multiply_pairs(c, room[: (terms + 1) // 2, :rows].T, b, panel_step, bias, add)
@@ -99,14 +117,14 @@ def _product_task(
     top, left = divmod(number, parts_of(c.shape[1], shape[1]))
     c, a = c[top * shape[0] : (top + 1) * shape[0]], a[top * shape[0] : (top + 1) * shape[0]]
     terms, right = a.shape[1], min(c.shape[1], (left + 1) * shape[1])
-    depth = parts_of(parts_of(terms, parts_of(terms, _DEPTH)), LANES) * LANES
+    depth, rows_of_panel = _depth(terms), _packed_rows(terms, form)
     # With few rows, reading `b` from memory takes the time. It is then read in the order in which it lies there.
-    width = PANEL if form == PACKED and len(c) <= _STRIP else _BLOCK // depth // PANEL * PANEL
+    width = PANEL if form & PACKED and len(c) <= _STRIP else _BLOCK // depth // PANEL * PANEL
     for j in range(left * shape[1], right, width):
         columns = slice(j, min(right, j + width))
         for k in range(0, terms, depth):
-            if form == PACKED:
-                panels, step = b[j // PANEL * terms + k :], terms * PANEL
+            if form & PACKED:
+                panels, step = b[j // PANEL * rows_of_panel + _packed_rows(k, form) :], rows_of_panel * PANEL
             else:
                 panels, step = blocks[thread], min(depth, terms - k) * PANEL
                 _pack(panels, b[k : k + depth, columns], form)
@@ -122,8 +140,8 @@ def _product_task(
 @kernel
 def product(threads: Threads, c: Rows, a: Matrix, b: Matrix, form: int, bias: Rows, add: bool) -> None:
     """Store `a @ b + bias` in `c`, or add it. `a` and `b` may be transposed views."""
-    (rows, columns), terms, is_packed = c.shape, a.shape[1], form == PACKED
-    expected = (parts_of(columns, PANEL) * terms, PANEL) if is_packed else (terms, columns)
+    (rows, columns), terms, is_packed = c.shape, a.shape[1], form & PACKED != 0
+    expected = (parts_of(columns, PANEL) * _packed_rows(terms, form), PANEL) if is_packed else (terms, columns)
     if len(a) != rows or b.shape != expected or (len(bias) and bias.shape != (1, columns)):
         raise ValueError("the shapes of a product do not fit")
     if not (c.size and terms):  # as for the gradient of a weight that no token has passed
@@ -145,10 +163,25 @@ def product(threads: Threads, c: Rows, a: Matrix, b: Matrix, form: int, bias: Ro
     in_parallel(threads, work, _product_task, tasks, (c, a, b, form, bias, add, shape, blocks, strips))
 
 
-def pack(b: np.ndarray) -> np.ndarray:
+@kernel
+def _pair_panels(paired: Rows, panels: Rows, terms: int) -> None:
+    """Pair the terms that a tile sums at once, as `_multiply_strip` pairs those of `a`. This changes `panels`."""
+    depth, rows_of_panel = _depth(terms), (terms + 1) // 2
+    for panel in range(len(panels) // terms):
+        for k in range(0, terms, depth):
+            block = panels[panel * terms + k : panel * terms + min(terms, k + depth)]
+            pair_rows(block)
+            copy(paired[panel * rows_of_panel + k // 2 :], block[: (len(block) + 1) // 2])
+
+
+def pack(b: np.ndarray, form: int = PACKED) -> np.ndarray:
     """Return a factor in the order in which `product` reads it, for one that is used many times."""
     terms, columns = b.shape
     panels, whole = scratch(parts_of(columns, PANEL), terms, PANEL), columns // PANEL
     panels[:whole] = b.T[: whole * PANEL].reshape(whole, PANEL, terms).transpose(0, 2, 1)
     panels[whole:, :, : columns % PANEL] = b[:, whole * PANEL :]
-    return panels.reshape(-1, PANEL)
+    if not (_is_paired(form) and b.size):
+        return panels.reshape(-1, PANEL)
+    paired = scratch(len(panels), _packed_rows(terms, form), PANEL).reshape(-1, PANEL)
+    _pair_panels(paired, panels.reshape(-1, PANEL), terms)
+    return paired

@@ -86,16 +86,17 @@ def test_product(height, terms, width, a_is_transposed, order, has_bias, add):
     assert_near(found, [a @ b + bias * has_bias + start * add], 1e-4)
 
 
-@given(sizes, sizes, sizes, st.booleans(), st.booleans())
-@example(101, 531, 401, True, False)
-@example(101, 531, 401, False, True)
-def test_a_product_in_bfloat16_rounds_its_factors_and_not_its_sums(
-    height, terms, width, a_is_transposed, b_is_transposed
-):
+@given(sizes, sizes, sizes, st.booleans(), st.sampled_from(["rows", "columns", "packed"]))
+@example(101, 531, 401, True, "rows")
+@example(101, 531, 401, False, "columns")
+@example(101, 531, 401, False, "packed")
+def test_a_product_in_bfloat16_rounds_its_factors_and_not_its_sums(height, terms, width, a_is_transposed, order):
     with guarded() as draw:
         a = draw(terms, height).T if a_is_transposed else draw(height, terms)
-        b = draw(width, terms).T if b_is_transposed else draw(terms, width)
-        found = draw.output_of(products.product, [(height, width)], a, b, products.IN_BFLOAT16, ABSENT, False)
+        b = draw(width, terms).T if order == "columns" else draw(terms, width)
+        form = products.IN_BFLOAT16 + (products.PACKED if order == "packed" else 0)
+        factor = products.pack(b, form) if order == "packed" else b
+        found = draw.output_of(products.product, [(height, width)], a, factor, form, ABSENT, False)
     a, b = (x.bfloat16().double() if HAS_BFLOAT16 else x for x in exact(a, b))
     assert_near(found, [a @ b], 1e-4)
 
