@@ -135,7 +135,10 @@ def migrated_progress(done: Values, new: Values, teacher: Any, given: Values, co
     if done.get("key") != key([digest, given, contents]):
         return {**done, **new, "is_another_command": True}
     folder = f"labels-{digest}-truncated" if given.get("truncate") else f"labels-{digest}"
-    return {**done, **new, "labels_folder": folder, "encodes_words_alone": True}
+    migrated = {**done, **new, "labels_folder": folder, "encodes_words_alone": True}
+    if teacher.description.kind.name == "EMBEDDER":  # its student was of another design, but its labels still serve
+        return {name: value for name, value in migrated.items() if name != "taught_texts"} | {"learns_again": True}
+    return migrated | {"matches_letters": False, "scanned_characters": 1 << 30}  # so that it gets the same texts
 
 
 # Pickles

@@ -28,6 +28,7 @@ class Answer(TypedDict, total=False):
     score: float | None
     labels: list[ScoredLabel]
     entities: list[Entity]
+    vector: list[float]
     scores: dict[str, float]  # of every label, with `all_scores`
 
 

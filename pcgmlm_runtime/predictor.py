@@ -4,6 +4,7 @@ import os
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any, overload
 
 import numpy as np
@@ -16,7 +17,7 @@ from .encoding import TRUNCATED, EncodedTexts, EncodedWords, Input, encode_texts
 from .errors import TextError, UsageError
 from .files import Source
 from .loading import Model, open_model
-from .settings import MULTI_LABEL, REGRESSION, SINGLE_LABEL, TAGGING, Settings, check_length
+from .settings import EMBEDDING, MULTI_LABEL, REGRESSION, SINGLE_LABEL, TAGGING, Settings, check_length
 
 Text = str | Mapping[str, Any]  # a text, or a dict with its `text` and its `text_pair`
 MOSTLY_UNKNOWN = "mostly tokens that the model does not know"
@@ -24,7 +25,7 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 class Predictor:
-    """A trained classifier or tagger, loaded once. It may be called from several threads.
+    """A trained classifier, tagger or sentence embedder, loaded once. It may be called from several threads.
 
     Args:
         model: a model's folder, its ONNX export, or its name on the Hub.
@@ -34,9 +35,10 @@ class Predictor:
         backend: "kernels", "onnx" or "torch". By default it follows the model's files and the machine.
         threads: how many threads one call uses, unless the backend is torch. By default, `OMP_NUM_THREADS` or one for
             each core.
+        prompt_name: which of an embedder's prompts goes before each text, such as "query". By default the model's own.
 
     Raises:
-        UsageError: if the model cannot be opened, or is no classifier or tagger.
+        UsageError: if the model cannot be opened, or is none of these kinds.
 
     Examples:
         >>> tagger = Predictor("small")
@@ -53,13 +55,22 @@ class Predictor:
         truncate: bool = False,
         backend: str | None = None,
         threads: int | None = None,
+        precision: str | None = None,
+        prompt_name: str | None = None,
     ) -> None:
         limits = {"batch_size": (batch_size, 1), "max_seq_length": (max_seq_length, 4), "threads": (threads, 1)}
         for name, (value, lowest) in limits.items():
             if value is not None and value < lowest:
                 raise UsageError(f"{name} must be at least {lowest}, got {value}")
-        self.model = model if isinstance(model, Model) else open_model(model, backend, threads)
-        self.settings = settings = Settings.of(self.model.config)
+        self.model = model if isinstance(model, Model) else open_model(model, backend, threads, precision)
+        if embedder := self.model.embedder:
+            settings = Settings(EMBEDDING, [], embedder.max_length, {}, None, None, False)
+            self.prompt, truncate = embedder.prompt(prompt_name), True  # as sentence-transformers does
+        elif prompt_name is not None:
+            raise UsageError("prompt_name is for a sentence embedder")
+        else:
+            settings = Settings.of(self.model.config)
+        self.settings = settings
         self.batch_size, self.truncate, self.max_seq_length = (
             batch_size,
             truncate,
@@ -83,7 +94,7 @@ class Predictor:
             all_scores: add `scores`, with every label's score, to a classifier's answer.
 
         Returns:
-            The `text`, and then by the model's task its `label` and `score`, `labels`, `score` or `entities`.
+            The `text`, and then by the model's task its `label` and `score`, `labels`, `score`, `entities` or `vector`.
         """
         is_one = isinstance(texts, str | bytes | Mapping) or not isinstance(texts, Iterable)
         inputs = [self._input(index, each) for index, each in enumerate([texts] if is_one else texts)]
@@ -123,6 +134,9 @@ class Predictor:
                 logits = self.word_logits(encoded)
                 answers += entity_answers(logits, encoded.spans[has_token], offsets, texts, self.decoder)
                 continue
+            if task == EMBEDDING:
+                answers += [Answer(vector=vector) for vector in self.logits(encoded).tolist()]
+                continue
             for each, answer in zip(group, text_answers(self.logits(encoded), task, names, all_scores), strict=True):
                 is_empty = all(not text or text.isspace() for text in (each.text, each.pair))
                 answers.append(empty_answer(task, all_scores) if is_empty else answer)
@@ -146,6 +160,11 @@ class Predictor:
         tokenizer, length = self.model.tokenizer, self.max_seq_length
         if self.settings.task == TAGGING:
             return encode_words(inputs, tokenizer, self.splitter, length, self.settings.encodes_words_alone)
+        if embedder := self.model.embedder:
+            if paired := [index for index, each in enumerate(inputs) if each.pair is not None]:
+                raise TextError(paired[0], "an embedder takes one text, and no text_pair")
+            texts = (self.prompt + each.text for each in inputs)
+            inputs = [Input(text.lower() if embedder.lowers_case else text) for text in texts]
         return encode_texts(inputs, tokenizer, length, self.truncate)
 
     def _mostly_unknown(self, sequences: Sequences) -> int:
@@ -154,8 +173,10 @@ class Predictor:
         return int((2 * unknown > np.maximum(0, sequences.lengths - 2)).sum())
 
     def logits(self, sequences: Sequences) -> np.ndarray:
-        """Return the logits of each sequence, or for a tagger those of each token."""
+        """Return the logits of each sequence, a tagger's for each token, or an embedder's vectors."""
         backend, task = self.model.backend, self.settings.task
+        if embedder := self.model.embedder:
+            backend = partial(embedder.vectors, backend)
         if task == TAGGING:
             return token_outputs(backend, sequences, np.arange(len(sequences.ids)), self.batch_size)
         return sequence_outputs(backend, sequences, len(self.settings.labels), task == REGRESSION, self.batch_size)

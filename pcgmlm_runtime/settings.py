@@ -10,7 +10,7 @@ from .tags import SCHEMES
 from .words import WordSplitter
 
 SINGLE_LABEL, MULTI_LABEL = "single_label_classification", "multi_label_classification"
-REGRESSION, TAGGING = "regression", "token_classification"
+REGRESSION, TAGGING, EMBEDDING = "regression", "token_classification", "embedding"
 
 # Fields that this project adds to a config.
 TRAINED_LENGTH = "pcgmlm_row_length"  # the sequence length of pretraining

@@ -25,6 +25,7 @@ settings.load_profile("quick")
 
 
 def pytest_collection_finish():
+    gc.set_threshold(200_000)
     gc.freeze()  # or every full collection walks all the objects of the imported libraries
 
 

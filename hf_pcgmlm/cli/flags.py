@@ -185,7 +185,7 @@ def compare(parser: Parser) -> None:
 
 
 def predict(parser: Parser) -> None:
-    parser.add_argument("model", help="A classifier's directory, or its name on the Hub.")
+    parser.add_argument("model", help="A classifier's or an embedder's directory, or its name on the Hub.")
     parser.add_argument(
         "files", nargs="+", help="Files, folders or globs, or - for standard input. Lines are texts; see --file_format."
     )

@@ -124,7 +124,7 @@ COMMANDS = {
         output.compare,
     ),
     "predict": Command(
-        "a classifier's label or entities for each record of a file",
+        "a model's label, entities or vector for each record of a file",
         flags.predict,
         "predict",
         _predict,

@@ -248,6 +248,7 @@ def evaluate_classifier(model: ModelLike, files: Paths | Data, **options: object
     """
     (source,), data = open_models([model], options), as_data(files)
     settings = ClassifyOptions.of(options)
+    source.description.require(Kind.CLASSIFIER, Kind.TAGGER, wanted="a classifier")
     predictor = open_predictor(source, **settings.predictor_options())
     task, names, counts = task_named(predictor.settings.task), predictor.settings.labels, ReadCounts()
     task, hints = task.for_model(predictor.model.config), Hints.of_model(predictor.settings, predictor.splitter)

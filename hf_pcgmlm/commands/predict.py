@@ -66,7 +66,10 @@ def stream_predictions(model: object, files: Paths | InMemory, **options: object
         raise UsageError("predict reads no labels; to score against them, run `pcgmlm eval`")
     settings = PredictOptions.of(options)
     read = settings.read
-    predictor, counts = open_predictor(model, **settings.predictor_options()), Counter[str]()
+    predictor, counts = (
+        open_predictor(model, **settings.predictor_options(), prompt_name=settings.prompt_name),
+        Counter[str](),
+    )
     hints, columns = (
         Hints.of_model(predictor.settings, predictor.splitter),
         (read.text_column, settings.text_pair_column),
@@ -87,7 +90,7 @@ def stream_predictions(model: object, files: Paths | InMemory, **options: object
 
 
 def predict(model: "ModelLike", files: "Paths | Data", **options: object) -> list[dict[str, Any]]:
-    """Run `pcgmlm predict`: a classifier's or a tagger's answer for each record.
+    """Run `pcgmlm predict`: a classifier's or a tagger's answer for each record, or an embedder's vector.
 
     Each call loads the model. To load it once, use `pcgmlm_runtime.Predictor`.
 
@@ -98,7 +101,7 @@ def predict(model: "ModelLike", files: "Paths | Data", **options: object) -> lis
 
     Returns:
         One dict for each record, in order, empty records too. It has the record's own fields, and then `label` and
-        `score`, `labels`, `score` or `entities`, depending on the model's task.
+        `score`, `labels`, `score`, `entities` or `vector`, depending on the model's task.
 
     Examples:
         >>> predict("finetuned", "new.csv")[0]

@@ -14,11 +14,12 @@ import torch
 import transformers
 from datasets.fingerprint import Hasher
 from torch import Tensor
-from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
+from transformers import AutoModel, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 from transformers import PreTrainedTokenizerBase as Tokenizer
 
 from pcgmlm_runtime import Predictor
 from pcgmlm_runtime.description import Kind
+from pcgmlm_runtime.embedding import EmbedderModules
 from pcgmlm_runtime.encoding import EncodedWords
 from pcgmlm_runtime.files import read_json
 from pcgmlm_runtime.loading import Model
@@ -96,6 +97,15 @@ def predictor_of(model: Any, tokenizer: Tokenizer, task: Task, **options: Any) -
     config.architectures, config.problem_type = [task.model_class.__name__], task.name
     backend = model.backend if isinstance(model, OnnxModel) else TorchBackend(model, tokenizer)
     return Predictor(Model(config, TextEncoder(tokenizer), backend), **options)
+
+
+def embedder_predictor(checkpoint: Checkpoint) -> Predictor:
+    """Return a `Predictor` for a sentence embedder, on torch."""
+    modules = EmbedderModules.read(checkpoint.name, checkpoint.config, checkpoint.file)
+    encoder = checkpoint.load(AutoModel, new_head=True)  # its pooler may be missing, and is not used
+    encoder.to(torch.accelerator.current_accelerator(check_available=True) or "cpu")
+    backend = TorchBackend(encoder, checkpoint.tokenizer)
+    return Predictor(Model(checkpoint.config, TextEncoder(checkpoint.tokenizer), backend, modules))
 
 
 def sequence_logits(predictor: Predictor, data: Tokenized) -> Iterator[Tensor]:

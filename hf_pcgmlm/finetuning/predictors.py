@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from pcgmlm_runtime import Predictor
+from pcgmlm_runtime.description import Kind
 from pcgmlm_runtime.loading import Model, open_light
 from pcgmlm_runtime.predictor import MOSTLY_UNKNOWN
 
@@ -17,11 +18,13 @@ _WARM_UP_ITEMS = 8
 
 
 def open_with_torch(source: object) -> Model:
-    """Open any classifier that transformers can run. The runtime finds this function by its entry point."""
+    """Open any classifier or embedder that transformers can run. The runtime finds this function by its entry point."""
     from ..model.checkpoint import Checkpoint
-    from .models import load_classifier, predictor_of
+    from .models import embedder_predictor, load_classifier, predictor_of
 
-    predictor = predictor_of(*load_classifier(Checkpoint.open(source)))
+    checkpoint = Checkpoint.open(source)
+    is_embedder = checkpoint.description.kind is Kind.EMBEDDER
+    predictor = embedder_predictor(checkpoint) if is_embedder else predictor_of(*load_classifier(checkpoint))
     with environment_defaults(ONEDNN_CACHES):  # oneDNN reads these when it first runs
         predictor.predict({"text": "a", **({"text_pair": "a"} if "pair" in predictor.settings.columns else {})})
     return predictor.model

@@ -121,6 +121,7 @@ class ClassifyOptions(InferenceOptions, LabelledOptions):
 @dataclass(frozen=True)
 class PredictOptions(InferenceOptions):
     all_scores: bool = option(False, "Add every label's score to each answer of a classifier.")
+    prompt_name: str | None = option(None, "Which of an embedder's prompts goes before each text, such as query.")
 
 
 _NOT_FOR_A_COMPARISON = {

@@ -1,9 +1,8 @@
 """What `train --budget` chooses: first the size, the batch size and the precision, and then the steps."""
 
 import math
-import os
 import warnings
-from collections.abc import Sequence, Sized
+from collections.abc import Sequence
 from importlib.util import find_spec
 from itertools import cycle, islice
 from shutil import which
@@ -23,8 +22,7 @@ from ..options.defaults import (
     BudgetPreset,
 )
 from ..options.pretraining import PretrainOptions
-from ..readers.lines import COMPRESSED_ENDINGS
-from ..readers.sources import Part
+from ..readers.sources import Part, stored_characters
 from ..training.arguments import sampling_strategy
 from ..training.budget import (
     TIMED_EVAL_EXAMPLES,
@@ -59,21 +57,11 @@ _MIN_SECONDS_TO_COMPILE = 1200
 _EVALUATION_SHARE, _MIN_EVAL_EXAMPLES, _MAX_EVALUATIONS = 0.03, 2048, 8
 
 
-def _estimated_characters(part: Part) -> float:
-    if path := getattr(part, "path", None):
-        return os.path.getsize(path) * (3 if path.suffix.lower() in (*COMPRESSED_ENDINGS, ".parquet") else 1)
-    dataset = getattr(part, "dataset", None)
-    table = getattr(dataset, "data", None)
-    if isinstance(dataset, Sized) and not hasattr(table, "nbytes"):
-        return 0  # a list or a DataFrame is quick to count
-    return math.inf if table is None else table.nbytes  # a stream does not tell its size
-
-
 def count_characters(options: PretrainOptions, parts: Sequence[Part]) -> float:
     """Count the characters of a small corpus. A large one is estimated from its stored size; a stream is infinite."""
     if prepared := options.prepared:
         return prepared.manifest.characters or math.inf
-    estimate, count = sum(map(_estimated_characters, parts)), 0
+    estimate, count = sum(map(stored_characters, parts)), 0
     if SAMPLE_CHARS <= estimate < math.inf:
         return estimate
     for passage in corpus_spec(options).passages(parts):

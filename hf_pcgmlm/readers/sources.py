@@ -1,9 +1,10 @@
 """Files, folders, globs, datasets and standard input, as parts that yield records."""
 
+import math
 import os
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from dataclasses import dataclass, replace
 from itertools import chain
 from pathlib import Path
@@ -16,7 +17,7 @@ from ..utils.paths import InMemory, Paths, as_list, file_digest, matches
 from .conll import read_conll
 from .formats import format_of, refuse_known_tools
 from .json_files import parse_json_lines, read_json, read_jsonl, starts_json_lines
-from .lines import Line, Record, StandardInput, read_lines
+from .lines import COMPRESSED_ENDINGS, Line, Record, StandardInput, read_lines
 from .tables import Table, find_table, spreadsheet_lines
 from .text_formats import (
     read_brat,
@@ -218,3 +219,14 @@ class PipedPart:
         else:
             found = (Record(number, {"text": line}) for number, line in self._lines)
         return (record._replace(source=f"{self}, line") for record in found)
+
+
+def stored_characters(part: Part) -> float:
+    """Estimate the size of a part's text without reading it."""
+    if path := getattr(part, "path", None):
+        return os.path.getsize(path) * (3 if path.suffix.lower() in (*COMPRESSED_ENDINGS, ".parquet") else 1)
+    dataset = getattr(part, "dataset", None)
+    table = getattr(dataset, "data", None)
+    if isinstance(dataset, Sized) and not hasattr(table, "nbytes"):
+        return 0  # a list or a DataFrame is quick to count
+    return math.inf if table is None else table.nbytes  # a stream does not tell its size

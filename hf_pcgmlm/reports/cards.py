@@ -96,7 +96,7 @@ class Card:
     teacher: str | None = None
     beside_teacher: Mapping[str, str] = field(default_factory=dict)  # shown in place of the metrics
 
-    def _metadata(self) -> str:
+    def _metadata(self, is_embedder: bool) -> str:
         dataset, measured_on = _hub_name(self.dataset), printable(self.data["validation set"])
         name = re.sub(r"[^a-z0-9.+]+", "-", (self.about.get("license") or "").lower()).strip("-") or None
         results = [
@@ -113,7 +113,7 @@ class Card:
         ]
         return ModelCardData(
             model_name=printable(self.name),
-            library_name="transformers",
+            library_name="sentence-transformers" if is_embedder else "transformers",
             pipeline_tag=self.task,
             tags=["hf-pcgmlm"],
             base_model=_public_base(self.base_model and str(self.base_model)),
@@ -125,7 +125,7 @@ class Card:
         ).to_yaml()
 
     def write(self, folder: Path, history: Sequence[dict[str, Any]]) -> None:
-        kind = self.model.config.model_type
+        kind, is_embedder = self.model.config.model_type, (folder / "modules.json").exists()
         origin = f"from {markdown_text(without_root(self.base_model))}" if self.base_model else "from scratch"
         origin = f"trained {origin}" if self.is_trained else f"derived {origin}, without training,"
         origin += f" on text that was model-labelled by {markdown_text(self.teacher)}," if self.teacher else ""
@@ -137,13 +137,13 @@ class Card:
             metric_name(key): text for key, text in described_metrics(results_only(self.metrics), self.result).items()
         }
         blocks = [
-            f"---\n{self._metadata()}\n---",
+            f"---\n{self._metadata(is_embedder and self.task == 'feature-extraction')}\n---",
             f"# {markdown_text(self.name)}",
             f"A {kind} model of {self.model.num_parameters():,} parameters, {origin} with hf-pcgmlm. "
             f"It {'keeps' if self.about.get('cased') else 'ignores'} letter case. "
             "It reflects its training data, errors and biases included, and was measured only as shown here.",
             *(f"> **Warning.** {markdown_text(warning)}" for warning in self.warnings),
-            *usage(self.model.config, self.task, (folder / "modules.json").exists(), self.truncates),
+            *usage(self.model.config, self.task, is_embedder, self.truncates),
             "## Evaluation results",
             _table(self.beside_teacher or results) if results or self.teacher else "Nothing was evaluated.",
             *([_BASELINE_NOTE] if "eval_unigram_loss" in self.metrics else []),

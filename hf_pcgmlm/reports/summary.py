@@ -248,6 +248,14 @@ def learning_warnings(metrics: Mapping[str, Any], options: Mapping[str, Any]) ->
 _LEFT_OUT = ("precision", "recall", "mse")
 
 
+def _with_interval(model: Mapping[str, Any], key: str, examples: int) -> str:
+    text = score_text(model["scores"][key], examples)
+    if interval := model["intervals"].get(key):
+        low, high = (score_text(bound, examples) for bound in interval)
+        text += f" ({low} to {high})"
+    return text
+
+
 def _rows(result: Mapping[str, Any]) -> dict[str, list[str]]:
     """Return the teacher's and the student's value of each figure."""
     models = result["teacher"], result["student"]
@@ -255,7 +263,7 @@ def _rows(result: Mapping[str, Any]) -> dict[str, list[str]]:
     for key in (key for key in models[0]["scores"] if not key.endswith(_LEFT_OUT)):
         count, given = (result[f"{kind}_examples"][key.partition("_")[0]] for kind in ("scored", "given"))
         sample = f"{count:,} of its {given:,}" if count < given else f"{count:,}"
-        rows[f"{metric_name(key)}, on {sample} examples"] = [score_text(x["scores"][key], count) for x in models]
+        rows[f"{metric_name(key)}, on {sample} examples"] = [_with_interval(x, key, count) for x in models]
     return rows
 
 

@@ -1,4 +1,4 @@
-"""BERT and ModernBERT with a classifier's or a tagger's head, for inference on the CPU kernels."""
+"""BERT and ModernBERT with a classifier's head, a tagger's or none, for inference on the CPU kernels."""
 
 from typing import Any
 
@@ -43,7 +43,9 @@ class _BertLayer:
 
 
 class Bert:
-    def __init__(self, weights: Weights, config: Any, is_tagger: bool) -> None:
+    prefix = "bert."
+
+    def __init__(self, weights: Weights, config: Any, is_tagger: bool, has_head: bool = True) -> None:
         _require(config, hidden_act="gelu", position_embedding_type="absolute", is_decoder=False)
         width, name = config.hidden_size, "bert.embeddings"
         self.words = Embedding(weights, f"{name}.word_embeddings", config.vocab_size, width)
@@ -51,8 +53,8 @@ class Bert:
         self.positions = Embedding(weights, f"{name}.position_embeddings", config.max_position_embeddings, width)
         self.norm = Norm(weights, f"{name}.LayerNorm", width, config.layer_norm_eps)
         self.layers = [_BertLayer(weights, f"bert.encoder.layer.{n}", config) for n in range(config.num_hidden_layers)]
-        self.pooler = None if is_tagger else Linear(weights, ["bert.pooler.dense"], width, width)
-        self.classifier = Linear(weights, ["classifier"], width, len(config.id2label))
+        self.pooler = Linear(weights, ["bert.pooler.dense"], width, width) if has_head and not is_tagger else None
+        self.classifier = Linear(weights, ["classifier"], width, len(config.id2label)) if has_head else None
         weights.unused -= {"bert.pooler.dense.weight", "bert.pooler.dense.bias", f"{name}.position_ids"}
 
     def __call__(self, threads: Threads, batch: Packed) -> np.ndarray:
@@ -62,6 +64,8 @@ class Bert:
         x = self.norm(threads, x)
         for layer in self.layers:
             x = layer(threads, x, batch.offsets, self.pooler is not None and layer is self.layers[-1])
+        if self.classifier is None:
+            return x
         return self.classifier(threads, np.tanh(self.pooler(threads, x)) if self.pooler else x)
 
 
@@ -103,8 +107,10 @@ def _rotary_tables(config: Any, kind: str) -> list[np.ndarray]:
 
 
 class ModernBert:
-    def __init__(self, weights: Weights, config: Any, is_tagger: bool) -> None:
-        width = config.hidden_size
+    prefix = "model."
+
+    def __init__(self, weights: Weights, config: Any, is_tagger: bool, has_head: bool = True) -> None:
+        width, self.has_head = config.hidden_size, has_head
         _require(config, hidden_activation="gelu", classifier_activation="gelu")
         _require(config, head_dim=width // config.num_attention_heads)
         self.words = Embedding(weights, "model.embeddings.tok_embeddings", config.vocab_size, width)
@@ -112,7 +118,9 @@ class ModernBert:
         self.layers = [_ModernLayer(weights, depth, config) for depth in range(config.num_hidden_layers)]
         self.tables = {kind: _rotary_tables(config, kind) for kind in set(config.layer_types)}
         self.final_norm = _modern_norm(weights, "model.final_norm", config)
-        self.pooling = None if is_tagger else config.classifier_pooling
+        self.pooling = config.classifier_pooling if has_head and not is_tagger else None
+        if not has_head:
+            return
         self.dense = Linear(weights, ["head.dense"], width, width, config.classifier_bias)
         self.head_norm = _modern_norm(weights, "head.norm", config)
         self.classifier = Linear(weights, ["classifier"], width, len(config.id2label))
@@ -123,6 +131,8 @@ class ModernBert:
         for layer in self.layers:
             x = layer(threads, x, batch.offsets, angles[layer.kind], self.pooling == "cls" and layer is self.layers[-1])
         x = self.final_norm(threads, x)
+        if not self.has_head:
+            return x
         if self.pooling == "mean":
             x = np.add.reduceat(x, batch.offsets[:-1]) / batch.lengths[:, None].astype(np.float32)
         return self.classifier(threads, self.head_norm(threads, activate(threads, self.dense(threads, x))))

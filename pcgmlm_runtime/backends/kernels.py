@@ -1,4 +1,4 @@
-"""Running a `model.safetensors` on the CPU kernels, in float32."""
+"""Running a `model.safetensors` on the CPU kernels."""
 
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -30,18 +30,31 @@ def _groups(batch: Packed, count: int) -> list[Packed]:
 
 
 class KernelBackend:
-    """Gives a classifier's or a tagger's logits. A sequence's are the same in any batch, bit for bit.
+    """Gives logits or, without a head, the last hidden states. A sequence's are the same in any batch, bit for bit.
 
     Raises:
         UsageError: for a model that it cannot run.
     """
 
-    def __init__(self, path: Path, config: Any, takes_type_ids: bool, threads: int | None = None) -> None:
-        weights, encoder = Weights(path), ModernBert if config.model_type == "modernbert" else Bert
+    def __init__(
+        self,
+        path: Path,
+        config: Any,
+        takes_type_ids: bool,
+        threads: int | None = None,
+        has_head: bool = True,
+        precision: str | None = None,
+    ) -> None:
+        weights, encoder = (
+            Weights(path, precision == "bfloat16"),
+            ModernBert if config.model_type == "modernbert" else Bert,
+        )
         if not forward_kernels_work():
             raise UsageError("the kernels do not work on this processor")
         try:
-            self.model = encoder(weights, config, task_of(config) == TAGGING)
+            if not has_head:
+                weights.keep_only_encoder(encoder.prefix)
+            self.model = encoder(weights, config, task_of(config) == TAGGING, has_head)
         except (AttributeError, LookupError, TypeError, ZeroDivisionError) as error:
             raise UsageError(f"its config.json is incomplete, or of transformers 4: {error}") from error
         if weights.unused or not self.model.layers or config.hidden_size % config.num_attention_heads:

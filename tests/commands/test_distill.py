@@ -1,5 +1,6 @@
 import json
 import random
+import re
 import signal
 from pathlib import Path
 
@@ -10,15 +11,19 @@ from helpers import launcher, make_tokenizer, run_python, scramble, small_model
 from huggingface_hub import ModelCard
 from safetensors.torch import load_file
 from sentence_transformers import SentenceTransformer
+from sentence_transformers.sentence_transformer.modules import Normalize
 
 import hf_pcgmlm
 from hf_pcgmlm import PCGBertForSequenceClassification, UsageError, distill, finetune, predict
 from hf_pcgmlm.commands.distill import command as stages
 from hf_pcgmlm.commands.distill import labeller as labels
 from hf_pcgmlm.commands.distill.choosing import marked_like, markers_of, variants_of
-from hf_pcgmlm.commands.distill.data import HeldOut, cut_pieces, likest_first, sentences_of
+from hf_pcgmlm.commands.distill.data import HeldOut, cut_pieces, likest_first, read_sentences, sentences_of
 from hf_pcgmlm.commands.distill.labeller import quantize
+from hf_pcgmlm.options.base import ReadOptions
+from hf_pcgmlm.readers.documents import ReadCounts
 from hf_pcgmlm.readers.labelled.examples import Example
+from hf_pcgmlm.readers.sources import file_parts
 
 LEARN = {"max_steps": 120, "learning_rate": 0.005, "budget": "10m"}
 
@@ -142,9 +147,11 @@ def test_an_embedders_student_has_its_similarities_in_sentence_transformers(mode
     *correlations, control = torch.corrcoef(torch.stack([similar, *found, shared]))[0, 1:].tolist()
     reported = [result[name]["scores"]["eval_pearson"] for name in ("student", "teacher")]
     assert reported == pytest.approx(correlations, abs=1e-4)
-    assert correlations[0] > 0.7 and control < 0.35
+    centred = torch.cosine_similarity(*(vectors("distilled") - teachers.mean(0)).chunk(2))  # it has the teacher's mean
+    assert torch.corrcoef(torch.stack([similar, centred]))[0, 1] > 0.7 and control < 0.35
     assert result["agreement"]["pearson"] > {"new": 0.65, "given": 0.7}[student]
-    first, synonym, unrelated = SentenceTransformer("distilled").encode([f"{words[i]} {words[i]}" for i in (0, 1, 4)])
+    repeated = SentenceTransformer("distilled").encode([" ".join([words[i]] * 6) for i in (0, 1, 4)])
+    first, synonym, unrelated = torch.nn.functional.normalize(torch.tensor(repeated) - teachers.mean(0))
     assert first @ synonym > 0.9 and first @ unrelated < 0.8
     assert not Path("distilled/pretrained").exists()
     assert "SentenceTransformer(" in Path("distilled/README.md").read_text()
@@ -167,6 +174,7 @@ def test_the_command_pretrains_a_student_within_its_budget_and_reports_it(cli, m
         60,
     )
     assert all(words in out for words in ("Agreement with the teacher", "texts per second", "parameters", "entity F1"))
+    assert re.search(r"entity F1, on 60 examples .*\([\d.]+ to [\d.]+\) .*\([\d.]+ to [\d.]+\)", out)
     card = ModelCard.load("distilled/README.md")
     assert "model-labelled by tags" in card.text and "| licence |" in card.text and "--budget 40s" in card.text
     assert str(models("tags")) not in card.content
@@ -224,11 +232,37 @@ def embedder():
     SentenceTransformer("encoder").save("teacher")
 
 
-def test_a_new_embedder_stops_at_its_most_texts_and_asks_for_no_longer_budget(cli, embedder, monkeypatch):
-    monkeypatch.setattr(stages.NewEmbedder, "most_texts", 200)
-    Path("raw.txt").write_text("\n".join(texts(600, 1)))
-    out = cli.text("distill", "teacher", "--unlabelled_file", "raw.txt")
-    assert "learnt from 200 texts" in out and "longer --budget" not in out
+@pytest.mark.parametrize("normalizes", [True, False])
+def test_a_new_embedder_shares_its_teachers_space_and_prompts_also_for_words_that_it_never_met(cli, normalizes):
+    encoder, rng = small_model(hf_pcgmlm.PCGBertModel), random.Random(0)
+    encoder.embeddings.position_embeddings.weight.data.zero_()
+    embeddings = encoder.get_input_embeddings().weight.data
+    embeddings[50] = embeddings[20]  # a synonym, which is not in the text
+    encoder.save_pretrained("encoder")
+    make_tokenizer().save_pretrained("encoder")
+    usage = {"prompts": {"query": "w5 w6 "}, "similarity_fn_name": "cosine" if normalizes else "dot"}
+    teacher = SentenceTransformer("encoder", **usage)
+    teacher.append(Normalize()) if normalizes else None
+    teacher.save("teacher")
+    every = [" ".join(f"w{rng.randrange(8, 45)}" for _ in range(7)) for _ in range(1100)]
+    distill("teacher", unlabelled_dataset=every[100:], size="tiny", num_layers=1, max_steps=200, use_cpu=True)
+
+    student, new = SentenceTransformer("distilled"), every[:100]
+    assert (student.prompts["query"], student.similarity_fn_name) == ("w5 w6 ", usage["similarity_fn_name"])
+    own, index = (each.encode(new, prompt_name="query", convert_to_tensor=True) for each in (student, teacher))
+    assert torch.cdist(own, index).argmin(1).tolist() == list(range(100))
+    assert (own - index).square().sum() < 0.2 * (index - index.mean(0)).square().sum()
+    word, synonym = student.encode(["w20 w9", "w50 w9"])
+    assert synonym == pytest.approx(word, abs=1e-5)
+    assert ModelCard.load("distilled/README.md").data.library_name == "sentence-transformers"
+
+
+def test_a_large_vocabulary_is_trimmed_and_the_student_has_no_word_of_the_text(cli, embedder, monkeypatch):
+    monkeypatch.setattr("hf_pcgmlm.commands.distill.student._EMBEDDING_PARAMETERS", 0)
+    monkeypatch.setattr("hf_pcgmlm.commands.distill.student._FEWEST_TOKENS", 30)
+    private = [f"{text} Lovelace" for text in texts(300, 1)]
+    tokenizer = distill("teacher", unlabelled_dataset=private, max_steps=2, gradient_checkpointing=True).tokenizer
+    assert len(tokenizer) <= 30 and {"w5", "w19"} <= tokenizer.get_vocab().keys() <= make_tokenizer().get_vocab().keys()
 
 
 def test_an_interrupted_embedder_continues_to_the_same_student(embedder, monkeypatch):
@@ -380,6 +414,29 @@ def test_a_held_out_sentence_is_recognized_however_it_was_tokenized_or_embedded(
     same = ["We saw that the x-ray showed a mass in the left lung (p<0.05), too.", "Aspirin helps!", "a second text."]
     assert all(text in held_out for text in same)
     assert not any(text in held_out for text in ["The X-ray showed nothing.", "Aspirin", ""])
+
+
+def test_a_held_out_sentence_is_recognized_by_its_letters_wherever_it_stands():
+    sentences = ["I do n't know why .", "where is my card", "Thanks !", "我不知道为什么"]
+    held_out = HeldOut([Example("", each.split(), None, "") for each in sentences])
+    same = [
+        "I don't know why.",
+        "Q-0017\tWhere is my card?",
+        "17 a3f9 thanks",
+        "编号七：我不知道为什么。",
+        "So where is my card now",
+    ]
+    assert [text for text in same if text not in held_out] == []
+    others = ["I don't know.", "Where is my cardigan?", "Thanks to the new road, the trip takes an hour."]
+    assert [text for text in others if text in held_out] == []
+
+
+def test_a_corpus_beyond_the_budget_is_sampled_from_all_over_without_being_read_whole(tmp_path):
+    (tmp_path / "a.txt").write_text("".join(f"This is document number {i}.\n" for i in range(100_000)))
+    counts = ReadCounts()
+    found = read_sentences(file_parts(tmp_path / "a.txt", ReadOptions()), None, HeldOut([]), 30_000, 500_000, counts)
+    numbers = [int(sentences[0].split()[-1][:-1]) for sentences in found]
+    assert 900 < len(found) < 1200 and counts.documents < 25_000 and min(numbers) < 20_000 and max(numbers) > 80_000
 
 
 def test_int8_is_close_to_float32_despite_an_outlier_channel():

@@ -87,8 +87,12 @@ def test_a_reranker_with_a_zero_bias_teaches_on_both_texts_of_unlabelled_pairs(d
     model = saved("reranker", "BertForSequenceClassification", num_labels=1)
     model.classifier.bias.data.zero_()
     model.classifier.weight.data *= 30
+    model.config.sentence_transformers = {"activation_fn": "torch.nn.modules.linear.Identity"}
     model.save_pretrained("reranker")
     distill("reranker", PAIRS)
+    assert (
+        transformers.AutoConfig.from_pretrained("distilled").sentence_transformers == model.config.sentence_transformers
+    )
     cached = torch.cat([x for path in Path("cache").glob("*/*/*.safetensors") for x in load_file(path).values()])
     batch = make_tokenizer()(*zip(*map(dict.values, PAIRS), strict=True), return_tensors="pt")
     assert (cached[:, None] - model.eval()(**batch).logits.T).abs().min(1).values.max() < 1e-3

@@ -8,7 +8,6 @@ from dataclasses import replace
 from functools import partial
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any
 
 from torch import Tensor
 from tqdm.auto import tqdm
@@ -39,6 +38,7 @@ from ...readers.labelled.examples import Example, text_of
 from ...reports.cards import Card, data_sources
 from ...reports.result import RunResult
 from ...reports.summary import card_facts, fact_lines
+from ...tasks.base import headline_interval
 from ...training.base import BaseTrainer
 from ...training.budget import Deadline, Throughput
 from ...training.describe import card_metadata, command_line, source_section, training_facts
@@ -103,7 +103,10 @@ def distill(
     progress = Progress(source, run, files, given)
     if progress.continues:
         overwrites = run.options.overwrite_output_dir or progress.done["overwrites"]
-        run = _new_run(source, {**given, "resume_from_checkpoint": "auto", "overwrite_output_dir": overwrites})
+        resume = None if progress.done.get("learns_again") else "auto"
+        run = _new_run(
+            source, {**given, "resume_from_checkpoint": resume, "overwrite_output_dir": overwrites or not resume}
+        )
     run.ends_at, run.hooks = progress.ends_at, {"callbacks": [progress]}
     with run:
         return Distillation(run, source, _load_teacher(source, run), files, progress).distill()
@@ -136,7 +139,7 @@ class Distillation:
         self.options, self.args = options, _ = run.options, run.args
         self.output, self.budget = Path(options.output_dir), seconds_in(progress.done["budget"])
         check_smoothing(options, teacher.task)
-        self.data = DistillationData(options, teacher, files, self.budget)
+        self.data = DistillationData(options, teacher, files, progress.done)
         self.pretrains = not (teacher.embeds or options.student)
         if self.pretrains and not (progress.continues or options.overwrite_output_dir):
             check_unused(self.output / PRETRAINED_FOLDER, "name it as --student, or pass --overwrite_output_dir")
@@ -161,8 +164,6 @@ class Distillation:
         student.add_labelled(data.train)
         seconds_per_text = broadcast(student.seconds_per_text(self.timed, self.args.device)) / self.args.world_size
         self._label(student, student_source, seconds_per_text)
-        if not self.options.checkpoint:
-            student.initialize()
         return self._finish(student, self._learn(student, seconds_per_text))
 
     def _tokenizer_warnings(self, whose: str, tokenizer: PreTrainedTokenizerBase) -> list[str]:
@@ -173,9 +174,8 @@ class Distillation:
         if given := self.options.student:
             return EmbedderStudent if self.teacher.embeds else Student, Checkpoint.open(given)
         if self.teacher.embeds:
-            del self.data.pool[NewEmbedder.most_texts :]
             set_seed(self.args.seed)
-            return NewEmbedder, untrained_student(self.data.documents, self.options)
+            return NewEmbedder, untrained_student(self.teacher, self.data.documents, self.options)
         folder = self.output / PRETRAINED_FOLDER
         if "pretrained_tokens" not in self.progress.done:
             self.run.log(["== Pretraining the student"])
@@ -204,7 +204,8 @@ class Distillation:
         self.scored = {name: examples[:: math.ceil(len(examples) / most)] for name, examples in data.scored.items()}
         if not self.progress.continues:
             self._discard_checkpoints()  # of a run that this one replaces
-            self.progress.save(speed=speed, teacher_scores=self._scores(teacher))
+            scores, intervals = self._scores(teacher)
+            self.progress.save(speed=speed, teacher_scores=scores, teacher_intervals=intervals)
         self.progress.save(precision=self.labels.teacher.precision)
 
     def _refuse_one_answer(self, outputs: list[Tensor]) -> None:
@@ -220,8 +221,14 @@ class Distillation:
             if self.pretrains:  # otherwise that folder is not this run's
                 discard_checkpoints(self.output / PRETRAINED_FOLDER)
 
-    def _scores(self, model: Labeller) -> dict[str, float]:
-        return {f"{split}_{name}": x for split, some in self.scored.items() for name, x in model.scores(some).items()}
+    def _scores(self, model: Labeller) -> tuple[dict[str, float], dict[str, list[float]]]:
+        """Return a model's scores on the validation and test sets, and the 95% interval of each set's main one."""
+        scores, intervals = dict[str, float](), dict[str, list[float]]()
+        for split, examples in self.scored.items():
+            outcomes = model.outcomes(examples)
+            scores |= {f"{split}_{name}": value for name, value in model.scores(outcomes).items()}
+            intervals[f"{split}_{model.task.headline_metric}"] = headline_interval(model.task, outcomes)
+        return scores, intervals
 
     def _texts(self, student_source: Checkpoint) -> Iterator[Example]:
         if self.teacher.task.is_tagger and not self.data.train:
@@ -286,6 +293,7 @@ class Distillation:
             else:
                 run.choose(max_steps=steps)
         run.plan(len(train))
+        self.progress.done.pop("learns_again", None)  # stored with the first new checkpoint
         run.log([f"== Learning from {len(train):,} sequences", *run.notes])
         model, write = student.model, None
         if isinstance(model, EmbeddingModel):
@@ -298,6 +306,7 @@ class Distillation:
         model.config.update(student.own_dropout)
         student.remove_states_head()
         if isinstance(model, EmbeddingModel):
+            model.store_projected()
             files = model.files(student.encoder.max_length)
             trainer.model, trainer.untrained = model.base_model, UntrainedParts(files=files)
             with tempfile.TemporaryDirectory() as folder:
@@ -310,18 +319,18 @@ class Distillation:
     def _finish(self, student: Student, train_metrics: dict[str, float]) -> RunResult:
         run, options, trainer, done, data = self.run, self.options, self.run.trainer, self.progress.done, self.data
         trained = self._trained(student, trainer)
-        metrics, train = self._scores(trained), student.data.train
+        (metrics, intervals), train = self._scores(trained), student.data.train
 
-        def figures(model: Labeller, speed: float, scores: dict[str, float]) -> dict[str, Any]:
-            return {"parameters": model.parameters, "texts_per_second": speed, "scores": scores}
+        def figures(model: Labeller, speed: float, scores: Values, intervals: Values) -> Values:
+            return {"parameters": model.parameters, "texts_per_second": speed, "scores": scores, "intervals": intervals}
 
         agreement, learning_warnings = trained.agreement(self.held_out, self.labels(self.held_out))
         result = RunResult(
             agreement=agreement,
             warnings=self.warnings,
             learning_warnings=learning_warnings,
-            teacher=figures(self.teacher, done["speed"], done["teacher_scores"]),
-            student=figures(trained, trained.prediction_speed(self.timed), metrics),
+            teacher=figures(self.teacher, done["speed"], done["teacher_scores"], done.get("teacher_intervals", {})),
+            student=figures(trained, trained.prediction_speed(self.timed), metrics, intervals),
             scored_examples={name: len(examples) for name, examples in self.scored.items()},
             held_out_texts=len(self.held_out),
             given_examples={name: len(examples) for name, examples in data.scored.items()},

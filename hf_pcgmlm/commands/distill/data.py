@@ -1,37 +1,37 @@
 """The data of a distillation: the text for the teacher, cut to resemble the task's inputs, and the labelled sets."""
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from itertools import chain, count, cycle, islice, takewhile
+from itertools import accumulate, chain, count, cycle, islice, takewhile
 
 import numpy as np
 import regex
 
 from pcgmlm_runtime.words import UNSPACED
 
-from ...data.corpus.packing import passages
-from ...data.corpus.passages import passage_hash
+from ...data.corpus.packing import PASSAGE_CHARS, passages
+from ...data.corpus.passages import interleaved_passages, passage_hash
 from ...errors import UsageError
-from ...options.base import ReadOptions
+from ...options.base import ReadOptions, Values, seconds_in
 from ...options.classifiers import DistillOptions
-from ...readers.documents import ReadCounts, names_of, read_documents
+from ...readers.documents import Document, ReadCounts, names_of, read_documents
 from ...readers.labelled.examples import Example, read_examples, read_inputs, text_of
 from ...readers.labelled.labels import normalize_labels
 from ...readers.labelled.layout import Hints
-from ...readers.sources import Part, file_parts, saved_validation_parts
+from ...readers.sources import Part, file_parts, saved_validation_parts, stored_characters
 from .choosing import markers_of
 from .labeller import Labeller
 
 _SENTENCE_END = regex.compile(r"(?<=[.!?])\s+(?=[^\p{Ll}\s])|(?<=[。！？।؟])\s*|\s*\n\s*")
 _WORD = regex.compile(rf"[{UNSPACED}]|[[\p{{L}}\p{{M}}\p{{N}}]--[{UNSPACED}]]+", regex.V1)
 _RUN = 8  # words in a row that no training text may share with a validation or test text
+_DISTINCT_BYTES = 12  # a sentence with this many bytes of letters is recognized anywhere in a text
 _LONGEST_SENTENCE, _SHORTEST_PIECE = 500, 20  # in characters, and in bytes
 _SHARPNESS = 20  # of the preference for texts like the labelled ones, against chance
 _PHRASE_WORDS = (1, 8, 2, 12, 4)
-_MOST_READ = 1 << 30  # characters
 
 
 def hash_of(example: Example) -> int:
@@ -48,20 +48,48 @@ def sentences_of(text: str) -> list[str]:
     return [str(each) for each in passages(filter(None, _SENTENCE_END.split(text)), _LONGEST_SENTENCE)]
 
 
-class HeldOut:
-    """Recognizes the sentences of the validation and test sets, whatever their case, spacing and punctuation."""
+def _words(text: str) -> list[str]:
+    return _WORD.findall(text.casefold())
 
-    def __init__(self, examples: Sequence[Example]) -> None:
+
+class HeldOut:
+    """Recognizes the sentences of the validation and test sets, whatever their case, spacing and punctuation.
+
+    A text has one if it shares eight words in a row with it. With `by_letters`, it also has one if some of its words in
+    a row have the sentence's letters, so that `don't` matches `do n't`. A very short sentence, such as "Thanks", must
+    then be most of the text.
+    """
+
+    def __init__(self, examples: Sequence[Example], by_letters: bool = True) -> None:
         texts = [text for each in map(text_of, examples) for text in (*each.split("\n"), *sentences_of(each))]
-        self._runs = {run for text in texts for run in self._runs_of(text)} - {()}
+        self._runs = {run for text in texts for run in self._runs_of(_words(text))} - {()}
+        self._letters = {"".join(_words(text)).encode() for text in texts} - {b""} if by_letters else set()
+        self._lengths: dict[bytes, set[int]] = defaultdict(set)  # of the sentences that are not very short, by start
+        for letters in self._letters:
+            if len(letters) >= _DISTINCT_BYTES:
+                self._lengths[letters[:_DISTINCT_BYTES]].add(len(letters))
 
     @staticmethod
-    def _runs_of(text: str) -> Iterator[tuple[str, ...]]:
-        words = _WORD.findall(text.casefold())
+    def _runs_of(words: list[str]) -> Iterator[tuple[str, ...]]:
         return zip(*(words[i:] for i in range(_RUN)), strict=False) if len(words) > _RUN else iter([tuple(words)])
 
+    def _has_letters(self, words: list[str]) -> bool:
+        letters, bounds = "".join(words).encode(), list(accumulate((len(word.encode()) for word in words), initial=0))
+        in_prose = sum(len(word.encode()) for word in words if word.isalpha())  # an id or a number does not count
+        for start in bounds:
+            lengths = self._lengths.get(letters[start : start + _DISTINCT_BYTES], ())
+            ends = [start + length for length in lengths]
+            if in_prose < 2 * _DISTINCT_BYTES:
+                ends += [end for end in bounds if 2 * (end - start) > in_prose > 0]
+            if any(letters[start:end] in self._letters and end in bounds for end in ends):
+                return True
+        return False
+
     def __contains__(self, text: str) -> bool:
-        return bool(self._runs) and not self._runs.isdisjoint(self._runs_of(text))
+        if not self._runs:
+            return False
+        words = _words(text)
+        return not self._runs.isdisjoint(self._runs_of(words)) or bool(self._letters and self._has_letters(words))
 
 
 def read_pairs(
@@ -77,19 +105,43 @@ def read_pairs(
     return whole
 
 
+def _scan(parts: Sequence[Part], column: str | None, limit: float, counts: ReadCounts) -> list[Document]:
+    """Return the passages in order, or of a corpus of over `limit` characters that many from all over it."""
+
+    def start_of(found: Iterable[Document]) -> tuple[list[Document], bool]:
+        taken, size = [], 0
+        for passage in found:
+            taken.append(passage)
+            if (size := size + len(passage)) > limit:
+                return taken, False
+        return taken, True
+
+    own = ReadCounts()
+    if sum(map(stored_characters, parts)) <= 2 * limit:  # the estimate is rough, and zero for a list
+        taken, is_whole = start_of(passages(read_documents(parts, column, own)))
+        if is_whole:
+            counts.add(own)
+            return taken
+    taken, is_whole = start_of(interleaved_passages(parts, column, PASSAGE_CHARS, counts))
+    if not is_whole:
+        counts.note("sample of the unlabelled text was read, and a longer --budget would read more", names_of(parts))
+    return taken
+
+
 def read_sentences(
-    parts: Sequence[Part], column: str | None, held_out: HeldOut, most_characters: float, counts: ReadCounts
+    parts: Sequence[Part],
+    column: str | None,
+    held_out: HeldOut,
+    most_characters: float,
+    scanned: float,
+    counts: ReadCounts,
 ) -> list[list[str]]:
     """Return the sentences of each document. A corpus that there is no time to read is sampled evenly."""
-    texts, size = list[str](), 0
-    for text in passages(read_documents(parts, column, counts)):
-        if not isinstance(text, str):
-            raise UsageError(f"{names_of(parts)} holds token ids, which teacher and student do not share; give text")
-        texts.append(text)
-        if (size := size + len(text)) > _MOST_READ:
-            counts.note("GB of the unlabelled text was read, and not the rest", names_of(parts))
-            break
-    share = most_characters / size
+    found = _scan(parts, column, scanned, counts)
+    texts = [text for text in found if isinstance(text, str)]
+    if len(texts) < len(found):
+        raise UsageError(f"{names_of(parts)} holds token ids, which teacher and student do not share; give text")
+    share = most_characters / sum(map(len, texts))
     documents = [sentences_of(text) for i, text in enumerate(texts) if i * share % 1 < share]
     kept = [[sentence for sentence in each if sentence not in held_out] for each in documents]
     counts.skipped["passages beyond the budget"] += len(texts) - len(documents)
@@ -109,12 +161,16 @@ def cut_pieces(documents: Sequence[list[str]], lengths: Sequence[int]) -> Iterat
                 piece, target = "", next(targets)
 
 
-def with_phrases(pieces: Iterable[str]) -> Iterator[str]:
-    """Cut two pieces of three into phrases. An embedder meets queries too, and a short text teaches more per token."""
-    sizes = cycle(_PHRASE_WORDS)
+def embedder_texts(pieces: Iterable[str], documents: Sequence[list[str]], prompts: Sequence[str]) -> Iterator[str]:
+    """Yield what an embedder will meet: documents, sentences and phrases, after each of the prompts in turn.
+
+    Two pieces of three are cut into phrases. They stand for queries, and a short text teaches more per token.
+    """
+    sizes, texts = cycle(_PHRASE_WORDS), [" ".join(each) for each in documents if len(each) > 1]
     for number, piece in enumerate(pieces):
         words = iter(piece.split() if number % 3 else [piece])
-        yield from takewhile(bool, (" ".join(islice(words, next(sizes))) for _ in count()))
+        texts += takewhile(bool, (" ".join(islice(words, next(sizes))) for _ in count()))
+    return (prompts[passage_hash(text) % len(prompts)] + text for text in texts)
 
 
 def shuffled(examples: Sequence[Example]) -> list[Example]:
@@ -133,7 +189,8 @@ def likest_first(pool: Sequence[Example], labelled: Sequence[Example]) -> list[E
 
 
 LEAST_TEXTS = 200
-_CHARACTERS_PER_SECOND = 30_000  # of the budget: the most that is read
+# For each second of the budget: the most characters that are used, and the most that they are sampled from.
+_CHARACTERS_PER_SECOND, _SCANNED_PER_SECOND = 30_000, 500_000
 _SAMPLED_PIECES = 2000
 _SPLITS = {"train": "train_file", "eval": "validation_file", "test": "test_file"}
 Files = dict[str, list[Part]]  # by the option that names them
@@ -169,13 +226,13 @@ class DistillationData:
 
     pool: list[Example]
 
-    def __init__(self, options: DistillOptions, teacher: Labeller, files: Files, seconds: float) -> None:
-        """`seconds` is the budget, which limits how much text is read."""
+    def __init__(self, options: DistillOptions, teacher: Labeller, files: Files, done: Values) -> None:
+        """`done` is the run's progress. Its first budget limits how much text is read."""
         self.counts, self.markers, self.unmarked = ReadCounts(), None, list[Example]()
         self.parts, self.hints = files["unlabelled_file"], teacher.hints
         self.labelled_parts = {split: files[option] for split, option in _SPLITS.items()}
         self._read_labelled(options, teacher)
-        self._read_unlabelled(options, teacher, seconds)
+        self._read_unlabelled(options, teacher, done)
         pair_column = options.text_pair_column or self.counts.roles.get("pair") or self.hints.columns.get("pair")
         takes_pairs = not teacher.embeds and bool(pair_column or any(each.pair is not None for each in self.pool))
         if takes_pairs:
@@ -195,12 +252,14 @@ class DistillationData:
             where = names_of(self.parts if self.markers is None else self.labelled_parts["train"])
             raise UsageError(f"{where} gives only {len(self.pool):,} distinct texts, and {LEAST_TEXTS} are the least")
 
-    def _read_unlabelled(self, options: DistillOptions, teacher: Labeller, seconds: float) -> None:
+    def _read_unlabelled(self, options: DistillOptions, teacher: Labeller, done: Values) -> None:
         skipped, column = (
             self.counts.skipped,
             options.unlabelled_column or _unlabelled_options(options).text_column,
         )
-        held_out = HeldOut([example for examples in self.scored.values() for example in examples])
+        held_out = HeldOut(
+            [example for examples in self.scored.values() for example in examples], done.get("matches_letters", True)
+        )
         names = column or options.read.text_column, options.text_pair_column
         labelled = [*self.train, *chain(*self.scored.values())]
         may_take_pairs = not (teacher.embeds or teacher.task.is_tagger or (labelled and labelled[0].pair is None))
@@ -209,11 +268,17 @@ class DistillationData:
             skipped["pairs with a text of the validation or test set"] += len(pairs) - len(pieces)
             documents = [[text_of(each)] for each in pieces]
         else:
-            most = _CHARACTERS_PER_SECOND * seconds
-            documents = read_sentences(self.parts, column, held_out, most, self.counts)
+            seconds = seconds_in(done["budget"])
+            most, scanned = (
+                _CHARACTERS_PER_SECOND * seconds,
+                done.get("scanned_characters", _SCANNED_PER_SECOND * seconds),
+            )
+            documents = read_sentences(self.parts, column, held_out, most, scanned, self.counts)
             lengths = [] if teacher.task.is_tagger else [len(text_of(each)) for each in self.train]
             texts, where = cut_pieces(documents, lengths), names_of(self.parts)
-            pieces = [Example(where, x, None, "") for x in (with_phrases(texts) if teacher.embeds else texts)]
+            if teacher.embeds:
+                texts = embedder_texts(texts, documents, teacher.prompts)
+            pieces = [Example(where, x, None, "") for x in texts]
         self.pool = shuffled(pieces)
         self.documents = [*map(" ".join, documents), *(x for x in map(text_of, self.train) if x not in held_out)]
 

@@ -44,6 +44,7 @@ class Labeller:
     """A classifier or a tagger. A tagger's examples hold words."""
 
     embeds = False
+    prompts: Sequence[str] = ("",)  # what an embedder's users put before a text
     axes: Tensor | None = None  # of the hidden states that follow a teacher's logits
 
     def __init__(self, model: Any, tokenizer: PreTrainedTokenizerBase, task: Task, truncate: bool) -> None:
@@ -164,8 +165,8 @@ class Labeller:
         names = self.task.with_unknown_labels(examples, self.names, ReadCounts())
         return outcomes_of(self.task, examples, self._through(self.model, examples), names, Counter())
 
-    def scores(self, examples: Sequence[Example]) -> dict[str, float]:
-        return self.task.metrics(self.outcomes(examples))
+    def scores(self, outcomes: np.ndarray) -> dict[str, float]:
+        return self.task.metrics(outcomes)
 
     def agreement(self, examples: Sequence[Example], teachers: Sequence[Tensor]) -> tuple[dict[str, float], list[str]]:
         """Return the task's metrics with the teacher's answers as the labels, and a warning if they are at chance."""

@@ -1,5 +1,6 @@
 """The student: its pretraining, and what it learns from."""
 
+import copy
 import hashlib
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -16,10 +17,8 @@ from transformers import AutoModel, TrainingArguments
 from pcgmlm_runtime.settings import REGRESSION, TAG_SCHEME, TAGGING, check_length, stored_labels
 
 from ...data.chunks import CHUNKS
-from ...data.corpus.prepare import tokenizer_for
-from ...data.tokenizing.kinds import TokenizerSpec, suitable_kind
 from ...data.tokenizing.matching import ignores_case
-from ...data.tokenizing.vocabulary import special_ids, spellings
+from ...data.tokenizing.trim import trim_tokenizer
 from ...finetuning.data import ClassifierData, reading_fields, record_task
 from ...finetuning.models import build_classifier, predictor_of, sequence_logits
 from ...finetuning.predictors import items_per_second
@@ -45,18 +44,23 @@ from ...training.evaluation import eval_mode
 from ...training.run import Run
 from ...utils.paths import InMemory
 from ..pretrain import pretrain
-from .embedder import EmbeddingModel, VectorMatching
+from .embedder import Embedder, EmbeddingModel, SquaredDistance
 from .labeller import Labeller, TeacherLabels
 from .progress import Progress
 from .states import TagsAndStates, add_states_head
 
 _PRETRAINING_SHARE = 0.4  # of the time that is left when it begins
 _TEACHER_TIMES = 20  # the teacher is at least this many times as large as any student but the smallest
+# An inherited matrix has at most this many, so that the student stays under a twentieth of a base-size model.
+_EMBEDDING_PARAMETERS, _FEWEST_TOKENS, _CHARACTERS_TO_TRIM_BY = 4_600_000, 16_000, 4_000_000
 _STEP_COST = 3.5  # of a training step, in forward passes
+_RERANKER_SETTINGS = ("sbert_ce_default_activation_function", "sentence_transformers")
 _PASSED_ON = (
     "cache_dir",
     "seed",
     "use_cpu",
+    "gradient_checkpointing",
+    "save_on_each_node",
     "disable_tqdm",
     "bf16",
     "fp16",
@@ -103,17 +107,21 @@ def pretrain_student(
     progress.save(pretrained_tokens=result["plan"]["tokens_to_read"])
 
 
-def untrained_student(documents: list[str], options: DistillOptions) -> Checkpoint:
-    """Return an embedder's new encoder, with a tokenizer for this text.
+def untrained_student(teacher: Labeller, documents: list[str], options: DistillOptions) -> Checkpoint:
+    """Return an embedder's new encoder, with the teacher's tokenizer, trimmed if its embeddings would be too large.
 
     The teacher's vectors teach it more than pretraining. Width helps it, and depth does not.
     """
-    preset, layers = BUDGET_PRESETS[2], options.num_layers or (None if options.size else 1)
-    spec = TokenizerSpec(preset.vocab_size, suitable_kind(documents[:: 1 + len(documents) // 100], preset.vocab_size))
-    tokenizer = tokenizer_for(documents, sum(map(len, documents)), spec)
+    layers = options.num_layers or (None if options.size else 1)
     shape = PretrainOptions(
-        size=options.size or preset.size, num_layers=layers, model_type="modernbert", max_seq_length=SEQUENCE_LENGTH
+        size=options.size or "mini", num_layers=layers, model_type="modernbert", max_seq_length=SEQUENCE_LENGTH
     )
+    tokenizer = copy.deepcopy(teacher.tokenizer)
+    most_tokens = max(_FEWEST_TOKENS, _EMBEDDING_PARAMETERS // shape.preset.width)
+    if len(tokenizer) > most_tokens:
+        sample = documents[:: 1 + sum(map(len, documents)) // _CHARACTERS_TO_TRIM_BY]
+        tokenizer = trim_tokenizer(tokenizer, [*teacher.prompts, *sample], most_tokens)
+    tokenizer.model_input_names = tokenizer.init_kwargs["model_input_names"] = ["input_ids", "attention_mask"]
     encoder = PCGModernBertModel(build_model_config(shape, InitialCheckpoints(), tokenizer))
     return Checkpoint("<student>", held=encoder, tokenizer=tokenizer)
 
@@ -156,6 +164,10 @@ class Student:
     def _build(self, source: Checkpoint, teacher: Labeller, sample: list[Tensor], dropout: float | None) -> nn.Module:
         """Return the model, and set the loss that it learns by."""
         reading = reading_fields(self._hints, self.tokenizer, getattr(teacher.model.config, TAG_SCHEME, None))
+        for name in _RERANKER_SETTINGS:  # which say whether sentence-transformers applies a sigmoid to the score
+            vars(self.config).pop(name, None)
+            if hasattr(teacher.model.config, name):
+                setattr(self.config, name, getattr(teacher.model.config, name))
         record_task(self.config, self.task, teacher.names, self.encoder.max_length, reading)
         model = build_classifier(source, self.config, self.data, dropout)
         self.loss = self.task.loss
@@ -179,9 +191,6 @@ class Student:
         predictor = predictor_of(model, self.tokenizer, task_named(TAGGING if self.task.is_tagger else REGRESSION))
         with eval_mode(model):
             return _STEP_COST / items_per_second(lambda some: list(sequence_logits(predictor, some)), sequences)
-
-    def initialize(self) -> None:
-        """Set the weights that learning starts from, once all texts are added. A pretrained model has them."""
 
     def add_labelled(self, examples: Sequence[Example]) -> None:
         """Add examples whose own labels have a probability of 1."""
@@ -226,37 +235,23 @@ class Student:
 class EmbedderStudent(Student):
     """A pretrained encoder that learns the teacher's vectors."""
 
-    suits_muon = False
+    suits_muon, inherits_embeddings = False, False
 
     def _build(self, source: Checkpoint, teacher: Labeller, sample: list[Tensor], dropout: float | None) -> nn.Module:
-        self.task = self.data.task = VectorMatching(torch.stack(sample).mean(0))
-        self.loss = self.task.loss
+        assert isinstance(teacher, Embedder)
+        vectors = torch.stack(sample)
+        self.loss = SquaredDistance(label_variance=float(vectors.var(0).sum()))
+        self.encoder.max_length = min(self.encoder.max_length, teacher.model.max_seq_length)
         self.config.update(dropout_values(self.config, dropout))
         forget_reading(self.config)
-        return EmbeddingModel(source.load(AutoModel, self.config, new_head=True), sample[0].shape[-1])
+        inherited = teacher.token_vectors(self.tokenizer) if self.inherits_embeddings else None
+        return EmbeddingModel(source.load(AutoModel, self.config, new_head=True), teacher, vectors, inherited)
 
 
 class NewEmbedder(EmbedderStudent):
-    """An embedder's student that is not pretrained, and starts from token vectors that are fitted to its texts."""
+    """An embedder's student that is not pretrained, and inherits the teacher's embeddings."""
 
-    # Longer learning makes its similarities worse than those of its fitted token vectors.
-    passes, most_texts, highest_learning_rate = Passes(1, 1, 1), 70_000, 5e-4
-    model: EmbeddingModel
-
-    def __init__(
-        self,
-        source: Checkpoint,
-        labels: TeacherLabels,
-        options: DistillOptions,
-        sample: Sequence[Example],
-        hints: Hints,
-    ) -> None:
-        super().__init__(source, labels, options, sample, hints)
-        tokens = [Example("", text, None, "") for text in spellings(self.tokenizer)]
-        self._token_targets = self.task.soft_targets(torch.stack(labels(tokens)))
-
-    def initialize(self) -> None:
-        self.model.fit_token_vectors(self.data.train, self._token_targets, special_ids(self.tokenizer))
+    passes, highest_learning_rate, inherits_embeddings = Passes(3, 4, 40), 3e-3, True
 
 
 def _parts(sequence: dict) -> list[dict]:
