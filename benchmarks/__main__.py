@@ -43,7 +43,7 @@ def main() -> None:
         "--bf16",
         action=argparse.BooleanOptionalAction,
         default=cpu_has_bfloat16(),
-        help="in training; by default where it is native",
+        help="in training and in `prediction`; by default where it is native",
     )
     options = parser.parse_args()
     if unknown := set(options.names) - set(NAMES):

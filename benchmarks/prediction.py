@@ -1,5 +1,6 @@
-"""The kernels' tokens per second beside ONNX Runtime and OpenVINO, on ready-made batches, all in float32.
+"""The kernels' tokens per second beside ONNX Runtime and OpenVINO, on ready-made batches.
 
+With `--bf16`, the kernels and OpenVINO multiply in bfloat16. ONNX Runtime has no such mode on x86.
 Batches of 32 are sorted by length, which leaves the peers almost no padding. OpenVINO is left out if it is missing.
 Install it with `pip install --no-deps openvino`, which leaves out its telemetry package.
 """
@@ -21,13 +22,14 @@ from .common import Table, interleaved, ratios, save_random_model, sentences_of,
 _SENTENCES = {"tiny": 512, "MiniLM": 128, "base": 32}  # in each turn
 
 
-def _peers(folder: str, threads: int) -> dict[str, Callable[[dict], Any]]:
+def _peers(folder: str, threads: int, bf16: bool) -> dict[str, Callable[[dict], Any]]:
     graph = Predictor(folder, threads=threads).model.backend
     peers = {"ONNX Runtime": graph.run}
     if find_spec("openvino"):
         import openvino
 
-        settings = {"INFERENCE_NUM_THREADS": threads, "INFERENCE_PRECISION_HINT": "f32", "PERFORMANCE_HINT": "LATENCY"}
+        settings = {"INFERENCE_NUM_THREADS": threads, "PERFORMANCE_HINT": "LATENCY"}
+        settings["INFERENCE_PRECISION_HINT"] = "bf16" if bf16 else "f32"
         settings["ENABLE_CPU_PINNING"] = False  # it would pin this process's main thread, for the others too
         request = openvino.Core().compile_model(f"{folder}/model.onnx", "CPU", settings).create_infer_request()
         peers["OpenVINO"] = lambda batch: request.infer({name: batch[name] for name in graph.input_names})
@@ -46,8 +48,11 @@ def run(options: Namespace) -> Table:
         with tempfile.TemporaryDirectory() as root:
             save_random_model(size, "TokenClassification", f"{root}/model", options.data)
             export(f"{root}/model", f"{root}/onnx", format="onnx")
-            ours = Predictor(f"{root}/model", backend="kernels", threads=options.threads).model.backend
-            peers, encode = _peers(f"{root}/onnx", options.threads), tokenizer(f"{root}/model")
+            precision = "bfloat16" if options.bf16 else "float32"
+            ours = Predictor(
+                f"{root}/model", backend="kernels", threads=options.threads, precision=precision
+            ).model.backend
+            peers, encode = _peers(f"{root}/onnx", options.threads, options.bf16), tokenizer(f"{root}/model")
         ordered = sorted(encode(sentences[:512])["input_ids"], key=len)
         middle = ordered[(512 - count) // 2 :][:count]
         workloads = {"32 texts": [middle[at : at + 32] for at in range(0, count, 32)]}

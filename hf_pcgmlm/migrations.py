@@ -14,7 +14,7 @@ from typing import Any
 
 from pcgmlm_runtime.files import read_json
 
-from .options.base import Values
+from .options.base import Values, seconds_in
 from .utils.paths import file_digest
 
 # Resume records
@@ -108,7 +108,9 @@ def migrated_manifest(manifest: Values) -> dict[str, Any]:
     return {"sha256": {}, **manifest}
 
 
-def migrated_progress(done: Values, new: Values, teacher: Any, given: Values, contents: list[str]) -> dict[str, Any]:
+def migrated_progress(
+    done: Values, new: Values, teacher: Any, given: Values, contents: list[str], output: Path
+) -> dict[str, Any]:
     """Return the record of an unfinished distillation of release 0.4.0, which held one hash of its whole command.
 
     Args:
@@ -117,7 +119,9 @@ def migrated_progress(done: Values, new: Values, teacher: Any, given: Values, co
         teacher: the teacher's `Checkpoint`.
         given: this call's options, as JSON values.
         contents: a hash of each file of data.
+        output: the run's folder.
     """
+    from .options.record import last_checkpoint  # which imports this file
 
     def key(content: object) -> str:
         import torch
@@ -133,12 +137,24 @@ def migrated_progress(done: Values, new: Values, teacher: Any, given: Values, co
     else:
         digest = new["contents"]["the teacher"]
     if done.get("key") != key([digest, given, contents]):
-        return {**done, **new, "is_another_command": True}
+        return {**done, **new, "is_another_command": True, "student": "pretrained_tokens" in done}
     folder = f"labels-{digest}-truncated" if given.get("truncate") else f"labels-{digest}"
-    migrated = {**done, **new, "labels_folder": folder, "encodes_words_alone": True}
-    if teacher.description.kind.name == "EMBEDDER":  # its student was of another design, but its labels still serve
-        return {name: value for name, value in migrated.items() if name != "taught_texts"} | {"learns_again": True}
-    return migrated | {"matches_letters": False, "scanned_characters": 1 << 30}  # so that it gets the same texts
+    # Its labels and its pretrained student still serve. The student learns from them anew, and has the time for that.
+    migrated = {**done, **new, "labels_folder": folder, "encodes_words_alone": True, "learns_again": True}
+    migrated["seconds"] = min(done.get("seconds", 0.0), 0.6 * seconds_in(new["budget"]))
+    migrated["teaches_states"] = teacher.description.kind.name == "TAGGER"
+    pretrained = output / "pretrained"
+    if student := pretrained if "pretrained_tokens" in done else last_checkpoint(pretrained):
+        migrated["student"] = str(Path(student).relative_to(output))
+    return migrated
+
+
+def migrated_labels(tensors: dict[str, Any], labels: int, states_suffix: str) -> dict[str, Any]:
+    """Return a cache of a teacher's outputs. In release 0.4.0, a tagger's states followed its logits in one tensor."""
+    for key, both in list(tensors.items()):
+        if both.ndim == 2 and both.shape[1] > labels and key != "axes" and not key.endswith(states_suffix):
+            tensors[key], tensors[key + states_suffix] = both[:, :labels].float(), both[:, labels:]
+    return tensors
 
 
 # Pickles

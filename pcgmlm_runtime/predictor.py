@@ -35,6 +35,8 @@ class Predictor:
         backend: "kernels", "onnx" or "torch". By default it follows the model's files and the machine.
         threads: how many threads one call uses, unless the backend is torch. By default, `OMP_NUM_THREADS` or one for
             each core.
+        precision: "bfloat16" lets the kernels multiply in that precision, on a processor that has it. That is faster,
+            and changes a few answers that were close calls. The default is "float32".
         prompt_name: which of an embedder's prompts goes before each text, such as "query". By default the model's own.
 
     Raises:

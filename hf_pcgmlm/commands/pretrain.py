@@ -288,6 +288,8 @@ def _before_and_after(
 
 
 def _evaluate(trainer: PCGMLMTrainer, data: PretrainingData) -> Metrics:
+    if trainer.args.device.type == "cpu":  # without autocast, so that `pcgmlm eval` gives the same figures
+        trainer.accelerator.unwrap_model(trainer.model, keep_fp32_wrapper=False)
     metrics = trainer.evaluate()
     if "eval_blank_loss" in metrics and data.summary["validation_characters"]:
         tokens_per_character = data.summary["validation_tokens"] / data.summary["validation_characters"]

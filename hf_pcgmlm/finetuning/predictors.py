@@ -36,11 +36,11 @@ def has_accelerator() -> bool:
     return torch.accelerator.is_available()
 
 
-def open_predictor(source: object, **options: Any) -> Predictor:
+def open_predictor(source: object, precision: str | None = None, **options: Any) -> Predictor:
     """Open a folder, a name on the Hub or a model in memory. `options` are those of `Predictor`."""
     model = None
     if getattr(source, "held", None) is None:  # a path, or a `Checkpoint` that is not in memory
-        model = open_light(os.path.expanduser(str(source)), None, None, has_accelerator)
+        model = open_light(os.path.expanduser(str(source)), None, None, has_accelerator, precision)
     return Predictor(model or open_with_torch(source), **options)
 
 

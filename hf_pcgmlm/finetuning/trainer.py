@@ -61,8 +61,14 @@ def _collate(task: Task, tokenizer: Tokenizer, num_labels: int, examples: Sequen
         batch[_CHUNK_COUNTS] = torch.tensor(list(map(len, chunks)))
     if LABELS in examples[0]:
         batch[LABELS] = _padded(task.targets(each[LABELS], num_labels) for each in examples)
-    for name in examples[0].keys() & {SOFT_TARGETS, TEACHER_STATES}:
-        batch[name] = _padded((torch.from_numpy(each[name]) for each in examples), 0)
+    if SOFT_TARGETS in examples[0]:
+        batch[SOFT_TARGETS] = _padded((torch.from_numpy(each[SOFT_TARGETS]) for each in examples), 0)
+    if TEACHER_STATES in examples[0]:  # a text in several chunks has the states of no token
+        states = [each[TEACHER_STATES] for each, own in zip(examples, chunks, strict=True) for _ in own]
+        padded = np.zeros((*batch["input_ids"].shape, states[0].shape[1]), np.float16)
+        for row, own_states in zip(padded, states, strict=True):
+            row[: len(own_states)] = own_states
+        batch[TEACHER_STATES] = torch.from_numpy(padded)
     return batch
 
 

@@ -1,6 +1,7 @@
 """Bridges to the runtime: any model of transformers as its backend, and its ONNX backend as a model of transformers."""
 
 import copy
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -9,8 +10,10 @@ from transformers import AutoModel, PreTrainedConfig, PreTrainedModel, PreTraine
 from transformers.modeling_outputs import MaskedLMOutput
 
 from pcgmlm_runtime.arrays import Packed
+from pcgmlm_runtime.files import ONNX_FILE
 from pcgmlm_runtime.loading import open_onnx
 
+from ..errors import UsageError
 from .checkpoint import Checkpoint, check_tokenizer_fits
 
 
@@ -40,6 +43,7 @@ class OnnxModel(nn.Module):
     def __init__(self, folder: object, config: PreTrainedConfig) -> None:
         super().__init__()
         self.backend, self.config = open_onnx(str(folder), config, torch.get_num_threads()), config
+        self.path = Path(str(folder), ONNX_FILE)
 
     @property
     def base_model(self) -> PreTrainedModel:
@@ -61,6 +65,16 @@ class OnnxModel(nn.Module):
         }
         arrays = {name: values.long().cpu().numpy() for name, values in inputs.items()}
         return MaskedLMOutput(logits=torch.from_numpy(self.backend.run(arrays)))
+
+    def embedding_matrix(self) -> Tensor:
+        """Return the graph's largest matrix with a row for each token. That of an int8 export is not scaled."""
+        import onnx
+
+        stored = onnx.load(self.path).graph.initializer
+        matrices = [each for each in stored if len(each.dims) == 2 and each.dims[0] == self.config.vocab_size]
+        if not matrices:
+            raise UsageError(f"{self.path} holds no embedding matrix for {self.config.vocab_size:,} tokens")
+        return torch.tensor(onnx.numpy_helper.to_array(max(matrices, key=lambda each: each.dims[1])))
 
     def get_output_embeddings(self) -> None:
         """The decoder is inside the graph, so it cannot be run on the masked positions alone."""

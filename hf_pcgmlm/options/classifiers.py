@@ -83,11 +83,11 @@ class DistillOptions(FinetuneOptions):
     unlabelled_file: list[str] | None = option(None, "Text like that which the model will meet: files, folders, globs.")
     unlabelled_column: str | None = option(None, "The column that holds that text. Found where only one fits.")
     unlabelled_encoding: str | None = option(None, "That text's encoding, if it is not that of the labelled files.")
-    budget: str = option("30m", "The time for all of it: pretraining, labelling and learning.")
-    student: str | None = option(None, "A pretrained model to teach. By default one is pretrained on the text.")
-    size: str | None = option(None, "A new student's size. By default tiny; mini for an embedder, or if time allows.")
+    budget: str = option("30m", "The time for all of it: fitting a teacher, labelling and learning.")
+    student: str | None = option(None, "A pretrained model to teach. By default a new one is made from the teacher.")
+    size: str | None = option(None, "A new student's size. By default tiny, or mini for an embedder.")
     num_layers: int | None = option(None, "A new student's depth. By default 4, 1 for an embedder, or size's.")
-    cache_dir: str | None = option(None, "Where the teacher's labels and the tokenized text are kept.")
+    cache_dir: str | None = option(None, "Where the teacher's labels are kept.")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -108,9 +108,10 @@ NOT_FOR_DISTILL = (  # the teacher settles the task, no step is chosen by a scor
 @dataclass(frozen=True)
 class InferenceOptions(InputOptions, ReadOptions):
     batch_size: int = option(32, "Sequences per batch; the result does not depend on it.")
+    precision: str | None = option(None, "float32 by default. bfloat16 is faster on a processor that has it.")
 
     def predictor_options(self) -> dict[str, Any]:
-        return {"batch_size": self.batch_size, "max_seq_length": self.max_seq_length, "truncate": self.truncate}
+        return {name: getattr(self, name) for name in ("batch_size", "max_seq_length", "truncate", "precision")}
 
 
 @dataclass(frozen=True)

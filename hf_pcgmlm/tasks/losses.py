@@ -20,6 +20,7 @@ class Loss(ABC):
     smoothing: float = 0.0
     logit_offset: Tensor | float = 0.0  # is added to the logits, so that rare labels get a wider margin
     label_variance: float = 1.0  # divides a regression's loss
+    states_weight: float = 2.0  # of the error in a teacher's hidden states, beside that in the labels
 
     @abstractmethod
     def summed(self, logits: Tensor, targets: Targets) -> Tensor: ...
@@ -30,7 +31,17 @@ class Loss(ABC):
 
     def __call__(self, outputs: ModelOutput, targets: Targets, attention_mask: Tensor | None = None) -> Tensor:
         """Return the summed loss of a training batch."""
-        return self.summed(outputs.logits.float() + self.logit_offset, targets)
+        total = self.summed(outputs.logits.float() + self.logit_offset, targets)
+        if TEACHER_STATES not in targets:
+            return total
+        error = _states_error(outputs.hidden_states[0], targets[TEACHER_STATES][attention_mask != 0].float())
+        return total + self.states_weight * error * self.count(targets)
+
+
+def _states_error(predicted: Tensor, wanted: Tensor) -> Tensor:
+    """Return the mean squared error over the tokens that the teacher has seen. The others have zeros as states."""
+    is_seen = wanted.any(-1)
+    return ((predicted.float() - wanted).square().mean(-1) * is_seen).sum() / is_seen.sum().clamp(min=1)
 
 
 def _values(targets: Targets) -> Tensor:

@@ -156,6 +156,7 @@ def test_a_cpu_trains_a_masked_lm_in_bfloat16_where_that_is_native(
 ):
     machine(step=1.0)
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {instructions: True})
+    monkeypatch.setattr("hf_pcgmlm.training.devices.HAS_BFLOAT16", False)
     result = cli.json("train", "--train_file", corpus, "--budget", "1m", "--dry_run", *flags)
     assert result["plan"]["precision"] == precision
     assert cli.json("train", "--train_file", corpus, "--dry_run", *flags)["plan"]["precision"] == precision
@@ -180,6 +181,7 @@ def test_a_pretrained_model_gets_the_precision_that_a_new_one_of_its_type_does(
     tok.save_pretrained("source")
     machine(step=1.0)
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {instructions: True})
+    monkeypatch.setattr("hf_pcgmlm.training.devices.HAS_BFLOAT16", False)
     run = ["--model_name_or_path", "source", "--train_file", corpus, "--budget", "1m", "--dry_run"]
     assert cli.json("train", *run, *flags)["plan"]["precision"] == precision
 

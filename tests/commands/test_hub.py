@@ -33,7 +33,7 @@ PUSHES = {  # each command, and the files of the model that it saves
     ),
     "finetune": (["finetune", "model", "--train_file", "labels.txt"], {"modeling_pcg_bert.py"}),
     "distill": (["distill", "tagger", *DISTILL, "--num_layers", 1], set()),
-    "distill-embedder": (["distill", "embedder", *DISTILL], MODULES | DENSE),
+    "distill-embedder": (["distill", "embedder", *DISTILL], MODULES | DENSE | {"config_sentence_transformers.json"}),
 }
 
 

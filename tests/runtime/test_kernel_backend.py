@@ -12,6 +12,7 @@ from safetensors.torch import load_file, save_file
 from pcgmlm_runtime import Predictor, UsageError, loading
 from pcgmlm_runtime.arrays import Packed, flattened, lengths_of, offsets_of
 from pcgmlm_runtime.backends.kernels import KernelBackend
+from pcgmlm_runtime.kernels.compiling import HAS_BFLOAT16
 
 BIASES = dict.fromkeys(["attention_bias", "mlp_bias", "norm_bias", "classifier_bias"], True)
 CONFIGS = {
@@ -99,3 +100,15 @@ def test_a_machine_with_a_gpu_uses_torch(tmp_path, monkeypatch):
     saved(tmp_path)
     monkeypatch.setattr(torch.accelerator, "is_available", lambda: True)
     assert loading.open_light(tmp_path, None, None) is None and loading.open_light(tmp_path, "kernels", None)
+
+
+@pytest.mark.parametrize("name", CONFIGS)
+def test_bfloat16_is_close_to_float32_and_the_same_in_any_batch(tmp_path, name):
+    saved(tmp_path, name)
+    rows = make_rows(20, shortest=1, longest=62)
+    exact, rounded = (Predictor(tmp_path, precision=each).model.backend for each in (None, "bfloat16"))
+    error = np.abs(rounded(packed(rows)) - exact(packed(rows))).max()
+    assert error < 0.02 and (error > 0) == HAS_BFLOAT16
+    assert np.array_equal(rounded(packed(rows)), np.concatenate([rounded(packed([row])) for row in rows]))
+    with pytest.raises(UsageError, match="precision must be one of float32, bfloat16"):
+        Predictor(tmp_path, precision="int4")

@@ -3,21 +3,17 @@
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
-from itertools import count
+from itertools import count, pairwise
 from unicodedata import category
 
 import numpy as np
 import regex
-import torch
 from scipy.sparse import csr_array
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from pcgmlm_runtime.words import UNSPACED
 
-from ...pretraining.inference import padded_logits
 from ...readers.labelled.examples import Example, text_of
-from ...training.evaluation import eval_mode
-from .labeller import TeacherLabels
+from .cache import TeacherLabels
 
 _TEXT_COST = 10  # in words, beside its own
 _UNCHOSEN_SHARE = 0.2  # of each round: the next texts as they come, so that the student also meets ordinary ones
@@ -46,8 +42,8 @@ def new_rare_tags_first(pool: Sequence[Example], labels: TeacherLabels, chunk: i
         best = np.argsort(-worth, kind="stable")[:size]
         chosen, left = left[best], np.delete(left, best)
         yield from (texts := [teacher.as_input(pool[i]) for i in chosen])
-        for i, outputs in zip(chosen, labels(texts), strict=True):
-            np.add.at(tags, (rows[i], teacher.logits(outputs).argmax(-1).numpy()), 1)
+        for i, logits in zip(chosen, labels.logits(texts), strict=True):
+            np.add.at(tags, (rows[i], logits.argmax(-1).numpy()), 1)
 
 
 # A tag such as </e1>, a run of one sign that ends no clause, or a word.
@@ -97,34 +93,34 @@ def marked_like(labelled: Sequence[Example], markers: Collection[str], raw: Iter
 
 
 _REPLACED_SHARE, _SWAPPED_SHARE = 0.25, 0.25  # of the words, and of the pairs that get another example's second text
-_CANDIDATES, _BATCH_SIZE = 10, 64
+_SHARED_SHARE = 0.75  # of the replacements in a pair's first text, which its second text gets too
 
 
-def variants_of(
-    examples: Sequence[Example], markers: Collection[str], model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase
-) -> Iterator[Example]:
-    """Yield variants without end, the same ones in every run. A masked LM suggests the new words."""
-    rng, mask = np.random.default_rng(0), tokenizer.mask_token
-    spelt = [tokenizer.decode([i]).strip() for i in range(len(tokenizer))]
-    is_no_word = torch.tensor([not word.isalpha() or word in markers for word in spelt], device=model.device)
+def variants_of(examples: Sequence[Example], markers: Collection[str]) -> Iterator[Example]:
+    """Yield variants without end, the same ones in every run.
 
-    def varied(texts: Sequence[str]) -> list[str]:
-        masked = [
-            [mask if w.isalpha() and w not in markers and rng.random() < _REPLACED_SHARE else w for w in text.split()]
-            for text in (text.replace(mask, " ") for text in texts)
-        ]
-        ids = [np.array(each) for each in tokenizer(list(map(" ".join, masked)), verbose=False)["input_ids"]]
-        if not any(mask in words for words in masked):
-            return list(texts)
-        with eval_mode(model):
-            logits = padded_logits(model, ids, [x == tokenizer.mask_token_id for x in ids], tokenizer.pad_token_id)
-        best = logits[:, : len(spelt)].masked_fill(is_no_word, -torch.inf).topk(_CANDIDATES).indices.tolist()
-        suggestions = (spelt[each[rng.integers(_CANDIDATES)]] for each in best)
-        return [" ".join(next(suggestions) if word == mask else word for word in words) for words in masked]
+    A word is replaced by one that follows the same word elsewhere in the examples, so the text stays readable.
+    """
+    rng, followers = np.random.default_rng(0), defaultdict[str, list[str]](list)
+
+    def may_change(word: str) -> bool:
+        return word.isalpha() and word not in markers
+
+    for text in (text for each in examples for text in text_of(each).split("\n")):
+        for before, word in pairwise(["", *text.split()]):
+            followers[before] += [word] if may_change(word) else []
+
+    def replacements(text: str, share: float) -> dict[str, str]:
+        places = [(a, b) for a, b in pairwise(["", *text.split()]) if may_change(b) and followers[a]]
+        return {word: followers[a][rng.integers(len(followers[a]))] for a, word in places if rng.random() < share}
+
+    def varied(text: str, new: dict[str, str]) -> str:
+        return " ".join(new.get(word, word) for word in text.split())
 
     while True:
-        some = [examples[i] for i in rng.integers(len(examples), size=_BATCH_SIZE)]
-        others = [some[i - (rng.random() < _SWAPPED_SHARE)] for i in range(len(some))]
-        pairs = [None] * len(some) if some[0].pair is None else varied([each.pair or "" for each in others])
-        for example, text, pair in zip(some, varied([str(each.text) for each in some]), pairs, strict=True):
-            yield replace(example, text=text, pair=pair)
+        example, other = (examples[i] for i in rng.integers(len(examples), size=2))
+        new, pair = replacements(str(example.text), _REPLACED_SHARE), example.pair
+        if pair is not None:
+            pair = other.pair or "" if rng.random() < _SWAPPED_SHARE else pair
+            pair = varied(pair, {old: word for old, word in new.items() if rng.random() < _SHARED_SHARE})
+        yield replace(example, text=varied(str(example.text), new), pair=pair)

@@ -1,4 +1,4 @@
-"""`pcgmlm distill`: try the teacher, pretrain the student, label, learn, and measure the result."""
+"""`pcgmlm distill`: try the teacher, label, learn, and measure the result."""
 
 import math
 import tempfile
@@ -23,7 +23,7 @@ from ...data.tokenizing.encoder import suitability_warnings
 from ...errors import UsageError
 from ...finetuning.data import tagger_chunk_length
 from ...finetuning.models import content_key, load_classifier
-from ...finetuning.recipe import check_smoothing, default_batch_size, default_learning_rate
+from ...finetuning.recipe import check_smoothing
 from ...finetuning.trainer import train_classifier
 from ...model.checkpoint import Checkpoint
 from ...model.untrained import UntrainedParts
@@ -31,8 +31,6 @@ from ...options.base import Values, seconds_in
 from ...options.classifiers import NOT_FOR_DISTILL, DistillOptions
 from ...options.defaults import COMMON, DISTILLING, decay_default
 from ...options.record import discard_checkpoints
-from ...options.training import MUON
-from ...pretraining.inference import load_language_model
 from ...readers.documents import names_of
 from ...readers.labelled.examples import Example, text_of
 from ...reports.cards import Card, data_sources
@@ -44,15 +42,16 @@ from ...training.budget import Deadline, Throughput
 from ...training.describe import card_metadata, command_line, source_section, training_facts
 from ...training.devices import broadcast, prefers_bfloat16
 from ...training.run import Run
-from ...utils.atomic import check_unused
 from ...utils.display import describe, duration
 from ...utils.paths import Paths, without_root
+from .cache import TeacherLabels
 from .choosing import marked_like, new_rare_tags_first, variants_of
 from .data import DistillationData, Files, find_files
 from .embedder import Embedder, EmbeddingModel
-from .labeller import Labeller, TeacherLabels
-from .progress import PRETRAINED_FOLDER, Progress
-from .student import EmbedderStudent, NewEmbedder, Student, pretrain_student, untrained_student
+from .inheriting import untrained_student
+from .labeller import Labeller
+from .progress import Progress
+from .student import Student
 
 
 @restoring_process_state()
@@ -76,8 +75,8 @@ def distill(
         teacher: a fine-tuned classifier or tagger, as `predict` takes it, or a sentence embedder's folder or name.
         unlabelled_dataset: text in memory, like that which the model will meet: a `Dataset`, a DataFrame or a list.
         unlabelled_file: files, folders or globs of such text, instead of `unlabelled_dataset`.
-        budget: the time for pretraining, labelling and learning together, "30m" by default.
-        student: a pretrained model to teach. By default a new one is pretrained on the unlabelled text.
+        budget: the time for labelling and learning together, "30m" by default.
+        student: a pretrained model to teach. By default a new one inherits the teacher's tokenizer and embeddings.
         train_file: labelled examples to learn beside the teacher's. In memory, they are `train_dataset`.
         validation_file: labelled examples to score both models on. `test_file` is used in the same way.
         output_dir: where the student goes, "distilled" by default.
@@ -140,9 +139,8 @@ class Distillation:
         self.output, self.budget = Path(options.output_dir), seconds_in(progress.done["budget"])
         check_smoothing(options, teacher.task)
         self.data = DistillationData(options, teacher, files, progress.done)
-        self.pretrains = not (teacher.embeds or options.student)
-        if self.pretrains and not (progress.continues or options.overwrite_output_dir):
-            check_unused(self.output / PRETRAINED_FOLDER, "name it as --student, or pass --overwrite_output_dir")
+        own = progress.done.get("student")  # a pretrained one in the run's folder
+        self.given_student = options.student or (own and self.output / own)
         if progress.done.get("encodes_words_alone") and not teacher.embeds:
             teacher.predictor.settings = replace(teacher.predictor.settings, encodes_words_alone=True)
         key = content_key([progress.done["contents"]["the teacher"], options.truncate])
@@ -155,32 +153,21 @@ class Distillation:
         self.warnings = counts.warnings() + self._tokenizer_warnings("teacher", self.teacher.tokenizer)
         self.run.log(fact_lines({**facts, "skipped": describe(counts.skipped)}, self.warnings))
         self._try_teacher()
-        kind, student_source = self._new_student()
         set_seed(self.args.seed)
-        student = kind(student_source, self.labels, self.options, self.held_out, data.hints)
+        given = self.given_student
+        source = Checkpoint.open(given) if given else untrained_student(self.teacher, data.documents, self.options)
+        student = Student(source, not given, self.labels, self.options, self.held_out, data.hints)
         if warnings := self._tokenizer_warnings("student", student.tokenizer):
             self.warnings += warnings
             self.run.log(fact_lines({}, warnings))
         student.add_labelled(data.train)
         seconds_per_text = broadcast(student.seconds_per_text(self.timed, self.args.device)) / self.args.world_size
-        self._label(student, student_source, seconds_per_text)
+        self._label(student, seconds_per_text)
         return self._finish(student, self._learn(student, seconds_per_text))
 
     def _tokenizer_warnings(self, whose: str, tokenizer: PreTrainedTokenizerBase) -> list[str]:
         sample = list(map(text_of, self.data.pool[:: 1 + len(self.data.pool) // _CHECKED_TEXTS]))
         return [f"for the {whose}, {warning}" for warning in suitability_warnings(tokenizer, sample)]
-
-    def _new_student(self) -> tuple[type[Student], Checkpoint]:
-        if given := self.options.student:
-            return EmbedderStudent if self.teacher.embeds else Student, Checkpoint.open(given)
-        if self.teacher.embeds:
-            set_seed(self.args.seed)
-            return NewEmbedder, untrained_student(self.teacher, self.data.documents, self.options)
-        folder = self.output / PRETRAINED_FOLDER
-        if "pretrained_tokens" not in self.progress.done:
-            self.run.log(["== Pretraining the student"])
-            pretrain_student(self.run, folder, self.data.documents, self.teacher, self.progress)
-        return Student, Checkpoint(str(folder))
 
     def _try_teacher(self) -> None:
         """Measure the teacher, choose its precision, and refuse a text from which it could teach nothing."""
@@ -189,15 +176,16 @@ class Distillation:
         speed = done.get("speed") or broadcast(teacher.prediction_speed(self.timed))
         affordable = max(len(self.timed), int(_HELD_OUT_SHARE * self.budget * speed))
         self.held_out = list(map(teacher.as_input, data.hold_out(min(_HELD_OUT_TEXTS, affordable))))
-        if teacher.teaches_states:
+        shares_tokens = teacher.task.is_tagger or not self.given_student  # a tagger's states are those of whole words
+        if teacher.has_states and shares_tokens and done.get("teaches_states", True):
             self.labels.include_states(self.held_out[:_TEXTS_FOR_AXES])
-        outputs, searched = self.labels(self.held_out), data.pool[:_SEARCHED_TEXTS]  # these are labelled in float32
+        outputs, searched = self.labels.logits(self.held_out), data.pool[:_SEARCHED_TEXTS]  # labelled in float32
         if teacher.has_untrained_head(outputs):
             raise UsageError(f"the head of {self.source} was never trained; train it with `pcgmlm finetune`")
         precision = done.get("precision") or teacher.fastest_precision(self.timed, self.labels.cached_precision())
         self.labels.switch_to(teacher.in_precision(broadcast(precision), self.timed))
         while teacher.only_answer(outputs) and searched:
-            outputs += self.labels(list(map(teacher.as_input, searched[:_CHUNK])))
+            outputs += self.labels.logits(list(map(teacher.as_input, searched[:_CHUNK])))
             searched = searched[_CHUNK:]
         self._refuse_one_answer(outputs)
         most = max(200, _SCORING_SHARE * self.budget * speed)
@@ -218,8 +206,6 @@ class Distillation:
     def _discard_checkpoints(self) -> None:
         if self.args.should_save:
             discard_checkpoints(self.output)
-            if self.pretrains:  # otherwise that folder is not this run's
-                discard_checkpoints(self.output / PRETRAINED_FOLDER)
 
     def _scores(self, model: Labeller) -> tuple[dict[str, float], dict[str, list[float]]]:
         """Return a model's scores on the validation and test sets, and the 95% interval of each set's main one."""
@@ -230,25 +216,20 @@ class Distillation:
             intervals[f"{split}_{model.task.headline_metric}"] = headline_interval(model.task, outcomes)
         return scores, intervals
 
-    def _texts(self, student_source: Checkpoint) -> Iterator[Example]:
+    def _texts(self) -> Iterator[Example]:
         if self.teacher.task.is_tagger and not self.data.train:
             return new_rare_tags_first(self.data.pool, self.labels, _CHUNK * self.args.world_size)
         if self.data.markers is None:
             return map(self.teacher.as_input, self.data.pool)
         marked = marked_like(self.data.pool, self.data.markers, self.data.unmarked)
-        return chain(
-            marked,
-            variants_of(
-                self.data.pool, self.data.markers, load_language_model(student_source), student_source.tokenizer
-            ),
-        )
+        return chain(marked, variants_of(self.data.pool, self.data.markers))
 
-    def _label(self, student: Student, student_source: Checkpoint, seconds_per_text: float) -> None:
+    def _label(self, student: Student, seconds_per_text: float) -> None:
         """Label until the time that is left is what the student needs for the texts so far.
 
         The cheaper a label is, the fewer passes it gets, since a new text then teaches more than a repeated one.
         """
-        texts, progress, outputs = self._texts(student_source), self.progress, list[Tensor]()
+        texts, progress, outputs = self._texts(), self.progress, list[Tensor]()
         fewest, usual, _ = student.passes
         cost = 1 / (progress.done["speed"] * self.args.world_size * seconds_per_text)  # of a label, in passes
         if (wanted := progress.done.get("taught_texts")) is None:
@@ -261,8 +242,8 @@ class Distillation:
                 needed = passes * seconds_per_text * len(student.data.train)
                 if wanted is None and outputs and progress.seconds_left() < needed:
                     break
-                outputs += self.labels(chunk)
-                student.add_taught(chunk, outputs[-len(chunk) :])
+                student.add_taught(chunk, taught := self.labels(chunk))
+                outputs += [each.logits for each in taught]
                 bar.update(len(chunk))
                 if not is_cached:
                     progress.save()
@@ -270,16 +251,8 @@ class Distillation:
         progress.save(taught_texts=len(outputs))
 
     def _learn(self, student: Student, seconds_per_text: float) -> dict[str, float]:
-        run, train, length = self.run, student.data.train, student.mean_length
-        can_mask = student.task.is_tagger and student.tokenizer.mask_token_id is not None
-        recipe = {
-            "per_device_train_batch_size": max(default_batch_size(length), int(1024 / length)),
-            "learning_rate": min(student.highest_learning_rate, 3 * default_learning_rate(student.config)),
-            "token_dropout": 0.1 if can_mask else 0.0,
-            "standardize_labels": student.task.name == "regression",
-            "bf16": prefers_bfloat16(self.args, student.config),
-        }
-        run.apply(recipe | ({"optim": MUON} if student.suits_muon else {}))
+        run, train = self.run, student.data.train
+        run.apply({**student.recipe(), "bf16": prefers_bfloat16(self.args, student.config)})
         if run.options.is_new_run and run.options.fills_budget:
             batch_size = run.options.global_batch_size(self.args.world_size)
             seconds, scored = seconds_per_text * batch_size, [self.held_out, *self.scored.values()]
@@ -303,10 +276,8 @@ class Distillation:
     def _trained(self, student: Student, trainer: BaseTrainer) -> Labeller:
         """Make the trainer's model ready to be saved, and return it as a user will have it."""
         model = trainer.accelerator.unwrap_model(trainer.model, keep_fp32_wrapper=False)
-        model.config.update(student.own_dropout)
-        student.remove_states_head()
+        student.finish()
         if isinstance(model, EmbeddingModel):
-            model.store_projected()
             files = model.files(student.encoder.max_length)
             trainer.model, trainer.untrained = model.base_model, UntrainedParts(files=files)
             with tempfile.TemporaryDirectory() as folder:
@@ -324,7 +295,7 @@ class Distillation:
         def figures(model: Labeller, speed: float, scores: Values, intervals: Values) -> Values:
             return {"parameters": model.parameters, "texts_per_second": speed, "scores": scores, "intervals": intervals}
 
-        agreement, learning_warnings = trained.agreement(self.held_out, self.labels(self.held_out))
+        agreement, learning_warnings = trained.agreement(self.held_out, self.labels.logits(self.held_out))
         result = RunResult(
             agreement=agreement,
             warnings=self.warnings,
@@ -337,7 +308,6 @@ class Distillation:
             taught_texts=done["taught_texts"],
             available_texts=len(data.pool) if data.markers is None else None,
             train_examples=len(data.train),
-            pretrained_tokens=done.get("pretrained_tokens"),
             teacher_precision=done["precision"],
             skipped=dict(+data.counts.skipped),
             plan=run.describe(trainer.model.num_parameters(), len(train), student.mean_length),

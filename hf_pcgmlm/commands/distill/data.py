@@ -55,15 +55,15 @@ def _words(text: str) -> list[str]:
 class HeldOut:
     """Recognizes the sentences of the validation and test sets, whatever their case, spacing and punctuation.
 
-    A text has one if it shares eight words in a row with it. With `by_letters`, it also has one if some of its words in
+    A text has one if it shares eight words in a row with it. It also has one if some of its words in
     a row have the sentence's letters, so that `don't` matches `do n't`. A very short sentence, such as "Thanks", must
     then be most of the text.
     """
 
-    def __init__(self, examples: Sequence[Example], by_letters: bool = True) -> None:
+    def __init__(self, examples: Sequence[Example]) -> None:
         texts = [text for each in map(text_of, examples) for text in (*each.split("\n"), *sentences_of(each))]
         self._runs = {run for text in texts for run in self._runs_of(_words(text))} - {()}
-        self._letters = {"".join(_words(text)).encode() for text in texts} - {b""} if by_letters else set()
+        self._letters = {"".join(_words(text)).encode() for text in texts} - {b""}
         self._lengths: dict[bytes, set[int]] = defaultdict(set)  # of the sentences that are not very short, by start
         for letters in self._letters:
             if len(letters) >= _DISTINCT_BYTES:
@@ -216,7 +216,7 @@ class DistillationData:
     Attributes:
         train: the labelled examples to learn.
         scored: the validation set as `eval` and the test set as `test`, where they are given.
-        documents: the text to pretrain on.
+        documents: the text by which a large vocabulary is trimmed.
         pool: the texts for the teacher to label, in the order in which they are taken.
         markers: None if raw text suits the task. Otherwise the pool holds the labelled inputs, to make variants of, and
             these are the words that must stay as they are.
@@ -257,9 +257,7 @@ class DistillationData:
             self.counts.skipped,
             options.unlabelled_column or _unlabelled_options(options).text_column,
         )
-        held_out = HeldOut(
-            [example for examples in self.scored.values() for example in examples], done.get("matches_letters", True)
-        )
+        held_out = HeldOut(list(chain(*self.scored.values())))
         names = column or options.read.text_column, options.text_pair_column
         labelled = [*self.train, *chain(*self.scored.values())]
         may_take_pairs = not (teacher.embeds or teacher.task.is_tagger or (labelled and labelled[0].pair is None))
@@ -269,10 +267,7 @@ class DistillationData:
             documents = [[text_of(each)] for each in pieces]
         else:
             seconds = seconds_in(done["budget"])
-            most, scanned = (
-                _CHARACTERS_PER_SECOND * seconds,
-                done.get("scanned_characters", _SCANNED_PER_SECOND * seconds),
-            )
+            most, scanned = _CHARACTERS_PER_SECOND * seconds, _SCANNED_PER_SECOND * seconds
             documents = read_sentences(self.parts, column, held_out, most, scanned, self.counts)
             lengths = [] if teacher.task.is_tagger else [len(text_of(each)) for each in self.train]
             texts, where = cut_pieces(documents, lengths), names_of(self.parts)

@@ -24,6 +24,7 @@ from ...readers.labelled.layout import Hints
 from ...tasks.losses import SOFT_TARGETS, Loss, Targets
 from ...tasks.sequence_classification import Regression
 from .labeller import Labeller
+from .states import Outputs, along
 
 _LEAST_CORRELATION = 0.1  # of a student that has learnt something
 
@@ -69,32 +70,41 @@ class Embedder(Labeller):
     def normalizes(self) -> bool:
         return type(self.model[-1]).__name__ == "Normalize"
 
-    def token_vectors(self, tokenizer: PreTrainedTokenizerBase) -> Tensor:
-        """Return this model's embedding of each token of a tokenizer that has some or all of its own."""
-        own, tokens = self.tokenizer.get_vocab(), tokenizer.convert_ids_to_tokens(list(range(len(tokenizer))))
-        return self.model[0].auto_model.get_input_embeddings().weight.detach().cpu()[[own[token] for token in tokens]]
+    def embedding_matrix(self) -> Tensor:
+        return self.model[0].auto_model.get_input_embeddings().weight
 
     def usage_settings(self) -> dict[str, object]:
         """Return how the vectors are to be made and compared, which a student keeps."""
         return {name: getattr(self.model, name) for name in ("prompts", "default_prompt_name", "similarity_fn_name")}
 
-    def _outputs(self, examples: Sequence[Example]) -> list[Tensor]:
+    def _logits(self, examples: Sequence[Example]) -> list[Tensor]:
         return self._answers([example.as_input() for example in examples])
 
     def _answers(self, inputs: Sequence[Input]) -> list[Tensor]:
+        return [each["sentence_embedding"].float().cpu() for each in self._encode(inputs)]
+
+    def with_states(self, examples: Sequence[Example], axes: Tensor | None) -> list[Outputs]:
+        """The states are those of the last layer, which are pooled into the vector."""
+        return [
+            Outputs(
+                x["sentence_embedding"].float().cpu(),
+                along(axes, x["token_embeddings"][x["attention_mask"] != 0]).cpu(),
+            )
+            for x in self._encode([example.as_input() for example in examples])
+        ]
+
+    def _encode(self, inputs: Sequence[Input]) -> list[dict[str, Tensor]]:
         """Encode in batches of similar lengths. Among phrases, one document would make a batch mostly padding."""
-        order, vectors = sorted(range(len(inputs)), key=lambda i: -len(inputs[i].text)), dict[int, Tensor]()
+        order, outputs = sorted(range(len(inputs)), key=lambda i: -len(inputs[i].text)), dict[int, dict[str, Tensor]]()
         while order:
             count = 1 + _BATCH_CHARACTERS // (len(inputs[order[0]].text) + 10)
             if self.model.device.type != "cpu":  # where padding costs less than another call
                 count = max(count, 32)
             batch, order = order[:count], order[count:]
             texts = [inputs[i].text for i in batch]
-            found = self.model.encode(
-                texts, prompt="", batch_size=count, convert_to_tensor=True, show_progress_bar=False
-            )
-            vectors.update(zip(batch, found.float().cpu(), strict=True))
-        return [vectors[i] for i in range(len(inputs))]
+            found = self.model.encode(texts, prompt="", batch_size=count, output_value=None, show_progress_bar=False)
+            outputs.update(zip(batch, found, strict=True))
+        return [outputs[i] for i in range(len(inputs))]
 
     def scores(self, outcomes: np.ndarray) -> dict[str, float]:
         return {name: value for name, value in self.task.metrics(outcomes).items() if name != "mse"}
@@ -106,23 +116,17 @@ class Embedder(Labeller):
         sides = (
             [replace(each, text=f"{prompt}{getattr(each, side)}") for each in examples] for side in ("text", "pair")
         )
-        found = self.model.similarity_pairwise(*(torch.stack(self.outputs(side)) for side in sides))
+        found = self.model.similarity_pairwise(*(torch.stack(self._logits(side)) for side in sides))
         return _numbered(found, [as_number(each.label) or 0.0 for each in examples])
 
     def agreement(self, examples: Sequence[Example], teachers: Sequence[Tensor]) -> tuple[dict[str, float], list[str]]:
         """Correlate the two models' distances between all pairs of these texts, and compare their vectors for each."""
-        own, other = (F.normalize(torch.stack([*each])) for each in (self.outputs(examples), teachers))
+        own, other = (F.normalize(torch.stack([*each])) for each in (self._logits(examples), teachers))
         found = self.scores(_numbered(torch.pdist(own), torch.pdist(other))) | {
             "cosine": float((own * other).sum(1).mean())
         }
         warning = "the student's distances between texts hardly follow its teacher's; give it more text"
         return found, [warning] if found["pearson"] < _LEAST_CORRELATION else []
-
-
-def _leading_axes(vectors: Tensor, count: int) -> Tensor:
-    """Return the principal axes as columns. Where there are too few, random ones follow."""
-    axes = torch.linalg.eigh(vectors.T @ vectors).eigenvectors.flip(1)[:, :count]
-    return torch.cat([axes, torch.randn(len(axes), count - axes.shape[1]) / len(axes) ** 0.5], 1)
 
 
 class EmbeddingModel(nn.Module):
@@ -133,26 +137,18 @@ class EmbeddingModel(nn.Module):
         teacher: whose settings the saved model gets.
         sample: some of the teacher's vectors. The last layer learns how a vector deviates from their mean, in units
             of their spread, so that one learning rate suits any teacher.
-        inherited: the teacher's embedding of each of the student's tokens. They stay frozen, and the student learns
-            their projection, so that a token that training never meets gets a fitting vector too.
     """
 
     mean: Tensor
     spread: Tensor
-    inherited: Tensor | None
 
-    def __init__(self, encoder: PreTrainedModel, teacher: Embedder, sample: Tensor, inherited: Tensor | None) -> None:
+    def __init__(self, encoder: PreTrainedModel, teacher: Embedder, sample: Tensor) -> None:
         super().__init__()
         self.base_model, self.config = encoder, encoder.config
         self.normalizes, self.usage_settings = teacher.normalizes, teacher.usage_settings()
         self.linear = nn.Linear(encoder.config.hidden_size, sample.shape[1])
         self.register_buffer("mean", sample.mean(0))
         self.register_buffer("spread", sample.var(0).mean().sqrt())
-        if inherited is not None:
-            inherited = F.normalize(inherited - inherited.mean(0)) * inherited.shape[1] ** 0.5
-            self.projection = nn.Parameter(_leading_axes(inherited, encoder.config.hidden_size))
-            encoder.get_input_embeddings().requires_grad_(False)
-        self.register_buffer("inherited", inherited, persistent=False)
 
     @property
     def device(self) -> torch.device:
@@ -162,25 +158,15 @@ class EmbeddingModel(nn.Module):
         self.base_model.gradient_checkpointing_enable(*args, **kwargs)
 
     def forward(self, input_ids: Tensor, attention_mask: Tensor, **_: object) -> SequenceClassifierOutput:
-        if self.inherited is None:
-            inputs = {"input_ids": input_ids}
-        else:
-            distinct, places = input_ids.unique(return_inverse=True)
-            inputs = {"inputs_embeds": F.embedding(places, (self.inherited[distinct] @ self.projection).float())}
-        hidden = self.base_model(**inputs, attention_mask=attention_mask).last_hidden_state
+        hidden = self.base_model(input_ids=input_ids, attention_mask=attention_mask).last_hidden_state
         weights = attention_mask / attention_mask.sum(1, keepdim=True)
         vectors = self.mean + self.spread * self.linear((weights[:, None].to(hidden.dtype) @ hidden)[:, 0]).float()
-        return SequenceClassifierOutput(logits=F.normalize(vectors) if self.normalizes else vectors)
-
-    @torch.no_grad()
-    def store_projected(self) -> None:
-        """Give the encoder the product of the inherited matrix and its projection, as an ordinary embedding matrix."""
-        if self.inherited is not None:
-            self.base_model.get_input_embeddings().weight.copy_(self.inherited @ self.projection)
+        return SequenceClassifierOutput(
+            logits=F.normalize(vectors) if self.normalizes else vectors, hidden_states=(hidden,)
+        )
 
     def save(self, folder: Path, tokenizer: PreTrainedTokenizerBase, length: int) -> None:
         """Write the model as sentence-transformers opens it."""
-        self.store_projected()
         self.base_model.should_save_on_this_rank = bool
         self.base_model.save_pretrained(folder)
         tokenizer.save_pretrained(folder)

@@ -1,4 +1,4 @@
-"""A teacher or a student at work: its outputs, its scores and its speed; and the cache of a teacher's outputs."""
+"""A teacher or a student at work: its outputs, its scores and its speed."""
 
 import copy
 import warnings
@@ -6,23 +6,17 @@ from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
-from hashlib import blake2b
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from accelerate import PartialState
-from accelerate.utils import gather_object
-from safetensors import SafetensorError
-from safetensors.torch import load, save
 from torch import Tensor, nn
 from transformers import PreTrainedTokenizerBase
 
 from pcgmlm_runtime.decoding import spread_over_parts
 from pcgmlm_runtime.encoding import Input
 
-from ...errors import UsageError, as_usage_error
+from ...errors import as_usage_error
 from ...finetuning.models import NO_TOKEN, example_logits, outcomes_of, predictor_of
 from ...finetuning.predictors import items_per_second
 from ...model.backends import OnnxModel, TorchBackend
@@ -32,12 +26,16 @@ from ...readers.labelled.examples import Example
 from ...readers.labelled.layout import Hints
 from ...tasks.base import Task
 from ...tasks.sequence_classification import Regression
-from ...training.devices import broadcast, cpu_has_bfloat16, has_native_bfloat16
-from ...utils.atomic import replace_file
-from .states import WithStates, principal_axes
+from ...training.devices import cpu_has_bfloat16, has_native_bfloat16
+from .states import Outputs, WithStates
 
 _LEAST_SPREAD = 1.0  # of a trained head's logits. A new head's have about half of that, or much less
+_HAS_INT8_PRODUCT = torch.cpu.get_capabilities().get("avx512_vnni", False)
 _MOST_ERROR = 0.01  # the mean squared error that a faster precision may cause, as a share of the outputs' variance
+
+
+def _zero_if_missing(values: Tensor) -> Tensor:
+    return values.masked_fill(values == NO_TOKEN, 0)
 
 
 class Labeller:
@@ -45,7 +43,7 @@ class Labeller:
 
     embeds = False
     prompts: Sequence[str] = ("",)  # what an embedder's users put before a text
-    axes: Tensor | None = None  # of the hidden states that follow a teacher's logits
+    axes: Tensor | None = None  # if set, the outputs have the hidden states along these
 
     def __init__(self, model: Any, tokenizer: PreTrainedTokenizerBase, task: Task, truncate: bool) -> None:
         self.model, self.tokenizer, self.task, self.precision = model, tokenizer, task, "float32"
@@ -90,33 +88,47 @@ class Labeller:
         words = list(zip(spans[bounds[:-1], 0].tolist(), spans[bounds[1:] - 1, 1].tolist(), strict=True))
         return replace(example, word_spans=words, whole_text=text), np.diff(bounds)
 
-    def _outputs(self, examples: Sequence[Example]) -> list[Tensor]:
-        outputs = self._through(self.model if self.axes is None else WithStates(self.model, self.axes), examples)
-        outputs = [each.masked_fill(each == NO_TOKEN, 0) for each in outputs]
-        return outputs if self.axes is None else [each.half() for each in outputs]  # to save memory
-
     @property
-    def teaches_states(self) -> bool:
-        return self.task.is_tagger and not isinstance(self.model, OnnxModel)
+    def has_states(self) -> bool:
+        return not isinstance(self.model, OnnxModel)
 
-    def find_axes(self, examples: Sequence[Example]) -> Tensor:
-        outputs = torch.vstack(self._through(WithStates(self.model, None), examples))
-        return principal_axes(outputs[outputs[:, 0] != NO_TOKEN, len(self.names) :])
+    def with_states(self, examples: Sequence[Example], axes: Tensor | None) -> list[Outputs]:
+        """Return outputs with the hidden states along these axes, or whole. A text in several chunks has none."""
+        outputs, count = self._through(model := WithStates(self.model, axes), examples), len(self.names)
+        if self.task.is_tagger:
+            return [Outputs(each[:, :count], each[:, count:]) for each in outputs]
+        groups = self.predictor.encode([each.as_input() for each in examples])
+        ids = (tuple(own.tolist()) for _, group in groups for own in np.split(group.ids, group.offsets[1:-1]))
+        return [Outputs(logits, model.of_sequence.get(own)) for logits, own in zip(outputs, ids, strict=True)]
 
-    def logits(self, outputs: Tensor) -> Tensor:
-        """Return outputs without the hidden states that may follow the logits."""
-        return outputs[..., : len(self.names)].float() if self.task.is_tagger else outputs
+    def _logits(self, examples: Sequence[Example]) -> list[Tensor]:
+        return self._through(self.model, examples)
 
-    def outputs(self, examples: Sequence[Example]) -> list[Tensor]:
-        """Return each text's logits, or those of each of its words. A word without a token gets zeros."""
+    def outputs(self, examples: Sequence[Example]) -> list[Outputs]:
+        """Return each text's outputs. A word without a token gets zeros."""
         with torch.autocast(self.model.device.type, torch.bfloat16, self.precision == "bfloat16"):
-            return self._outputs(examples)
+            found = map(Outputs, self._logits(examples)) if self.axes is None else self.with_states(examples, self.axes)
+            return [
+                Outputs(_zero_if_missing(logits), None if states is None else _zero_if_missing(states).half())
+                for logits, states in found
+            ]
+
+    def embedding_matrix(self) -> Tensor:
+        if isinstance(self.model, OnnxModel):
+            return self.model.embedding_matrix()
+        with as_usage_error("the teacher has no embeddings to inherit, so give a --student", NotImplementedError):
+            return self.model.get_input_embeddings().weight
+
+    def token_vectors(self, tokenizer: PreTrainedTokenizerBase) -> Tensor:
+        """Return this model's embedding of each token of a tokenizer that has some or all of its own."""
+        own, tokens = self.tokenizer.get_vocab(), tokenizer.convert_ids_to_tokens(list(range(len(tokenizer))))
+        return self.embedding_matrix().detach().cpu()[[own.get(token, 0) for token in tokens]].float()
 
     def timed_outputs(self, examples: Sequence[Example]) -> tuple[list[Tensor], float]:
-        """Also return the texts per second."""
-        runs: list[list[Tensor]] = []
+        """Return the logits, and the texts per second."""
+        runs: list[list[Outputs]] = []
         speed = items_per_second(lambda some: runs.append(self.outputs(some)), examples)
-        return runs[-1], speed
+        return [each.logits for each in runs[-1]], speed
 
     def prediction_speed(self, examples: Sequence[Example]) -> float:
         """Return the texts per second from raw text to answers, as `predict` gives them."""
@@ -153,7 +165,7 @@ class Labeller:
         for precision in self._reduced_precisions():
             candidate = self.in_precision(precision, examples)
             found, its_speed = candidate.timed_outputs(examples)
-            one, other = (self.logits(torch.vstack(each)) for each in (exact, found))
+            one, other = torch.vstack(exact), torch.vstack(found)
             if (one - other).square().mean() < _MOST_ERROR * one.var(0).mean():
                 if candidate.precision == cached:
                     return cached
@@ -163,14 +175,14 @@ class Labeller:
 
     def outcomes(self, examples: Sequence[Example]) -> np.ndarray:
         names = self.task.with_unknown_labels(examples, self.names, ReadCounts())
-        return outcomes_of(self.task, examples, self._through(self.model, examples), names, Counter())
+        return outcomes_of(self.task, examples, self._logits(examples), names, Counter())
 
     def scores(self, outcomes: np.ndarray) -> dict[str, float]:
         return self.task.metrics(outcomes)
 
     def agreement(self, examples: Sequence[Example], teachers: Sequence[Tensor]) -> tuple[dict[str, float], list[str]]:
         """Return the task's metrics with the teacher's answers as the labels, and a warning if they are at chance."""
-        labels = (self.task.label_of(self.logits(each), self.names) for each in teachers)
+        labels = (self.task.label_of(each, self.names) for each in teachers)
         outcomes = self.outcomes([replace(each, label=label) for each, label in zip(examples, labels, strict=True)])
         if answer := self.only_answer(teachers):
             how: str | None = f"is measured only on texts to which the teacher gives the answer {answer}"
@@ -186,7 +198,7 @@ class Labeller:
             if not torch.allclose(stacked, stacked[0], rtol=1e-4, atol=1e-6):
                 return None
             return "of one vector" if self.embeds else f"{float(stacked[0]):.4g}"
-        labels = [self.task.label_of(self.logits(each), self.names) for each in outputs]
+        labels = [self.task.label_of(each, self.names) for each in outputs]
         answers = set(np.concatenate(labels).tolist() if self.task.is_tagger else map(str, labels))
         return answers.pop() if len(answers) == 1 else None
 
@@ -197,7 +209,7 @@ class Labeller:
         """
         if self.embeds or isinstance(self.model, OnnxModel):
             return False
-        bias, spread = output_layer(self.model).bias, self.logits(torch.vstack(list(outputs))).std(0).max()
+        bias, spread = output_layer(self.model).bias, torch.vstack(list(outputs)).std(0).max()
         return bias is not None and not bias.any() and bool(spread < _LEAST_SPREAD)
 
 
@@ -206,22 +218,32 @@ class Int8Linear(nn.Module):
 
     def __init__(self, linear: nn.Linear) -> None:
         super().__init__()
-        self.weight, self.packed = linear.weight.detach(), None
+        self.weight = linear.weight.detach()
+        self.packed: Any = None
         self.bias = self.weight.new_zeros(len(self.weight)) if linear.bias is None else linear.bias.detach()
 
+    def _calibrate(self, x: Tensor) -> None:
+        self.smoothing = (self.weight.abs().amax(0).clamp(min=1e-5) / x.abs().amax(0).clamp(min=0.1)).sqrt()
+        weight = self.weight / self.smoothing
+        self.steps = weight.abs().amax(1).clamp(min=1e-9) / 127
+        if _HAS_INT8_PRODUCT:
+            self.packed = (weight / self.steps[:, None]).round().to(torch.int8).T
+            return
+        with warnings.catch_warnings(action="ignore"):  # torch has deprecated this, and has no other for AVX2
+            quantized = torch.quantize_per_channel(weight, self.steps, torch.zeros(len(weight)).long(), 0, torch.qint8)
+        self.packed = torch.ops.quantized.linear_prepack(quantized, None)
+
     def forward(self, x: Tensor) -> Tensor:
+        rows = x.flatten(0, -2)
         if self.packed is None:
-            ranges = x.flatten(0, -2).abs().amax(0).clamp(min=0.1)
-            self.smoothing = (self.weight.abs().amax(0).clamp(min=1e-5) / ranges).sqrt()
-            weight = self.weight / self.smoothing
-            steps = weight.abs().amax(1).clamp(min=1e-9) / 127
-            with warnings.catch_warnings(action="ignore"):  # torch has deprecated this, and has no other for AVX2
-                quantized = torch.quantize_per_channel(weight, steps, torch.zeros(len(steps)).long(), 0, torch.qint8)
-            self.packed = torch.ops.quantized.linear_prepack(quantized, None)
-        x = x * self.smoothing
-        scale = x.abs().amax(-1, keepdim=True).clamp(min=1e-9)
-        y = torch.ops.quantized.linear_dynamic(x.div_(scale), self.packed, True)
-        return torch.addcmul(self.bias, y, scale, out=y)
+            self._calibrate(rows)
+        rows = rows * self.smoothing
+        scale = rows.abs().amax(1, keepdim=True).clamp(min=1e-9)
+        if _HAS_INT8_PRODUCT:
+            y = torch._int_mm(rows.mul_(127 / scale).round_().to(torch.int8), self.packed) * (self.steps / 127)
+        else:
+            y = torch.ops.quantized.linear_dynamic(rows.div_(scale), self.packed, True)
+        return torch.addcmul(self.bias, y, scale, out=y).unflatten(0, x.shape[:-1])
 
 
 def quantize(model: nn.Module) -> None:
@@ -231,66 +253,3 @@ def quantize(model: nn.Module) -> None:
         for name, child in owner.named_children():
             if type(child) is nn.Linear:
                 setattr(owner, name, Int8Linear(child))
-
-
-_AXES = "axes"
-
-
-class TeacherLabels:
-    """A folder of files with a tensor for each text, named by its hash. The first process alone uses the folder.
-
-    Outputs in a reduced precision are kept in a subfolder of its name, so that none is taken for a float32 one.
-    """
-
-    def __init__(self, teacher: Labeller, folder: Path) -> None:
-        self.teacher, self.folder, self.processes = teacher, folder, PartialState()
-        self._known, self._salt = self._read(), b""
-
-    def _read(self) -> dict[str, Tensor]:
-        known: dict[str, Tensor] = {}
-        for path in sorted(self.folder.glob("*.safetensors")) if self.processes.is_main_process else ():
-            with as_usage_error(f"{path} is damaged; delete it, and its texts are labelled again", SafetensorError):
-                known |= load(path.read_bytes())
-        return broadcast(known)
-
-    def cached_precision(self) -> str | None:
-        """Return the reduced precision in which an earlier run has labelled, if one has."""
-        return broadcast(next((path.parent.name for path in sorted(self.folder.glob("*/*.safetensors"))), None))
-
-    def switch_to(self, teacher: Labeller) -> None:
-        """From here on, label with the same teacher in another precision. The float32 outputs so far stay in use."""
-        self.teacher = teacher
-        if teacher.precision != "float32":
-            self.folder /= teacher.precision
-            self._known = self._read() | self._known
-
-    def include_states(self, sample: Sequence[Example]) -> None:
-        """Have the teacher add its hidden states. The axes are part of each text's hash, so that no run mixes two."""
-        if _AXES not in self._known:
-            self._store({_AXES: broadcast(self.teacher.find_axes(sample))})
-        self.teacher.axes = self._known[_AXES]
-        self._salt = blake2b(self._known[_AXES].numpy().tobytes()).digest()
-
-    def _key(self, example: Example) -> str:
-        content = ascii(self.teacher.text_for_key(example)).encode()
-        return blake2b(content, digest_size=12, key=self._salt).hexdigest()
-
-    def _store(self, found: dict[str, Tensor]) -> None:
-        if not all(map(torch.all, map(torch.isfinite, found.values()))):
-            raise UsageError("the teacher's outputs are not finite, so its weights are damaged")
-        self._known |= found
-        if self.processes.is_main_process:
-            advice = "; free some space, or choose another --cache_dir"
-            replace_file(self.folder / f"{next(iter(found))}.safetensors", save(found), advice)
-
-    def has(self, examples: Sequence[Example]) -> bool:
-        return all(self._key(example) in self._known for example in examples)
-
-    def __call__(self, examples: Sequence[Example]) -> list[Tensor]:
-        """Return the teacher's outputs. Every process must call this, and labels its share of the new texts."""
-        keys = list(map(self._key, examples))
-        if new := [*{key: each for key, each in zip(keys, examples, strict=True) if key not in self._known}.items()]:
-            own = dict(new[self.processes.process_index :: self.processes.num_processes])
-            outputs = self.teacher.outputs(list(own.values())) if own else []
-            self._store(dict(gather_object([(key, x.clone()) for key, x in zip(own, outputs, strict=True)])))
-        return [self._known[key] for key in keys]

@@ -21,9 +21,9 @@ from ...training.run import Run
 from ...utils.atomic import replace_file
 from .data import Files
 
-PRETRAINED_FOLDER = "pretrained"  # in the output folder
+TEACHER_FOLDER = "teacher"  # in the output folder
 PROGRESS_FILE, _FORMAT = ".pcgmlm_distill.json", 2
-# The options that decide the pretrained student and the taught texts. A checkpoint checks those of the learning itself.
+# The options that decide the student and the taught texts. A checkpoint checks those of the learning itself.
 _DECIDING_OPTIONS = (
     *("unlabelled_column", "unlabelled_encoding", "size", "num_layers", "seed", "truncate"),
     *("text_pair_column", "label_column", "merge_labels", *ReadOptions.names()),
@@ -52,8 +52,7 @@ def _differences(done: dict[str, Any], now: dict[str, Any]) -> list[str]:
 
 def _has_trained(output: Path, done: dict[str, Any]) -> bool:
     """Return whether starting over would lose work. The teacher's labels are in the cache either way."""
-    in_pretraining = "pretraining" in done and list_checkpoints(output / PRETRAINED_FOLDER)
-    return bool(in_pretraining or "pretrained_tokens" in done or list_checkpoints(output))
+    return bool(done.get("student") or done.get("has_fitted_teacher") or list_checkpoints(output))
 
 
 class Progress(TrainerCallback):
@@ -81,7 +80,7 @@ class Progress(TrainerCallback):
         done = broadcast(read_json(self.path) if saves and self.path.is_file() else {})
         if done and check_format(done, self.path, _FORMAT) < _FORMAT:
             contents = [part.digest() for parts in files.values() for part in parts]
-            done = migrated_progress(done, new, teacher, recordable(given), contents)
+            done = migrated_progress(done, new, teacher, recordable(given), contents, output)
         differences, has_trained = _differences(done, new) if done else [], broadcast(_has_trained(output, done))
         if differences and has_trained and not options.overwrite_output_dir:
             raise UsageError(

@@ -1,11 +1,11 @@
-"""A tagger's student also learns to predict the teacher's hidden states (Mukherjee and Awadallah, 2020).
+"""A student also learns to predict its teacher's hidden states (Mukherjee and Awadallah, 2020).
 
-They say far more about a word than its tag, and cost the teacher nothing. The cache of the teacher's outputs holds
-their leading principal components after each word's logits.
+They say far more about a text than its label does, and cost the teacher nothing. Only their leading principal
+components are kept.
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -13,12 +13,15 @@ from transformers import PreTrainedModel
 from transformers.modeling_outputs import TokenClassifierOutput
 from transformers.utils import ModelOutput
 
-from ...model.heads import output_layer
-from ...tasks.losses import TEACHER_STATES, CrossEntropy, Targets
-
 _COMPONENTS = 64
-_DEPTH = 2 / 3  # of the teacher. Its last layers keep little but the tag
-_WEIGHT = 2.0  # of the states' mean squared error, beside the tags' cross-entropy
+_DEPTH = 2 / 3  # of a classifier or a tagger. Its last layers keep little but the label
+
+
+class Outputs(NamedTuple):
+    """What a model gives for one text."""
+
+    logits: Tensor  # (labels,), a tagger's (words, labels), or an embedder's vector
+    states: Tensor | None = None  # (tokens, components), or a tagger's (words, components)
 
 
 def principal_axes(states: Tensor) -> Tensor:
@@ -29,50 +32,65 @@ def principal_axes(states: Tensor) -> Tensor:
     return torch.vstack([states.mean(0), axes / (centred @ axes.T).std().clamp(min=1e-9)])
 
 
+def along(axes: Tensor | None, states: Tensor) -> Tensor:
+    """Return the components of hidden states along `principal_axes`, or the whole states if there are no axes."""
+    if axes is None:
+        return states.float()
+    axes = axes.to(states.device)
+    return ((states.float() - axes[0]) @ axes[1:].T).float()
+
+
+def _full_length(hidden_states: tuple[Tensor, ...], length: int) -> list[Tensor]:
+    """Return the layers' states that have a vector for each token. Funnel pools tokens, and BigBird pads them."""
+    return [each[:, :length] for each in hidden_states if each.shape[1] >= length]
+
+
 class WithStates(nn.Module):
-    """A teacher whose logits are followed by its hidden states: along `axes`, or whole if there are none."""
+    """A teacher that also gives its hidden states, `along` the axes.
+
+    A tagger's states follow its logits, so that the runtime takes both from tokens to words. A classifier's are kept
+    in `of_sequence`, by the token ids that it read.
+    """
 
     def __init__(self, model: PreTrainedModel, axes: Tensor | None) -> None:
         super().__init__()
-        self.model, self.device, self.axes = model, model.device, None if axes is None else axes.to(model.device)
+        self.model, self.device, self.axes = model, model.device, axes
+        self.of_sequence: dict[tuple[int, ...], Tensor] = {}
 
     def forward(self, **inputs: Any) -> TokenClassifierOutput:
-        outputs, length = self.model(**inputs, output_hidden_states=True), inputs["input_ids"].shape[1]
-        layers = [each for each in outputs.hidden_states if each.shape[1] >= length]  # Funnel pools, and BigBird pads
-        states = layers[round(_DEPTH * (len(layers) - 1))][:, :length].float()
-        states = states if self.axes is None else (states - self.axes[0]) @ self.axes[1:].T
-        return TokenClassifierOutput(logits=torch.cat([outputs.logits.float(), states.float()], -1))
-
-
-class TagsAndStates(CrossEntropy):
-    """The loss of a tagger's student. A token that the teacher has not seen has zeros in place of its states."""
-
-    def __call__(self, outputs: ModelOutput, targets: Targets, attention_mask: Tensor | None = None) -> Tensor:
-        is_token, (predicted,) = attention_mask != 0, outputs.hidden_states
-        wanted = targets[TEACHER_STATES][is_token].float()
-        predicted = predicted[is_token] if predicted.ndim == 3 else predicted  # our own classes pack their tokens
-        errors = (predicted.float() - wanted).square().mean(-1).masked_fill(~wanted.any(-1), 0)
-        return super().__call__(outputs, targets) + _WEIGHT * errors.sum()
+        outputs, ids = self.model(**inputs, output_hidden_states=True), inputs["input_ids"]
+        layers = _full_length(outputs.hidden_states, ids.shape[1])
+        states = along(self.axes, layers[round(_DEPTH * (len(layers) - 1))])
+        if outputs.logits.ndim == 3:
+            return TokenClassifierOutput(logits=torch.cat([outputs.logits.float(), states], -1))
+        for own_ids, own, length in zip(
+            ids.tolist(), states.cpu(), inputs["attention_mask"].sum(1).tolist(), strict=True
+        ):
+            self.of_sequence[tuple(own_ids[:length])] = own[:length]
+        return TokenClassifierOutput(logits=outputs.logits)
 
 
 def add_states_head(model: PreTrainedModel, components: int) -> Callable[[], None]:
     """Make the model give its prediction of the states as `hidden_states`, in training. Returns what undoes this."""
-    layer, predicted = output_layer(model), list[Tensor]()
-    layer.states = nn.Linear(layer.in_features, components)
+    model.states_head = nn.Linear(model.config.hidden_size, components)
 
-    def predict(layer: nn.Module, inputs: tuple[Tensor, ...]) -> None:
-        if layer.training:
-            predicted.append(layer.get_submodule("states")(*inputs))
+    def ask_for_states(model: nn.Module, arguments: tuple, keywords: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:
+        return arguments, keywords | ({"output_hidden_states": True} if model.training else {})
 
-    def attach(_: nn.Module, __: object, outputs: ModelOutput) -> None:
-        if predicted:
-            outputs.hidden_states = (predicted.pop(),)
+    def predict(model: PreTrainedModel, _: tuple, keywords: dict[str, Any], outputs: ModelOutput) -> None:
+        if model.training:
+            is_token = keywords["attention_mask"] != 0
+            last = _full_length(outputs.hidden_states, is_token.shape[1])[-1]
+            outputs.hidden_states = (model.states_head(last[is_token]),)
 
-    hooks = layer.register_forward_pre_hook(predict), model.register_forward_hook(attach)
+    hooks = (
+        model.register_forward_pre_hook(ask_for_states, with_kwargs=True),
+        model.register_forward_hook(predict, with_kwargs=True),
+    )
 
     def remove() -> None:
         for hook in hooks:
             hook.remove()
-        del layer.states
+        del model.states_head
 
     return remove

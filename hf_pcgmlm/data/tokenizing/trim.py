@@ -23,15 +23,23 @@ from .vocabulary import special_ids
 
 _OTHER_CHARACTERS_SHARE = 0.1  # of the vocabulary is kept for characters that the corpus does not have
 _BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")
+_PLACEHOLDER = re.compile(r"\[unused\d+]")
 _DOCUMENTS_PER_BATCH = 256
 
 
+def _kind(tokenizer: PreTrainedTokenizerBase) -> str:
+    return type(tokenizer.backend_tokenizer.model).__name__ if tokenizer.is_fast else type(tokenizer).__name__
+
+
+def is_trimmable(tokenizer: PreTrainedTokenizerBase) -> bool:
+    return _kind(tokenizer) in ("WordPiece", "BPE", "Unigram")
+
+
 def check_trimmable(tokenizer: PreTrainedTokenizerBase) -> None:
-    kind = type(tokenizer.backend_tokenizer.model).__name__ if tokenizer.is_fast else type(tokenizer).__name__
-    if kind not in ("WordPiece", "BPE", "Unigram"):
+    if not is_trimmable(tokenizer):
         raise UsageError(
-            f"vocab_size trims a WordPiece, BPE or Unigram tokenizer of the tokenizers library, and this is {kind}; "
-            "add --tokenizer_type to replace it"
+            f"vocab_size trims a WordPiece, BPE or Unigram tokenizer of the tokenizers library, and this is "
+            f"{_kind(tokenizer)}; add --tokenizer_type to replace it"
         )
 
 
@@ -60,7 +68,9 @@ def _with_parts(token: str, parts: Mapping[str, list[str]], kept: set[str]) -> s
     return new
 
 
-def _tokens_to_keep(tokenizer: PreTrainedTokenizerBase, state: dict, counts: np.ndarray, size: int) -> set[str]:
+def _tokens_to_keep(
+    tokenizer: PreTrainedTokenizerBase, state: dict, counts: np.ndarray, size: int, fills: bool
+) -> set[str]:
     model, tokens = state["model"], tokenizer.convert_ids_to_tokens(list(range(len(tokenizer))))
     prefix, suffix = (model.get(name) or "" for name in ("continuing_subword_prefix", "end_of_word_suffix"))
     parts: dict[str, list[str]] = defaultdict(list)
@@ -93,7 +103,8 @@ def _tokens_to_keep(tokenizer: PreTrainedTokenizerBase, state: dict, counts: np.
             f"vocab_size must be at least {len(kept):,}, for the special tokens and the characters of this text"
         )
     keep(characters, len(kept) + int(_OTHER_CHARACTERS_SHARE * (size - len(kept))))
-    keep(chain(used, characters), size)
+    others = (token for token in tokens if fills and token and not _PLACEHOLDER.fullmatch(token))
+    keep(chain(used, others, characters), size)  # a vocabulary lists its commoner tokens first
     return kept
 
 
@@ -126,12 +137,15 @@ def _renumber(state: dict, ids: dict[str, int]) -> None:
 
 
 def trim_tokenizer(
-    tokenizer: PreTrainedTokenizerBase, documents: Iterable[Document], size: int
+    tokenizer: PreTrainedTokenizerBase, documents: Iterable[Document], size: int, fills: bool = False
 ) -> PreTrainedTokenizerBase:
-    """A copy of the tokenizer with at most `size` tokens, in their old order. docs/adapting.md says which."""
+    """A copy of the tokenizer with at most `size` tokens, in their old order. docs/adapting.md says which.
+
+    With `fills`, any room that the documents leave goes to the commonest other tokens.
+    """
     check_trimmable(tokenizer)
     state, old_ids = json.loads(tokenizer.backend_tokenizer.to_str()), tokenizer.get_vocab()
-    kept = _tokens_to_keep(tokenizer, state, _count_tokens(tokenizer, documents), size)
+    kept = _tokens_to_keep(tokenizer, state, _count_tokens(tokenizer, documents), size, fills)
     _renumber(state, {token: i for i, token in enumerate(sorted(kept, key=old_ids.__getitem__))})
     with TemporaryDirectory() as whole, TemporaryDirectory() as trimmed:  # transformers then rebuilds its own class
         tokenizer.save_pretrained(whole)
