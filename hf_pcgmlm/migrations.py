@@ -22,7 +22,7 @@ from .utils.paths import file_digest
 _TAGGER_LENGTH_IN_0_4 = 128
 _AS_UP_TO_0_3 = {
     "train": {"compose_characters": False, "interleave_streams": False},
-    "finetune": {"examples_as_read": True, "dense_fingerprint": True},
+    "finetune": {"examples_as_read": True, "dense_fingerprint": True, "keeps_small_split": True},
 }
 
 
@@ -93,6 +93,8 @@ def migrated_plan(record_format: int, plan: Values, checkpoint: Path) -> Values:
         options |= _AS_UP_TO_0_3.get(command, {})
     elif recipe == 2 and command == "train":
         options["interleave_streams"] = False
+    if command == "finetune":
+        options["keeps_small_split"] = True
     if recipe > 1 and command == "finetune" and "max_seq_length" not in flags and _is_tagger(checkpoint):
         options["max_seq_length"] = min(
             options["max_seq_length"], _TAGGER_LENGTH_IN_0_4

@@ -9,6 +9,7 @@ from ..options.defaults import FEW_EXAMPLES
 from ..reports.comparison import Comparison, terminal_lines
 from ..reports.mask_page import SHARE_NAMES, percent
 from ..reports.summary import (
+    baseline_facts,
     before_and_after,
     chosen_step,
     corpus_lines,
@@ -38,6 +39,8 @@ def metric_lines(result: Values, leave_out: tuple[str, ...] = ()) -> Iterator[st
 
 def option_lines(result: Values) -> Iterator[str]:
     """For `--dry_run`: each option, its value and where that came from."""
+    if "options" in result:
+        yield "\nThe options, each after where its value comes from:"
     for name, each in result.get("options", {}).items():
         yield printable(f"{each['origin']:<8} --{name} {json.dumps(each['value'], ensure_ascii=False)}")
 
@@ -64,8 +67,8 @@ def next_command(folder: str, pipeline: str) -> str:
 
 def train(result: Values) -> Iterator[str]:
     if "output_dir" not in result and "eval_loss" not in result:
-        yield from option_lines(result)
         yield from map(printable, [*corpus_lines(result), *plan_lines(result["plan"], result.get("command"))])
+        yield from option_lines(result)
     if streamed := result.get("streamed"):
         yield f"Streamed {streamed['documents']:,} documents, and skipped {describe(streamed['skipped'])}"
         yield f"The model was trained on {share_of_stream(streamed)}"
@@ -153,12 +156,15 @@ def score(result: Values) -> list[str]:
 def finetune(result: Values) -> list[str]:
     if "options" in result:  # a dry run
         facts = [*labelled_lines(result), *plan_lines(result["plan"])]
-        return [*option_lines(result), *map(printable, facts)]
+        return [*map(printable, facts), *option_lines(result)]
     warnings = [printable(f"warning: {warning}") for warning in result.get("learning_warnings", [])]
     chosen = [f"The saved model is from {chosen_step(result)}"] if "chosen_step" in result else []
     if 0 < result["validation_examples"] < FEW_EXAMPLES and not result["test_examples"]:
         chosen.append("So few examples give only a rough score; a larger --validation_file gives a better one")
-    return [*metric_lines(result), *warnings, *chosen, *closing_lines(result)]
+    elif not (result["validation_examples"] or result["test_examples"]):
+        chosen.append("All examples were used for training, so there is no score; give a --test_file to get one")
+    baseline = [f"{name}: {scores}" for name, scores in baseline_facts(result).items()]
+    return [*metric_lines(result), *baseline, *warnings, *chosen, *closing_lines(result)]
 
 
 def distill(result: Values) -> list[str]:

@@ -11,8 +11,10 @@ from pcgmlm_runtime.settings import check_length
 
 from ..calls import Data, ModelLike, as_options, open_models, restoring_process_state, take_hooks
 from ..errors import UsageError
+from ..finetuning.baseline import baseline_scores, baseline_warnings
 from ..finetuning.data import LabelledData, read_labelled
 from ..finetuning.models import build_classifier
+from ..finetuning.probe import pools_by_mean, use_mean_pooling
 from ..finetuning.recipe import check_options, default_length, plan_time, with_recipe
 from ..finetuning.trainer import ClassifierTrainer, train_classifier
 from ..model.bert.checkpoint import in_saved_format
@@ -63,7 +65,7 @@ def finetune(
         model: a folder, a name on the Hub, a model, or the result of `pretrain`. A model object is copied, and is not
             changed.
         train_dataset: labelled examples in memory: a `Dataset`, `DatasetDict`, DataFrame, or a list of dicts.
-        eval_dataset: the validation set, in the same forms. By default, 5% of the training examples.
+        eval_dataset: the validation set, in the same forms. By default 5% of the training examples, if that makes 100.
         test_dataset: examples to score the finished model on, once.
         train_file: labelled files, instead of `train_dataset`.
         validation_file: the same, instead of `eval_dataset`.
@@ -91,6 +93,8 @@ def finetune(
     given = {name: value for name, value in locals().items() if name not in ("model", "options")} | options
     (checkpoint,), given = open_models([model], given), as_options(given)
     hooks = take_hooks(given)
+    if "compute_metrics" in hooks:
+        given.setdefault("do_eval", True)
     return _finetune(checkpoint, FinetuneOptions.of(given), hooks)
 
 
@@ -110,6 +114,8 @@ def _finetune(checkpoint: Checkpoint, options: FinetuneOptions, hooks: Values) -
 
         set_seed(run.args.seed)
         model = build_classifier(checkpoint, config, data, run.options.dropout)
+        if run.options.linear_probe and pools_by_mean(checkpoint):
+            use_mean_pooling(model)
         seconds = plan_time(run, model, data)
         run.plan(len(data.train), most_steps=math.inf)
         run.trainer_values(has_validation_set=bool(data.validation))  # which checks them
@@ -124,6 +130,8 @@ def _finetune(checkpoint: Checkpoint, options: FinetuneOptions, hooks: Values) -
         if options.dry_run:
             return run.dry_result(result)
 
+        scored = {"eval": data.split[1] if run.options.do_eval else [], "test": examples.test if data.test else []}
+        result["baseline"] = baseline_scores(data.task, data.split[0], scored, data.scored_names, run.budget_seconds)
         trainer, train_metrics = train_classifier(run, model, data, data.task.loss)
         result["plan"] = run.describe(model.num_parameters(), len(data.train), data.mean_length)  # as it came out
         metrics = _evaluate(trainer, run.options, data, result)
@@ -155,6 +163,9 @@ def _evaluate(
         if judged is None:  # a model that has not learnt its training examples has learnt nothing
             trainer.measure(data.train[:: 1 + len(data.train) // _CHECKED_EXAMPLES])
         result["learning_warnings"] = task.learning_warnings(trainer.outcomes if judged is None else judged, names)
+        result["learning_warnings"] = result["learning_warnings"] or baseline_warnings(
+            task, metrics, result["baseline"]
+        )
         best = trainer.state.best_global_step if trainer.args.load_best_model_at_end else None
         result.update(trained_steps=trainer.state.global_step, chosen_step=best or trainer.state.global_step)
         result["chosen_by"] = trainer.args.metric_for_best_model.removeprefix("eval_") if best else None

@@ -25,7 +25,7 @@ def in_chunks(sequence: TokenDict, first: int, last: int, length: int) -> dict[s
 
 def chunks_of(sequence: TokenDict) -> list[tuple[TokenDict, slice]]:
     """Split into overlapping chunks, without labels. Each has the slice of tokens whose predictions to keep."""
-    inputs = {name: value for name, value in sequence.items() if name not in (CHUNKS, "labels")}
+    inputs = {name: value for name, value in sequence.items() if name not in (CHUNKS, "labels", "soft_targets")}
     if CHUNKS not in sequence:
         return [(inputs, slice(None))]
     first, last, room, _ = chunking = Chunking(*sequence[CHUNKS])

@@ -15,6 +15,7 @@ import torch.nn.functional as F
 from scipy.sparse import csr_array
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
+from pcgmlm_runtime.description import Kind
 from pcgmlm_runtime.encoding import POOLED_LENGTH
 from pcgmlm_runtime.settings import (
     READING_LENGTH,
@@ -30,11 +31,12 @@ from ..data.tokenizing.encoder import TextEncoder, suitability_warnings, unknown
 from ..errors import UsageError
 from ..model.architectures import READING, forget_reading
 from ..model.checkpoint import Checkpoint
+from ..options.base import listed
 from ..options.classifiers import FinetuneOptions
 from ..pcg32 import permutation
 from ..readers.documents import ReadCounts, names_of
 from ..readers.labelled.examples import Example, read_examples
-from ..readers.labelled.labels import normalize_labels
+from ..readers.labelled.labels import normalize_labels, read_class_names
 from ..readers.labelled.layout import Hints
 from ..readers.labelled.tags import followed_scheme, learn_splitter
 from ..readers.lines import plain_name
@@ -43,6 +45,7 @@ from ..tasks import find_task, task_named
 from ..tasks.base import ExampleEncoder, SequenceTask, Task
 from ..tasks.token_classification import tag_inner_words, word_pieces
 
+MIN_EXAMPLES_TO_CHOOSE = 100  # with fewer, the best score is mostly luck, and the last step is the better model
 _MANY_LABELS, MAX_LABELS = 20, 10_000
 _USUAL_PERCENTILE, _SHORTEST_CHUNK = 75, 32
 _FOUND_BY_ITSELF = {"text": ("text", "tokens"), "label": ("label", "labels"), "pair": ()}
@@ -148,6 +151,8 @@ def read_labelled(options: FinetuneOptions, tokenizer: PreTrainedTokenizerBase) 
         read_examples(parts, options.columns, held_out_counts, hints) if parts else []
         for parts in (validation_parts, test_parts)
     )
+    if options.labels:
+        hints = replace(hints, labels=list(read_class_names(list(map(str, listed(options.labels))), read.encoding)))
     normalize_labels([train, validation, test], hints, options.merge_labels, counts)
     task = task_named(hints.problem_type) if hints.problem_type else find_task(train + validation)
     task.prepare_examples(train + validation)
@@ -173,6 +178,8 @@ def _split(examples: LabelledExamples, options: FinetuneOptions, seed: int) -> t
         validation = list(
             compress(train, np.isin(survey.hashes, choose(survey, options.validation_split_percentage / 100)))
         )
+        if len(validation) < MIN_EXAMPLES_TO_CHOOSE and not options.asks_for_validation:
+            validation = []  # they would teach more than their score could tell
         train = _without(train, validation, "validation", ReadCounts())
     if options.max_train_samples:  # for one seed, a larger sample contains every smaller one
         train = [train[i] for i in sorted(permutation(len(train), seed)[: options.max_train_samples])]
@@ -183,15 +190,17 @@ class LabelledData(ClassifierData):
     """The examples of `finetune`, split and tokenized.
 
     Attributes:
+        split: the examples to train on, and those to validate on.
         chunk_length: the length of the chunks in which the trained model reads a longer text.
     """
 
     def __init__(self, examples: LabelledExamples, options: FinetuneOptions, checkpoint: Checkpoint, seed: int) -> None:
         self.examples, self.task, self.tokenizer = examples, examples.task, checkpoint.tokenizer
         self._choose_labels(checkpoint.config, resuming=bool(options.checkpoint))
+        self.has_trained_head = self.keeps_head and checkpoint.description.kind is Kind.CLASSIFIER
         task, length, counts = self.task, options.max_seq_length or 0, examples.counts
-        encoder = ExampleEncoder(self.scored_names, self.tokenizer, length, options.truncate, counts.skipped)
-        train, validation = _split(examples, options, seed)
+        encoder = ExampleEncoder(self.names, self.tokenizer, length, options.truncate, counts.skipped)
+        self.split = train, validation = _split(examples, options, seed)
         self.train, self.chunk_length = task.encode(train, encoder, to_train=True), length
         if not self.train:
             raise UsageError(f"the model's tokenizer gives no token for any word of {names_of(examples.parts[0])}")
@@ -200,8 +209,12 @@ class LabelledData(ClassifierData):
             self.chunk_length = tagger_chunk_length(self.train, length)
         elif not (options.examples_as_read or "pair" in counts.roles or length < POOLED_LENGTH):
             self.train += key_passages(self.train, task, len(self.names))
+        encoder = replace(encoder, names=self.scored_names)
         reader = replace(encoder, max_length=self.chunk_length)
-        self.validation, self.test = task.encode(validation, reader), task.encode(examples.test, reader)
+        self.validation, self.test = (
+            task.encode(validation, reader),
+            task.encode(examples.test if options.scores_test else [], reader),
+        )
         self.mean_length = fmean(len(each["input_ids"]) for each in self.train)
         as_trained = task.encode(validation, replace(encoder, skipped=Counter()), to_train=True)
         self.summary = self._summary(

@@ -20,9 +20,8 @@ from ..training.devices import prefers_bfloat16
 from ..training.objectives import Batch
 from ..training.run import Run
 from ..training.schedule import Schedule
-from .data import LabelledData
+from .data import MIN_EXAMPLES_TO_CHOOSE, LabelledData
 
-MIN_EXAMPLES_TO_CHOOSE = 100  # with fewer, the best score is mostly luck, and the last step is the better model
 _EVALUATIONS, _PATIENCE = 10, 4
 _MAX_EPOCHS, _MIN_EXAMPLES_TO_MASK = 50, 1000
 _SENTENCE_TOKENS, _STEP_TOKENS = 128, 8192
@@ -76,6 +75,7 @@ def with_recipe(
         defaults["standardize_labels"] = True
     else:
         defaults["class_balance"] = 0.5
+        defaults["linear_probe"] = not (data.has_trained_head or options.is_sharded)
     if prefers_bfloat16(args, config):
         defaults["bf16"] = True
     options = _with_model_selection(options.fill(defaults), data, args.world_size)
@@ -157,6 +157,8 @@ def check_options(options: FinetuneOptions, data: LabelledData, has_own_metrics:
         raise UsageError(f"metric_for_best_model is {metric!r}, but this task measures only {', '.join(known)}")
     if options.class_balance and not task.name.endswith("label_classification"):
         raise UsageError("class_balance needs labels for whole texts")
+    if options.linear_probe and not task.name.endswith("label_classification"):
+        raise UsageError("linear_probe needs labels for whole texts")
     if options.standardize_labels and task.name != "regression":
         raise UsageError("standardize_labels needs a regression")
     if options.token_dropout and data.tokenizer.mask_token_id is None:

@@ -42,6 +42,7 @@ from ..training.run import Run
 from ..utils.process import ONEDNN_CACHES, environment_defaults, replaced
 from .data import ClassifierData
 from .models import predictor_of, sequence_logits
+from .probe import start_from_probe
 from .recipe import stops_early
 
 _CHUNK_COUNTS = "chunk_counts"  # in a batch with a long text: how many sequences each example takes
@@ -62,7 +63,7 @@ def _collate(task: Task, tokenizer: Tokenizer, num_labels: int, examples: Sequen
     if LABELS in examples[0]:
         batch[LABELS] = _padded(task.targets(each[LABELS], num_labels) for each in examples)
     if SOFT_TARGETS in examples[0]:
-        batch[SOFT_TARGETS] = _padded((torch.from_numpy(each[SOFT_TARGETS]) for each in examples), 0)
+        batch[SOFT_TARGETS] = _padded((torch.as_tensor(each[SOFT_TARGETS]) for each in examples), 0)
     if TEACHER_STATES in examples[0]:  # a text in several chunks has the states of no token
         states = [each[TEACHER_STATES] for each, own in zip(examples, chunks, strict=True) for _ in own]
         padded = np.zeros((*batch["input_ids"].shape, states[0].shape[1]), np.float16)
@@ -241,4 +242,6 @@ def train_classifier(
         # On a GPU, finding the padding would make each step wait for the device; and a compiler wants few shapes.
         if args.device.type == "cpu" and not args.torch_compile:
             while_training.enter_context(fast_path(model))
+        if options.do_train and options.linear_probe and not options.checkpoint:
+            start_from_probe(model, data.tokenizer, data.task, loss, data.train)
         return trainer, run.train() if options.do_train else {}

@@ -205,7 +205,8 @@ def embed_tokens(embedding: nn.Module, inputs: Inputs, layout: Layout) -> Tensor
     if inputs.input_ids is None:
         assert inputs.inputs_embeds is not None
         return layout.pack(inputs.inputs_embeds)
-    if type(embedding) is not nn.Embedding or has_hooks(embedding):  # NEFTune's hook, for one, needs (B, T, D)
+    takes_any_shape = getattr(embedding, "takes_any_shape", type(embedding) is nn.Embedding)
+    if not takes_any_shape or has_hooks(embedding):  # NEFTune's hook, for one, needs (B, T, D)
         return layout.pack(embedding(inputs.input_ids))
     return embedding(layout.pack(inputs.input_ids))
 

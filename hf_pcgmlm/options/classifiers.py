@@ -28,7 +28,8 @@ class InputOptions(Options):
 @dataclass(frozen=True)
 class LabelledOptions(InputOptions, ReadOptions):
     label_column: list[str] | None = option(
-        None, "The column of the labels, or a column of 0 and 1 for each label. Found where it has a usual name."
+        None,
+        "The column of the labels, or a column of flags or probabilities for each. Found where it has a usual name.",
     )
     merge_labels: bool | None = option(None, "Whether labels that differ only in case or spaces are one label.")
 
@@ -40,12 +41,21 @@ class LabelledOptions(InputOptions, ReadOptions):
 @dataclass(frozen=True)
 class FinetuneOptions(LabelledOptions, TrainingOptions):
     command, default_output_dir = "finetune", "finetuned"
-    fixed_on_resume = (*TrainingOptions.fixed_on_resume, "class_balance", "standardize_labels", "dropout")
+    fixed_on_resume = (
+        *TrainingOptions.fixed_on_resume,
+        "class_balance",
+        "standardize_labels",
+        "dropout",
+        "linear_probe",
+    )
 
     budget: str | None = option(
         None, "The longest that the run may take, such as 90s or 10m. It ends sooner if it can."
     )
     problem_type: str | None = option(None, f"One of {', '.join(TASKS)}. By default it is told from the labels.")
+    labels: list[str] | None = option(
+        None, "The classes: their names with commas between them, or a file with a name and a description on each line."
+    )
     test_file: list[str] | None = option(None, "Labelled data to score the finished model on, once.")
     max_train_samples: int | None = option(None, "Train on this many of the training examples, drawn by the seed.")
     dropout: float | None = option(None, "The encoder's dropout. By default 0.1, or the model's own if it has one.")
@@ -56,6 +66,9 @@ class FinetuneOptions(LabelledOptions, TrainingOptions):
         None,
         "How far training favours rare labels, from 0 to 1 (as if all were equally common). By default 0.5.",
     )
+    linear_probe: bool | None = option(
+        None, "Start a new classifier's head as a logistic regression on the frozen encoder, as is the default."
+    )
     standardize_labels: bool | None = option(None, "Learn a regression's labels standardized, as is the default.")
     early_stopping_patience: int | None = option(
         None, "Stop after this many evaluations without a better model. By default 4, unless you set the run's length."
@@ -64,6 +77,8 @@ class FinetuneOptions(LabelledOptions, TrainingOptions):
     # a tagger learns the tokens inside its words, and long documents get extra passages.
     examples_as_read: bool = setting(False)
     dense_fingerprint: bool = setting(False)  # whether several labels are hashed as a vector with a place for each
+    keeps_small_split: bool = setting(False)  # whether a validation split of any size is held out
+    scores_test: bool = setting(True)  # if not, the test set is only kept out of training
     show_data: bool = setting(True)  # whether to print what was understood of the data
 
     def __post_init__(self) -> None:
@@ -74,6 +89,14 @@ class FinetuneOptions(LabelledOptions, TrainingOptions):
         if not 0 <= (self.class_balance or 0) <= 1:
             raise UsageError(f"class_balance must be 0 to 1, got {self.class_balance}")
         check_choice("problem_type", self.problem_type, TASKS)
+
+    @property
+    def asks_for_validation(self) -> bool:
+        """Whether the run needs a validation split however small it is."""
+        needing = ("validation_split_percentage", "do_eval", "eval_strategy", "eval_steps", "eval_on_start")
+        flags = self.flags()
+        is_asked = any(flags.get(name) for name in (*needing, "load_best_model_at_end", "metric_for_best_model"))
+        return is_asked or self.keeps_small_split
 
 
 @dataclass(frozen=True)
@@ -93,7 +116,7 @@ class DistillOptions(FinetuneOptions):
         super().__post_init__()
         check_choice("size", self.size, SIZES)
         check_at_least(self, num_layers=1)
-        if self.unlabelled_file is None:
+        if self.unlabelled_file is None and self.train_file is None:
             raise UsageError("distill needs text for the teacher to label; give it with --unlabelled_file")
         if self.student and (self.size or self.num_layers):
             raise UsageError("size and num_layers are for a new student; drop them, or student")
@@ -102,6 +125,7 @@ class DistillOptions(FinetuneOptions):
 NOT_FOR_DISTILL = (  # the teacher settles the task, no step is chosen by a score, and the budget makes the plan
     *("problem_type", "class_balance", "standardize_labels", "early_stopping_patience", "max_train_samples"),
     *("validation_split_percentage", "load_best_model_at_end", "eval_strategy", "do_train", "dry_run"),
+    "linear_probe",
 )
 
 

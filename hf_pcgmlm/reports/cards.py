@@ -25,7 +25,7 @@ from ..utils.atomic import sealed
 from ..utils.display import code_block, markdown_text, number, printable
 from ..utils.paths import without_root
 from .plots import loss_curve
-from .summary import before_and_after, described_metrics, label_cells, metric_name
+from .summary import baseline_facts, before_and_after, described_metrics, label_cells, metric_name
 
 CARD, CURVE = "README.md", "loss.svg"
 _TIMINGS = ("runtime", "per_second", "preparation_time", "epoch")
@@ -135,7 +135,7 @@ class Card:
         by_file = {without_root(name): losses for name, losses in before_and_after(self.by_file or {}).items()}
         results = {
             metric_name(key): text for key, text in described_metrics(results_only(self.metrics), self.result).items()
-        }
+        } | baseline_facts(self.result)
         blocks = [
             f"---\n{self._metadata(is_embedder and self.task == 'feature-extraction')}\n---",
             f"# {markdown_text(self.name)}",

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import TypedDict
 
 from ..utils.display import aligned, duration, markdown_text, printable
-from .summary import metric_name
+from .summary import BASELINE, metric_name
 
 PLOT_FILE = "comparison.svg"
 
@@ -35,6 +35,7 @@ class ModelResult(Estimate):
 class SampleSizeResult(TypedDict):
     train_samples: int
     models: list[ModelResult]
+    baseline: float | None  # the mean score of TF-IDF with logistic regression
 
 
 class Failure(TypedDict):
@@ -91,7 +92,7 @@ def _points(estimate: Estimate, sign: str = "") -> str:
     return f"{mean} ({low} to {high})"
 
 
-def _cells(result: Comparison, models: Sequence[ModelResult]) -> list[list[str]]:
+def _cells(result: Comparison, size: SampleSizeResult) -> list[list[str]]:
     header = [
         "model",
         f"{metric_name('eval_' + result['metric'])} (95%)",
@@ -101,7 +102,7 @@ def _cells(result: Comparison, models: Sequence[ModelResult]) -> list[list[str]]
         "size",
     ]
     lines = [[*header, "fine-tuning", "texts/s"]]
-    for model in models:
+    for model in size["models"]:
         parameters = model["parameters"]
         lines.append(
             [
@@ -115,6 +116,8 @@ def _cells(result: Comparison, models: Sequence[ModelResult]) -> list[list[str]]
                 f"{model['texts_per_second']:,.0f}",
             ]
         )
+    if size["baseline"] is not None:
+        lines.append([BASELINE, f"{100 * size['baseline']:.1f}", *[""] * (len(lines[0]) - 2)])
     return lines
 
 
@@ -137,7 +140,7 @@ def terminal_lines(result: Comparison) -> Iterator[str]:
     yield _summary(result)
     for size in result["by_train_samples"]:
         yield f"\nWith {size['train_samples']:,} training examples:"
-        yield from aligned(_cells(result, size["models"]))
+        yield from aligned(_cells(result, size))
     yield ""
     yield from map(printable, _remarks(result))
     yield printable(_best(result, result["best"]["directory"]))
@@ -152,7 +155,7 @@ def _markdown_table(table: Sequence[Sequence[str]]) -> str:
 def markdown(result: Comparison) -> str:
     parts = ["# Comparison", _summary(result) + " Each difference is from the first model of its table."]
     for size in result["by_train_samples"]:
-        parts += [f"## {size['train_samples']:,} training examples", _markdown_table(_cells(result, size["models"]))]
+        parts += [f"## {size['train_samples']:,} training examples", _markdown_table(_cells(result, size))]
         runs = [["model", *(f"seed {seed}" for seed in result["seeds"]), "validation score by learning rate"]]
         for model in size["models"]:
             tried = [each for each in model["learning_rates_tried"] if each["validation_mean"] is not None]

@@ -6,6 +6,7 @@ from typing import Any
 
 from ..utils.display import aligned, describe, duration, number, printable
 
+BASELINE = "TF-IDF with logistic regression"
 _LEAST_GAIN = 0.5  # nats below the unigram baseline
 _SHOWN_WORDS, _SHOWN_CHARACTERS = 40, 200  # of an example
 _SHOWN_LABELS = 100
@@ -54,7 +55,7 @@ def score_text(value: object, examples: int | None) -> str:
 def described_metrics(metrics: Mapping[str, object], result: Mapping[str, Any]) -> dict[str, str]:
     """Write out a result's metrics with their intervals. A tagger's metrics over words get `word` in their keys."""
     described = {}
-    for key, value in metrics.items():
+    for key, value in with_test_set_first(metrics).items():
         split, _, name = key.partition("_")
         examples = (
             result.get("validation_examples" if split == "eval" else "test_examples") if "intervals" in result else None
@@ -66,6 +67,19 @@ def described_metrics(metrics: Mapping[str, object], result: Mapping[str, Any]) 
         is_over_words = name in ("accuracy", "macro_f1") and f"{split}_entity_f1" in metrics
         described[f"{split}_word_{name}" if is_over_words else key] = text
     return described
+
+
+def baseline_facts(result: Mapping[str, Any]) -> dict[str, str]:
+    """Write out the scores of the baseline that was fitted to the same examples, if there is one."""
+    scores = ", ".join(
+        f"{metric_name(key)} {value:.3f}" for key, value in with_test_set_first(result.get("baseline", {})).items()
+    )
+    return {f"{BASELINE}, on the same examples": scores} if scores else {}
+
+
+def with_test_set_first(metrics: Mapping[str, Any]) -> dict[str, Any]:
+    """Put the test set's metrics before the validation set's, which may have chosen the model."""
+    return dict(sorted(metrics.items(), key=lambda item: not item[0].startswith("test_")))
 
 
 def label_cells(result: Mapping[str, Any]) -> dict[str, list[str]]:
@@ -281,7 +295,7 @@ def _learnt_from(result: Mapping[str, Any]) -> str:
 def card_facts(result: Mapping[str, Any]) -> dict[str, str]:
     rows = {name: "{} for the teacher, {} for this model".format(*values) for name, values in _rows(result).items()}
     facts = {"learnt from": _learnt_from(result), "agreement with the teacher": _agreement(result)}
-    return facts | rows
+    return facts | rows | baseline_facts(result)
 
 
 def distillation_lines(result: Mapping[str, Any]) -> Iterator[str]:
@@ -290,4 +304,5 @@ def distillation_lines(result: Mapping[str, Any]) -> Iterator[str]:
         yield f"A longer --budget would have the teacher label more of the {result['available_texts']:,} texts"
     yield f"Agreement with the teacher: {_agreement(result)}"
     yield from aligned([["", "teacher", "student"], *([name, *values] for name, values in _rows(result).items())])
+    yield from (f"{name}: {scores}" for name, scores in baseline_facts(result).items())
     yield from (printable(f"warning: {warning}") for warning in result["learning_warnings"])

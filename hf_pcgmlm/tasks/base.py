@@ -21,7 +21,7 @@ from ..masking.recipe import IGNORE
 from ..readers.documents import ReadCounts
 from ..readers.labelled.cells import as_number
 from ..readers.labelled.examples import Example, naming_lines
-from .losses import CrossEntropy, Loss
+from .losses import LABELS, SOFT_TARGETS, CrossEntropy, Loss
 from .scores import LabelSummary, Scores, ScoresByLabel, lowest_score, scores_by_label
 
 Tokenized = Sequence[Mapping[str, list[int]]]  # tokenized examples
@@ -145,7 +145,7 @@ class Task(ABC):
         """Append the labels that a model lacks to its `names`, and count them. Each is then scored as a miss."""
         known = set(names)
         for example in examples:
-            if unknown := set(example.labels) - known:
+            if unknown := set(example.mentioned_labels) - known:
                 counts.note("examples have a label that the model lacks, which is scored as a miss", example.where)
                 names = names + sorted(unknown.difference(names))
         return names
@@ -161,7 +161,7 @@ class Task(ABC):
         return {"where": example.where, "text": example.text, **pair, "label": example.label}
 
     def label_names(self, examples: Sequence[Example]) -> list[str]:
-        names = {name for example in examples for name in example.labels}
+        names = {name for example in examples for name in example.mentioned_labels}
         return sorted(names, key=lambda name: (as_number(name) is None, as_number(name) or 0, name))
 
 
@@ -180,7 +180,13 @@ class SequenceTask(Task):
 
     def encode(self, examples: Sequence[Example], encoder: ExampleEncoder, to_train: bool = False) -> list[dict]:
         sequences = zip(encoder.tokenize(examples), examples, strict=True)
-        return [{**sequence, "labels": self.target(example, encoder.label_ids)} for sequence, example in sequences]
+        encoded = [{**sequence, LABELS: self.target(example, encoder.label_ids)} for sequence, example in sequences]
+        if to_train and any(example.probabilities for example in examples):
+            for sequence, example in zip(encoded, examples, strict=True):
+                given = example.probabilities if isinstance(example.probabilities, dict) else {}
+                given = given or dict.fromkeys(example.labels, 1.0)
+                sequence[SOFT_TARGETS] = [given.get(name, 0.0) for name in encoder.names]
+        return encoded
 
     def encode_unlabelled(self, examples: Sequence[Example], encoder: ExampleEncoder) -> list[dict]:
         return encoder.tokenize(examples)

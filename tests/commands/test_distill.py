@@ -1,13 +1,12 @@
 import json
 import random
 import re
-import signal
 from pathlib import Path
 
 import pytest
 import torch
 import transformers
-from helpers import launcher, make_tokenizer, run_python, scramble, small_model
+from helpers import launcher, make_tokenizer, run_python, small_model
 from huggingface_hub import ModelCard
 from safetensors.torch import load_file
 from sentence_transformers import SentenceTransformer
@@ -15,8 +14,8 @@ from sentence_transformers.sentence_transformer.modules import Normalize
 
 import hf_pcgmlm
 from hf_pcgmlm import PCGBertForSequenceClassification, UsageError, distill, finetune, predict
+from hf_pcgmlm.commands.distill import cache as labels
 from hf_pcgmlm.commands.distill import command as stages
-from hf_pcgmlm.commands.distill import labeller as labels
 from hf_pcgmlm.commands.distill.choosing import marked_like, markers_of, variants_of
 from hf_pcgmlm.commands.distill.data import HeldOut, cut_pieces, likest_first, read_sentences, sentences_of
 from hf_pcgmlm.commands.distill.labeller import quantize
@@ -140,7 +139,7 @@ def test_an_embedders_student_has_its_similarities_in_sentence_transformers(mode
     teachers = vectors("teacher")  # their mean, which is most of each, tells no texts apart
     similar = torch.cosine_similarity(*(teachers - teachers.mean(0)).chunk(2))
     pairs = [{"text": a, "text_pair": b, "label": x} for a, b, x in zip(ones, others, similar.tolist(), strict=True)]
-    options = {**LEARN, "student": models("base"), "max_steps": 150} if student == "given" else {}
+    options = {**LEARN, "student": models("base"), "max_steps": 150} if student == "given" else {"max_steps": 150}
     result = distill("teacher", unlabelled_dataset=unlabelled, eval_dataset=pairs, **options)
     shared = torch.tensor([len({*each["text"].split()} & {*each["text_pair"].split()}) for each in pairs])
     found = [torch.cosine_similarity(*each.chunk(2)) for each in (vectors("distilled"), teachers)]
@@ -153,12 +152,11 @@ def test_an_embedders_student_has_its_similarities_in_sentence_transformers(mode
     repeated = SentenceTransformer("distilled").encode([" ".join([words[i]] * 6) for i in (0, 1, 4)])
     first, synonym, unrelated = torch.nn.functional.normalize(torch.tensor(repeated) - teachers.mean(0))
     assert first @ synonym > 0.9 and first @ unrelated < 0.8
-    assert not Path("distilled/pretrained").exists()
     assert "SentenceTransformer(" in Path("distilled/README.md").read_text()
 
 
 @pytest.mark.slow
-def test_the_command_pretrains_a_student_within_its_budget_and_reports_it(cli, models):
+def test_the_command_makes_a_student_with_the_teachers_tokenizer_and_reports_it(cli, models):
     Path("raw.txt").write_text("\n".join(texts(1500, 1)))
     Path("dev.jsonl").write_text("\n".join(map(json.dumps, records("tags", 60, 2))))
     out = cli.text(
@@ -179,7 +177,9 @@ def test_the_command_pretrains_a_student_within_its_budget_and_reports_it(cli, m
     assert "model-labelled by tags" in card.text and "| licence |" in card.text and "--budget 40s" in card.text
     assert str(models("tags")) not in card.content
     assert [x["text"] for x in predict("distilled", ["w5 w12 w11 w13"])[0]["entities"]] == ["w11"]
-    assert transformers.AutoModelForMaskedLM.from_pretrained("distilled/pretrained").config.num_hidden_layers == 4
+    _, loading = transformers.AutoModelForTokenClassification.from_pretrained("distilled", output_loading_info=True)
+    assert not any(loading.values())
+    assert transformers.AutoTokenizer.from_pretrained("distilled").get_vocab() == make_tokenizer().get_vocab()
     assert not [*Path("distilled").rglob("checkpoint-*"), *Path("distilled").glob(".*")]
     assert "already holds a model" in cli.error("distill", models("tags"), "--unlabelled_file", "raw.txt")
 
@@ -252,14 +252,14 @@ def test_a_new_embedder_shares_its_teachers_space_and_prompts_also_for_words_tha
     own, index = (each.encode(new, prompt_name="query", convert_to_tensor=True) for each in (student, teacher))
     assert torch.cdist(own, index).argmin(1).tolist() == list(range(100))
     assert (own - index).square().sum() < 0.2 * (index - index.mean(0)).square().sum()
-    word, synonym = student.encode(["w20 w9", "w50 w9"])
-    assert synonym == pytest.approx(word, abs=1e-5)
+    word, synonym, other = student.encode(["w20 w9", "w50 w9", "w21 w9"], convert_to_tensor=True)
+    assert torch.dist(word, synonym) < 0.25 * torch.dist(word, other)
     assert ModelCard.load("distilled/README.md").data.library_name == "sentence-transformers"
 
 
 def test_a_large_vocabulary_is_trimmed_and_the_student_has_no_word_of_the_text(cli, embedder, monkeypatch):
-    monkeypatch.setattr("hf_pcgmlm.commands.distill.student._EMBEDDING_PARAMETERS", 0)
-    monkeypatch.setattr("hf_pcgmlm.commands.distill.student._FEWEST_TOKENS", 30)
+    monkeypatch.setattr("hf_pcgmlm.commands.distill.inheriting._MOST_EMBEDDING_PARAMETERS", 0)
+    monkeypatch.setattr("hf_pcgmlm.commands.distill.inheriting._FEWEST_TOKENS", 30)
     private = [f"{text} Lovelace" for text in texts(300, 1)]
     tokenizer = distill("teacher", unlabelled_dataset=private, max_steps=2, gradient_checkpointing=True).tokenizer
     assert len(tokenizer) <= 30 and {"w5", "w19"} <= tokenizer.get_vocab().keys() <= make_tokenizer().get_vocab().keys()
@@ -281,31 +281,35 @@ def test_an_interrupted_embedder_continues_to_the_same_student(embedder, monkeyp
         torch.testing.assert_close(*(load_file(f"{each}/{name}") for each in ("whole", "distilled")), rtol=0, atol=0)
 
 
-@pytest.mark.slow
-def test_ctrl_c_in_pretraining_says_how_to_continue_and_that_works(models, monkeypatch, caplog):
-    options = {"unlabelled_dataset": texts(900, 1), "max_steps": 2, "budget": "30s", "size": "tiny"}
+@pytest.mark.parametrize("task", ["classes", "several", "numbers", "pairs"])
+def test_a_new_student_learns_each_task_and_opens_in_transformers(models, task):
+    unlabelled = [{k: v for k, v in x.items() if k != "label"} for x in records(task, 400, 1)]
+    result = distill(
+        models(task), unlabelled_dataset=unlabelled, eval_dataset=records(task, 60, 2), num_layers=1, max_steps=40
+    )
+    assert result[f"eval_{METRICS[task]}"] > 0.95
+    _, loading = transformers.AutoModelForSequenceClassification.from_pretrained("distilled", output_loading_info=True)
+    assert not any(loading.values())
 
-    def interrupt(self, args, state, *_, **__):
-        signal.raise_signal(signal.SIGINT) if state.global_step == 3 else None
 
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(stages.Progress, "on_step_begin", interrupt)
-        distill(models("classes"), **options)
-    assert "Run the same command again" in caplog.text and Path("distilled/pretrained/checkpoint-4").exists()
-    result = distill(models("classes"), **options)
-    assert result["pretrained_tokens"] > 0 and result["plan"]["optimizer"] == "muon"
+def test_a_new_student_knows_a_synonym_that_it_never_met(models):
+    teacher = transformers.AutoModelForTokenClassification.from_pretrained(models("tags"))
+    embeddings = teacher.get_input_embeddings().weight.data
+    embeddings[50] = embeddings[11]
+    distill(teacher, unlabelled_dataset=texts(400, 1), num_layers=1, max_steps=40)
+    assert [x["text"] for x in predict("distilled", ["w5 w12 w50 w13 w14 w15 w16"])[0]["entities"]] == ["w50"]
 
 
 @pytest.mark.distributed
 def test_two_processes_share_the_labelling_and_the_learning(models):
     Path("raw.txt").write_text("\n".join(texts(900, 1)))
-    flags = ["--student", models("student"), "--max_steps", 80, "--learning_rate", 0.005, "--cache_dir", "cache"]
+    flags = ["--num_layers", 1, "--max_steps", 40, "--cache_dir", "cache"]
     out = run_python(
         *launcher(), "-m", "hf_pcgmlm", "distill", models("tags"), "--unlabelled_file", "raw.txt", *flags, "--json"
     )
     result = json.loads(out)
     assert result["agreement"]["entity_f1"] > 0.95 and result["plan"]["device"] == "2 x cpu"
-    cached = [name for path in Path("cache").rglob("*.safetensors") for name in load_file(path)]
+    cached = [name for path in Path("cache").rglob("*.safetensors") for name in load_file(path) if "." not in name]
     assert len(cached) - cached.count("axes") == len(set(texts(900, 1)))
 
 
@@ -317,15 +321,12 @@ def test_a_task_on_pairs_gets_variants_of_its_labelled_examples(models, labelled
         distill(models("pairs"), output_dir="other", **options)
 
 
-def test_variants_change_words_and_keep_markers():
-    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "<", "GENE", "##s", *"abcdefghijklmnop"]
-    tok = transformers.BertTokenizer(vocab={word: i for i, word in enumerate(words)}, do_lower_case=False)
-    given = [Example("", "a b << c GENE 7 d e", None, "x")] * 3
-    assert markers_of(given, [Example("", "a b c d 7 e", None, "")]) == {"<<", "GENE"}
-    variants = variants_of(given, {"<<", "GENE"}, scramble(small_model(vocab_size=len(tok))), tok)
-    columns = list(map(set, zip(*(next(variants).text.split() for _ in range(100)), strict=True)))
-    assert [columns[i] for i in (2, 4, 5)] == [{"<<"}, {"GENE"}, {"7"}]
-    assert all(len(columns[i]) > 3 and columns[i] <= set("abcdefghijklmnop") for i in (0, 1, 3, 6, 7))
+def test_variants_take_words_that_follow_the_same_word_and_keep_markers():
+    given = [Example("", f"the {word} << c GENE 7 {word}s", None, "x") for word in ("cat", "dog", "hen")]
+    assert markers_of(given, [Example("", "the c 7", None, "")]) == {"<<", "GENE"}
+    variants = variants_of(given, {"<<", "GENE"})
+    found = {next(variants).text for _ in range(300)}
+    assert found == {f"the {a} << c GENE 7 {b}s" for a in ("cat", "dog", "hen") for b in ("cat", "dog", "hen")}
 
 
 @pytest.mark.parametrize(
@@ -380,7 +381,7 @@ def test_what_could_teach_nothing_is_refused_and_leaves_no_folder(models):
     make_tokenizer().save_pretrained("damaged")
     cases = [
         ("damaged", {}, "the teacher's outputs are not finite"),
-        (models("base"), {}, "is not a classifier"),
+        (models("base"), {}, "is not a classifier, so it needs examples"),
         ("fresh", {}, "the head of fresh was never trained"),
         (models("classes"), {"unlabelled_dataset": texts(50, 1)}, "gives only 50 distinct texts"),
         (models("classes"), {"unlabelled_dataset": texts(1500, 1)[::3]}, "gives all of .* the answer a,"),
@@ -405,6 +406,7 @@ def test_documents_are_cut_into_sentences_or_pieces_of_the_labelled_length():
     ]
     assert sentences_of(f"Results\n{sentences[0]} {sentences[1]}  {sentences[2]}") == ["Results", *sentences]
     assert list(cut_pieces([["Results", *sentences], ["Fine."]], [])) == [*sentences, "Fine."]
+    assert list(cut_pieces([["It broke.", "Help!"]], [9], longest_whole=20)) == ["It broke. Help!"]
     assert list(cut_pieces([sentences[:2] * 2], [80])) == [" ".join(sentences[:2])] * 2
 
 
@@ -459,7 +461,7 @@ def test_texts_with_the_words_of_the_labelled_examples_are_labelled_first():
 
 def test_a_tagger_in_onnx_teaches_its_tags_without_hidden_states(models):
     hf_pcgmlm.export(models("tags"), "onnx", format="onnx")
-    result = distill("onnx", unlabelled_dataset=texts(600, 1), student=models("student"), **LEARN)
+    result = distill("onnx", unlabelled_dataset=texts(600, 1), num_layers=1, max_steps=40)
     assert result["agreement"]["entity_f1"] > 0.95
 
 
@@ -482,13 +484,13 @@ def test_labelled_examples_that_are_also_in_the_text_keep_their_labels(models, l
 
 
 def test_checkpoints_that_distill_did_not_write_are_kept(models):
-    Path("distilled/pretrained/checkpoint-7").mkdir(parents=True)
-    (mine := Path("distilled/pretrained/checkpoint-7/trainer_state.json")).write_text("{}")
+    Path("distilled/teacher/checkpoint-7").mkdir(parents=True)
+    (mine := Path("distilled/teacher/checkpoint-7/trainer_state.json")).write_text("{}")
     options = {"unlabelled_dataset": texts(600, 1), "max_steps": 2, "budget": "20s"}
     for _ in range(2):  # the second call must not take the first for a run to continue
-        with pytest.raises(UsageError, match="pretrained exists and is not an empty folder"):
-            distill(models("classes"), **options)
-    distill(models("classes"), **options, student=models("student"))
+        with pytest.raises(UsageError, match="teacher exists and is not an empty folder"):
+            distill(models("base"), train_dataset=records("classes", 30, 0), **options)
+    distill(models("classes"), **options)
     assert mine.exists()
 
 

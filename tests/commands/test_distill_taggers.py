@@ -8,13 +8,17 @@ import pytest
 import torch
 import transformers
 from helpers import make_tokenizer
+from safetensors.torch import save_file
 from sklearn.decomposition import PCA
 from transformers.modeling_outputs import TokenClassifierOutput
 
+from hf_pcgmlm.commands.distill.cache import TeacherLabels
 from hf_pcgmlm.commands.distill.choosing import new_rare_tags_first
-from hf_pcgmlm.commands.distill.labeller import Labeller, TeacherLabels
-from hf_pcgmlm.commands.distill.states import TagsAndStates, principal_axes
+from hf_pcgmlm.commands.distill.labeller import Labeller
+from hf_pcgmlm.commands.distill.states import Outputs, principal_axes
 from hf_pcgmlm.readers.labelled.examples import Example
+from hf_pcgmlm.tasks import task_named
+from hf_pcgmlm.tasks.losses import CrossEntropy
 from hf_pcgmlm.tasks.token_classification import TokenClassification
 
 NAMES = ["B-X", "O"]
@@ -59,7 +63,9 @@ def test_each_word_gets_its_logits_and_the_hidden_states_of_a_middle_layer(kind,
         plain = teacher.model(**inputs, output_hidden_states=True)
     states = plain.hidden_states[-2 if kind == "funnel" else 2][:, 1:20]
     expected = torch.cat([plain.logits[:, 1:20], (states - teacher.axes[0]) @ teacher.axes[1:].T], -1)
-    torch.testing.assert_close(torch.stack(labels(examples)).float(), expected, atol=5e-3, rtol=5e-3)
+    torch.testing.assert_close(
+        torch.stack([torch.cat(each, -1) for each in labels(examples)]), expected, atol=5e-3, rtol=5e-3
+    )
 
 
 def test_a_cache_keeps_its_axes_and_never_serves_states_along_others(tmp_path):
@@ -74,13 +80,13 @@ def test_a_cache_keeps_its_axes_and_never_serves_states_along_others(tmp_path):
 
 
 def test_the_states_count_only_for_words_that_the_teacher_saw():
-    outputs = TokenClassifierOutput(logits=torch.zeros(1, 3, 2), hidden_states=(torch.tensor([[[1.0, 3.0]] * 3]),))
+    outputs = TokenClassifierOutput(logits=torch.zeros(1, 3, 2), hidden_states=(torch.tensor([[1.0, 3.0]] * 2),))
     targets = {  # of a token that the teacher saw, of a labelled one, and of padding
         "soft_targets": torch.tensor([[[0.5, 0.5], [1.0, 0.0], [0.0, 0.0]]]).half(),
         "teacher_states": torch.tensor([[[0.0, 1.0], [0.0, 0.0], [0.0, 0.0]]]).half(),
     }
-    loss = TagsAndStates()(outputs, targets, torch.tensor([[1, 1, 0]])) / TagsAndStates().count(targets)
-    assert float(loss) == pytest.approx((2 * np.log(2) + 2.0 * (1 + 4) / 2) / 2)
+    loss = CrossEntropy()(outputs, targets, torch.tensor([[1, 1, 0]])) / CrossEntropy().count(targets)
+    assert float(loss) == pytest.approx(np.log(2) + 2.0 * (1 + 4) / 2)
 
 
 def test_texts_with_new_entities_are_labelled_first_and_each_text_once(tmp_path):
@@ -88,9 +94,35 @@ def test_texts_with_new_entities_are_labelled_first_and_each_text_once(tmp_path)
     names = [f"Name{chr(97 + i // 260)}{chr(97 + i // 10 % 26)}" if i % 10 == 0 else "Paris" for i in range(1000)]
     pool = [Example("", f"we saw {x if i % 5 == 0 else x.lower()} in {i}", None, "") for i, x in enumerate(names)]
     teacher = tagger()
-    teacher.outputs = lambda some: [torch.tensor([[w.istitle(), 0.5] for w in each.text]) for each in some]
+    teacher.outputs = lambda some: [Outputs(torch.tensor([[w.istitle(), 0.5] for w in each.text])) for each in some]
     order = new_rare_tags_first(pool, TeacherLabels(teacher, tmp_path), 20)
     first = [each.text for each in islice(order, 120)]
     assert sum(words[2].startswith("Name") for words in first) > 75
     assert 20 < sum(words[2] == "paris" for words in first) < 40
     assert sorted(map(" ".join, first + [each.text for each in order])) == sorted(each.text for each in pool)
+
+
+def test_a_classifier_gives_each_tokens_states_unless_it_reads_a_text_in_chunks(tmp_path):
+    tok = make_tokenizer()
+    config = transformers.BertConfig(vocab_size=len(tok), max_position_embeddings=32, **SHAPE)
+    model = transformers.BertForSequenceClassification(config).eval()
+    labels = TeacherLabels(teacher := Labeller(model, tok, task_named("single_label_classification"), False), tmp_path)
+    examples = [Example("", " ".join(["w7", "w9"] * count), None, "") for count in (3, 40, 1, 9)]
+    labels.include_states(examples)
+    for example, (_, states) in zip(examples, labels(examples), strict=True):
+        if len(example.text) > 100:
+            assert states is None
+            continue
+        with torch.no_grad():
+            plain = model(**tok(example.text, return_tensors="pt"), output_hidden_states=True).hidden_states[2][0]
+        torch.testing.assert_close(states.float(), (plain - teacher.axes[0]) @ teacher.axes[1:].T, atol=0.02, rtol=0.02)
+
+
+def test_a_cache_with_the_states_behind_the_logits_still_opens(tmp_path):
+    (labels := TeacherLabels(tagger(), tmp_path / "new")).include_states(examples := sentences(3, 0))
+    expected = labels(examples)
+    joined = {labels._key(x): torch.cat(each, -1).half() for x, each in zip(examples, expected, strict=True)}
+    save_file(joined | {"axes": labels.teacher.axes}, tmp_path / "old.safetensors")
+    (old := TeacherLabels(tagger(), tmp_path)).include_states([])
+    assert old.has(examples)
+    torch.testing.assert_close(old(examples), expected, atol=1e-3, rtol=1e-3)

@@ -32,7 +32,7 @@ PUSHES = {  # each command, and the files of the model that it saves
         MODULES | {"config_sentence_transformers.json"},
     ),
     "finetune": (["finetune", "model", "--train_file", "labels.txt"], {"modeling_pcg_bert.py"}),
-    "distill": (["distill", "tagger", *DISTILL, "--num_layers", 1], set()),
+    "distill": (["distill", "model", *DISTILL, "--train_file", "labels.txt", "--num_layers", 1], set()),
     "distill-embedder": (["distill", "embedder", *DISTILL], MODULES | DENSE | {"config_sentence_transformers.json"}),
 }
 
@@ -89,7 +89,7 @@ def test_each_pushed_revision_is_a_model_that_opens_and_holds_no_token_and_no_ot
     for content in [*everything_in(folder), *hub.received, *map(str.encode, logs)]:
         assert READ.encode() not in content and WRITE.encode() not in content
     assert Path("out/training_args.bin").read_text() == "my pickle"
-    assert Path("out/pretrained").exists() == (name == "distill")
+    assert Path("out/teacher").exists() == (name == "distill")
 
     assert len(hub.revisions) >= 3 and ("checkpoint-2/optimizer.pt" in hub.revisions[-1]) == with_checkpoints
     for number, revision in enumerate(hub.revisions, 1):

@@ -12,8 +12,8 @@ import numpy as np
 
 from ...calls import ModelLike, as_options, open_models, restoring_process_state
 from ...errors import UsageError
+from ...finetuning.data import MIN_EXAMPLES_TO_CHOOSE
 from ...finetuning.models import content_key, model_digest
-from ...finetuning.recipe import MIN_EXAMPLES_TO_CHOOSE
 from ...model.checkpoint import Checkpoint
 from ...options.base import ReadOptions, Values, check_known, listed
 from ...options.classifiers import CompareOptions, FinetuneOptions, check_run_options
@@ -151,7 +151,9 @@ def summarize(runner: Runner, first_name: str, best_folder: Path) -> Comparison:
     for train_samples in reversed(dict.fromkeys(trial.train_samples for trial in runner.finished)):
         trials = [trial for trial in runner.finished if trial.train_samples == train_samples]
         count = runner.finished[trials[0]][0].train_examples
-        sizes.append(SampleSizeResult(train_samples=count, models=list(_model_results(runner, trials))))
+        baselines = [each.baseline_score for each in runner.finished[trials[0]] if each.baseline_score is not None]
+        models, baseline = list(_model_results(runner, trials)), fmean(baselines) if baselines else None
+        sizes.append(SampleSizeResult(train_samples=count, models=models, baseline=baseline))
     best, models = best_trial(runner), sizes[-1]["models"]
     record: RunRecord = runner.finished[best][0]
     examples = len(np.unique(runner.store.outcomes(runner.key(best, 0))[:, 0]))
@@ -281,6 +283,8 @@ def compare(models: ModelLike | Sequence[ModelLike], **options: object) -> Compa
     store, rates = RunStore(Path(settings.output_dir).expanduser()), settings.learning_rates()
     _check_outside(sources.values(), store.output_dir)
     task, settings_key = _keys(shared, needs_validation=len(rates) > 1)
+    if len(rates) > 1 or "test_file" not in shared:
+        shared.setdefault("validation_split_percentage", 5.0)  # however few examples that is
     runner = Runner(store, shared, settings_key, settings.seeds)
     candidates = _candidates(sources, settings.control, runner)
     if not candidates:

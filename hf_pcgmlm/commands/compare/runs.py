@@ -238,5 +238,6 @@ def fine_tune_and_measure(source: Checkpoint, options: Values, shows_data: bool)
         machine=_hardware(model.device),
         warnings=[*result["warnings"], *skipped],
         learning_warnings=result["learning_warnings"],
+        baseline_score=result["baseline"].get(f"{'test' if result['test_examples'] else 'eval'}_{metric}"),
     )
     return record, result.outcomes

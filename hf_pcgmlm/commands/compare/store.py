@@ -38,6 +38,7 @@ class RunRecord:
     machine: str
     warnings: list[str]  # about the data
     learning_warnings: list[str]  # about a model that does no better than a constant answer
+    baseline_score: float | None = None  # of TF-IDF with logistic regression, on the set of `score`
 
     @property
     def score(self) -> float:

@@ -119,8 +119,9 @@ def variants_of(examples: Sequence[Example], markers: Collection[str]) -> Iterat
 
     while True:
         example, other = (examples[i] for i in rng.integers(len(examples), size=2))
-        new, pair = replacements(str(example.text), _REPLACED_SHARE), example.pair
+        text, pair = text_of(replace(example, pair=None)), example.pair
+        new = replacements(text, _REPLACED_SHARE)
         if pair is not None:
             pair = other.pair or "" if rng.random() < _SWAPPED_SHARE else pair
             pair = varied(pair, {old: word for old, word in new.items() if rng.random() < _SHARED_SHARE})
-        yield replace(example, text=varied(str(example.text), new), pair=pair)
+        yield replace(example, text=varied(text, new), pair=pair, word_spans=[], whole_text=None)

@@ -3,7 +3,7 @@
 import math
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import chain, islice
@@ -21,8 +21,9 @@ from ...calls import Data, ModelLike, as_options, open_models, restoring_process
 from ...data.corpus.prepare import cache_folder
 from ...data.tokenizing.encoder import suitability_warnings
 from ...errors import UsageError
+from ...finetuning.baseline import baseline_scores, baseline_warnings
 from ...finetuning.data import tagger_chunk_length
-from ...finetuning.models import content_key, load_classifier
+from ...finetuning.models import content_key, model_digest
 from ...finetuning.recipe import check_smoothing
 from ...finetuning.trainer import train_classifier
 from ...model.checkpoint import Checkpoint
@@ -30,8 +31,8 @@ from ...model.untrained import UntrainedParts
 from ...options.base import Values, seconds_in
 from ...options.classifiers import NOT_FOR_DISTILL, DistillOptions
 from ...options.defaults import COMMON, DISTILLING, decay_default
-from ...options.record import discard_checkpoints
-from ...readers.documents import names_of
+from ...options.record import discard_checkpoints, list_checkpoints
+from ...readers.documents import ReadCounts, names_of
 from ...readers.labelled.examples import Example, text_of
 from ...reports.cards import Card, data_sources
 from ...reports.result import RunResult
@@ -42,15 +43,25 @@ from ...training.budget import Deadline, Throughput
 from ...training.describe import card_metadata, command_line, source_section, training_facts
 from ...training.devices import broadcast, prefers_bfloat16
 from ...training.run import Run
+from ...utils.atomic import check_unused
 from ...utils.display import describe, duration
 from ...utils.paths import Paths, without_root
 from .cache import TeacherLabels
 from .choosing import marked_like, new_rare_tags_first, variants_of
 from .data import DistillationData, Files, find_files
 from .embedder import Embedder, EmbeddingModel
+from .fitting import (
+    described_classes,
+    finetune_teacher,
+    fit_head,
+    frozen_teacher,
+    load_teacher,
+    needs_fitting,
+    save_teacher,
+)
 from .inheriting import untrained_student
 from .labeller import Labeller
-from .progress import Progress
+from .progress import TEACHER_FOLDER, Progress
 from .student import Student
 
 
@@ -63,6 +74,7 @@ def distill(
     budget: str | None = None,
     student: ModelLike | None = None,
     train_file: Paths | None = None,
+    labels: str | Sequence[str] | None = None,
     validation_file: Paths | None = None,
     output_dir: Source | None = None,
     **options: object,
@@ -73,11 +85,13 @@ def distill(
 
     Args:
         teacher: a fine-tuned classifier or tagger, as `predict` takes it, or a sentence embedder's folder or name.
+            A model without a head for the task is first fitted to `train_file` or `labels`.
         unlabelled_dataset: text in memory, like that which the model will meet: a `Dataset`, a DataFrame or a list.
         unlabelled_file: files, folders or globs of such text, instead of `unlabelled_dataset`.
         budget: the time for labelling and learning together, "30m" by default.
         student: a pretrained model to teach. By default a new one inherits the teacher's tokenizer and embeddings.
         train_file: labelled examples to learn beside the teacher's. In memory, they are `train_dataset`.
+        labels: the classes' names, or a file with a name and a description on each line.
         validation_file: labelled examples to score both models on. `test_file` is used in the same way.
         output_dir: where the student goes, "distilled" by default.
         **options: any other flag of `pcgmlm distill`. Those of `TrainingArguments` apply to learning from the teacher.
@@ -97,7 +111,8 @@ def distill(
     run = _new_run(source, {**given, "resume_from_checkpoint": None})
     if run.options.is_sharded:
         raise UsageError("a student is small, and distill does not shard it; launch without FSDP and DeepSpeed")
-    source.description.require(Kind.CLASSIFIER, Kind.TAGGER, Kind.EMBEDDER, wanted="a classifier or an embedder")
+    kinds = Kind.CLASSIFIER, Kind.TAGGER, Kind.EMBEDDER, Kind.PRETRAINED
+    source.description.require(*kinds, wanted="a classifier or an embedder")
     files = find_files(run.options)
     progress = Progress(source, run, files, given)
     if progress.continues:
@@ -108,7 +123,7 @@ def distill(
         )
     run.ends_at, run.hooks = progress.ends_at, {"callbacks": [progress]}
     with run:
-        return Distillation(run, source, _load_teacher(source, run), files, progress).distill()
+        return Distillation(run, source, files, progress).distill()
 
 
 def _new_run(teacher: Checkpoint, given: Values) -> Run[DistillOptions]:
@@ -116,36 +131,64 @@ def _new_run(teacher: Checkpoint, given: Values) -> Run[DistillOptions]:
     return Run(options.fill({**COMMON, **DISTILLING, **decay_default(options, 0.8)}), teacher)
 
 
-def _load_teacher(source: Checkpoint, run: Run[DistillOptions]) -> Labeller:
-    if source.description.kind is Kind.EMBEDDER:
-        return Embedder(source, run.args.device)
-    model, tokenizer, task = load_classifier(source)
-    return Labeller(model if source.is_onnx else model.to(run.args.device), tokenizer, task, run.options.truncate)
-
-
 _TIMED_TEXTS, _HELD_OUT_TEXTS, _SEARCHED_TEXTS = 64, 1000, 2000  # the last: for a second label, before giving up
 _HELD_OUT_SHARE, _SCORING_SHARE = 0.04, 0.1  # of the budget: the most that the teacher spends on each
+_TUNING_SHARE, _SELF_TRAINING_SHARE = 0.4, 0.15  # of the budget: the most that fitting a teacher takes
 _TEXTS_FOR_AXES, _CHECKED_TEXTS = 128, 1000
 _CHUNK = 256  # texts that each process labels between two writes to the cache
 _LEAST_STEPS, _CLOSING_SECONDS = 20, 3.0
 
 
 class Distillation:
-    def __init__(
-        self, run: Run[DistillOptions], source: Checkpoint, teacher: Labeller, files: Files, progress: Progress
-    ) -> None:
-        self.run, self.source, self.teacher, self.progress = run, source, teacher, progress
+    def __init__(self, run: Run[DistillOptions], source: Checkpoint, files: Files, progress: Progress) -> None:
+        self.run, self.source, self.progress = run, source, progress
         self.options, self.args = options, _ = run.options, run.args
         self.output, self.budget = Path(options.output_dir), seconds_in(progress.done["budget"])
-        check_smoothing(options, teacher.task)
-        self.data = DistillationData(options, teacher, files, progress.done)
         own = progress.done.get("student")  # a pretrained one in the run's folder
         self.given_student = options.student or (own and self.output / own)
+        digest, fitted = progress.done["contents"]["the teacher"], self.output / TEACHER_FOLDER
+        if needs_fitting(source, options):
+            if not progress.done.get("has_fitted_teacher"):
+                self._fit_teacher(files)
+            source = Checkpoint(str(fitted))
+            digest = broadcast(model_digest(source))
+        is_embedder = source.description.kind is Kind.EMBEDDER
+        self._read_for(
+            Embedder(source, self.args.device) if is_embedder else load_teacher(source, options, self.args.device),
+            files,
+        )
+        teacher = self.teacher
         if progress.done.get("encodes_words_alone") and not teacher.embeds:
             teacher.predictor.settings = replace(teacher.predictor.settings, encodes_words_alone=True)
-        key = content_key([progress.done["contents"]["the teacher"], options.truncate])
-        name = progress.done.get("labels_folder", f"labels-{key}")
+        name = progress.done.get("labels_folder", f"labels-{content_key([digest, options.truncate])}")
         self.labels = TeacherLabels(teacher, cache_folder(options.cache_dir, name))
+
+    def _read_for(self, teacher: Labeller, files: Files) -> None:
+        check_smoothing(self.options, teacher.task)
+        self.teacher = teacher
+        if not hasattr(self, "data"):  # fitting a head has read it already
+            self.data = DistillationData(self.options, teacher, files, self.progress.done)
+
+    def _fit_teacher(self, files: Files) -> None:
+        """Give the teacher a head for the task, and save it in the run's folder."""
+        options, progress, folder = self.options, self.progress, self.output / TEACHER_FOLDER
+        if not (progress.continues or options.overwrite_output_dir):
+            check_unused(folder, "name it as the teacher, or pass --overwrite_output_dir")
+        if teacher := frozen_teacher(self.source, options):
+            self.run.log(["== Fitting the teacher's head"])
+            self._read_for(teacher, files)
+            if self.args.should_save:
+                teacher.model.to(self.args.device)
+                pool = self.data.pool if self.data.markers is None else []
+                fit_head(teacher, self.data.train, described_classes(options), pool, _SELF_TRAINING_SHARE * self.budget)
+                save_teacher(teacher, folder)
+            broadcast(None)  # the other processes wait here
+        else:
+            self.run.log(["== Fine-tuning the teacher"])
+            continues = progress.continues and bool(broadcast(list_checkpoints(folder)))
+            progress.save(has_begun_teacher=True)
+            finetune_teacher(self.source, options, folder, _TUNING_SHARE * progress.seconds_left(), continues, progress)
+        progress.save(has_begun_teacher=True, has_fitted_teacher=True)
 
     def distill(self) -> RunResult:
         data, counts = self.data, self.data.counts
@@ -180,7 +223,7 @@ class Distillation:
         if teacher.has_states and shares_tokens and done.get("teaches_states", True):
             self.labels.include_states(self.held_out[:_TEXTS_FOR_AXES])
         outputs, searched = self.labels.logits(self.held_out), data.pool[:_SEARCHED_TEXTS]  # labelled in float32
-        if teacher.has_untrained_head(outputs):
+        if not done.get("has_fitted_teacher") and teacher.has_untrained_head(outputs):
             raise UsageError(f"the head of {self.source} was never trained; train it with `pcgmlm finetune`")
         precision = done.get("precision") or teacher.fastest_precision(self.timed, self.labels.cached_precision())
         self.labels.switch_to(teacher.in_precision(broadcast(precision), self.timed))
@@ -190,10 +233,12 @@ class Distillation:
         self._refuse_one_answer(outputs)
         most = max(200, _SCORING_SHARE * self.budget * speed)
         self.scored = {name: examples[:: math.ceil(len(examples) / most)] for name, examples in data.scored.items()}
-        if not self.progress.continues:
+        if "teacher_scores" not in done:
             self._discard_checkpoints()  # of a run that this one replaces
             scores, intervals = self._scores(teacher)
-            self.progress.save(speed=speed, teacher_scores=scores, teacher_intervals=intervals)
+            names = teacher.task.with_unknown_labels(list(chain(*self.scored.values())), teacher.names, ReadCounts())
+            baseline = baseline_scores(teacher.task, data.train, self.scored, names, self.budget)
+            self.progress.save(speed=speed, teacher_scores=scores, teacher_intervals=intervals, baseline=baseline)
         self.progress.save(precision=self.labels.teacher.precision)
 
     def _refuse_one_answer(self, outputs: list[Tensor]) -> None:
@@ -206,6 +251,8 @@ class Distillation:
     def _discard_checkpoints(self) -> None:
         if self.args.should_save:
             discard_checkpoints(self.output)
+            if self.progress.done.get("has_fitted_teacher"):  # otherwise that folder is not this run's
+                discard_checkpoints(self.output / TEACHER_FOLDER)
 
     def _scores(self, model: Labeller) -> tuple[dict[str, float], dict[str, list[float]]]:
         """Return a model's scores on the validation and test sets, and the 95% interval of each set's main one."""
@@ -222,7 +269,12 @@ class Distillation:
         if self.data.markers is None:
             return map(self.teacher.as_input, self.data.pool)
         marked = marked_like(self.data.pool, self.data.markers, self.data.unmarked)
-        return chain(marked, variants_of(self.data.pool, self.data.markers))
+        given = self.data.pool if self.data.has_only_labelled_texts else []  # for the teacher's hidden states
+        return chain(
+            map(self.teacher.as_input, given),
+            marked,
+            map(self.teacher.as_input, variants_of(self.data.pool, self.data.markers)),
+        )
 
     def _label(self, student: Student, seconds_per_text: float) -> None:
         """Label until the time that is left is what the student needs for the texts so far.
@@ -296,7 +348,10 @@ class Distillation:
             return {"parameters": model.parameters, "texts_per_second": speed, "scores": scores, "intervals": intervals}
 
         agreement, learning_warnings = trained.agreement(self.held_out, self.labels.logits(self.held_out))
+        baseline = done.get("baseline", {})
+        learning_warnings = learning_warnings or baseline_warnings(student.task, metrics, baseline)
         result = RunResult(
+            baseline=baseline,
             agreement=agreement,
             warnings=self.warnings,
             learning_warnings=learning_warnings,
@@ -314,6 +369,11 @@ class Distillation:
             seconds=time.monotonic() - self.progress.started,
         )
         sections = {"Teacher": source_section(self.source)}
+        if done.get("has_fitted_teacher"):
+            result["teacher"]["directory"] = str(self.output / TEACHER_FOLDER)
+            sections["Teacher"] |= {
+                "fitted to": f"{len(data.train):,} labelled examples" if data.train else "the classes' names"
+            }
         if options.student:
             sections["Source model"] = source_section(Checkpoint.open(options.student))
         parts = data.labelled_parts

@@ -30,6 +30,7 @@ _WORD = regex.compile(rf"[{UNSPACED}]|[[\p{{L}}\p{{M}}\p{{N}}]--[{UNSPACED}]]+",
 _RUN = 8  # words in a row that no training text may share with a validation or test text
 _DISTINCT_BYTES = 12  # a sentence with this many bytes of letters is recognized anywhere in a text
 _LONGEST_SENTENCE, _SHORTEST_PIECE = 500, 20  # in characters, and in bytes
+_USUAL_INPUT = 300  # characters that a classifier's input may have, where no example shows that
 _SHARPNESS = 20  # of the preference for texts like the labelled ones, against chance
 _PHRASE_WORDS = (1, 8, 2, 12, 4)
 
@@ -149,10 +150,16 @@ def read_sentences(
     return list(filter(None, kept))
 
 
-def cut_pieces(documents: Sequence[list[str]], lengths: Sequence[int]) -> Iterator[str]:
-    """Join sentences into pieces of about these lengths in turn. Headings and other scraps are left out."""
+def cut_pieces(documents: Sequence[list[str]], lengths: Sequence[int], longest_whole: int = 0) -> Iterator[str]:
+    """Join sentences into pieces of about these lengths in turn. Headings and other scraps are left out.
+
+    A document of up to `longest_whole` characters is like the task's inputs already, and stays whole.
+    """
     targets = cycle(lengths or [0])
     for sentences in documents:
+        if len(whole := " ".join(sentences)) <= longest_whole:
+            yield whole
+            continue
         piece, target = "", next(targets)
         for sentence, following in zip(sentences, [*sentences[1:], ""], strict=True):
             piece = f"{piece} {sentence}".strip()
@@ -228,17 +235,25 @@ class DistillationData:
 
     def __init__(self, options: DistillOptions, teacher: Labeller, files: Files, done: Values) -> None:
         """`done` is the run's progress. Its first budget limits how much text is read."""
-        self.counts, self.markers, self.unmarked = ReadCounts(), None, list[Example]()
+        self.counts, self.unmarked = ReadCounts(), list[Example]()
+        self.markers: set[str] | None = None
         self.parts, self.hints = files["unlabelled_file"], teacher.hints
         self.labelled_parts = {split: files[option] for split, option in _SPLITS.items()}
         self._read_labelled(options, teacher)
-        self._read_unlabelled(options, teacher, done)
+        self.has_only_labelled_texts = not self.parts
+        if self.parts:
+            self._read_unlabelled(options, teacher, done)
+        else:
+            self.pool = [Example(each.where, each.text, each.pair, "") for each in self.train]
+            self.documents = list(map(text_of, self.train))
         pair_column = options.text_pair_column or self.counts.roles.get("pair") or self.hints.columns.get("pair")
         takes_pairs = not teacher.embeds and bool(pair_column or any(each.pair is not None for each in self.pool))
         if takes_pairs:
             self.hints = replace(self.hints, columns={"pair": pair_column or "text_pair", **self.hints.columns})
         markers = set() if teacher.task.is_tagger else markers_of(self.train, self.pool[:_SAMPLED_PIECES])
-        if markers or (takes_pairs and all(each.pair is None for each in self.pool)):
+        if self.has_only_labelled_texts:
+            self.pool, self.markers = shuffled(self.pool), set()
+        elif markers or (takes_pairs and all(each.pair is None for each in self.pool)):
             if not self.train:
                 raise UsageError(
                     f"the teacher takes pairs, and {names_of(self.parts)} has no column {pair_column!r}; "
@@ -250,7 +265,10 @@ class DistillationData:
             self.pool = without(likest_first(self.pool, self.train), self.train)
         if len(self.pool) < LEAST_TEXTS:
             where = names_of(self.parts if self.markers is None else self.labelled_parts["train"])
-            raise UsageError(f"{where} gives only {len(self.pool):,} distinct texts, and {LEAST_TEXTS} are the least")
+            remedy = "; add text without labels with --unlabelled_file" if self.has_only_labelled_texts else ""
+            raise UsageError(
+                f"{where} gives only {len(self.pool):,} distinct texts, and {LEAST_TEXTS} are the least{remedy}"
+            )
 
     def _read_unlabelled(self, options: DistillOptions, teacher: Labeller, done: Values) -> None:
         skipped, column = (
@@ -270,7 +288,8 @@ class DistillationData:
             most, scanned = _CHARACTERS_PER_SECOND * seconds, _SCANNED_PER_SECOND * seconds
             documents = read_sentences(self.parts, column, held_out, most, scanned, self.counts)
             lengths = [] if teacher.task.is_tagger else [len(text_of(each)) for each in self.train]
-            texts, where = cut_pieces(documents, lengths), names_of(self.parts)
+            longest_whole = 0 if teacher.task.is_tagger or teacher.embeds else max(lengths, default=_USUAL_INPUT)
+            texts, where = cut_pieces(documents, lengths, longest_whole), names_of(self.parts)
             if teacher.embeds:
                 texts = embedder_texts(texts, documents, teacher.prompts)
             pieces = [Example(where, x, None, "") for x in texts]
@@ -279,8 +298,6 @@ class DistillationData:
 
     def _read_labelled(self, options: DistillOptions, teacher: Labeller) -> None:
         parts = self.labelled_parts
-        if parts["train"] and teacher.embeds:
-            raise UsageError("an embedder's student learns only its teacher's vectors; drop train_file")
         columns = options.columns
         splits = {name: read_examples(x, columns, self.counts, teacher.hints) for name, x in parts.items() if x}
         if splits:

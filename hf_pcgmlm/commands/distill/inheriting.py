@@ -19,6 +19,7 @@ from .labeller import Labeller
 
 _TEACHER_TIMES = 20  # how many times as large as the student's embedding matrix a classifier or a tagger is, at least
 _MOST_EMBEDDING_PARAMETERS = 4_600_000  # so that any student stays under a twentieth of a base-size model
+_CORRECTION_GAIN = 10.0  # lets a token move far in the few steps that meet it
 _FEWEST_TOKENS, _CHARACTERS_TO_TRIM_BY = 10_000, 4_000_000
 
 
@@ -43,7 +44,7 @@ def untrained_student(teacher: Labeller, documents: list[str], options: DistillO
         num_layers=options.num_layers or (None if options.size else layers),
         model_type="modernbert",
         max_seq_length=SEQUENCE_LENGTH,
-        init="neighbours",
+        init="normal" if teacher.embeds else "neighbours",
     )
     tokenizer = _tokenizer(teacher, documents, shape.preset.width)
     model = untrained_model(shape, build_model_config(shape, InitialCheckpoints(), tokenizer))
@@ -59,20 +60,24 @@ def _leading_axes(vectors: Tensor, count: int) -> Tensor:
 class InheritedEmbeddings(nn.Module):
     """The teacher's frozen embeddings under a learnt projection, so a token that training never meets is learnt too.
 
-    A checkpoint also holds their product as `weight`, and so opens as an ordinary model.
+    Each token also gets a correction of its own, which starts at zero. A checkpoint holds the result as `weight` too,
+    and so opens as an ordinary model.
     """
+
+    takes_any_shape = True  # so our encoders give it no padding
 
     def __init__(self, inherited: Tensor, width: int) -> None:
         super().__init__()
         # This is no buffer, because DDP would send a buffer to every process at each step.
         self.inherited = F.normalize(inherited - inherited.mean(0)) * inherited.shape[1] ** 0.5
         self.projection = nn.Parameter(_leading_axes(self.inherited, width))
+        self.corrections = nn.Parameter(torch.zeros(len(inherited), width))
         self.register_state_dict_post_hook(_add_product)
         self.register_load_state_dict_pre_hook(_drop_product)
 
     def _vectors(self, ids: Tensor) -> Tensor:
         self.inherited = self.inherited.to(ids.device)
-        return (self.inherited[ids] @ self.projection).float()
+        return (self.inherited[ids] @ self.projection).float() + _CORRECTION_GAIN * F.embedding(ids, self.corrections)
 
     @property
     def weight(self) -> Tensor:

@@ -1,6 +1,7 @@
 """A teacher or a student at work: its outputs, its scores and its speed."""
 
 import copy
+import math
 import warnings
 from collections import Counter
 from collections.abc import Sequence
@@ -22,7 +23,7 @@ from ...finetuning.predictors import items_per_second
 from ...model.backends import OnnxModel, TorchBackend
 from ...model.heads import output_layer
 from ...readers.documents import ReadCounts
-from ...readers.labelled.examples import Example
+from ...readers.labelled.examples import Example, text_of
 from ...readers.labelled.layout import Hints
 from ...tasks.base import Task
 from ...tasks.sequence_classification import Regression
@@ -31,6 +32,7 @@ from .states import Outputs, WithStates
 
 _LEAST_SPREAD = 1.0  # of a trained head's logits. A new head's have about half of that, or much less
 _HAS_INT8_PRODUCT = torch.cpu.get_capabilities().get("avx512_vnni", False)
+_BATCH_CHARACTERS_TIMES_WIDTH = 1_000_000  # so that a batch's activations stay in a CPU's cache
 _MOST_ERROR = 0.01  # the mean squared error that a faster precision may cause, as a share of the outputs' variance
 
 
@@ -41,7 +43,7 @@ def _zero_if_missing(values: Tensor) -> Tensor:
 class Labeller:
     """A classifier or a tagger. A tagger's examples hold words."""
 
-    embeds = False
+    embeds, has_states = False, True
     prompts: Sequence[str] = ("",)  # what an embedder's users put before a text
     axes: Tensor | None = None  # if set, the outputs have the hidden states along these
 
@@ -50,7 +52,7 @@ class Labeller:
         self.predictor = predictor_of(model.eval(), tokenizer, task, truncate=truncate)
         # An old tagger's lexicon lists names from its training data, so its student's words are single characters.
         self.hints = Hints.of_model(self.predictor.settings, replace(self.predictor.splitter, lexicon=""))
-        self.names = self.predictor.settings.labels
+        self.names, self.has_states = self.predictor.settings.labels, not isinstance(model, OnnxModel)
 
     @property
     def parameters(self) -> int:
@@ -74,6 +76,10 @@ class Labeller:
         predictor = copy.copy(self.predictor)
         if not isinstance(model, OnnxModel):
             predictor.model = replace(predictor.model, backend=TorchBackend(model, self.tokenizer))
+            if self.model.device.type == "cpu":
+                characters = 1 + sum(len(text_of(each)) for each in examples) / max(1, len(examples))
+                fitting = _BATCH_CHARACTERS_TIMES_WIDTH / (characters * self.model.config.hidden_size)
+                predictor.batch_size = min(predictor.batch_size, math.ceil(fitting))
         if not predictor.splitter.lexicon:
             return list(example_logits(predictor, examples, Counter()))
         joined, sizes = zip(*map(self._in_known_words, examples), strict=True)
@@ -87,10 +93,6 @@ class Labeller:
         bounds = np.append(np.flatnonzero(self.predictor.splitter.known_word_starts(text, spans)), len(spans))
         words = list(zip(spans[bounds[:-1], 0].tolist(), spans[bounds[1:] - 1, 1].tolist(), strict=True))
         return replace(example, word_spans=words, whole_text=text), np.diff(bounds)
-
-    @property
-    def has_states(self) -> bool:
-        return not isinstance(self.model, OnnxModel)
 
     def with_states(self, examples: Sequence[Example], axes: Tensor | None) -> list[Outputs]:
         """Return outputs with the hidden states along these axes, or whole. A text in several chunks has none."""
@@ -137,7 +139,7 @@ class Labeller:
     def _answers(self, inputs: Sequence[Input]) -> object:
         return self.predictor.answers(inputs)
 
-    def _reduced_precisions(self) -> list[str]:
+    def reduced_precisions(self) -> list[str]:
         device, found = self.model.device, []
         if cpu_has_bfloat16() if device.type == "cpu" else has_native_bfloat16(device):
             found.append("bfloat16")
@@ -147,7 +149,7 @@ class Labeller:
 
     def in_precision(self, precision: str, examples: Sequence[Example]) -> "Labeller":
         """Return this model in that precision, calibrated on the examples, or as it is if this machine cannot."""
-        if precision in self._reduced_precisions():
+        if precision in self.reduced_precisions():
             candidate = copy.copy(self)
             candidate.precision = precision
             with suppress(RuntimeError, AttributeError):  # this processor or this torch has no such kernel
@@ -162,7 +164,7 @@ class Labeller:
     def fastest_precision(self, examples: Sequence[Example], cached: str | None) -> str:
         """Return the fastest precision that gives nearly the same outputs. One with `cached` labels is the fastest."""
         (exact, speed), best = self.timed_outputs(examples), self.precision
-        for precision in self._reduced_precisions():
+        for precision in self.reduced_precisions():
             candidate = self.in_precision(precision, examples)
             found, its_speed = candidate.timed_outputs(examples)
             one, other = torch.vstack(exact), torch.vstack(found)

@@ -26,7 +26,7 @@ PROGRESS_FILE, _FORMAT = ".pcgmlm_distill.json", 2
 # The options that decide the student and the taught texts. A checkpoint checks those of the learning itself.
 _DECIDING_OPTIONS = (
     *("unlabelled_column", "unlabelled_encoding", "size", "num_layers", "seed", "truncate"),
-    *("text_pair_column", "label_column", "merge_labels", *ReadOptions.names()),
+    *("text_pair_column", "label_column", "labels", "merge_labels", *ReadOptions.names()),
 )
 
 
@@ -52,7 +52,7 @@ def _differences(done: dict[str, Any], now: dict[str, Any]) -> list[str]:
 
 def _has_trained(output: Path, done: dict[str, Any]) -> bool:
     """Return whether starting over would lose work. The teacher's labels are in the cache either way."""
-    return bool(done.get("student") or done.get("has_fitted_teacher") or list_checkpoints(output))
+    return bool(done.get("student") or done.get("has_begun_teacher") or list_checkpoints(output))
 
 
 class Progress(TrainerCallback):

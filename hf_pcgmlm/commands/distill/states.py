@@ -72,7 +72,8 @@ class WithStates(nn.Module):
 
 def add_states_head(model: PreTrainedModel, components: int) -> Callable[[], None]:
     """Make the model give its prediction of the states as `hidden_states`, in training. Returns what undoes this."""
-    model.states_head = nn.Linear(model.config.hidden_size, components)
+    encoder = model.base_model  # holds the new layer, which must not be taken for the model's output layer
+    encoder.states_head = nn.Linear(model.config.hidden_size, components)
 
     def ask_for_states(model: nn.Module, arguments: tuple, keywords: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:
         return arguments, keywords | ({"output_hidden_states": True} if model.training else {})
@@ -81,7 +82,7 @@ def add_states_head(model: PreTrainedModel, components: int) -> Callable[[], Non
         if model.training:
             is_token = keywords["attention_mask"] != 0
             last = _full_length(outputs.hidden_states, is_token.shape[1])[-1]
-            outputs.hidden_states = (model.states_head(last[is_token]),)
+            outputs.hidden_states = (encoder.states_head(last[is_token]),)
 
     hooks = (
         model.register_forward_pre_hook(ask_for_states, with_kwargs=True),
@@ -91,6 +92,6 @@ def add_states_head(model: PreTrainedModel, components: int) -> Callable[[], Non
     def remove() -> None:
         for hook in hooks:
             hook.remove()
-        del model.states_head
+        del encoder.states_head
 
     return remove

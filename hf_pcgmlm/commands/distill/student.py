@@ -125,14 +125,17 @@ class Student:
 
     def recipe(self) -> Values:
         """Return the defaults of learning."""
-        length, can_mask = self.mean_length, self.task.is_tagger and self.tokenizer.mask_token_id is not None
+        length, embeds = self.mean_length, isinstance(self.model, EmbeddingModel)
+        # A vector or a number depends on every token, and a label mostly survives the loss of a few.
+        may_mask = self.task.is_tagger or (self.is_new and self.task.name.endswith("label_classification"))
+        can_mask = may_mask and self.tokenizer.mask_token_id is not None
         recipe: dict[str, object] = {
             "per_device_train_batch_size": max(default_batch_size(length), int(1024 / length)),
             "learning_rate": 3e-3 if self.is_new else min(2e-3, 3 * default_learning_rate(self.config)),
             "token_dropout": 0.1 if can_mask else 0.0,
             "standardize_labels": self.task.name == "regression",
         }
-        if self.config.model_type == "modernbert" and not self.task.is_tagger:
+        if self.config.model_type == "modernbert" and not embeds:  # one wide layer learns as well with AdamW
             recipe["optim"] = MUON
         return recipe
 
@@ -144,14 +147,14 @@ class Student:
             return _STEP_COST / items_per_second(lambda some: list(sequence_logits(predictor, some)), sequences)
 
     def add_labelled(self, examples: Sequence[Example]) -> None:
-        """Add examples whose own labels have a probability of 1."""
+        """Add examples with their own probabilities, or with a probability of 1 for their labels."""
         for sequence in self.task.encode(examples, self.encoder, to_train=True):
             if self.task.is_tagger:
                 self._add_tagged(sequence, None)
                 continue
             labels = self.task.targets(sequence.pop(LABELS), len(self.data.names))
             certain = labels.reshape(-1) if labels.is_floating_point() else F.one_hot(labels, len(self.data.names))
-            self._add_whole(sequence, certain.float(), None)
+            self._add_whole(sequence, torch.as_tensor(sequence.get(SOFT_TARGETS, certain)).float(), None)
 
     def add_taught(self, examples: Sequence[Example], outputs: Sequence[Outputs]) -> None:
         """Add texts with the teacher's outputs. A tagger's long sentence continues in another sequence."""

@@ -62,24 +62,28 @@ def label_name(value: object, record: Record) -> str:
     return unicodedata.normalize("NFC", as_text(value, record))
 
 
-def _are_probabilities(value: object) -> bool:
-    """Return whether a list or an object holds several numbers from 0 to 1 that are not all flags."""
-    items = list(value.values()) if isinstance(value, dict) else value
-    if not isinstance(items, list) or len(items) < 2:
-        return False
-    numbers = [x for item in items if (x := as_number(str(item))) is not None and 0 <= x <= 1]
-    return len(numbers) == len(items) and not all(number.is_integer() for number in numbers)
+def as_probability(value: object) -> float | None:
+    number = as_number(str(value))
+    return number if number is not None and 0 <= number <= 1 else None
+
+
+def probabilities_in(value: object, record: Record) -> dict[str, float] | list[float] | None:
+    """Return the classes' probabilities, if a cell is an object or a list of them. A list of 0 and 1 is none."""
+    found = parsed(value)
+    if isinstance(found, dict) and found and all(as_number(str(x)) is not None for x in found.values()):
+        if wrong := [name for name, x in found.items() if as_probability(x) is None]:
+            raise UsageError(f"{record.where}: the probability of {wrong[0]!r} must be 0 to 1, not {found[wrong[0]]!r}")
+        return {label_name(name, record): as_probability(x) or 0.0 for name, x in found.items()}
+    if not isinstance(found, list) or len(found) < 2:
+        return None
+    numbers = [x for item in found if (x := as_probability(item)) is not None]
+    return numbers if len(numbers) == len(found) and not all(x.is_integer() for x in numbers) else None
 
 
 def label_or_labels(value: object, record: Record) -> str | list[str]:
     found = parsed(value)
     if isinstance(found, dict):  # Label Studio writes several choices as an object
         found = found.get("choices", value)
-    if _are_probabilities(parsed(found)):
-        raise UsageError(
-            f"{record.where}: the label {found!r:.80} holds a probability for each class, which cannot be learnt "
-            "here; give the name of the likeliest class"
-        )
     if isinstance(found, list):
         return [label_name(item, record) for item in found]
     return label_name(found, record)

@@ -20,11 +20,13 @@ from ..sources import TABLE_FORMATS, FilePart, Part
 from .cells import (
     as_flag,
     as_number,
+    as_probability,
     field_of,
     is_empty,
     label_name,
     label_or_labels,
     parsed,
+    probabilities_in,
     text_or_words,
     verbatim_text,
 )
@@ -61,6 +63,7 @@ class Example:
     word_spans: list[Span] = field(default_factory=list)  # where the words lie in the text, or in `whole_text`
     lines: Sequence[int] = ()  # of each word, where each has a line of its own
     whole_text: str | None = None  # that the words were split from, if that is not simply them with spaces between
+    probabilities: dict[str, float] | list[float] | None = None  # of the classes; `normalize_labels` names a list's
 
     def as_input(self) -> Input:
         """Return the text or the words as the runtime takes them."""
@@ -73,6 +76,11 @@ class Example:
     @property
     def labels(self) -> list[str]:
         return [self.label] if isinstance(self.label, str) else self.label
+
+    @property
+    def mentioned_labels(self) -> list[str]:
+        """Its labels, and the other classes to which it gives a probability."""
+        return [*self.labels, *(self.probabilities if isinstance(self.probabilities, dict) else ())]
 
 
 def _is_empty_record(record: Record) -> bool:
@@ -140,12 +148,23 @@ def _from_spans(record: Record, layout: ColumnLayout, hints: Hints, counts: Read
     return Example(where, [text[start:end] for start, end in spans], None, tags, spans, whole_text=text)
 
 
+def _from_label_columns(record: Record, layout: ColumnLayout) -> list[str] | dict[str, float] | None:
+    """Return the labels whose columns hold 1, or each one's probability, or None if all are empty."""
+    cells = {name: value for name in layout.flags if not is_empty(value := field_of(record, name))}
+    values = {name: float(flag) if (flag := as_flag(x)) is not None else as_probability(x) for name, x in cells.items()}
+    numbers = {name: value for name, value in values.items() if value is not None}
+    if cells and len(numbers) < len(layout.flags):
+        raise UsageError(
+            f"{record.where}: expected 0, 1 or a probability for each of {layout.label}, found {cells!r:.200}"
+        )
+    if all(value.is_integer() for value in numbers.values()):
+        return [name for name, value in numbers.items() if value] if cells else None
+    return numbers
+
+
 def _from_cells(record: Record, layout: ColumnLayout, hints: Hints, counts: ReadCounts) -> Example | None:
-    body, label = field_of(record, layout.text), field_of(record, layout.label)
-    flags = {name: value for name in layout.flags if not is_empty(value := field_of(record, name))}
-    if flags and sum(as_flag(flag) is not None for flag in flags.values()) < len(layout.flags):
-        raise UsageError(f"{record.where}: expected 0 or 1 for each of {layout.label}, found {flags!r:.200}")
-    label = [name for name, flag in flags.items() if as_flag(flag)] if flags else label
+    body = field_of(record, layout.text)
+    label = _from_label_columns(record, layout) if layout.flags else field_of(record, layout.label)
     if layout.form == "lists" and not is_empty(label):
         body, label = parsed(body), split_tags(label)
         if isinstance(body, list) and ... in body:
@@ -159,6 +178,8 @@ def _from_cells(record: Record, layout: ColumnLayout, hints: Hints, counts: Read
         counts.skipped["without a label"] += 1
     else:
         pair = as_text(field_of(record, layout.pair) or "", record) if layout.pair else None
+        if layout.form == "text" and (probabilities := probabilities_in(label, record)):
+            return Example(record.where, text, pair, "", probabilities=probabilities)
         return Example(record.where, text, pair, label_or_labels(label, record), lines=record.lines)
     return None
 

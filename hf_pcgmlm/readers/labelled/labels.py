@@ -1,14 +1,18 @@
 """The labels of examples that have been read: what kind they are, and the checks that hold for every format."""
 
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Callable, Sequence
 from itertools import accumulate, chain, pairwise
+from pathlib import Path
 
+from pcgmlm_runtime.settings import MULTI_LABEL, SINGLE_LABEL
 from pcgmlm_runtime.tags import entities, entity_type, scheme_of
 
 from ...errors import UsageError
 from ..documents import ReadCounts
+from ..lines import read_lines
 from .cells import as_number, label_spelling
 from .examples import Example, spans_when_joined
 from .layout import Hints
@@ -56,6 +60,8 @@ def _joins_labels(joined: dict[str, list[str]], alone: set[str]) -> bool | None:
 def has_several_labels(examples: Sequence[Example]) -> bool:
     """Whether lists, or cells such as `billing|app`, hold several labels. What can be read either way is refused."""
     lists = {tuple(example.label) for example in examples if isinstance(example.label, list)}
+    if any(example.probabilities and isinstance(example.label, list) for example in examples):
+        return True
     if lists and (max(map(len, lists)) > 1 or len(lists - {()}) < 2):
         return True
     cells = {example.label for example in examples if isinstance(example.label, str)}
@@ -79,7 +85,9 @@ def _rename(examples: Sequence[Example], new: Callable[[str], str]) -> Counter[s
     """Rename the labels in place, and count the new names."""
     for e in examples:
         e.label = new(e.label) if isinstance(e.label, str) else list(map(new, e.label))
-    return Counter(name for example in examples for name in example.labels)
+        if isinstance(e.probabilities, dict):
+            e.probabilities = {new(name): value for name, value in e.probabilities.items()}
+    return Counter(name for example in examples for name in example.mentioned_labels)
 
 
 def _merge_spellings(examples: Sequence[Example], known: Sequence[str], merge: bool | None, counts: ReadCounts) -> None:
@@ -120,12 +128,53 @@ def _settle_tags(examples: Sequence[Example], hints: Hints) -> None:
             e.text, e.label = list(chain(*parts)), tags_of(chunks, starts[-1], scheme) if scheme else repeated
 
 
+_SUM_TOLERANCE = 0.1  # of probabilities that were rounded, or that leave out the least likely classes
+
+
+def _named_probabilities(example: Example, names: Sequence[str], are_lists: bool) -> dict[str, float]:
+    """Return an example's probabilities by class. An example with plain labels is certain of them."""
+    given, is_vector = example.probabilities, are_lists and isinstance(example.label, list)
+    if given is None and is_vector and set(example.label) <= {"0", "1"}:
+        given = list(map(float, example.label))
+    if not isinstance(given, list):
+        return given or dict.fromkeys(example.labels, 1.0)
+    if not names:
+        raise UsageError(f"{example.where}: a list of probabilities names no class; give their names with --labels")
+    if len(given) != len(names):
+        raise UsageError(f"{example.where}: there are {len(given)} probabilities for the {len(names)} classes {names}")
+    return dict(zip(names, given, strict=True))
+
+
+def _settle_probabilities(examples: Sequence[Example], hints: Hints) -> None:
+    """Name the probabilities, and give each example the label that they choose: the likeliest, or all likely ones."""
+    are_lists = any(isinstance(example.probabilities, list) for example in examples)
+    named = [_named_probabilities(example, hints.labels, are_lists) for example in examples]
+    sums = [sum(each.values()) for each in named]
+    are_several = hints.problem_type == MULTI_LABEL or (not hints.problem_type and max(sums) > 1 + _SUM_TOLERANCE)
+    for example, probabilities, total in zip(examples, named, sums, strict=True):
+        if are_several:
+            example.label, example.probabilities = [name for name, x in probabilities.items() if x > 0.5], probabilities
+            continue
+        if hints.problem_type not in (None, SINGLE_LABEL):
+            raise UsageError(f"{example.where}: probabilities are no label for {hints.problem_type}")
+        if not total or (total < 1 - _SUM_TOLERANCE and not hints.problem_type):
+            raise UsageError(
+                f"{example.where}: the probabilities add up to {total:.2g}; if a text may have no label or several, "
+                f"pass --problem_type {MULTI_LABEL}" + (f", and otherwise {SINGLE_LABEL}" if total else "")
+            )
+        example.probabilities = {name: value / total for name, value in probabilities.items()}
+        example.label = max(probabilities, key=probabilities.__getitem__)
+
+
 def normalize_labels(splits: Sequence[list[Example]], hints: Hints, merge: bool | None, counts: ReadCounts) -> None:
     """Make the labels of all splits agree, in place, and leave out the examples that turn out to have none."""
     examples = list(chain(*splits))
     if all(isinstance(example.text, list) for example in examples):
         _merge_spellings(examples, hints.labels, merge, counts)
         return _settle_tags(examples, hints)
+    for split in splits:
+        if any(example.probabilities for example in split):
+            _settle_probabilities(split, hints)
     if hints.problem_type == "single_label_classification":
         for e in examples:
             e.label = e.label[0] if isinstance(e.label, list) and len(e.label) == 1 else e.label
@@ -140,3 +189,27 @@ def normalize_labels(splits: Sequence[list[Example]], hints: Hints, merge: bool 
         split[:] = kept
     if not are_numbers:
         _merge_spellings(list(chain(*splits)), hints.labels, merge, counts)
+
+
+def read_class_names(given: Sequence[str], encoding: str | None) -> dict[str, str]:
+    """Return the description of each class of `--labels`: names, or a file with a name and a description on each line.
+
+    A class without a description gets its name, as words.
+    """
+    if len(given) == 1 and Path(given[0]).expanduser().is_file():
+        lines = [line for _, line in read_lines(Path(given[0]).expanduser(), encoding) if line.strip()]
+        entries = [re.split("\t" if "\t" in line else "[:,]", line, maxsplit=1) for line in lines]
+    else:
+        entries = [[name] for each in given for name in (each.split(",") if len(given) == 1 else [each])]
+    names = [unicodedata.normalize("NFC", entry[0].strip()) for entry in entries]
+    if len(names) < 2 or not all(names):
+        raise UsageError(f"labels takes two or more names, or a file that lists them; got {' '.join(given)!r}")
+    if repeated := [name for name, times in Counter(names).items() if times > 1]:
+        raise UsageError(f"labels names the class {repeated[0]!r} twice")
+    descriptions = ("".join(entry[1:]).strip() for entry in entries)
+    return {name: text or as_words(name) for name, text in zip(names, descriptions, strict=True)}
+
+
+def as_words(name: str) -> str:
+    """Return a name such as `card_not_working` or `CardNotWorking` as a reader would say it."""
+    return re.sub(r"_+|(?<=[a-z])(?=[A-Z])", " ", name).strip()

@@ -15,7 +15,7 @@ from .. import columns as known
 from ..columns import column_names, find_column, is_prose, text_column
 from ..lines import Record, plain_name
 from ..sources import Part
-from .cells import as_flag, as_number, field_of, is_empty, parsed
+from .cells import as_flag, as_number, as_probability, field_of, is_empty, parsed, probabilities_in
 from .tags import holds_spans, with_prefix
 
 _CLASS_NAMES = ("target", "class", "category", "sentiment")
@@ -57,7 +57,7 @@ class ColumnLayout:
     label: str
     pair: str | None = None
     sentence_ids: Sequence[str] = ()  # the columns that say which sentence a word belongs to
-    flags: Sequence[str] = ()  # the columns of 0 and 1, where each label has one
+    flags: Sequence[str] = ()  # the columns of 0 and 1 or of probabilities, where each label has one
 
 
 def _cells(sample: Sequence[Record], column: str) -> list[object]:
@@ -82,7 +82,7 @@ def _entity_types(sample: Sequence[Record], column: str) -> set[str]:
 
 
 def _label_columns(sample: Sequence[Record], part: Part, hints: Hints) -> list[str]:
-    """Return the column of the labels, or a column of 0 and 1 for each label."""
+    """Return the column of the labels, or a column for each label with 0 and 1 or with its probability."""
     names = column_names(sample)
     spans = [name for name in names if any(map(holds_spans, _cells(sample, name)))]
     tags = [name for name in names if (types := _entity_types(sample, name)) and "NP" not in types]  # not phrases
@@ -103,20 +103,21 @@ def _label_columns(sample: Sequence[Record], part: Part, hints: Hints) -> list[s
             rivals += [name for name in others if _is_another_task(sample, name, found[0])]
             rivals += [] if hints.problem_type else spans
         return [_only_one(rivals, sample, part, hints)]
-    flags = [n for n in names if 2 * sum(as_flag(x) is not None for x in _cells(sample, n)) > len(_cells(sample, n))]
-    if len(flags := [name for name in flags if name in (hints.labels or flags) and not _is_id(name)]) > 1:
+    candidates = [name for name in names if name in (hints.labels or names) and not _is_id(name)]
+    shares = [name for name in candidates if _holds_probabilities(sample, name)]
+    flags = [
+        n for n in candidates if 2 * sum(as_flag(x) is not None for x in _cells(sample, n)) > len(_cells(sample, n))
+    ]
+    if len(shares) > 1:  # a class that is never likely may have only zeros
+        return [name for name in candidates if name in shares + flags]
+    if len(flags) > 1:
         return flags
-    if len(shares := [name for name in names if _holds_probabilities(sample, name)]) > 1:
-        raise UsageError(
-            f"{part} has a column of probabilities for each of {shares}, which cannot be learnt here; give a column "
-            "with the likeliest class, or choose one to learn as a number with --label_column"
-        )
     raise UsageError(f"cannot tell which column of {part} holds the labels; choose one of {names} with --label_column")
 
 
 def _holds_probabilities(sample: Sequence[Record], column: str) -> bool:
-    numbers = [as_number(str(value)) for value in _cells(sample, column)]
-    return all(x is not None and 0 <= x <= 1 for x in numbers) and any(x not in (0, 1) for x in numbers)
+    numbers = list(map(as_probability, _cells(sample, column)))
+    return all(x is not None for x in numbers) and any(x not in (0, 1) for x in numbers)
 
 
 def _is_another_opinion(sample: Sequence[Record], column: str, label: str) -> bool:
@@ -232,7 +233,8 @@ def find_layout(sample: Sequence[Record], part: Part, named: Columns, hints: Hin
     is_tagging = hints.problem_type == TAGGING
     if any(map(holds_spans, labels)) or (is_tagging and all(parsed(x) in ([], {"entities": []}) for x in labels)):
         return ColumnLayout("spans", _with_texts(text or guess_text_column(others, part), sample, part), label)
-    if (is_tagging or not hints.problem_type) and not (pair or more):
+    has_probabilities = any(probabilities_in(field_of(record, label), record) for record in sample)
+    if (is_tagging or not hints.problem_type) and not (pair or more or has_probabilities):
         is_sure = is_tagging or bool(_entity_types(sample, label)) or 2 * labels.count("O") > len(labels)
         if words := _words_column(sample, names, label, is_sure):
             return ColumnLayout("lists", words, label)
