@@ -1,5 +1,5 @@
 site_name: hf-pcgmlm
-site_description: Pretrain and adapt BERT-style encoders with the Hugging Face Trainer
+site_description: Make small BERT-style encoders from your own text, and run them quickly
 use_directory_urls: false # so that the site also opens from disk
 theme:
   name: readthedocs
@@ -34,10 +34,11 @@ nav:
   - Tutorial: tutorial.md
   - Results: results.md
   - How-to guides:
-      - trainer.md
-      - downstream.md
+      - few-labels.md
       - distill.md
+      - downstream.md
       - deploying.md
+      - trainer.md
       - comparing.md
       - budget.md
       - adapting.md
@@ -52,6 +53,7 @@ nav:
       - flags.md
       - api.md
       - data.md
+      - distill-reference.md
       - masking.md
       - model.md
       - reproducibility.md

@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import os
 import platform
 import re
 import sys
@@ -13,7 +14,7 @@ import transformers
 
 from hf_pcgmlm.training.devices import cpu_has_bfloat16
 
-NAMES = ("commands", "prediction", "models", "runtime", "quality", "step", "collator", "windows", "race")
+NAMES = ("commands", "prediction", "models", "runtime", "quality", "step", "collator", "windows", "race", "students")
 
 
 def processor() -> str:
@@ -45,12 +46,16 @@ def main() -> None:
         default=cpu_has_bfloat16(),
         help="in training and in `prediction`; by default where it is native",
     )
+    parser.add_argument("--rows", nargs="+", help="of `students`, by default all")
+    parser.add_argument("--seeds", type=int, default=3, help="in `students`")
+    parser.add_argument("--work", type=Path, default="bench-runs", help="the folder that keeps the runs of `students`")
     options = parser.parse_args()
     if unknown := set(options.names) - set(NAMES):
         parser.error(f"unknown benchmark {min(unknown)}")
     if not (options.data / "wikitext2-valid.txt").is_file():
         parser.error(f"{options.data} has no wikitext2-valid.txt; docs/results.md lists the files for --data")
     torch.set_num_threads(options.threads)
+    os.environ["OMP_NUM_THREADS"] = str(options.threads)  # for the processes that a benchmark starts
     transformers.logging.set_verbosity_error()
     out = sys.stdout
     print(f"{processor()}; {options.threads} threads. A ratio is a median, with its range.")

@@ -91,6 +91,17 @@ MODERN |= {"intermediate_size": 24, "local_attention": 8, "pad_token_id": 0}
 MODERN |= {f"{role}_token_id": 2 for role in ("bos", "eos", "cls", "sep")}
 
 
+def save_embedder(folder, tokenizer):
+    """An untrained sentence embedder with mean pooling."""
+    from sentence_transformers import SentenceTransformer
+
+    torch.manual_seed(0)
+    shape = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 32}
+    transformers.BertModel(transformers.BertConfig(vocab_size=len(tokenizer), **shape)).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    SentenceTransformer(str(folder)).save(str(folder))
+
+
 def modern_config(**settings):
     return transformers.ModernBertConfig(**{**MODERN, **settings})
 

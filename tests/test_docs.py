@@ -6,11 +6,14 @@ import json
 import re
 import runpy
 import shlex
+import sys
+import zipfile
 from pathlib import Path
 
 import pytest
 import torch
-from helpers import ROOT, launcher, run_python, twins
+from helpers import ROOT, launcher, run_python, save_embedder, twins
+from transformers import AutoTokenizer
 
 import hf_pcgmlm
 
@@ -20,6 +23,7 @@ SET_UP = ("pip", "make")  # they build the environment that these tests run in
 SMALLER = {"train": ["--max_steps", 4], "compare": ["--max_steps", 2, "--seeds", 2], "distill": ["--max_steps", 60]}
 SMALLER["finetune"] = ["--max_steps", 60, "--learning_rate", 0.003]
 SHORT_BUDGET = "1m"
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 
 
 def with_released(page):
@@ -46,11 +50,16 @@ def follow(page, cli, stand_ins):
             }
         if language == "python":
             exec(compile(block, str(page), "exec"), namespace)
+            printed[block] = cli.capture.readouterr().out
         for program, *words in commands(block) if language == "sh" else ():
             words = [stand_ins.get(word, word) for word in words]
             if "--budget" in words:
                 words[words.index("--budget") + 1] = SHORT_BUDGET
-            if program == "pcgmlm":
+            if ">" in words:
+                del words[words.index(">") :]
+            if program == "pip" and words[-1].endswith(".whl"):
+                zipfile.ZipFile(words[-1]).extractall(sys.path[0])
+            elif program == "pcgmlm":
                 printed[words[0]] = cli.text(*words, *SMALLER.get(words[0], ()))
             elif program == "accelerate":
                 assert words[0] == "launch"
@@ -85,8 +94,11 @@ def test_the_readme_runs(cli, corpus, tok, page):
             "\n".join("".join(f"{w}\t{'O' if w < 'w3' else 'B-X'}\n" for w in x.split()) for x in sentences)
         )
     Path("new.txt").write_text("w5 w40\n")
+    Path("few.csv").write_text("text,label\n" + "".join(f"w{i} w{i + 1},{i < 30}\n" for i in range(20, 40)))
+    save_embedder(Path("embedder"), tok)
     corpus.write_text(corpus.read_text() + "".join(f"w5 w6 w{7 + i % 50} w{7 + i // 50} w8 w9\n" for i in range(100)))
-    stand_ins = {"google-bert/bert-base-uncased": "public", "google-bert/bert-base-cased": "public"}
+    Path("texts.txt").write_text(corpus.read_text())
+    stand_ins = {"google-bert/bert-base-uncased": "public", "google-bert/bert-base-cased": "public", MINILM: "embedder"}
     printed = follow(page, cli, stand_ins | {"dslim/bert-base-NER": "tagger"})
     assert_shows_what_is_printed(page, printed)
     assert all(Path(folder, "model.safetensors").exists() for folder in ("ckpt", "mine", "adapted", "scaled"))
@@ -96,13 +108,34 @@ def test_the_readme_runs(cli, corpus, tok, page):
 
 
 @pytest.mark.slow
-@with_released(DOCS / "tutorial.md")
-def test_the_tutorial_runs(cli, page):
-    printed = follow(page, cli, {"sentence-transformers/all-MiniLM-L6-v2": "ckpt"})
-    assert_shows_what_is_printed(page, printed)
-    key, folder = ("entities", "tagger") if page.parent == MANUALS[0] else ("label", "small")
+def test_the_tutorial_runs(cli, monkeypatch):
+    monkeypatch.syspath_prepend(Path("site").absolute())  # where the wheel is installed
+    hf_pcgmlm.inspect_tokenizer(sorted(DOCS.glob("*.md")), file_format="text", output_dir="tokenizer")
+    save_embedder(Path("embedder"), AutoTokenizer.from_pretrained("tokenizer"))
+    printed = follow(DOCS / "tutorial.md", cli, {MINILM: "embedder"})
+    assert_shows_what_is_printed(DOCS / "tutorial.md", printed)
+    assert "TF-IDF" in printed["distill"] and len(printed["predict"].splitlines()) == 600
+    assert sys.modules.pop("router").load().predict("Parse the XML.")["label"] in Path("few.jsonl").read_text()
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize("manual", MANUALS)
+def test_a_released_tutorial_runs(cli, manual):
+    printed = follow(manual / "tutorial.md", cli, {MINILM: "ckpt"})
+    assert_shows_what_is_printed(manual / "tutorial.md", printed)
+    key, folder = ("entities", "tagger") if manual == MANUALS[0] else ("label", "small")
     assert key in json.loads(printed["predict"]) and "f1" in printed["eval"]
     assert Path(f"{folder}/model.safetensors").exists() and Path(f"{folder}-int8/model.onnx").exists()
+
+
+@pytest.mark.slow
+@pytest.mark.distributed
+def test_the_command_for_several_cpu_processes_starts_them(tmp_path, corpus):
+    blocks = (block for language, block in code_blocks(DOCS / "cpu.md") if language == "sh")
+    ((_, _, *words),) = (words for block in blocks for words in commands(block) if words[0] == "accelerate")
+    loopback = launcher()[-4:]
+    run_python("-m", "accelerate.commands.launch", *loopback, *words, "--max_steps", 2, cwd=tmp_path)
+    assert "2 x cpu" in (tmp_path / "ckpt" / "README.md").read_text()
 
 
 def test_the_example_script_has_the_readmes_one_line():

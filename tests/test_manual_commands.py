@@ -1,16 +1,19 @@
 """Each command line of the manual, word for word, on small files and models that have the names it uses."""
 
+import ast
 import gzip
 import json
 import random
 import shutil
+from functools import partial
 from pathlib import Path
 
+import pandas
 import pytest
 import torch
 import transformers
-from helpers import ROOT, make_t5_tokenizer, make_tokenizer, twins
-from test_docs import code_blocks, commands
+from helpers import ROOT, make_t5_tokenizer, make_tokenizer, save_embedder, twins
+from test_docs import MINILM, code_blocks, commands
 
 import hf_pcgmlm
 from hf_pcgmlm.cli.main import main
@@ -68,9 +71,10 @@ def models(tmp_path_factory):
     hf_pcgmlm.prepare(train_file=root / "corpus.txt", output_dir=root / "prepared")
     options = {"max_steps": 40, "learning_rate": 0.01, "output_dir": root / "tagger"}
     hf_pcgmlm.finetune(root / "public", train_file=root / "tags.conll", **options)
-    taggers = ("finetuned", "teacher", "small", "tagger-int8", "comparison/best", "dslim/bert-base-NER")
+    taggers = ("finetuned", "teacher", "small", "tagger-small", "tagger-int8", "comparison/best", "dslim/bert-base-NER")
     named = {"ckpt": "ckpt", "mine": "ckpt", "proteins": "ckpt", "prepared": "prepared", "google-t5/t5-small": "t5"}
-    named |= dict.fromkeys(taggers, "tagger")
+    named |= dict.fromkeys(taggers, "tagger") | {MINILM: "embedder"}
+    save_embedder(root / "embedder", make_tokenizer())
 
     def folder_for(word):
         found = named.get(word) or ("public" if "/" in word and not Path(word).suffix else None)
@@ -102,3 +106,36 @@ def test_a_command_of_the_manual_runs_to_its_end_or_until_it_trains(words, model
         assert main(words) == 0, cli.capture.readouterr().err
     except TrainingBegins:
         assert words[0] in ("train", "finetune", "compare", "distill")
+
+
+SNIPPETS = [(page, block) for page in PAGES[1:] for language, block in code_blocks(page) if language == "python"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("block", [pytest.param(block, id=page.name) for page, block in SNIPPETS])
+def test_a_snippet_of_the_manual_runs(block, models, cli, monkeypatch):
+    """It gets the models and the variables that its page takes for granted."""
+    shutil.copytree(models("small"), "small")
+    if "tagger-int8" in block:
+        cli.text("export", "small", "tagger-int8", "--format", "onnx")
+    if "import my_tagger" in block:
+        wheel = cli.json("export", "small", "dist", "--format", "wheel", "--name", "my_tagger")["wheel"]
+        shutil.unpack_archive(wheel, "site", "zip")
+        monkeypatch.syspath_prepend(Path("site").absolute())
+    monkeypatch.setattr(hf_pcgmlm, "pretrain", partial(hf_pcgmlm.pretrain, max_steps=2))
+    monkeypatch.setattr(hf_pcgmlm, "finetune", partial(hf_pcgmlm.finetune, max_steps=2))
+    tok = make_tokenizer()
+    given = {
+        "tok": tok,
+        "tokenizer": tok,
+        "model": twins(dtype=torch.float32)[1],
+        "args": transformers.TrainingArguments("output", max_steps=1),
+        "dataset": [tok(text) for text in TEXTS[:4]],
+        "texts": TEXTS,
+        "dataframe": pandas.DataFrame({"text": TEXTS, "label": [text < "w3" for text in TEXTS]}),
+        "logits": torch.zeros(1, 2, 5),
+        "labels": torch.tensor([[-100, 3]]),
+    }
+    *statements, last = ast.parse(block).body
+    exec(compile(ast.Module(statements, []), "<snippet>", "exec"), given)
+    assert eval(ast.unparse(last.value), given) is not None  # each ends with the call that gives its result

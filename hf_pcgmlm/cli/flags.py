@@ -25,11 +25,11 @@ _TRAIN_FLAGS = {
     "size": None,
     "objective": None,
     "tokenizer_type": None,
-    "vocab_size": "The size of a new vocabulary, by default 4,000 at the size tiny. It trims a pretrained model's own.",
+    "vocab_size": "The size of a new vocabulary (4,000 for a tiny model), or the size to trim a pretrained one to.",
     "max_seq_length": None,
     "max_steps": "By default 3 epochs, or for a new model on a small text about 2,000 steps.",
     "per_device_train_batch_size": "Sequences per step. By default 32, or 8 for a pretrained model.",
-    "learning_rate": "By default it follows size, or a pretrained model's width.",
+    "learning_rate": "By default it is chosen from the model's size.",
     "mlm_probability": None,
     "whole_word_mask": None,
     "seed": "Decides the weights, the masks and the order of the data. By default 42.",
@@ -86,7 +86,12 @@ def evaluate(parser: Parser) -> None:
 def score(parser: Parser) -> None:
     parser.add_argument("model", help="A directory, or a name on the Hub.")
     parser.add_argument("text", nargs="+", help="Texts, or files whose documents are scored one by one.")
-    parser.add_argument("--within_word", "--within-word", action="store_true", help="Hide the rest of a word too.")
+    parser.add_argument(
+        "--within_word",
+        "--within-word",
+        action="store_true",
+        help="With each token, also mask the later tokens of its word.",
+    )
     parser.add_argument(
         "--batch_size", "--batch-size", type=int, default=32, help="Masked copies per batch. By default 32."
     )
@@ -96,19 +101,19 @@ def score(parser: Parser) -> None:
 
 _FINETUNE_FLAGS = {
     "train_file": "Labelled CSV, JSON, Parquet, CoNLL or fastText files, or an annotation tool's export.",
-    "validation_file": "The validation set. By default, 5% of the training examples.",
+    "validation_file": "The validation set. By default, 5% of the training examples, if that makes at least 100.",
     "test_file": None,
-    "text_column": "The column that holds the text. Found where only one fits.",
+    "text_column": "The column that holds the text. Needed only if several columns could.",
     "text_pair_column": None,
     "label_column": None,
     "problem_type": None,
     "max_seq_length": None,
     "truncate": None,
     "output_dir": "Where the model, its tokenizer and its card go. By default finetuned.",
-    "num_train_epochs": "By default it follows the data and the model. The best step is saved.",
+    "num_train_epochs": "By default, more epochs for fewer examples and for a smaller model.",
     "budget": None,
     "per_device_train_batch_size": "Examples per step. By default 32, or fewer of long texts.",
-    "learning_rate": "By default it follows the model's width, depth and origin.",
+    "learning_rate": "By default it is chosen from the model's size.",
     "dropout": None,
     "dry_run": "Show what was understood of the data, and stop.",
     "seed": "By default 42.",
@@ -134,23 +139,29 @@ _DISTILL_FLAGS = {
     "unlabelled_file": None,
     "unlabelled_column": None,
     "budget": None,
-    "train_file": "Labelled examples to learn beside the teacher's, as finetune takes them.",
-    "validation_file": "Labelled examples to score both models on. They are never learnt.",
-    "test_file": "A second such set.",
+    "train_file": "Labelled examples. The student learns them, and so does a teacher that has no head for the task.",
+    "labels": None,
+    "test_file": "Labelled examples on which to score the teacher and the student. They are never learnt.",
+    "validation_file": "More examples to score on, which are reported apart from those of test_file.",
     "student": None,
     "size": None,
     "output_dir": "Where the student, its tokenizer and its card go. By default distilled.",
     "seed": "By default 42.",
 }
 _DISTILL_EXAMPLES = (
+    "sentence-transformers/all-MiniLM-L6-v2 --train_file few.csv --unlabelled_file texts.txt --budget 5m",
+    "sentence-transformers/all-MiniLM-L6-v2 --labels billing,delivery,login --unlabelled_file texts.txt",
     "dslim/bert-base-NER --unlabelled_file news.txt --budget 1h",
-    "finetuned --unlabelled_file corpus.jsonl --train_file train.conll --validation_file dev.conll",
+    "finetuned --unlabelled_file corpus.jsonl --train_file train.conll --test_file dev.conll",
 )
 
 
 def distill(parser: Parser) -> None:
     parser.set_defaults(started=time.monotonic())  # the slow imports count against the budget
-    parser.add_argument("teacher", help="A fine-tuned model or a sentence embedder: a directory, or a name on the Hub.")
+    parser.add_argument(
+        "teacher",
+        help="A classifier, a tagger, an embedder or a pretrained encoder: a directory, or a name on the Hub.",
+    )
     parser.add_options_file()
     parser.add_options(DistillOptions, only=set(DistillOptions.names()).difference(NOT_FOR_DISTILL))
     parser.add_trainer_flags()
@@ -165,7 +176,7 @@ _COMPARE_FLAGS = {
     "no_control": "Leave out the control: the first model's architecture and tokenizer, with fresh weights.",
     "learning_rate": None,
     "train_samples": None,
-    "num_train_epochs": "By default it follows the data and the model.",
+    "num_train_epochs": "By default, more epochs for fewer examples and for a smaller model.",
     "metric_for_best_model": "What the models are ranked by. By default entity F1, macro F1 or Pearson's correlation.",
     "output_dir": None,
     "overwrite_output_dir": None,
@@ -178,7 +189,7 @@ _COMPARE_EXAMPLES = (
 
 
 def compare(parser: Parser) -> None:
-    parser.add_argument("models", nargs="+", help="Directories, or names on the Hub. Differences are from the first.")
+    parser.add_argument("models", nargs="+", help="Directories, or names on the Hub. Each is compared with the first.")
     parser.add_options(CompareOptions, FinetuneOptions)
     parser.add_trainer_flags()
     parser.shorten_help(_COMPARE_FLAGS, _COMPARE_EXAMPLES)
@@ -205,7 +216,11 @@ def export(parser: Parser) -> None:
     parser.add_argument("--name", help="What a wheel's package is called. By default, as the model's folder.")
     parser.add_argument("--package_version", default="1.0.0", help="A wheel's version. By default 1.0.0.")
     parser.add_argument(
-        "--backend", default="onnx", help="What runs a wheel's model: onnx (the default), or kernels, which are faster."
+        "--backend",
+        default="onnx",
+        help="What runs a wheel's model: onnx (the default), or kernels (faster, but needs Numba).",
     )
-    parser.add_argument("--int8", action="store_true", help="Quantize the ONNX model, apart from layers that suffer.")
+    parser.add_argument(
+        "--int8", action="store_true", help="Quantize the ONNX model. Layers that would lose too much stay in float32."
+    )
     parser.add_argument("--check_file", help="Your own texts, to check int8 on. By default, built-in English.")

@@ -93,7 +93,7 @@ class Options:
 @dataclass(frozen=True)
 class ReadOptions(Options):
     text_column: str | None = option(
-        None, "The column that holds the text, or token ids; a.b is a nested field. Found where only one fits."
+        None, "The column of the text or the token ids; a.b is a nested field. Needed only if several could be it."
     )
     file_format: str | None = option(None, f"One of {', '.join(FORMATS)}. By default, from the file's ending.")
     encoding: str | None = option(None, "Such as cp1252. By default UTF-8, or UTF-16 or UTF-32 where recognised.")

@@ -17,8 +17,10 @@ EXPORT_FORMATS = ("transformers", "onnx", "wheel")
 @dataclass(frozen=True)
 class InputOptions(Options):
     text_pair_column: str | None = option(None, "A second text, for tasks on pairs.")
-    max_seq_length: int | None = option(None, "A longer text is read in chunks. By default it follows the model.")
-    truncate: bool = option(False, "Read only the start of a longer text, and count those.")
+    max_seq_length: int | None = option(
+        None, "Tokens that are read at once; a longer text is read in chunks. By default, the model's own."
+    )
+    truncate: bool = option(False, "Read only the start of a text that is too long, and report how many were cut.")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -29,7 +31,7 @@ class InputOptions(Options):
 class LabelledOptions(InputOptions, ReadOptions):
     label_column: list[str] | None = option(
         None,
-        "The column of the labels, or a column of flags or probabilities for each. Found where it has a usual name.",
+        "The column of the labels, or one column for each label. Not needed if it has a usual name, such as label.",
     )
     merge_labels: bool | None = option(None, "Whether labels that differ only in case or spaces are one label.")
 
@@ -103,13 +105,17 @@ class FinetuneOptions(LabelledOptions, TrainingOptions):
 class DistillOptions(FinetuneOptions):
     command, default_output_dir = "distill", "distilled"
 
-    unlabelled_file: list[str] | None = option(None, "Text like that which the model will meet: files, folders, globs.")
-    unlabelled_column: str | None = option(None, "The column that holds that text. Found where only one fits.")
-    unlabelled_encoding: str | None = option(None, "That text's encoding, if it is not that of the labelled files.")
-    budget: str = option("30m", "The time for all of it: fitting a teacher, labelling and learning.")
+    unlabelled_file: list[str] | None = option(
+        None, "Raw text for the teacher to label, of the kind that the student will meet: files, folders or globs."
+    )
+    unlabelled_column: str | None = option(None, "The column of unlabelled_file that holds the text, if several could.")
+    unlabelled_encoding: str | None = option(
+        None, "The encoding of unlabelled_file, if it differs from the other files'."
+    )
+    budget: str = option("30m", "The time for the whole run, such as 5m or 1h.")
     student: str | None = option(None, "A pretrained model to teach. By default a new one is made from the teacher.")
     size: str | None = option(None, "A new student's size. By default tiny, or mini for an embedder.")
-    num_layers: int | None = option(None, "A new student's depth. By default 4, 1 for an embedder, or size's.")
+    num_layers: int | None = option(None, "A new student's depth. By default 4, or 1 for an embedder.")
     cache_dir: str | None = option(None, "Where the teacher's labels are kept.")
 
     def __post_init__(self) -> None:
@@ -165,7 +171,7 @@ class CompareOptions(Options):
     seeds: int = option(3, "Fine-tune each model with the seeds 0 to N-1.")
     control: bool = option(True, "Add the first model's architecture and tokenizer with freshly initialized weights.")
     learning_rate: list[str] | None = option(
-        None, "One or several, of which each model gets its best. The word default stands for the model's own."
+        None, "One or more learning rates to try on each model. The word default stands for finetune's choice."
     )
     train_samples: list[str] | None = option(
         None, "Repeat the comparison with these numbers of training examples, such as 100 1000 all."

@@ -22,11 +22,11 @@ INITS = ("vectors", "neighbours", "normal")
 @dataclass(frozen=True)
 class SequenceOptions(Options):
     max_seq_length: int | None = option(
-        None, "Tokens per sequence, special tokens included. By default 128, or in eval as in training."
+        None, "Tokens per sequence, special tokens included. By default 128; eval takes the model's training length."
     )
     line_by_line: bool = option(False, "Start a new sequence with each document, instead of joining documents.")
     packing: str = option(
-        "stream", "stream joins the documents. documents gives each its special tokens, and no attention to the others."
+        "stream", "How documents share a sequence: 'stream' joins them, and 'documents' keeps attention within each."
     )
 
     @property
@@ -77,14 +77,14 @@ class DataOptions(Options):
 @dataclass(frozen=True)
 class TokenizerOptions(Options):
     tokenizer_name: str | None = option(
-        None, "By default the model's own, or one trained on the text. An unrelated one replaces the model's."
+        None, "A tokenizer to use. By default the pretrained model's own, or a new one that is trained on the text."
     )
     tokenizer_type: str | None = option(
         None,
         f"The kind to train: {', '.join(TOKENIZER_TYPES)}. By default it suits the text, or is the model's own.",
     )
     vocab_size: int | None = option(
-        None, "The size of a new vocabulary; by default it follows size. Alone, it trims a pretrained model's own."
+        None, "The size of a new vocabulary, or the size to trim a pretrained model's vocabulary to."
     )
     do_lower_case: bool | None = option(
         None, "Whether a new tokenizer lowercases. By default wordpiece and unigram do."
@@ -130,14 +130,14 @@ class ModelOptions(TokenizerOptions):
         None, "Learn sequences of this length, in the last part of a new model's run or all of a pretrained one's."
     )
     dropout: float | None = option(
-        None, "By default 0, or 0.1 beyond eight epochs. A pretrained model gets its own back after the run."
+        None, "By default 0, or 0.1 beyond eight epochs. A pretrained model is saved with its original value."
     )
     freeze_encoder_steps: int | None = option(
         None, "For this many steps, train only a pretrained model's head, and its embeddings if some are new."
     )
     model_type: str | None = option(None, "A new model's architecture, such as bert. By default modernbert.")
     init: str | None = option(
-        None, f"A new model's initialization: {', '.join(INITS)}. By default the first that fits."
+        None, f"A new model's initialization: {', '.join(INITS)}. By default the first that suits the model."
     )
     config_name: str | None = option(None, "A config to build a new model from, instead of size and model_type.")
     config_overrides: str | None = option(None, "Changes to the config, such as hidden_size=192,num_attention_heads=3.")
@@ -226,7 +226,7 @@ class MaskingOptions(Options):
     eval_mlm_probability: float | None = option(None, "The mask rate in evaluation. By default 0.15 in train.")
     mask_replace_prob: float | None = option(None, "The share of selected tokens replaced by [MASK]. By default 0.8.")
     random_replace_prob: float | None = option(
-        None, "The share replaced by a random token. By default 0.1, or what is left."
+        None, "The share replaced by a random token. By default 0.1, or less if mask_replace_prob leaves less."
     )
     random_from: str | None = option(
         None, "Draw random replacements from 'all' tokens (the default), or 'regular' ones only."

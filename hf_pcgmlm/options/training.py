@@ -88,7 +88,7 @@ class TrainingOptions(ReadOptions):
         None, "Hold the learning rate, then decay it over this last share of the run; 0.6 in train."
     )
     earlier_totals: list[int] | None = option(
-        None, "Pairs of TOTAL STEP: until STEP, the run was planned for TOTAL steps. A changed total sets this."
+        None, "Repeats a run whose length changed. In each pair TOTAL STEP, it was planned for TOTAL steps until STEP."
     )
     dry_run: bool = option(False, "Prepare the data, print the plan and where each option comes from, and stop.")
     budget: str | None = setting()

@@ -54,11 +54,16 @@ def post(port, body):
     return response.status, json.load(response)
 
 
-def test_the_example_service_answers_over_http(tagger):
+@pytest.mark.parametrize("from_wheel", [False, True])
+def test_the_example_service_answers_over_http(cli, tagger, from_wheel):
+    model = tagger
+    if from_wheel:
+        model = "my_tagger"
+        zipfile.ZipFile(cli.json("export", tagger, "dist", "--format", "wheel")["wheel"]).extractall("site")
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
-    with started(ROOT / "examples" / "service.py", tagger, port) as process:
+    with started(ROOT / "examples" / "service.py", model, port, env={"PYTHONPATH": f"site:{ROOT}"}) as process:
         deadline, reply = time.monotonic() + 120, None
         while reply is None and process.poll() is None and time.monotonic() < deadline:
             with suppress(ConnectionRefusedError):
