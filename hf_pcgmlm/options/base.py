@@ -24,8 +24,13 @@ def option(default: object, help: str) -> Any:
 
 
 def setting(default: object = None) -> Any:
-    """Declare an option that has no flag of its own."""
+    """Declare an option whose flag is declared elsewhere, as those of `TrainingArguments` are."""
     return field(default=default, metadata={"help": None})
+
+
+def internal(default: object = None) -> Any:
+    """Declare an option that only our own code sets. It has no flag, so no printed command may show it."""
+    return field(default=default, metadata={"help": None, "is_internal": True})
 
 
 def check_choice(name: str, value: str | None, choices: Collection[str]) -> None:
@@ -79,6 +84,10 @@ class Options:
     @classmethod
     def names(cls) -> list[str]:
         return [each.name for each in fields(cls) if "help" in each.metadata]
+
+    @classmethod
+    def internal_names(cls) -> list[str]:
+        return [each.name for each in fields(cls) if each.metadata.get("is_internal")]
 
     @classmethod
     def of(cls, given: Values) -> Self:

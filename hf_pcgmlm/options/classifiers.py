@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..errors import UsageError
-from .base import Options, ReadOptions, check_at_least, check_choice, check_dropout, listed, option, setting
+from .base import Options, ReadOptions, check_at_least, check_choice, check_dropout, internal, listed, option
 from .defaults import SIZES
 from .training import LOWER_IS_BETTER, TrainingOptions
 
@@ -77,11 +77,11 @@ class FinetuneOptions(LabelledOptions, TrainingOptions):
     )
     # Whether the examples are trained on just as they are read. Otherwise those that are in the test set are left out,
     # a tagger learns the tokens inside its words, and long documents get extra passages.
-    examples_as_read: bool = setting(False)
-    dense_fingerprint: bool = setting(False)  # whether several labels are hashed as a vector with a place for each
-    keeps_small_split: bool = setting(False)  # whether a validation split of any size is held out
-    scores_test: bool = setting(True)  # if not, the test set is only kept out of training
-    show_data: bool = setting(True)  # whether to print what was understood of the data
+    examples_as_read: bool = internal(False)
+    dense_fingerprint: bool = internal(False)  # whether several labels are hashed as a vector with a place for each
+    keeps_small_split: bool = internal(False)  # whether a validation split of any size is held out
+    scores_test: bool = internal(True)  # if not, the test set is only kept out of training
+    show_data: bool = internal(True)  # whether to print what was understood of the data
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -7,7 +7,7 @@ from typing import Any
 
 from ..errors import UsageError
 from ..utils.paths import as_list
-from .base import Options, ReadOptions, Values, check_at_least, check_choice, check_dropout, option, setting
+from .base import Options, ReadOptions, Values, check_at_least, check_choice, check_dropout, internal, option
 from .defaults import SIZES, Size
 from .prepared import NEW_TOKENIZER_OPTIONS, PreparedFolder
 from .record import PATH_OPTIONS, SECRETS, Resume
@@ -257,9 +257,9 @@ class PretrainOptions(MaskingOptions, ModelOptions, SequenceOptions, DataOptions
         None, "A time such as 90s, 10m or 8h. Chooses the size and the number of steps that fill it on this machine."
     )
     max_seq_length: int = option(None, "Tokens per sequence, special tokens included. By default 128.")
-    word_rule: str | None = setting()  # how a new tokenizer splits words: "letters", or None for BERT's rule
-    compose_characters: bool = setting(True)  # whether a new tokenizer normalizes to NFC
-    interleave_streams: bool = setting(True)  # whether a stream draws from all over its sources
+    word_rule: str | None = internal()  # how a new tokenizer splits words: "letters", or None for BERT's rule
+    compose_characters: bool = internal(True)  # whether a new tokenizer normalizes to NFC
+    interleave_streams: bool = internal(True)  # whether a stream draws from all over its sources
 
     def __post_init__(self) -> None:
         super().__post_init__()

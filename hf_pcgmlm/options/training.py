@@ -12,7 +12,18 @@ from pathlib import Path
 from typing import Any, ClassVar, Self
 
 from ..errors import UsageError
-from .base import ReadOptions, Values, check_at_least, check_choice, check_known, listed, option, seconds_in, setting
+from .base import (
+    ReadOptions,
+    Values,
+    check_at_least,
+    check_choice,
+    check_known,
+    internal,
+    listed,
+    option,
+    seconds_in,
+    setting,
+)
 from .record import Resume, read_resume, recordable
 
 DEFAULT_OPTIMIZER, MUON = "adamw_torch_fused", "muon"
@@ -121,9 +132,9 @@ class TrainingOptions(ReadOptions):
     metric_for_best_model: str | None = setting()
 
     # For the command line, and for a command of which this run is one stage.
-    started: float | None = setting()  # the `time.monotonic` from which the budget counts
-    whole_budget: str | None = setting()  # the one that the user gave, for messages
-    how_to_continue: str | None = setting()  # what to say after Ctrl-C
+    started: float | None = internal()  # the `time.monotonic` from which the budget counts
+    whole_budget: str | None = internal()  # the one that the user gave, for messages
+    how_to_continue: str | None = internal()  # what to say after Ctrl-C
 
     other_arguments: Values = field(default_factory=dict)  # the remaining fields of `TrainingArguments`
     origins: Mapping[str, str] = field(default_factory=dict)  # of each option that has been given a value
@@ -242,7 +253,8 @@ class TrainingOptions(ReadOptions):
         shown = {RECORDED_FLAG: "record", RECORDED_DEFAULT: "record"}
         values, origins = recordable(self.as_dict()), self.origins
         return {
-            name: {"value": values[name], "origin": shown.get(origins[name], origins[name])} for name in sorted(values)
+            name: {"value": values[name], "origin": shown.get(origins[name], origins[name])}
+            for name in sorted(values.keys() - self.internal_names())
         }
 
     @property

@@ -98,7 +98,7 @@ def _as_word(value: object) -> object:
 
 def command_line(options: TrainingOptions, processes: int, positional: Sequence[object], for_card: bool) -> str:
     """Return the command that repeats a run. On a card, it names no folder outside the working directory."""
-    left_out = [*SECRETS, *PER_CALL]
+    left_out = [*SECRETS, *PER_CALL, *options.internal_names()]
     if options.command != "distill":  # the budget has become the other flags
         left_out.append("budget")
     if prepared := getattr(options, "prepared", None):  # it brings its own options

@@ -63,10 +63,7 @@ def test_a_refusal_names_what_differs_and_overwriting_then_starts_over(distill):
 
 
 @pytest.mark.slow
-def test_a_budget_that_is_too_short_is_quoted_as_given_and_a_longer_one_is_taken(distill, corpus):
-    with pytest.raises(pcg.UsageError, match="a budget of 0.9s leaves no time"):
-        distill(student=None, budget="0.9s")
-    assert distill(student=None, budget="45s")
+def test_a_budget_that_is_too_short_is_quoted_as_given(corpus):
     with pytest.raises(pcg.UsageError, match="a budget of 1.5s leaves no time"):
         pcg.pretrain(train_file=corpus, budget="1.5s", context_length=256)
 

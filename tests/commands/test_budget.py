@@ -124,8 +124,9 @@ def test_the_printed_command_runs_as_it_is_and_the_card_has_no_local_path(cli, c
     machine(step=5.0)
     Path("elsewhere").mkdir()
     monkeypatch.chdir("elsewhere")
-    printed = cli.text("train", "--train_file", corpus, "--budget", "1m", "--dry_run").partition(" pcgmlm ")[2]
-    cli.text(*shlex.split(printed))
+    printed = cli.text("train", "--train_file", corpus, "--budget", "1m", "--dry_run")
+    assert "word_rule" not in printed  # it has no flag
+    cli.text(*shlex.split(printed.partition(" pcgmlm ")[2].splitlines()[0]))
     card = Path("ckpt/README.md").read_text()
     assert "--train_file corpus.txt" in card and str(corpus.parent) not in card
 

@@ -12,9 +12,8 @@ from safetensors.torch import save_file
 from sklearn.decomposition import PCA
 from transformers.modeling_outputs import TokenClassifierOutput
 
-from hf_pcgmlm.commands.distill.cache import TeacherLabels
 from hf_pcgmlm.commands.distill.choosing import new_rare_tags_first
-from hf_pcgmlm.commands.distill.labeller import Labeller
+from hf_pcgmlm.commands.distill.labeller import Labeller, TeacherLabels
 from hf_pcgmlm.commands.distill.states import Outputs, principal_axes
 from hf_pcgmlm.readers.labelled.examples import Example
 from hf_pcgmlm.tasks import task_named

@@ -55,6 +55,7 @@ def test_the_best_model_is_kept_whichever_way_its_metric_runs(cli, quick, model_
     Path("a.csv").write_text("text,label\n" + "".join(f"{words},{k + 0.5}\n" for k, words in labelled_texts()))
     command = ["finetune", model_dir, "--train_file", "a.csv", "--learning_rate", 0.01] if metric == "mse" else quick
     flags = ["--max_steps", 8, "--output_dir", "ckpt", *(["--metric_for_best_model", metric] if metric else [])]
+    flags += ["--bf16", "false"]  # as the last evaluation is
     result, key = cli.json(*command, "--load_best_model_at_end", *flags), f"eval_{metric or 'loss'}"
     seen = [entry[key] for entry in stored("trainer_state.json")["log_history"] if key in entry][:-1]
     assert len(seen) == 8 and len(set(seen)) > 1 and result[key] == pytest.approx(best(seen))

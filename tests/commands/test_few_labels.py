@@ -123,7 +123,8 @@ def test_an_encoder_is_finetuned_first_and_that_continues_after_ctrl_c(models, m
     assert "Run the same command again" in caplog.text
     result = distill(models("base"), **options)  # without unlabelled text
     assert steps[:6] == [0, 1, 2, 3, 4, 5] and result["test_entity_f1"] > 0.9
-    assert "30 also in the test data" in Path("distilled/teacher/README.md").read_text()
+    card = Path("distilled/teacher/README.md").read_text()
+    assert "30 also in the test data" in card and "scores_test" not in card
     assert not list(Path("distilled").rglob("checkpoint-*"))
 
 

@@ -9,7 +9,7 @@ from huggingface_hub import ModelCard
 
 from hf_pcgmlm import PCGBertForSequenceClassification
 
-LEARN = ["--learning_rate", 0.005, "--max_steps", 80]
+LEARN = ["--learning_rate", 0.005, "--max_steps", 80, "--validation_split_percentage", 5]
 
 
 @pytest.fixture
@@ -127,7 +127,7 @@ def test_a_dry_run_says_what_was_understood_and_the_card_quotes_no_example(cli, 
 @pytest.mark.parametrize("held_out", [0, 10])
 def test_a_model_that_learnt_nothing_says_so(cli, base, held_out):
     Path("a.csv").write_text(FILES["a.csv"])
-    flags = ["--train_file", "a.csv", "--validation_split_percentage", held_out]
+    flags = ["--train_file", "a.csv", "--validation_split_percentage", held_out, "--linear_probe", "false"]
     assert "another --learning_rate" in cli.text("finetune", base, *flags, "--max_steps", 1, "--learning_rate", 0)
     assert "try another --learning_rate" in Path("finetuned/README.md").read_text().replace("&#95;", "_")
     assert "another --learning_rate" in cli.text("eval", "finetuned", "a.csv")

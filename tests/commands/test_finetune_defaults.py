@@ -117,7 +117,7 @@ def test_the_best_step_by_the_tasks_metric_is_saved_and_named_and_the_run_stops_
 
 def test_a_small_validation_set_chooses_nothing_and_its_score_has_an_interval(cli):
     Path("train.jsonl").write_text("".join(json.dumps(row) + "\n" for row in noisy(300, 0)))
-    out = cli.text("finetune", "base", "--train_file", "train.jsonl", "--max_steps", 20)
+    out = cli.text("finetune", "base", "--train_file", "train.jsonl", "--max_steps", 20, "--do_eval")
     assert re.search(r"macro f1 +\d\.\d\d \(95% interval: \d\.\d\d to \d\.\d\d, on 15 examples\)", out)
     assert "the last step, 20" in out and not re.search(r"\d\.\d{3}", out.partition("The saved model")[0])
 

@@ -165,7 +165,7 @@ def test_a_name_that_occurs_once_is_in_no_saved_file_and_labels_stay_text():
     assert not any(name in content for content in contents("finetuned") for name in names)
     assert [each["text"] for each in pcg.predict("finetuned", ["患者在北京 w6"])[0]["entities"]] == ["北京"]
     rows = [{"text": f"w{i}", "label": "<img src=x>" if i % 9 else "<b>"} for i in range(5, 90)]
-    pcg.finetune("model", train_dataset=rows, max_steps=1, learning_rate=0, output_dir="constant")
+    pcg.finetune("model", train_dataset=rows, max_steps=1, learning_rate=0, linear_probe=False, output_dir="constant")
     assert "Warning" in (card := Path("constant/README.md").read_text()) and "<img" not in card and "<b>" not in card
 
 

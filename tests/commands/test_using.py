@@ -64,7 +64,7 @@ def test_a_tagger_reports_entities_first_and_finds_them_all_in_a_text_longer_tha
     lines = corpus.read_text().splitlines()
     Path("a.conll").write_text("\n".join("".join(f"{w} {tags.get(w, 'O')}\n" for w in line.split()) for line in lines))
     cli.text("train", "--train_file", corpus, "--max_steps", 1, "--max_seq_length", 16, "--model_type", "bert")
-    out = cli.text("finetune", "ckpt", "--train_file", "a.conll", "--max_steps", 60)
+    out = cli.text("finetune", "ckpt", "--train_file", "a.conll", "--max_steps", 60, "--do_eval")
     assert out.split()[:3] == ["entity", "precision", "1.00"]
     assert cli.json("eval", "finetuned", "a.conll")["eval_entity_f1"] == 1
     Path("long.txt").write_text("  " + "w5 w7  w8 w6 w9 " * 200 + "\n\n")

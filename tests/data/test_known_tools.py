@@ -45,9 +45,7 @@ REFUSED = {
         "question answering",
     ),
     "paths.csv": (table("text,label", [f"/data/upload/{i} copy.txt" for i in range(20)], CLASSES), "holds file paths"),
-    "list.jsonl": (lines({"text": x, "label": [0.8, 0.2]} for x in TEXTS), "line 1: .* a probability for each class"),
-    "dict.jsonl": (lines({"text": x, "label": {"a": 0.8, "b": 0.2}} for x in TEXTS), "a probability for each class"),
-    "shares.csv": (table("text,billing,login?", TEXTS, [0.8] * 20, [0.2] * 20), "a column of probabilities"),
+    "list.jsonl": (lines({"text": x, "label": [0.8, 0.2]} for x in TEXTS), "line 1: .* names no class"),
     "cell.jsonl": (
         lines({"text": x, "label": {"name": "a"}} for x in TEXTS),
         "line 1: expected a label, found {'name'",

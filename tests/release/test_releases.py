@@ -10,11 +10,12 @@ import pytest
 import torch
 import transformers
 from helpers import assert_close
+from safetensors.torch import load_file
 from write_fixtures import DISTILL, NEW_TEXTS, outputs, settings_at_the_start
 from write_pickles import answer
 
 import hf_pcgmlm
-from hf_pcgmlm.commands.compare.store import RunStore
+from hf_pcgmlm.commands.compare.runs import RunStore
 from hf_pcgmlm.model.ops import choice
 
 FOLDERS = {name: Path(__file__).with_name(name) for name in ("format1", "format2", "format3", "format4")}
@@ -125,13 +126,15 @@ def test_a_comparison_opens_and_a_result_unpickles(cli, stored):
 
 
 @pytest.mark.parametrize("release", ["format4"])
-def test_an_unfinished_distillation_ends_as_the_release_would_have_ended_it(cli, stored, release, monkeypatch):
+def test_an_unfinished_distillation_learns_again_from_its_student_and_its_labels(cli, stored, release, monkeypatch):
     for library in (torch, transformers):  # that release's hash of the command covers these
         monkeypatch.setattr(
             library, "__version__", type(library.__version__)(EXPECTED[release]["versions"][library.__name__])
         )
     cached, command = sorted(Path("cache").rglob("*")), [*DISTILL, "--output_dir", "unfinished-distilled"]
     assert "holds an unfinished run" in cli.error(*command, "--seed", 1)
-    cli.text(*command)
-    assert_same_outputs("unfinished-distilled", EXPECTED[release]["outputs"]["distilled"], 1e-3)
+    taught = json.loads(Path("unfinished-distilled/.pcgmlm_distill.json").read_text())["taught_texts"]
+    assert cli.json(*command)["taught_texts"] == taught
+    ours, released = (load_file(f"{folder}/model.safetensors") for folder in ("unfinished-distilled", "distilled"))
+    torch.testing.assert_close(ours, released, rtol=0, atol=0.02)  # a few steps from the same start
     assert sorted(Path("cache").rglob("*")) == cached

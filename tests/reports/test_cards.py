@@ -36,7 +36,7 @@ def test_a_classifiers_card_tells_validation_from_test_figures(cli, model_dir):
     for name, start in (("train.txt", 0), ("test.txt", 200)):
         Path(name).write_text("".join(f"{label} {text}\n" for label, text in labelled_texts()[start : start + 100]))
     flags = ["--train_file", "train.txt", "--test_file", "test.txt", "--max_steps", 1, "--learning_rate", 0.002]
-    result = cli.json("finetune", model_dir, *flags)
+    result = cli.json("finetune", model_dir, *flags, "--do_eval")
     lines = lines_of("finetuned")
     assert lines["learning rate"] == "0.002" and lines["macro F1"].startswith(f"{result['eval_macro_f1']:.2f} (95%")
     assert lines["accuracy on the test set"] == f"{result['test_accuracy']:.3f}"

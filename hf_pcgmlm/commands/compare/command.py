@@ -37,8 +37,7 @@ from ...tasks import task_named
 from ...tasks.scores import Scores, lowest_score
 from ...utils.atomic import replace_file
 from ...utils.display import json_text
-from .runs import Candidate, Runner, Trial, log
-from .store import BEST_FOLDER, RUNS_FOLDER, RunRecord, RunStore
+from .runs import BEST_FOLDER, RUNS_FOLDER, Candidate, Runner, RunRecord, RunStore, Trial, log
 
 
 def selection_mean(runner: Runner, trial: Trial) -> float:

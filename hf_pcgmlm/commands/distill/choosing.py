@@ -13,7 +13,7 @@ from scipy.sparse import csr_array
 from pcgmlm_runtime.words import UNSPACED
 
 from ...readers.labelled.examples import Example, text_of
-from .cache import TeacherLabels
+from .labeller import TeacherLabels
 
 _TEXT_COST = 10  # in words, beside its own
 _UNCHOSEN_SHARE = 0.2  # of each round: the next texts as they come, so that the student also meets ordinary ones

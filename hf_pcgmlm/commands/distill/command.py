@@ -46,7 +46,6 @@ from ...training.run import Run
 from ...utils.atomic import check_unused
 from ...utils.display import describe, duration
 from ...utils.paths import Paths, without_root
-from .cache import TeacherLabels
 from .choosing import marked_like, new_rare_tags_first, variants_of
 from .data import DistillationData, Files, find_files
 from .embedder import Embedder, EmbeddingModel
@@ -60,7 +59,7 @@ from .fitting import (
     save_teacher,
 )
 from .inheriting import untrained_student
-from .labeller import Labeller
+from .labeller import Labeller, TeacherLabels
 from .progress import TEACHER_FOLDER, Progress
 from .student import Student
 

@@ -33,10 +33,9 @@ from ...tasks.base import ExampleEncoder
 from ...tasks.losses import LABELS, SOFT_TARGETS, TEACHER_STATES
 from ...tasks.token_classification import tag_inner_words, word_pieces
 from ...training.evaluation import eval_mode
-from .cache import TeacherLabels
 from .embedder import Embedder, EmbeddingModel, SquaredDistance
 from .inheriting import inherit_embeddings
-from .labeller import Labeller
+from .labeller import Labeller, TeacherLabels
 from .states import Outputs, add_states_head
 
 _STEP_COST = 3.5  # of a training step, in forward passes
