@@ -38,11 +38,12 @@ def _banking(**labelled: str) -> dict[str, str]:
 
 _TWO_EPOCHS = {"num_train_epochs": 2, "learning_rate": 1e-4}
 _SMALL_BATCHES = {"num_train_epochs": 3, "per_device_train_batch_size": 16}
+_NCBI = _files(BIOMED, "ncbi-disease-train.tsv", "ncbi-disease-dev.tsv")
 _BC5CDR = _files(BIOMED, "bc5cdr-train.tsv", "bc5cdr-dev.tsv")
 ROWS = {
-    "bc5cdr": Row(CASED, "15m", "test_f1", _BC5CDR, _TWO_EPOCHS),
-    "bc5cdr-whole": Row(CASED, "1h", "test_f1", _BC5CDR),
-    "ncbi": Row(CASED, "15m", "test_f1", _files(BIOMED, "ncbi-disease-train.tsv", "ncbi-disease-dev.tsv"), _TWO_EPOCHS),
+    "bc5cdr": Row(CASED, "15m", "test_entity_f1", _BC5CDR, _TWO_EPOCHS),
+    "bc5cdr-whole": Row(CASED, "1h", "test_entity_f1", _BC5CDR),
+    "ncbi": Row(CASED, "15m", "test_entity_f1", _NCBI, _TWO_EPOCHS),
     "chemprot": Row(
         "google-bert/bert-base-uncased",
         "20m",
@@ -53,15 +54,15 @@ ROWS = {
     "swahili": Row(
         "FacebookAI/xlm-roberta-base",
         "20m",
-        "test_f1",
+        "test_entity_f1",
         _files("swahili-news.jsonl.gz", "swahili-ner-train.txt", "swahili-ner-dev.txt"),
         _SMALL_BATCHES,
     ),
     "sick": Row(
         MINILM, "5m", "test_accuracy", {"train_file": "sick-train.csv", "test_file": "sick-dev.csv"}, _SMALL_BATCHES
     ),
-    "ner": Row("dslim/bert-base-NER", "10m", "f1", {"unlabelled_file": WIKIPEDIA}),
-    "ner-hour": Row("dslim/bert-base-NER", "1h", "f1", {"unlabelled_file": WIKIPEDIA}),
+    "ner": Row("dslim/bert-base-NER", "10m", "entity_f1", {"unlabelled_file": WIKIPEDIA}),
+    "ner-hour": Row("dslim/bert-base-NER", "1h", "entity_f1", {"unlabelled_file": WIKIPEDIA}),
     "stsb": Row(MINILM, "30m", "test_spearman", {"unlabelled_file": WIKIPEDIA, "test_file": "stsb-dev.csv"}),
     "cranfield": Row(MINILM, "5m", "ndcg", {"unlabelled_file": "cranfield-texts.txt"}),
     "banking-10": Row(MINILM, "5m", "test_accuracy", _banking(train_file="banking77-10shot.csv")),

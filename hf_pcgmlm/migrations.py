@@ -94,7 +94,7 @@ def migrated_plan(record_format: int, plan: Values, checkpoint: Path) -> Values:
     elif recipe == 2 and command == "train":
         options["interleave_streams"] = False
     if command == "finetune":
-        options["keeps_small_split"] = True
+        options |= {"keeps_small_split": True, "passage_lengths": [128]}
     if recipe > 1 and command == "finetune" and "max_seq_length" not in flags and _is_tagger(checkpoint):
         options["max_seq_length"] = min(
             options["max_seq_length"], _TAGGER_LENGTH_IN_0_4

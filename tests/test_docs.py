@@ -1,6 +1,7 @@
 """The manual against the product: its commands and code run, and its reference and quoted messages are current."""
 
 import ast
+import importlib
 import inspect
 import json
 import re
@@ -58,7 +59,8 @@ def follow(page, cli, stand_ins):
             if ">" in words:
                 del words[words.index(">") :]
             if program == "pip" and words[-1].endswith(".whl"):
-                zipfile.ZipFile(words[-1]).extractall(sys.path[0])
+                zipfile.ZipFile(words[-1]).extractall("site")
+                importlib.invalidate_caches()
             elif program == "pcgmlm":
                 printed[words[0]] = cli.text(*words, *SMALLER.get(words[0], ()))
             elif program == "accelerate":

@@ -74,7 +74,8 @@ def models(tmp_path_factory):
     taggers = ("finetuned", "teacher", "small", "tagger-small", "tagger-int8", "comparison/best", "dslim/bert-base-NER")
     named = {"ckpt": "ckpt", "mine": "ckpt", "proteins": "ckpt", "prepared": "prepared", "google-t5/t5-small": "t5"}
     named |= dict.fromkeys(taggers, "tagger") | {MINILM: "embedder"}
-    save_embedder(root / "embedder", make_tokenizer())
+    (knows_classes := make_tokenizer()).add_tokens(["billing", "delivery", "login"])
+    save_embedder(root / "embedder", knows_classes)
 
     def folder_for(word):
         found = named.get(word) or ("public" if "/" in word and not Path(word).suffix else None)

@@ -65,7 +65,5 @@ def baseline_warnings(task: Task, metrics: Mapping[str, float], baseline: Mappin
     keys = [key for split in ("test", "eval") if (key := f"{split}_{task.headline_metric}") in baseline]
     if not keys or keys[0] not in metrics or metrics[keys[0]] > baseline[keys[0]] or metrics[keys[0]] == 1:
         return []
-    return [
-        f"the model does not beat {BASELINE}, whose {metric_name(keys[0])} is {baseline[keys[0]]:.3f} against its "
-        f"{metrics[keys[0]]:.3f}; start from a stronger model, or give more examples"
-    ]
+    remedy = "start from a stronger model, or give more examples"
+    return [f"the model does not beat {BASELINE} in {metric_name(keys[0])}; {remedy}"]

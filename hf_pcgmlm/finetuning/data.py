@@ -43,6 +43,7 @@ from ..readers.lines import plain_name
 from ..readers.sources import Part, file_parts, saved_validation_parts
 from ..tasks import find_task, task_named
 from ..tasks.base import ExampleEncoder, SequenceTask, Task
+from ..tasks.losses import TARGETS
 from ..tasks.token_classification import tag_inner_words, word_pieces
 
 MIN_EXAMPLES_TO_CHOOSE = 100  # with fewer, the best score is mostly luck, and the last step is the better model
@@ -208,7 +209,7 @@ class LabelledData(ClassifierData):
             tag_inner_words(self.train, word_pieces(self.tokenizer), self.names)
             self.chunk_length = tagger_chunk_length(self.train, length)
         elif not (options.examples_as_read or "pair" in counts.roles or length < POOLED_LENGTH):
-            self.train += key_passages(self.train, task, len(self.names))
+            self.train += key_passages(self.train, task, len(self.names), options.passage_lengths)
         encoder = replace(encoder, names=self.scored_names)
         reader = replace(encoder, max_length=self.chunk_length)
         self.validation, self.test = (
@@ -271,8 +272,9 @@ class LabelledData(ClassifierData):
         self.task = self.task.for_model(config)
 
 
-# One sentence among thousands of tokens gives so weak a gradient that a model memorizes a small training set before it
-# finds that sentence. Counting finds it at once, and short extra examples show the model where to look.
+# Every token of a long document gets the gradient of its label, so a model memorizes a small training set through the
+# many idle tokens before it finds the one sentence that decides. Shorter chunks do not help: the model then memorizes
+# one chunk of each document. Counting finds the deciding token at once, and short passages around it teach the model.
 _LONG = 4 * POOLED_LENGTH  # tokens
 _LEAST_CHI_SQUARED = 25  # which one of 30,000 tokens reaches by chance less than once in 50 data sets
 _MOST_LABELS = 100  # the commonest are looked at
@@ -290,15 +292,22 @@ def _chi_squared(sequences: list[dict], task: Task, num_labels: int) -> np.ndarr
     return (covariances**2).max(1) / (counts * (1 - counts / len(sequences)) + 1) * (counts >= 5)
 
 
-def key_passages(sequences: list[dict], task: Task, num_labels: int) -> list[dict]:
-    """Return a chunk of each long text, around its token that tells the most about the labels, if one does."""
+def key_passages(sequences: list[dict], task: Task, num_labels: int, lengths: Sequence[int]) -> list[dict]:
+    """Return passages of these lengths from each long text, around the token that tells most about the labels.
+
+    A text in which no token tells more than chance would gives none.
+    """
     long = [each for each in sequences if len(each["input_ids"]) > _LONG]
-    scores, passages, room = _chi_squared(sequences, task, num_labels) if long else np.zeros(0), [], POOLED_LENGTH - 2
+    scores, passages = _chi_squared(sequences, task, num_labels) if long else np.zeros(0), []
     for number, each in enumerate(long):
         own = scores[each["input_ids"][1:-1]]
-        if own.max() >= _LEAST_CHI_SQUARED:  # the token takes another place in each chunk, as it will later
-            start = 1 + int(np.clip(own.argmax() - 8 - 37 * number % (room - 16), 0, len(own) - room))
-            inputs = {name: x for name, x in each.items() if name not in (CHUNKS, "labels")}
-            cut = {name: [x[0], *x[start : start + room], x[-1]] for name, x in inputs.items()}
-            passages.append({**cut, "labels": each["labels"]})
+        if own.max() < _LEAST_CHI_SQUARED:
+            continue
+        inputs = {name: x for name, x in each.items() if name not in (CHUNKS, *TARGETS)}
+        targets = {name: each[name] for name in TARGETS if name in each}
+        for turn, length in enumerate(lengths):
+            room, margin = length - 2, length // 16
+            place = margin + 37 * (number + turn) % (room - 2 * margin)  # the token takes every place in turn
+            start = 1 + int(np.clip(own.argmax() - place, 0, len(own) - room))
+            passages.append({name: [x[0], *x[start : start + room], x[-1]] for name, x in inputs.items()} | targets)
     return passages

@@ -1,7 +1,7 @@
 """The options of the commands for classifiers and taggers."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -78,6 +78,7 @@ class FinetuneOptions(LabelledOptions, TrainingOptions):
     # Whether the examples are trained on just as they are read. Otherwise those that are in the test set are left out,
     # a tagger learns the tokens inside its words, and long documents get extra passages.
     examples_as_read: bool = internal(False)
+    passage_lengths: Sequence[int] = internal((8, 8, 16, 16, 32, 32, 64, 128))  # of those passages, in tokens
     dense_fingerprint: bool = internal(False)  # whether several labels are hashed as a vector with a place for each
     keeps_small_split: bool = internal(False)  # whether a validation split of any size is held out
     scores_test: bool = internal(True)  # if not, the test set is only kept out of training

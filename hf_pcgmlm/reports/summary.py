@@ -71,8 +71,13 @@ def described_metrics(metrics: Mapping[str, object], result: Mapping[str, Any]) 
 
 def baseline_facts(result: Mapping[str, Any]) -> dict[str, str]:
     """Write out the scores of the baseline that was fitted to the same examples, if there is one."""
+    counts = result.get("scored_examples") or {
+        "eval": result.get("validation_examples"),
+        "test": result.get("test_examples"),
+    }
     scores = ", ".join(
-        f"{metric_name(key)} {value:.3f}" for key, value in with_test_set_first(result.get("baseline", {})).items()
+        f"{metric_name(key)} {score_text(value, counts[key.partition('_')[0]])}"
+        for key, value in with_test_set_first(result.get("baseline", {})).items()
     )
     return {f"{BASELINE}, on the same examples": scores} if scores else {}
 

@@ -14,8 +14,8 @@ from sentence_transformers.sentence_transformer.modules import Normalize
 
 import hf_pcgmlm
 from hf_pcgmlm import PCGBertForSequenceClassification, UsageError, distill, finetune, predict
-from hf_pcgmlm.commands.distill import labeller as labels
 from hf_pcgmlm.commands.distill import command as stages
+from hf_pcgmlm.commands.distill import labeller as labels
 from hf_pcgmlm.commands.distill.choosing import marked_like, markers_of, variants_of
 from hf_pcgmlm.commands.distill.data import HeldOut, cut_pieces, likest_first, read_sentences, sentences_of
 from hf_pcgmlm.commands.distill.labeller import quantize

@@ -176,6 +176,9 @@ def test_a_key_passage_holds_the_token_that_tells_the_label_and_random_labels_gi
             yield {"input_ids": ids, "labels": {"r": 1e3 * label, "s": label, "m": [label]}[name[0]]}
 
     rng, task = random.Random(0), task_named(name)
-    passages = key_passages(list(documents(True)), task, 2)
-    assert [5 + number % 2 in each["input_ids"] for number, each in enumerate(passages)] == [True] * 60
-    assert {len(each["input_ids"]) for each in passages} == {128} and not key_passages(list(documents(False)), task, 2)
+    soft = [each | {"soft_targets": [0.3, 0.7]} for each in documents(True)]
+    passages = key_passages(soft, task, 2, [8, 128])
+    assert [5 + number // 2 % 2 in each["input_ids"] for number, each in enumerate(passages)] == [True] * 120
+    assert [len(each["input_ids"]) for each in passages] == [8, 128] * 60
+    assert all(each["soft_targets"] == [0.3, 0.7] for each in passages)
+    assert not key_passages(list(documents(False)), task, 2, [8, 128])

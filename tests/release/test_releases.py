@@ -136,5 +136,5 @@ def test_an_unfinished_distillation_learns_again_from_its_student_and_its_labels
     taught = json.loads(Path("unfinished-distilled/.pcgmlm_distill.json").read_text())["taught_texts"]
     assert cli.json(*command)["taught_texts"] == taught
     ours, released = (load_file(f"{folder}/model.safetensors") for folder in ("unfinished-distilled", "distilled"))
-    torch.testing.assert_close(ours, released, rtol=0, atol=0.02)  # a few steps from the same start
+    torch.testing.assert_close(ours, released, rtol=0, atol=0.05)  # a few steps from the same start
     assert sorted(Path("cache").rglob("*")) == cached

@@ -1,0 +1,88 @@
+"""`finetune`'s defaults beside a linear probe and a search over learning rates, and on long documents."""
+
+import argparse
+import random
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+from sklearn.linear_model import LogisticRegression
+
+import hf_pcgmlm
+from pcgmlm_runtime import Predictor
+
+from .common import Table, lines, spread
+from .students import MINILM
+
+Records = list[dict[str, Any]]
+TINY = "google/bert_uncased_L-2_H-128_A-2"
+FILES = {
+    "banking-10": ("banking77-10shot.csv", "banking77-test.csv"),
+    "trec": ("trec-train.csv", "trec-test.csv"),
+    "sst2": ("sst2-train.txt", "sst2-dev.txt"),
+    "chemprot": ("chemprot-train.jsonl", "chemprot-dev.jsonl"),
+}
+LONG = {"long-700": 30, "long-3000": 125}  # sentences in a document
+ROWS = ["banking-10", *(f"{name}{size}" for size in ("-300", "") for name in ("trec", "sst2", "chemprot")), *LONG]
+_LEARNING_RATES = (5e-5, 2e-4, 5e-4)
+
+
+def _read(path: Path) -> Records:
+    if path.suffix == ".txt":
+        return [{"text": line[2:], "label": line[0]} for line in lines(path)]
+    table = pd.read_csv(path) if path.suffix == ".csv" else pd.read_json(path, lines=True)
+    return table[["text", "label"]].to_dict("records")
+
+
+def _long_documents(sentences: Records, length: int, rng: random.Random) -> Iterator[dict[str, str]]:
+    """Yield 200 documents of random sentences, each of which ends by stating its label."""
+    for label in ("negative", "positive") * 100:
+        text = " ".join(each["text"] for each in rng.sample(sentences, length))
+        yield {"text": f"{text} the label of this document is {label} .", "label": label}
+
+
+def _splits(row: str, data: Path, seed: int) -> tuple[Records, Records]:
+    rng = random.Random(seed)
+    if row in LONG:
+        train, test = (list(_long_documents(_read(data / file), LONG[row], rng)) for file in FILES["sst2"])
+        return train, test
+    train, test = (_read(data / file) for file in FILES[row.removesuffix("-300")])
+    return rng.sample(train, 300) if row.endswith("-300") else train, test
+
+
+def _finetuned(model: str, train: Records, test: Records, **flags: Any) -> dict[str, Any]:
+    with tempfile.TemporaryDirectory() as folder:
+        return hf_pcgmlm.finetune(model, train_dataset=train, test_dataset=test, output_dir=folder, **flags)
+
+
+def _probe(train: Records, test: Records) -> float:
+    """Return the accuracy of scikit-learn's logistic regression on frozen vectors, with its best penalty."""
+    embedder = Predictor(MINILM)
+    known, new = ([each["vector"] for each in embedder.predict(part)] for part in (train, test))
+    fitted = (
+        LogisticRegression(C=c, max_iter=1000).fit(known, [each["label"] for each in train]) for c in (1, 10, 100)
+    )
+    return max(model.score(new, [each["label"] for each in test]) for model in fitted)
+
+
+def _scores(row: str, data: Path, seed: int, searches: bool) -> dict[str, float]:
+    """The probe's penalty and the search's learning rate are chosen on the test set, which favours them."""
+    train, test = _splits(row, data, seed)
+    result = _finetuned(TINY if row in LONG else MINILM, train, test, seed=seed)
+    scores = {"defaults": result["test_accuracy"], "TF-IDF": result["baseline"]["test_accuracy"]}
+    if row not in LONG:
+        scores["linear probe"] = _probe(train, test)
+    if row not in LONG and searches:
+        runs = (_finetuned(MINILM, train, test, seed=seed, learning_rate=rate) for rate in _LEARNING_RATES)
+        scores["search"] = max(each["test_accuracy"] for each in runs)
+    return scores
+
+
+def run(options: argparse.Namespace) -> Table:
+    columns = ["defaults", "linear probe", "search", "TF-IDF"]
+    yield ["accuracy", *columns]
+    for row in options.rows or ROWS:
+        seeds = [_scores(row, options.data, seed, options.search) for seed in range(options.seeds)]
+        yield [row, *(spread([each[name] for each in seeds]) if name in seeds[0] else "" for name in columns)]
