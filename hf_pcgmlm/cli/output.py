@@ -190,7 +190,7 @@ def predict_json(result: Values) -> Iterator[str]:
 
 
 def _export_checks(result: Values) -> Iterator[str]:
-    table = [["runtime", "largest difference", "size", f"latency for {result['timed_length']} tokens"]]
+    table = [["runtime", "largest difference from pytorch", "size", f"latency for {result['timed_length']} tokens"]]
     for each in result["runtimes"]:
         difference = "" if each["name"] == "pytorch" else f"{each['max_difference']:.1e}"
         table.append([each["name"], difference, f"{each['size_bytes'] / 1e6:,.2f} MB", f"{each['latency_ms']:,.2f} ms"])
@@ -208,6 +208,8 @@ def export(result: Values) -> Iterator[str]:
     if "runtimes" in result:
         yield from _export_checks(result)
         form = f"as {result['runtimes'][-1]['name']}"
+    if package:
+        form = "as a wheel"
     yield f"Wrote a {result['architecture']} {form} to {printable(result.get('wheel', result['directory']))}"
     if package:
         yield f"Install it with pip, and then: import {package}; {package}.load().predict(text)"

@@ -309,5 +309,7 @@ def distillation_lines(result: Mapping[str, Any]) -> Iterator[str]:
         yield f"A longer --budget would have the teacher label more of the {result['available_texts']:,} texts"
     yield f"Agreement with the teacher: {_agreement(result)}"
     yield from aligned([["", "teacher", "student"], *([name, *values] for name, values in _rows(result).items())])
+    if result["student"]["intervals"]:
+        yield "The figures in brackets are 95% intervals"
     yield from (f"{name}: {scores}" for name, scores in baseline_facts(result).items())
     yield from (printable(f"warning: {warning}") for warning in result["learning_warnings"])
