@@ -318,7 +318,8 @@ class Distillation:
                 run.choose(max_steps=steps)
         run.plan(len(train))
         self.progress.done.pop("learns_again", None)  # stored with the first new checkpoint
-        run.log([f"== Learning from {len(train):,} sequences", *run.notes])
+        taught, given = self.progress.done["taught_texts"], len(self.data.train)
+        run.log([f"== Learning from {taught:,} texts that the teacher labelled, and {given:,} of yours", *run.notes])
         model, write = student.model, None
         if isinstance(model, EmbeddingModel):
             write = partial(model.save, tokenizer=student.tokenizer, length=student.encoder.max_length)
