@@ -204,3 +204,11 @@ def test_a_model_that_loses_to_tf_idf_is_told_so_and_the_test_set_comes_first(cl
         assert "on the same examples" in text and "accuracy on the test set 1.000" in text
     table = cli.text("compare", models("classes"), *files, "--max_steps", 1, "--seeds", 1, "--no_control")
     assert any(line.startswith("TF-IDF") and line.split()[-1] == "100.0" for line in table.splitlines())
+
+
+def test_a_bad_cell_among_probabilities_is_named_and_its_class_is_not_dropped(models):  # noqa: F811
+    Path("a.csv").write_text("text,a,b,rare\n" + "w5 w6,0.9,0.09,0.01\nw7 w8,0.2,0.79,0.01\n" * 5 + "w9,0.5,0.49,n/a\n")
+    with pytest.raises(UsageError, match="line 12: expected 0, 1 or a probability"):
+        finetune(models("base"), train_file="a.csv", dry_run=True)
+    with pytest.raises(UsageError, match="the probability of 'c' must be 0 to 1, not None"):
+        finetune(models("base"), train_dataset=[{"text": "w5", "label": {"a": 0.5, "b": 0.5, "c": None}}])

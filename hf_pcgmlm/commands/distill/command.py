@@ -318,8 +318,8 @@ class Distillation:
                 run.choose(max_steps=steps)
         run.plan(len(train))
         self.progress.done.pop("learns_again", None)  # stored with the first new checkpoint
-        taught, given = self.progress.done["taught_texts"], len(self.data.train)
-        run.log([f"== Learning from {taught:,} texts that the teacher labelled, and {given:,} of yours", *run.notes])
+        given = f", and {len(self.data.train):,} labelled examples" if self.data.train else ""
+        run.log([f"== Learning from {self.progress.done['taught_texts']:,} teacher-labelled texts{given}", *run.notes])
         model, write = student.model, None
         if isinstance(model, EmbeddingModel):
             write = partial(model.save, tokenizer=student.tokenizer, length=student.encoder.max_length)

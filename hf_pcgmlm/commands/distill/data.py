@@ -146,9 +146,8 @@ def read_sentences(
     documents = [sentences_of(text) for i, text in enumerate(texts) if i * share % 1 < share]
     kept = [[sentence for sentence in each if sentence not in held_out] for each in documents]
     counts.skipped["passages beyond the budget"] += len(texts) - len(documents)
-    counts.skipped["sentences that overlap with the validation or test set"] += sum(map(len, documents)) - sum(
-        map(len, kept)
-    )
+    removed = sum(map(len, documents)) - sum(map(len, kept))
+    counts.skipped["sentences that overlap with the validation or test set"] += removed
     return list(filter(None, kept))
 
 

@@ -70,7 +70,7 @@ def as_probability(value: object) -> float | None:
 def probabilities_in(value: object, record: Record) -> dict[str, float] | list[float] | None:
     """Return the classes' probabilities, if a cell is an object or a list of them. A list of 0 and 1 is none."""
     found = parsed(value)
-    if isinstance(found, dict) and found and all(as_number(str(x)) is not None for x in found.values()):
+    if isinstance(found, dict) and 2 * sum(as_number(str(x)) is not None for x in found.values()) > len(found):
         if wrong := [name for name, x in found.items() if as_probability(x) is None]:
             raise UsageError(f"{record.where}: the probability of {wrong[0]!r} must be 0 to 1, not {found[wrong[0]]!r}")
         return {label_name(name, record): as_probability(x) or 0.0 for name, x in found.items()}

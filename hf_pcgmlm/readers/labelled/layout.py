@@ -116,8 +116,10 @@ def _label_columns(sample: Sequence[Record], part: Part, hints: Hints) -> list[s
 
 
 def _holds_probabilities(sample: Sequence[Record], column: str) -> bool:
-    numbers = list(map(as_probability, _cells(sample, column)))
-    return all(x is not None for x in numbers) and any(x not in (0, 1) for x in numbers)
+    """Most cells suffice, so that a bad one is reported at its line, and does not make its class vanish."""
+    cells = _cells(sample, column)
+    numbers = [x for x in map(as_probability, cells) if x is not None]
+    return 2 * len(numbers) > len(cells) and any(x not in (0, 1) for x in numbers)
 
 
 def _is_another_opinion(sample: Sequence[Record], column: str, label: str) -> bool:
