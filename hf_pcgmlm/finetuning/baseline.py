@@ -51,7 +51,7 @@ def baseline_scores(
     is_affordable = seconds <= min(_MOST_SECONDS, _BUDGET_SHARE * budget)
     if not (train and every and is_affordable and task.name in (SINGLE_LABEL, MULTI_LABEL)):
         return {}
-    ids, scores = {name: i for i, name in enumerate(names)}, {}
+    ids, scores = {name: i for i, name in enumerate(names)}, dict[str, float]()
     each_sets = torch.from_numpy(_logits(train, names, every)).split(list(map(len, scored.values())))
     for (split, examples), logits in zip(scored.items(), each_sets, strict=True):
         if examples:
