@@ -201,7 +201,7 @@ def test_a_model_that_loses_to_tf_idf_is_told_so_and_the_test_set_comes_first(cl
     out = cli.text("finetune", models("classes"), *files, "--max_steps", 20, "--learning_rate", 0.002)
     assert out.startswith("test accuracy") and "does not beat TF-IDF with logistic regression" in out
     for text in out, Path("finetuned/README.md").read_text():
-        assert "on the same examples" in text and "accuracy on the test set 1.000" in text
+        assert "on the same examples" in text and "accuracy on the test set 1.00," in text
     table = cli.text("compare", models("classes"), *files, "--max_steps", 1, "--seeds", 1, "--no_control")
     assert any(line.startswith("TF-IDF") and line.split()[-1] == "100.0" for line in table.splitlines())
 
