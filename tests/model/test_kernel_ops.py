@@ -118,3 +118,11 @@ def test_the_gradients_are_the_same_on_any_threads_and_after_a_fork():
     finally:
         child.kill()
         child.join()
+
+
+def test_a_parameters_storage_can_still_be_freed_as_fsdp_does():
+    x, weight, bias = (torch.randn(shape, requires_grad=True) for shape in ((5, 8), (3, 8), (3,)))
+    functions.Linear()(x, weight, bias).sum().backward()
+    for each in weight, bias:
+        each.untyped_storage().resize_(0)
+    assert weight.untyped_storage().size() == bias.untyped_storage().size() == 0

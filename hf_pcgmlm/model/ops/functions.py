@@ -8,6 +8,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.utils.dlpack import from_dlpack, to_dlpack
 
 from pcgmlm_runtime.kernels import ABSENT, activations, attention, dropout, norms
 from pcgmlm_runtime.kernels.products import IN_BFLOAT16, PLAIN, product
@@ -180,8 +181,11 @@ def torch_threads() -> Threads:
 
 
 def as_rows(x: Tensor | None) -> np.ndarray:
-    """Return a tensor as a contiguous matrix, which shares its memory if it is contiguous itself."""
-    return ABSENT if x is None else np.ascontiguousarray(x.numpy()).reshape(-1, x.shape[-1])
+    """Return a tensor as a contiguous matrix, which shares its memory if it is contiguous itself.
+
+    `x.numpy()` would forbid resizing the tensor's storage for good, and FSDP frees a parameter by resizing it.
+    """
+    return ABSENT if x is None else np.ascontiguousarray(from_dlpack(to_dlpack(x)).numpy()).reshape(-1, x.shape[-1])
 
 
 def multiply(
