@@ -27,6 +27,7 @@ from ..reports.result import RunResult
 from ..reports.summary import chosen_step, fact_lines, labelled_facts, labelled_lines, plan_lines
 from ..tasks.base import headline_interval
 from ..training.describe import card_metadata, source_section, training_facts
+from ..training.devices import without_autocast
 from ..training.run import Run
 from ..utils.display import duration
 from ..utils.paths import Paths
@@ -147,7 +148,7 @@ def _evaluate(
     trainer: ClassifierTrainer, options: FinetuneOptions, data: LabelledData, result: RunResult
 ) -> dict[str, float]:
     """Return the metrics of the model as it is saved, and add what else evaluation shows to `result`."""
-    trainer.accelerator.unwrap_model(trainer.model, keep_fp32_wrapper=False)
+    without_autocast(trainer)
     task, names, metrics, judged = data.task, data.scored_names, dict[str, float](), None
     result.update(by_label={}, intervals={})
     for prefix, sequences in {"eval": data.validation if options.do_eval else [], "test": data.test}.items():

@@ -43,7 +43,7 @@ from ..tasks.base import Task
 from ..training.arguments import idle_gpus
 from ..training.callbacks import FreezeEncoder
 from ..training.describe import card_metadata, source_section, training_facts
-from ..training.devices import prefers_bfloat16
+from ..training.devices import prefers_bfloat16, without_autocast
 from ..training.objectives import objective_named
 from ..training.run import Run
 from ..training.trainer import PCGMLMTrainer
@@ -289,7 +289,7 @@ def _before_and_after(
 
 def _evaluate(trainer: PCGMLMTrainer, data: PretrainingData) -> Metrics:
     if trainer.args.device.type == "cpu":  # without autocast, so that `pcgmlm eval` gives the same figures
-        trainer.accelerator.unwrap_model(trainer.model, keep_fp32_wrapper=False)
+        without_autocast(trainer)
     metrics = trainer.evaluate()
     if "eval_blank_loss" in metrics and data.summary["validation_characters"]:
         tokens_per_character = data.summary["validation_tokens"] / data.summary["validation_characters"]

@@ -12,6 +12,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase, Trainer
 
 from ..options.base import Values
 from ..tasks.base import Tokenized
+from ..training.devices import without_autocast
 from ..utils.display import duration, number, printable
 from .plots import loss_curve
 
@@ -35,7 +36,7 @@ class RunResult(dict[str, Any]):
     _saved: tuple[Path, object] | None = None
 
     def with_model_of(self, trainer: Trainer) -> Self:
-        self.model = trainer.accelerator.unwrap_model(trainer.model, keep_fp32_wrapper=False).eval()
+        self.model = without_autocast(trainer).eval()
         self.model.zero_grad(set_to_none=True)
         self.tokenizer, self.history = trainer.processing_class, trainer.state.log_history
         if "output_dir" in self:

@@ -12,7 +12,7 @@ from weakref import WeakKeyDictionary
 import torch
 import torch.distributed as dist
 from accelerate import Accelerator
-from transformers import PreTrainedConfig, TrainingArguments
+from transformers import PreTrainedConfig, PreTrainedModel, Trainer, TrainingArguments
 
 from pcgmlm_runtime.kernels.compiling import HAS_BFLOAT16
 
@@ -64,6 +64,19 @@ def max_over_ranks(value: int) -> int:
     found = torch.tensor([int(value)], device="cpu")
     dist.all_reduce(found, dist.ReduceOp.MAX, group)
     return found.tolist()[0]
+
+
+def without_autocast(trainer: Trainer) -> PreTrainedModel:
+    """Give the trainer's model back the `forward` that it had before mixed precision wrapped it, and return the model.
+
+    accelerate's `keep_fp32_wrapper=False` would also strip transformers' own decorators, which handle `return_dict`.
+    """
+    model = trainer.accelerator.unwrap_model(trainer.model, keep_torch_compile=False)
+    if original := vars(model).pop("_original_forward", None):
+        del model.forward
+        if model.forward != original:
+            model.forward = original
+    return model
 
 
 def destroy_process_group() -> None:

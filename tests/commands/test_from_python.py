@@ -164,6 +164,19 @@ def test_a_result_is_a_dict_with_a_model_and_goes_wherever_a_model_does(texts):
         pcg.predict(tuned, [Path("new.txt"), "typo"])
 
 
+def test_a_model_of_transformers_is_handed_back_with_its_own_forward_after_mixed_precision(texts, tok):
+    sizes = {"hidden_size": 16, "num_attention_heads": 2, "intermediate_size": 16, "num_hidden_layers": 1}
+    config = transformers.RobertaConfig(vocab_size=len(tok), pad_token_id=tok.pad_token_id, **sizes)
+    transformers.RobertaForMaskedLM(config).save_pretrained("roberta")
+    tok.save_pretrained("roberta")
+    flags = {name: value for name, value in QUICK.items() if name not in TINY}
+    model = pcg.pretrain(train_dataset=texts, model_name_or_path="roberta", bf16=True, **flags).model
+    ids = torch.tensor([[5, 6, 7]])
+    (logits,) = model(ids, return_dict=False)
+    assert_close(logits, transformers.RobertaForMaskedLM.from_pretrained("ckpt")(ids).logits, 1e-6)
+    pcg.speed_up(model)  # which refuses a model whose forward was replaced
+
+
 def test_a_stated_direction_of_the_users_own_metric_stands(texts):
     scores = iter([1, 3, 2, 0])
     best = {"metric_for_best_model": "neg_perplexity", "greater_is_better": True, "load_best_model_at_end": True}
@@ -213,6 +226,6 @@ def test_the_example_notebook_runs_in_a_real_kernel(tmp_path):
     cell = next(cell for cell in notebook.cells if 'budget="2m"' in cell.source)
     cell.source = cell.source.replace('budget="2m"', 'budget="2m", max_steps=20')
     nbclient.NotebookClient(notebook, timeout=300, resources={"metadata": {"path": tmp_path}}).execute()
-    pages = [output.get("data", {}).get("text/html", "") for output in cell.outputs]
-    assert any("<progress" in page for page in pages) and "Loss against training steps" in pages[-1]
+    assert any("done, about" in output.get("text", "") for output in cell.outputs)
+    assert "Loss against training steps" in cell.outputs[-1]["data"]["text/html"]
     assert str(notebook.cells[-1].outputs).count("label") >= 2

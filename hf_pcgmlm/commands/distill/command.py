@@ -41,7 +41,7 @@ from ...tasks.base import headline_interval
 from ...training.base import BaseTrainer
 from ...training.budget import Deadline, Throughput
 from ...training.describe import card_metadata, command_line, source_section, training_facts
-from ...training.devices import broadcast, prefers_bfloat16
+from ...training.devices import broadcast, prefers_bfloat16, without_autocast
 from ...training.run import Run
 from ...utils.atomic import check_unused
 from ...utils.display import describe, duration
@@ -327,7 +327,7 @@ class Distillation:
 
     def _trained(self, student: Student, trainer: BaseTrainer) -> Labeller:
         """Make the trainer's model ready to be saved, and return it as a user will have it."""
-        model = trainer.accelerator.unwrap_model(trainer.model, keep_fp32_wrapper=False)
+        model = without_autocast(trainer)
         student.finish()
         if isinstance(model, EmbeddingModel):
             files = model.files(student.encoder.max_length)
