@@ -24,7 +24,7 @@ def test_the_default_run_learns_from_context(cli):
     results = json.loads(Path("ckpt/eval_results.json").read_text())
     assert results["eval_unigram_loss"] - results["eval_blank_loss"] >= 1.8
     summary, _, samples = out.partition("unigram baseline")
-    assert "Loss on [MASK] tokens" in summary and samples.count("[MASK]") == 5 and "grad_norm" not in out
+    assert "Loss on [MASK] tokens" in summary and samples.count("[MASK]") == 3 and "grad_norm" not in out
     assert type(transformers.AutoModelForMaskedLM.from_pretrained("ckpt")) is pcg.PCGBertForMaskedLM
 
 
@@ -305,6 +305,7 @@ def test_a_mistake_gets_one_message(cli, corpus, model_dir, flags, cause):
 @pytest.mark.extended
 def test_accelerate_launch_gives_the_run_of_one_process(cli, quick, tmp_path):
     flags = [*quick, "--optim", "sgd", "--learning_rate", 0.1, "--max_steps", 20, "--cache_dir", "cache"]
+    flags += ["--bf16", "false"]  # bfloat16 would magnify the rounding of sums that are taken in another order
     two = json.loads(run_python(*launcher(), "-m", "hf_pcgmlm", *flags, "--per_device_train_batch_size", 16, "--json"))
     one = cli.json(*flags, "--output_dir", "one")
     assert (

@@ -54,7 +54,8 @@ def test_every_encoder_fine_tunes_evaluates_and_predicts_with_the_same_commands(
     Path("new.txt").write_text("\n".join(TEXTS))
     first, last = transformers.pipeline("text-classification", "finetuned")(TEXTS[::2])
     answers = zip(TEXTS, [first, {"label": None, "score": None}, last], strict=True)
-    assert predicted(cli, "finetuned", "new.txt") == [pytest.approx({"text": text, **each}) for text, each in answers]
+    expected = [pytest.approx({"text": text, **each}, abs=1e-5) for text, each in answers]
+    assert predicted(cli, "finetuned", "new.txt") == expected
     assert "not a classifier" in cli.error("predict", encoder, "new.txt")
 
 

@@ -4,7 +4,7 @@ from helpers import run_python
 # Without `destroy_process_group`'s pause, about one pair in four ends in SIGABRT.
 PAIRS = """
 import gc, os, sys, torch, torch.distributed as dist
-from hf_pcgmlm.training.distributed import destroy_process_group
+from hf_pcgmlm.training.devices import destroy_process_group
 
 def start(pair, rank):
     global held

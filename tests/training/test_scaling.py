@@ -36,6 +36,8 @@ def weights(folder):
 @pytest.mark.distributed
 def test_it_trains_saves_resumes_and_opens(cli, corpus, config, start, model, tolerance):
     flags = ["train", "--train_file", corpus, "--model_type", model, *FLAGS]
+    if "--mixed_precision" in start:
+        flags += ["--bf16", "false"]
     run_python(*launcher(config), *start, *flags, *HALF)
     assert any(Path("ckpt/checkpoint-2").glob("pytorch_model_fsdp*")) == (SHARDED in start)
     run_python(
@@ -62,9 +64,10 @@ def test_two_launchers_with_folders_and_caches_of_their_own_act_as_two_nodes(cli
     for node in "01":
         Path(node).mkdir()
         shutil.copy(corpus, node)
-    on_both("--train_file", corpus.name, *FLAGS, *HALF, "--save_on_each_node")
+    flags = [*FLAGS, "--bf16", "false"]
+    on_both("--train_file", corpus.name, *flags, *HALF, "--save_on_each_node")
     on_both("--resume_from_checkpoint", "ckpt/checkpoint-2", "--output_dir", "again")
-    cli.text("train", "--train_file", corpus, *FLAGS)
+    cli.text("train", "--train_file", corpus, *flags)
     for node in "01":
         assert list(Path(node, "cache").glob("pcgmlm/*/train.arrow"))
         assert_close(weights(f"{node}/ckpt"), weights("ckpt"), 1e-5)
