@@ -141,7 +141,7 @@ def _finetune(checkpoint: Checkpoint, options: FinetuneOptions, hooks: Values) -
         if options.do_train:
             result.update(run.save(_card(run, checkpoint, data, result, metrics), train_metrics, metrics))
     result.update(train_metrics | metrics)
-    return result.with_model_of(trainer)
+    return result.with_model(without_autocast(trainer), trainer)
 
 
 def _evaluate(

@@ -160,7 +160,7 @@ def _pretrain(options: PretrainOptions, hooks: Values) -> RunResult:
             result.update(run.save(card, train_metrics, eval_results, task.model_class if task else None))
         if metrics and objective_named(options.objective).fills_masks:
             result["blanks"] = sample_predictions(trainer.model, data.tokenizer, trainer.eval_dataset)
-        return RunResult(result | train_metrics | metrics).with_model_of(trainer)
+        return RunResult(result | train_metrics | metrics).with_model(without_autocast(trainer), trainer)
 
 
 def _plan(

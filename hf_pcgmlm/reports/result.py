@@ -12,7 +12,6 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase, Trainer
 
 from ..options.base import Values
 from ..tasks.base import Tokenized
-from ..training.devices import without_autocast
 from ..utils.display import duration, number, printable
 from .plots import loss_curve
 
@@ -35,8 +34,8 @@ class RunResult(dict[str, Any]):
     outcomes: np.ndarray | None = None  # the task's outcomes on those sequences
     _saved: tuple[Path, object] | None = None
 
-    def with_model_of(self, trainer: Trainer) -> Self:
-        self.model = without_autocast(trainer).eval()
+    def with_model(self, model: PreTrainedModel, trainer: Trainer) -> Self:
+        self.model = model.eval()
         self.model.zero_grad(set_to_none=True)
         self.tokenizer, self.history = trainer.processing_class, trainer.state.log_history
         if "output_dir" in self:

@@ -398,4 +398,4 @@ class Distillation:
         if self.args.should_save:
             self.progress.path.unlink()
         self._discard_checkpoints()
-        return result.with_model_of(trainer)
+        return result.with_model(without_autocast(trainer), trainer)
