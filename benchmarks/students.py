@@ -3,19 +3,22 @@
 import argparse
 import csv
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 
 import hf_pcgmlm
+from hf_pcgmlm.commands.distill.progress import PROGRESS_FILE, Progress
 from pcgmlm_runtime import Predictor
 
 from .common import Table, in_fresh_process, lines, spread
 
-MINILM, CASED = "sentence-transformers/all-MiniLM-L6-v2", "google-bert/bert-base-cased"
+MINILM, CASED, NER = "sentence-transformers/all-MiniLM-L6-v2", "google-bert/bert-base-cased", "dslim/bert-base-NER"
 BIOMED, WIKIPEDIA = "biomed-train.jsonl.gz", "wikipedia-train.jsonl.gz"
 
 
@@ -26,6 +29,7 @@ class Row:
     metric: str  # a key of the student's scores, of its agreement, or of `search_scores`
     files: dict[str, str]  # distill's flags, and their files
     tuning: dict[str, Any] = field(default_factory=dict)  # finetune's flags, if the teacher is trained beforehand
+    labels_once: bool = False  # whether later seeds continue from the first one's labelling, and are charged its time
 
 
 def _files(text: str, train: str, test: str) -> dict[str, str]:
@@ -43,7 +47,7 @@ _BC5CDR = _files(BIOMED, "bc5cdr-train.tsv", "bc5cdr-dev.tsv")
 ROWS = {
     "bc5cdr": Row(CASED, "15m", "test_entity_f1", _BC5CDR, _TWO_EPOCHS),
     "bc5cdr-whole": Row(CASED, "1h", "test_entity_f1", _BC5CDR),
-    "ncbi": Row(CASED, "15m", "test_entity_f1", _NCBI, _TWO_EPOCHS),
+    "ncbi": Row(CASED, "5m", "test_entity_f1", _NCBI, _TWO_EPOCHS),
     "chemprot": Row(
         "google-bert/bert-base-uncased",
         "20m",
@@ -61,9 +65,10 @@ ROWS = {
     "sick": Row(
         MINILM, "5m", "test_accuracy", {"train_file": "sick-train.csv", "test_file": "sick-dev.csv"}, _SMALL_BATCHES
     ),
-    "ner": Row("dslim/bert-base-NER", "10m", "entity_f1", {"unlabelled_file": WIKIPEDIA}),
-    "ner-hour": Row("dslim/bert-base-NER", "1h", "entity_f1", {"unlabelled_file": WIKIPEDIA}),
-    "stsb": Row(MINILM, "30m", "test_spearman", {"unlabelled_file": WIKIPEDIA, "test_file": "stsb-dev.csv"}),
+    "ner": Row(NER, "10m", "entity_f1", {"unlabelled_file": WIKIPEDIA}),
+    "ner-longer": Row(NER, "20m", "entity_f1", {"unlabelled_file": WIKIPEDIA}, labels_once=True),
+    "ner-two-cores": Row(NER, "10m", "entity_f1", {"unlabelled_file": WIKIPEDIA}, labels_once=True),  # --threads 2
+    "stsb": Row(MINILM, "15m", "test_spearman", {"unlabelled_file": WIKIPEDIA, "test_file": "stsb-with-header.csv"}),
     "cranfield": Row(MINILM, "5m", "ndcg", {"unlabelled_file": "cranfield-texts.txt"}),
     "banking-10": Row(MINILM, "5m", "test_accuracy", _banking(train_file="banking77-10shot.csv")),
     "banking-5": Row(MINILM, "5m", "test_accuracy", _banking(train_file="banking77-5shot.csv")),
@@ -82,6 +87,7 @@ def write_derived_files(data: Path, work: Path) -> None:
         "banking77-texts.txt": [" ".join(row["text"].split()) for row in banking],
         "banking77-names.txt": sorted({row["label"] for row in banking}),
         "cranfield-texts.txt": [each["text"] for each in _json_lines(data / "cranfield-corpus.jsonl")],
+        "stsb-with-header.csv": ["text,text_pair,label", *lines(data / "stsb-dev.csv")],
         "chemprot-last.jsonl": lines(data / "chemprot-dev.jsonl")[809:],  # settings were chosen on the others
     }
     for name, content in derived.items():
@@ -120,10 +126,35 @@ def _train_teacher(row: Row, files: dict[str, Path], folder: Path) -> None:
     hf_pcgmlm.finetune(row.teacher, **flags, output_dir=folder, resume_from_checkpoint="auto")
 
 
+@contextmanager
+def _labelled_once(record: Path, folder: Path, seed: int) -> Iterator[None]:
+    """Keep a run's progress from the end of its labelling in `record`, or have the run continue from that.
+
+    No seed changes which texts are labelled, so a later seed would only repeat the same work.
+    """
+    if record.exists():
+        done = json.loads(record.read_text())
+        done["options"]["seed"] = seed
+        folder.mkdir(exist_ok=True)
+        (folder / PROGRESS_FILE).write_text(json.dumps(done))
+    save = Progress.save
+
+    def save_and_keep(progress: Progress, **results: object) -> None:
+        save(progress, **results)
+        if "taught_texts" in results and not record.exists():
+            record.write_text(json.dumps(progress.done))
+
+    with patch.object(Progress, "save", save_and_keep):
+        yield
+
+
 def _distill(name: str, teacher: str, files: dict[str, Path], seed: int, folder: Path, data: Path) -> dict[str, Any]:
-    """Each run has a cache of its own, so that it pays for all of its labels."""
-    flags = {"budget": ROWS[name].budget, "seed": seed, "cache_dir": folder.with_name(f"{folder.name}-cache")}
-    result = dict(hf_pcgmlm.distill(teacher, **files, **flags, output_dir=folder))
+    """Each run pays for all of its labels: it has a cache of its own, or is charged the time that they took."""
+    row = ROWS[name]
+    cache = folder.with_name(f"{name if row.labels_once else folder.name}-cache")
+    with _labelled_once(cache / "progress.json", folder, seed) if row.labels_once else nullcontext():
+        flags = {"budget": row.budget, "seed": seed, "cache_dir": cache}
+        result = dict(hf_pcgmlm.distill(teacher, **files, **flags, output_dir=folder))
     return result | {"search": search_scores(teacher, folder, data) if name == "cranfield" else {}}
 
 
