@@ -115,6 +115,30 @@ def init_modernbert(model: PreTrainedModel, token_counts: ArrayLike | None) -> N
             decoder.bias.copy_(torch.from_numpy(np.log(counts / counts.sum())))
 
 
+_REPELLING_SHARE = 3 / 8  # of a head's frequencies, the highest. The others turn too slowly to hide a match
+_MATCH_SCORE, _OWN_PENALTY = 8.0, 10.0  # a head's score for an equal token, and what the token itself gets less
+
+
+@torch.no_grad()
+def init_matching_heads(model: PreTrainedModel) -> None:
+    """Start the second half of a new ModernBERT's heads on the tokens further away that resemble their own.
+
+    A model of pairs must align its two texts, and heads that start on a neighbour take very long to learn that. These
+    heads get equal query and key weights. Their biases oppose each other, which keeps a token from choosing itself.
+    """
+    heads, size, width = model.config.num_attention_heads, head_size(model.config), model.config.hidden_size
+    waves = round(size / 2 * _REPELLING_SHARE)
+    compared = size - 2 * waves  # channels
+    gain, amplitude = (_MATCH_SCORE * size**0.5 / compared) ** 0.5, (_OWN_PENALTY * size**0.5 / waves) ** 0.5
+    for layer in model.base_model.layers:
+        weights = layer.attn.Wqkv.weight.view(3, heads, 2, size // 2, width)[:2, heads // 2 :]  # queries and keys
+        biases = layer.attn.Wqkv.bias.view(3, heads, 2, size // 2)[:2, heads // 2 :]
+        directions = torch.nn.init.orthogonal_(torch.empty(weights.shape[1] * compared, width), gain)
+        weights.zero_()[..., waves:, :] = directions.view(weights.shape[1], 2, -1, width)
+        queries, keys = biases.zero_()
+        queries[:, 0, :waves], keys[:, 0, :waves] = amplitude, -amplitude
+
+
 MOST_TOKENS = 1 << 23  # of the text, to count
 _MOST_WORDS = 1 << 15  # rarer ones stay random; the counts of this many take 1 GB
 # A kind of context: how far from the word it may stand, and how many of the commonest words serve as one.

@@ -115,7 +115,7 @@ class DistillOptions(FinetuneOptions):
     )
     budget: str = option("30m", "The time for the whole run, such as 5m or 1h.")
     student: str | None = option(None, "A pretrained model to teach. By default a new one is made from the teacher.")
-    size: str | None = option(None, "A new student's size. By default tiny, or mini for an embedder.")
+    size: str | None = option(None, "A new student's size. By default tiny, or up to mini for an embedder.")
     num_layers: int | None = option(None, "A new student's depth. By default 4, or 1 for an embedder.")
     cache_dir: str | None = option(None, "Where the teacher's labels are kept.")
 

@@ -10,7 +10,7 @@ from helpers import launcher, make_tokenizer, run_python, small_model
 from huggingface_hub import ModelCard
 from safetensors.torch import load_file
 from sentence_transformers import SentenceTransformer
-from sentence_transformers.sentence_transformer.modules import Normalize
+from sentence_transformers.sentence_transformer.modules import Normalize, Pooling
 
 import hf_pcgmlm
 from hf_pcgmlm import PCGBertForSequenceClassification, UsageError, distill, finetune, predict
@@ -18,11 +18,13 @@ from hf_pcgmlm.commands.distill import command as stages
 from hf_pcgmlm.commands.distill import labeller as labels
 from hf_pcgmlm.commands.distill.choosing import marked_like, markers_of, variants_of
 from hf_pcgmlm.commands.distill.data import HeldOut, cut_pieces, likest_first, read_sentences, sentences_of
+from hf_pcgmlm.commands.distill.embedder import Embedder
 from hf_pcgmlm.commands.distill.labeller import quantize
 from hf_pcgmlm.options.base import ReadOptions
 from hf_pcgmlm.readers.documents import ReadCounts
 from hf_pcgmlm.readers.labelled.examples import Example
 from hf_pcgmlm.readers.sources import file_parts
+from hf_pcgmlm.training.devices import cpu_has_bfloat16
 
 LEARN = {"max_steps": 120, "learning_rate": 0.005, "budget": "10m"}
 
@@ -265,6 +267,30 @@ def test_a_large_vocabulary_is_trimmed_and_the_student_has_no_word_of_the_text(c
     assert len(tokenizer) <= 30 and {"w5", "w19"} <= tokenizer.get_vocab().keys() <= make_tokenizer().get_vocab().keys()
 
 
+@pytest.mark.parametrize(("room", "size", "width"), [(100, None, 256), (12, None, 160), (12, "mini", 256)])
+def test_an_embedder_is_narrower_where_that_keeps_more_of_its_texts_tokens(embedder, monkeypatch, room, size, width):
+    monkeypatch.setattr("hf_pcgmlm.commands.distill.inheriting._MOST_EMBEDDING_PARAMETERS", room * 256)
+    distill("teacher", unlabelled_dataset=texts(300, 1), max_steps=2, size=size, num_layers=1)
+    assert SentenceTransformer("distilled")[1].get_embedding_dimension() == width
+
+
+@pytest.mark.parametrize(("pooling", "has_kernels"), [("mean", True), ("lasttoken", False)])
+def test_an_embedder_labels_in_bfloat16_as_sentence_transformers_does(embedder, pooling, has_kernels):
+    """The texts have their prompts already, so the default one must not be added."""
+    if not cpu_has_bfloat16():
+        pytest.skip("this processor has no bfloat16")
+    encoder = SentenceTransformer("encoder")[0]
+    usage = {"prompts": {"query": "w40 w41 w42 "}, "default_prompt_name": "query"}
+    oracle = SentenceTransformer(modules=[encoder, Pooling(encoder.get_embedding_dimension(), pooling)], **usage)
+    oracle.save("teacher")
+    examples = [Example("", text, None, "") for text in texts(20, 1)]
+    teacher = Embedder("teacher", torch.device("cpu")).in_precision("bfloat16", examples)
+    assert teacher.precision == "bfloat16" and (teacher.kernels is not None) == has_kernels
+    found = torch.stack([each.logits for each in teacher.outputs(examples)])
+    expected = oracle.encode(texts(20, 1), prompt="", convert_to_tensor=True, device="cpu")
+    assert (found - expected).square().mean() < 0.01 * expected.var(0).mean()
+
+
 def test_an_interrupted_embedder_continues_to_the_same_student(embedder, monkeypatch):
     options = {"unlabelled_dataset": texts(300, 1), "max_steps": 8, "save_steps": 4, "cache_dir": "cache"}
     distill("teacher", **options, output_dir="whole")
@@ -279,6 +305,18 @@ def test_an_interrupted_embedder_continues_to_the_same_student(embedder, monkeyp
     distill("teacher", **options)
     for name in ("model.safetensors", "2_Dense/model.safetensors"):
         torch.testing.assert_close(*(load_file(f"{each}/{name}") for each in ("whole", "distilled")), rtol=0, atol=0)
+
+
+def test_a_new_student_of_pairs_starts_with_heads_that_find_a_word_in_the_other_text(models):
+    unlabelled = [{"text": x["text"], "text_pair": x["text_pair"]} for x in records("pairs", 400, 1)]
+    distill(models("pairs"), unlabelled_dataset=unlabelled, num_layers=1, max_steps=1, learning_rate=1e-9)
+    student = transformers.AutoModel.from_pretrained("distilled", attn_implementation="eager")
+    words = [f"w{i}" for i in range(20, 32)]
+    inputs = transformers.AutoTokenizer.from_pretrained("distilled")(*[" ".join(words)] * 2, return_tensors="pt")
+    weights, ids = student(**inputs, output_attentions=True).attentions[0][0], inputs["input_ids"][0]
+    is_copy = (ids[:, None] == ids) & ~torch.eye(len(ids), dtype=torch.bool)
+    on_copies = (weights * is_copy).sum(-1)[:, is_copy.any(1)].mean(1)
+    assert (on_copies[2:] > 0.5).all() and (on_copies[:2] < 0.01).all()
 
 
 @pytest.mark.parametrize("task", ["classes", "several", "numbers", "pairs"])

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from transformers.modeling_outputs import SequenceClassifierOutput
 
+from pcgmlm_runtime import Predictor
 from pcgmlm_runtime.encoding import Input
 
 from ...errors import UsageError, as_usage_error
@@ -24,11 +26,8 @@ from ...readers.labelled.layout import Hints
 from ...tasks.losses import SOFT_TARGETS, Loss, Targets
 from ...tasks.sequence_classification import Regression
 from .labeller import Labeller
-from .states import Outputs, along
 
 _LEAST_CORRELATION = 0.1  # of a student that has learnt something
-
-
 _BATCH_CHARACTERS = 1500
 _SETTINGS = "config_sentence_transformers.json"
 
@@ -55,7 +54,8 @@ def _numbered(found: Tensor, expected: Sequence[float] | Tensor) -> np.ndarray:
 class Embedder(Labeller):
     """A model of sentence-transformers. Its labelled examples are pairs of texts with a similarity."""
 
-    embeds = True
+    embeds, has_states = True, False  # a student that also learns its tokens' states gives worse vectors
+    kernels: Predictor | None = None
 
     def __init__(self, source: Checkpoint | str, device: torch.device) -> None:
         with as_usage_error(f"the embedder {source} cannot be opened with sentence-transformers", Exception):
@@ -63,7 +63,7 @@ class Embedder(Labeller):
 
             self.model = SentenceTransformer(str(source), device=str(device)).float()
         self.tokenizer, self.task, self.precision = self.model.tokenizer, VectorMatching(), "float32"
-        self.names, self.hints = ["value"], Hints("regression")
+        self.name, self.names, self.hints = str(source), ["value"], Hints("regression")
         self.prompts = list(dict.fromkeys(["", *self.model.prompts.values()]))
 
     @property
@@ -77,34 +77,35 @@ class Embedder(Labeller):
         """Return how the vectors are to be made and compared, which a student keeps."""
         return {name: getattr(self.model, name) for name in ("prompts", "default_prompt_name", "similarity_fn_name")}
 
+    def in_precision(self, precision: str, examples: Sequence[Example]) -> Labeller:
+        """In bfloat16 our kernels are twice as fast as sentence-transformers, for the embedders that they can run."""
+        candidate = super().in_precision(precision, examples)
+        if isinstance(candidate, Embedder) and candidate.precision == "bfloat16" and self.model.device.type == "cpu":
+            with suppress(UsageError):
+                candidate.kernels = Predictor(self.name, backend="kernels", precision=precision)
+                candidate.kernels.prompt = ""  # the texts have theirs already
+        return candidate
+
     def _logits(self, examples: Sequence[Example]) -> list[Tensor]:
-        return self._answers([example.as_input() for example in examples])
+        inputs = [example.as_input() for example in examples]
+        if self.kernels is None:
+            return self._answers(inputs)
+        return [torch.tensor(answer["vector"]) for answer in self.kernels.answers(inputs)]
 
     def _answers(self, inputs: Sequence[Input]) -> list[Tensor]:
-        return [each["sentence_embedding"].float().cpu() for each in self._encode(inputs)]
-
-    def with_states(self, examples: Sequence[Example], axes: Tensor | None) -> list[Outputs]:
-        """The states are those of the last layer, which are pooled into the vector."""
-        return [
-            Outputs(
-                x["sentence_embedding"].float().cpu(),
-                along(axes, x["token_embeddings"][x["attention_mask"] != 0]).cpu(),
-            )
-            for x in self._encode([example.as_input() for example in examples])
-        ]
-
-    def _encode(self, inputs: Sequence[Input]) -> list[dict[str, Tensor]]:
         """Encode in batches of similar lengths. Among phrases, one document would make a batch mostly padding."""
-        order, outputs = sorted(range(len(inputs)), key=lambda i: -len(inputs[i].text)), dict[int, dict[str, Tensor]]()
+        order, vectors = sorted(range(len(inputs)), key=lambda i: -len(inputs[i].text)), dict[int, Tensor]()
         while order:
             count = 1 + _BATCH_CHARACTERS // (len(inputs[order[0]].text) + 10)
             if self.model.device.type != "cpu":  # where padding costs less than another call
                 count = max(count, 32)
             batch, order = order[:count], order[count:]
             texts = [inputs[i].text for i in batch]
-            found = self.model.encode(texts, prompt="", batch_size=count, output_value=None, show_progress_bar=False)
-            outputs.update(zip(batch, found, strict=True))
-        return [outputs[i] for i in range(len(inputs))]
+            found = self.model.encode(
+                texts, prompt="", batch_size=count, convert_to_tensor=True, show_progress_bar=False
+            )
+            vectors.update(zip(batch, found.float().cpu(), strict=True))
+        return [vectors[i] for i in range(len(inputs))]
 
     def scores(self, outcomes: np.ndarray) -> dict[str, float]:
         return {name: value for name, value in self.task.metrics(outcomes).items() if name != "mse"}
@@ -161,9 +162,7 @@ class EmbeddingModel(nn.Module):
         hidden = self.base_model(input_ids=input_ids, attention_mask=attention_mask).last_hidden_state
         weights = attention_mask / attention_mask.sum(1, keepdim=True)
         vectors = self.mean + self.spread * self.linear((weights[:, None].to(hidden.dtype) @ hidden)[:, 0]).float()
-        return SequenceClassifierOutput(
-            logits=F.normalize(vectors) if self.normalizes else vectors, hidden_states=(hidden,)
-        )
+        return SequenceClassifierOutput(logits=F.normalize(vectors) if self.normalizes else vectors)
 
     def save(self, folder: Path, tokenizer: PreTrainedTokenizerBase, length: int) -> None:
         """Write the model as sentence-transformers opens it."""

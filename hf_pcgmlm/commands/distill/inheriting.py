@@ -3,13 +3,15 @@
 import copy
 from collections.abc import Callable
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from ...data.tokenizing.trim import is_trimmable, trim_tokenizer
+from ...data.tokenizing.trim import count_tokens, is_trimmable, trim_tokenizer
 from ...model.checkpoint import Checkpoint
+from ...model.modernbert.models import preset_shape
 from ...options.classifiers import DistillOptions
 from ...options.defaults import SEQUENCE_LENGTH
 from ...options.pretraining import PretrainOptions
@@ -19,21 +21,26 @@ from .labeller import Labeller
 
 _TEACHER_TIMES = 20  # how many times as large as the student's embedding matrix a classifier or a tagger is, at least
 _MOST_EMBEDDING_PARAMETERS = 4_600_000  # so that any student stays under a twentieth of a base-size model
+_NARROW_EMBEDDER = 160  # the width that leaves room for nearly all of BERT's vocabulary
 _CORRECTION_GAIN = 10.0  # lets a token move far in the few steps that meet it
 _FEWEST_TOKENS, _CHARACTERS_TO_TRIM_BY = 10_000, 4_000_000
 
 
-def _tokenizer(teacher: Labeller, documents: list[str], width: int) -> PreTrainedTokenizerBase:
-    """Return the teacher's tokenizer, trimmed to the documents' tokens and the commonest others if it is too large."""
+def _tokenizer(teacher: Labeller, sample: list[str], width: int) -> PreTrainedTokenizerBase:
+    """Return the teacher's tokenizer, trimmed to the sample's tokens and the commonest others if it is too large."""
     tokenizer, parameters = copy.deepcopy(teacher.tokenizer), _MOST_EMBEDDING_PARAMETERS
     if not teacher.embeds:
         parameters = min(parameters, teacher.parameters // _TEACHER_TIMES)
     most_tokens = max(_FEWEST_TOKENS, parameters // width)
     if len(tokenizer) > most_tokens and is_trimmable(tokenizer):
-        sample = documents[:: 1 + sum(map(len, documents)) // _CHARACTERS_TO_TRIM_BY]
-        tokenizer = trim_tokenizer(tokenizer, [*teacher.prompts, *sample], most_tokens, fills=True)
+        tokenizer = trim_tokenizer(tokenizer, sample, most_tokens, fills=True)
     tokenizer.model_input_names = tokenizer.init_kwargs["model_input_names"] = ["input_ids", "attention_mask"]
     return tokenizer
+
+
+def _has_room(tokenizer: PreTrainedTokenizerBase, sample: list[str], width: int) -> bool:
+    """Return whether a student of this width can keep every token that the sample uses."""
+    return width * np.count_nonzero(count_tokens(tokenizer, sample)) <= _MOST_EMBEDDING_PARAMETERS
 
 
 def untrained_student(teacher: Labeller, documents: list[str], options: DistillOptions) -> Checkpoint:
@@ -46,9 +53,14 @@ def untrained_student(teacher: Labeller, documents: list[str], options: DistillO
         max_seq_length=SEQUENCE_LENGTH,
         init="normal" if teacher.embeds else "neighbours",
     )
-    tokenizer = _tokenizer(teacher, documents, shape.preset.width)
-    model = untrained_model(shape, build_model_config(shape, InitialCheckpoints(), tokenizer))
-    return Checkpoint("<student>", held=model, tokenizer=tokenizer)
+    sample = [*teacher.prompts, *documents[:: 1 + sum(map(len, documents)) // _CHARACTERS_TO_TRIM_BY]]
+    width = shape.preset.width
+    if teacher.embeds and not options.size and not _has_room(teacher.tokenizer, sample, width):
+        width = _NARROW_EMBEDDER  # whole words matter more to an embedder than width
+    tokenizer = _tokenizer(teacher, sample, width)
+    config = build_model_config(shape, InitialCheckpoints(), tokenizer)
+    config.update({"hidden_size": width, **preset_shape(config.num_hidden_layers, width, 0.0, SEQUENCE_LENGTH)})
+    return Checkpoint("<student>", held=untrained_model(shape, config), tokenizer=tokenizer)
 
 
 def _leading_axes(vectors: Tensor, count: int) -> Tensor:

@@ -23,6 +23,7 @@ from ...masking.recipe import IGNORE
 from ...model.architectures import dropout_values, forget_reading
 from ...model.bert.checkpoint import in_saved_format
 from ...model.checkpoint import Checkpoint, check_tokenizer_fits
+from ...model.initialization import init_matching_heads
 from ...options.base import Values
 from ...options.classifiers import DistillOptions
 from ...options.training import MUON
@@ -72,6 +73,7 @@ class Student:
         hints: Hints,
     ) -> None:
         teacher, self.tokenizer, self.is_new = labels.teacher, source.load_tokenizer(), is_new
+        self.reads_pairs = bool(hints.columns.get("pair"))
         self.task, self.config = teacher.task, in_saved_format(source.copy_config(), "stock")
         check_tokenizer_fits(self.tokenizer, self.config)
         length = options.max_seq_length or default_length(self.config, self.task)
@@ -82,7 +84,7 @@ class Student:
         self.data = ClassifierData(self.task, self.tokenizer, teacher.names, teacher.names, keeps_head, [], [], {})
         self.own_dropout, self._digest = dropout_values(self.config), hashlib.sha256()
         self._word_pieces, self.loss = word_pieces(self.tokenizer), self.task.loss
-        self.passes = Passes(3, 4, 40) if teacher.embeds else Passes(3, 8, 40)
+        self.passes = Passes(2, 2, 40) if teacher.embeds else Passes(3, 8, 40)
         self.model: Any
         if isinstance(teacher, Embedder):
             self.model = self._embedder(source, teacher, torch.stack(labels.logits(sample)), options.dropout)
@@ -93,6 +95,8 @@ class Student:
         if is_new:
             inherited = teacher.token_vectors(self.tokenizer)
             self._finishing_steps.append(inherit_embeddings(self.model.base_model, inherited))
+        if is_new and self.reads_pairs:
+            init_matching_heads(self.model)
         if self._components:
             self._finishing_steps.append(add_states_head(self.model, self._components))
 
@@ -125,8 +129,9 @@ class Student:
     def recipe(self) -> Values:
         """Return the defaults of learning."""
         length, embeds = self.mean_length, isinstance(self.model, EmbeddingModel)
-        # A vector or a number depends on every token, and a label mostly survives the loss of a few.
-        may_mask = self.task.is_tagger or (self.is_new and self.task.name.endswith("label_classification"))
+        # A vector, a number or a pair's label depends on every token. One text's label survives the loss of a few.
+        labels_one_text = self.task.name.endswith("label_classification") and not self.reads_pairs
+        may_mask = self.task.is_tagger or (self.is_new and labels_one_text)
         can_mask = may_mask and self.tokenizer.mask_token_id is not None
         recipe: dict[str, object] = {
             "per_device_train_batch_size": max(default_batch_size(length), int(1024 / length)),

@@ -43,7 +43,7 @@ def check_trimmable(tokenizer: PreTrainedTokenizerBase) -> None:
         )
 
 
-def _count_tokens(tokenizer: PreTrainedTokenizerBase, documents: Iterable[Document]) -> np.ndarray:
+def count_tokens(tokenizer: PreTrainedTokenizerBase, documents: Iterable[Document]) -> np.ndarray:
     encoder, counts, remaining = TextEncoder(tokenizer), np.zeros(len(tokenizer), np.int64), iter(documents)
     while batch := list(islice(remaining, _DOCUMENTS_PER_BATCH)):
         if not all(isinstance(document, str) for document in batch):
@@ -145,7 +145,7 @@ def trim_tokenizer(
     """
     check_trimmable(tokenizer)
     state, old_ids = json.loads(tokenizer.backend_tokenizer.to_str()), tokenizer.get_vocab()
-    kept = _tokens_to_keep(tokenizer, state, _count_tokens(tokenizer, documents), size, fills)
+    kept = _tokens_to_keep(tokenizer, state, count_tokens(tokenizer, documents), size, fills)
     _renumber(state, {token: i for i, token in enumerate(sorted(kept, key=old_ids.__getitem__))})
     with TemporaryDirectory() as whole, TemporaryDirectory() as trimmed:  # transformers then rebuilds its own class
         tokenizer.save_pretrained(whole)
