@@ -29,6 +29,7 @@ class Row:
     metric: str  # a key of the student's scores, of its agreement, or of `search_scores`
     files: dict[str, str]  # distill's flags, and their files
     tuning: dict[str, Any] = field(default_factory=dict)  # finetune's flags, if the teacher is trained beforehand
+    flags: dict[str, Any] = field(default_factory=dict)  # distill's, where the row is not about its defaults
     labels_once: bool = False  # whether later seeds continue from the first one's labelling, and are charged its time
 
 
@@ -48,6 +49,7 @@ ROWS = {
     "bc5cdr": Row(CASED, "15m", "test_entity_f1", _BC5CDR, _TWO_EPOCHS),
     "bc5cdr-whole": Row(CASED, "1h", "test_entity_f1", _BC5CDR),
     "ncbi": Row(CASED, "5m", "test_entity_f1", _NCBI, _TWO_EPOCHS),
+    "ncbi-vocabulary": Row(CASED, "5m", "test_entity_f1", _NCBI, _TWO_EPOCHS, {"vocab_size": 16000}),
     "chemprot": Row(
         "google-bert/bert-base-uncased",
         "20m",
@@ -68,7 +70,13 @@ ROWS = {
     "ner": Row(NER, "10m", "entity_f1", {"unlabelled_file": WIKIPEDIA}),
     "ner-longer": Row(NER, "20m", "entity_f1", {"unlabelled_file": WIKIPEDIA}, labels_once=True),
     "ner-two-cores": Row(NER, "10m", "entity_f1", {"unlabelled_file": WIKIPEDIA}, labels_once=True),  # --threads 2
-    "stsb": Row(MINILM, "15m", "test_spearman", {"unlabelled_file": WIKIPEDIA, "test_file": "stsb-with-header.csv"}),
+    "stsb": Row(
+        MINILM,
+        "15m",
+        "test_spearman",
+        {"unlabelled_file": WIKIPEDIA, "test_file": "stsb-with-header.csv"},
+        labels_once=True,
+    ),
     "cranfield": Row(MINILM, "5m", "ndcg", {"unlabelled_file": "cranfield-texts.txt"}),
     "banking-10": Row(MINILM, "5m", "test_accuracy", _banking(train_file="banking77-10shot.csv")),
     "banking-5": Row(MINILM, "5m", "test_accuracy", _banking(train_file="banking77-5shot.csv")),
@@ -153,7 +161,7 @@ def _distill(name: str, teacher: str, files: dict[str, Path], seed: int, folder:
     row = ROWS[name]
     cache = folder.with_name(f"{name if row.labels_once else folder.name}-cache")
     with _labelled_once(cache / "progress.json", folder, seed) if row.labels_once else nullcontext():
-        flags = {"budget": row.budget, "seed": seed, "cache_dir": cache}
+        flags = {"budget": row.budget, "seed": seed, "cache_dir": cache, **row.flags}
         result = dict(hf_pcgmlm.distill(teacher, **files, **flags, output_dir=folder))
     return result | {"search": search_scores(teacher, folder, data) if name == "cranfield" else {}}
 
@@ -162,7 +170,7 @@ def _result(name: str, seed: int, options: argparse.Namespace) -> dict[str, Any]
     row, work, record = ROWS[name], options.work, options.work / f"{name}-{seed}.json"
     if not record.exists():
         files = {flag: (work if (work / file).exists() else options.data) / file for flag, file in row.files.items()}
-        teacher = work / f"{name}-teacher" if row.tuning else row.teacher
+        teacher = work / f"{name.partition('-')[0]}-teacher" if row.tuning else row.teacher
         if row.tuning and not (Path(teacher) / "README.md").exists():
             in_fresh_process(_train_teacher, row, files, teacher)
         result = in_fresh_process(_distill, name, str(teacher), files, seed, work / f"{name}-{seed}", options.data)

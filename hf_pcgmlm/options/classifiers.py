@@ -7,7 +7,7 @@ from typing import Any
 
 from ..errors import UsageError
 from .base import Options, ReadOptions, check_at_least, check_choice, check_dropout, internal, listed, option
-from .defaults import SIZES
+from .defaults import SIZES, SMALLEST_VOCABULARY
 from .training import LOWER_IS_BETTER, TrainingOptions
 
 TASKS = ("single_label_classification", "regression", "multi_label_classification", "token_classification")
@@ -117,16 +117,19 @@ class DistillOptions(FinetuneOptions):
     student: str | None = option(None, "A pretrained model to teach. By default a new one is made from the teacher.")
     size: str | None = option(None, "A new student's size. By default tiny, or up to mini for an embedder.")
     num_layers: int | None = option(None, "A new student's depth. By default 4, or 1 for an embedder.")
+    vocab_size: int | None = option(
+        None, "Give a new student a vocabulary of this size, trained on your text. It then holds that text's words."
+    )
     cache_dir: str | None = option(None, "Where the teacher's labels are kept.")
 
     def __post_init__(self) -> None:
         super().__post_init__()
         check_choice("size", self.size, SIZES)
-        check_at_least(self, num_layers=1)
+        check_at_least(self, num_layers=1, vocab_size=SMALLEST_VOCABULARY)
         if self.unlabelled_file is None and self.train_file is None:
             raise UsageError("distill needs text for the teacher to label; give it with --unlabelled_file")
-        if self.student and (self.size or self.num_layers):
-            raise UsageError("size and num_layers are for a new student; drop them, or student")
+        if self.student and (self.size or self.num_layers or self.vocab_size):
+            raise UsageError("size, num_layers and vocab_size are for a new student; drop them, or student")
 
 
 NOT_FOR_DISTILL = (  # the teacher settles the task, no step is chosen by a score, and the budget makes the plan

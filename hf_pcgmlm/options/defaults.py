@@ -38,6 +38,7 @@ FINETUNING = {
     "logging_steps": 0.05,
 }
 DISTILLING = {**FINETUNING, "budget": "30m", "warmup_steps": 0.03, "dropout": 0.0}
+SMALLEST_VOCABULARY = 16
 FEW_EXAMPLES = 50  # a score on fewer is rough
 _EVAL_INTERVAL = 0.125  # as a share of the run
 

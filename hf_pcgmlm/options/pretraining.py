@@ -8,13 +8,12 @@ from typing import Any
 from ..errors import UsageError
 from ..utils.paths import as_list
 from .base import Options, ReadOptions, Values, check_at_least, check_choice, check_dropout, internal, option
-from .defaults import SIZES, Size
+from .defaults import SIZES, SMALLEST_VOCABULARY, Size
 from .prepared import NEW_TOKENIZER_OPTIONS, PreparedFolder
 from .record import PATH_OPTIONS, SECRETS, Resume
 from .training import PREPARED, USER, TrainingOptions
 
 OBJECTIVES = ("mlm", "electra", "t5")  # the first is the default
-SMALLEST_VOCABULARY = 16
 TOKENIZER_TYPES = ("wordpiece", "bpe", "unigram", "char", "kmer")
 INITS = ("vectors", "neighbours", "normal")
 

@@ -20,10 +20,12 @@ from hf_pcgmlm.commands.distill.choosing import marked_like, markers_of, variant
 from hf_pcgmlm.commands.distill.data import HeldOut, cut_pieces, likest_first, read_sentences, sentences_of
 from hf_pcgmlm.commands.distill.embedder import Embedder
 from hf_pcgmlm.commands.distill.labeller import quantize
+from hf_pcgmlm.data.tokenizing.kinds import SPECIALS
 from hf_pcgmlm.options.base import ReadOptions
 from hf_pcgmlm.readers.documents import ReadCounts
 from hf_pcgmlm.readers.labelled.examples import Example
 from hf_pcgmlm.readers.sources import file_parts
+from hf_pcgmlm.tasks import task_named
 from hf_pcgmlm.training.devices import cpu_has_bfloat16
 
 LEARN = {"max_steps": 120, "learning_rate": 0.005, "budget": "10m"}
@@ -305,6 +307,28 @@ def test_an_interrupted_embedder_continues_to_the_same_student(embedder, monkeyp
     distill("teacher", **options)
     for name in ("model.safetensors", "2_Dense/model.safetensors"):
         torch.testing.assert_close(*(load_file(f"{each}/{name}") for each in ("whole", "distilled")), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("task", ["classes", "tags"])
+def test_vocab_size_gives_the_student_the_words_of_the_text(models, task):
+    private = [f"{text} lovelace" for text in texts(400, 1)]
+    options = {"eval_dataset": records(task, 60, 2), "num_layers": 1, "max_steps": 60, "vocab_size": 300}
+    result = distill(models(task), unlabelled_dataset=private, **options)
+    assert transformers.AutoTokenizer.from_pretrained("distilled").tokenize("w5 lovelace") == ["w5", "lovelace"]
+    assert result[f"eval_{METRICS[task]}"] > 0.9
+    with pytest.raises(UsageError, match="vocab_size are for a new student"):
+        distill(models(task), unlabelled_dataset=private, vocab_size=300, student=models("base"), output_dir="other")
+
+
+def test_a_token_that_the_teacher_lacks_starts_from_the_mean_of_its_pieces():
+    def tokenizer(*tokens):
+        return transformers.BertTokenizer(vocab={token: i for i, token in enumerate([*SPECIALS, *tokens])})
+
+    model = small_model(PCGBertForSequenceClassification)
+    teacher = labels.Labeller(model, tokenizer("a", "card", "##iac"), task_named("single_label_classification"), False)
+    own = model.get_input_embeddings().weight.detach()
+    expected = torch.vstack([own[:5], own[6:8].mean(0), own[5]])
+    torch.testing.assert_close(teacher.token_vectors(tokenizer("cardiac", "a")), expected)
 
 
 def test_a_new_student_of_pairs_starts_with_heads_that_find_a_word_in_the_other_text(models):

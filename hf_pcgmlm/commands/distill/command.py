@@ -218,7 +218,8 @@ class Distillation:
         speed = done.get("speed") or broadcast(teacher.prediction_speed(self.timed))
         affordable = max(len(self.timed), int(_HELD_OUT_SHARE * self.budget * speed))
         self.held_out = list(map(teacher.as_input, data.hold_out(min(_HELD_OUT_TEXTS, affordable))))
-        shares_tokens = teacher.task.is_tagger or not self.given_student  # a tagger's states are those of whole words
+        has_own_tokens = self.given_student or self.options.vocab_size
+        shares_tokens = teacher.task.is_tagger or not has_own_tokens  # a tagger's states are those of whole words
         if teacher.has_states and shares_tokens and done.get("teaches_states", True):
             self.labels.include_states(self.held_out[:_TEXTS_FOR_AXES])
         outputs, searched = self.labels.logits(self.held_out), data.pool[:_SEARCHED_TEXTS]  # labelled in float32

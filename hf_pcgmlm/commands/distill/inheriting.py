@@ -9,6 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from ...data.tokenizing.kinds import TokenizerSpec, suitable_kind, train_tokenizer
+from ...data.tokenizing.matching import ignores_case
 from ...data.tokenizing.trim import count_tokens, is_trimmable, trim_tokenizer
 from ...model.checkpoint import Checkpoint
 from ...model.modernbert.models import preset_shape
@@ -26,16 +28,20 @@ _CORRECTION_GAIN = 10.0  # lets a token move far in the few steps that meet it
 _FEWEST_TOKENS, _CHARACTERS_TO_TRIM_BY = 10_000, 4_000_000
 
 
-def _tokenizer(teacher: Labeller, sample: list[str], width: int) -> PreTrainedTokenizerBase:
+def _inherited_tokenizer(teacher: Labeller, sample: list[str], width: int) -> PreTrainedTokenizerBase:
     """Return the teacher's tokenizer, trimmed to the sample's tokens and the commonest others if it is too large."""
     tokenizer, parameters = copy.deepcopy(teacher.tokenizer), _MOST_EMBEDDING_PARAMETERS
     if not teacher.embeds:
         parameters = min(parameters, teacher.parameters // _TEACHER_TIMES)
     most_tokens = max(_FEWEST_TOKENS, parameters // width)
     if len(tokenizer) > most_tokens and is_trimmable(tokenizer):
-        tokenizer = trim_tokenizer(tokenizer, sample, most_tokens, fills=True)
-    tokenizer.model_input_names = tokenizer.init_kwargs["model_input_names"] = ["input_ids", "attention_mask"]
+        return trim_tokenizer(tokenizer, sample, most_tokens, fills=True)
     return tokenizer
+
+
+def _new_tokenizer(teacher: Labeller, sample: list[str], size: int) -> PreTrainedTokenizerBase:
+    """This is no default, although it suits a special domain better: a private text's names would be in its file."""
+    return train_tokenizer(sample, TokenizerSpec(size, suitable_kind(sample, size), ignores_case(teacher.tokenizer)))
 
 
 def _has_room(tokenizer: PreTrainedTokenizerBase, sample: list[str], width: int) -> bool:
@@ -44,7 +50,7 @@ def _has_room(tokenizer: PreTrainedTokenizerBase, sample: list[str], width: int)
 
 
 def untrained_student(teacher: Labeller, documents: list[str], options: DistillOptions) -> Checkpoint:
-    """Return a new ModernBERT with the teacher's tokenizer. An embedder gains from width, and the others from depth."""
+    """Return a new ModernBERT with its tokenizer. An embedder gains from width, and the others from depth."""
     size, layers = ("mini", 1) if teacher.embeds else ("tiny", 4)
     shape = PretrainOptions(
         size=options.size or size,
@@ -55,9 +61,13 @@ def untrained_student(teacher: Labeller, documents: list[str], options: DistillO
     )
     sample = [*teacher.prompts, *documents[:: 1 + sum(map(len, documents)) // _CHARACTERS_TO_TRIM_BY]]
     width = shape.preset.width
-    if teacher.embeds and not options.size and not _has_room(teacher.tokenizer, sample, width):
-        width = _NARROW_EMBEDDER  # whole words matter more to an embedder than width
-    tokenizer = _tokenizer(teacher, sample, width)
+    if options.vocab_size:
+        tokenizer = _new_tokenizer(teacher, sample, options.vocab_size)
+    else:
+        if teacher.embeds and not options.size and not _has_room(teacher.tokenizer, sample, width):
+            width = _NARROW_EMBEDDER  # whole words matter more to an embedder than width
+        tokenizer = _inherited_tokenizer(teacher, sample, width)
+    tokenizer.model_input_names = tokenizer.init_kwargs["model_input_names"] = ["input_ids", "attention_mask"]
     config = build_model_config(shape, InitialCheckpoints(), tokenizer)
     config.update({"hidden_size": width, **preset_shape(config.num_hidden_layers, width, 0.0, SEQUENCE_LENGTH)})
     return Checkpoint("<student>", held=untrained_model(shape, config), tokenizer=tokenizer)

@@ -8,11 +8,13 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from hashlib import blake2b
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from accelerate import PartialState
 from accelerate.utils import gather_object
 from safetensors import SafetensorError
@@ -23,6 +25,7 @@ from transformers import PreTrainedTokenizerBase
 from pcgmlm_runtime.decoding import spread_over_parts
 from pcgmlm_runtime.encoding import Input
 
+from ...data.tokenizing.matching import old_pieces
 from ...errors import UsageError, as_usage_error
 from ...finetuning.models import NO_TOKEN, example_logits, outcomes_of, predictor_of
 from ...finetuning.predictors import items_per_second
@@ -130,9 +133,10 @@ class Labeller:
             return self.model.get_input_embeddings().weight
 
     def token_vectors(self, tokenizer: PreTrainedTokenizerBase) -> Tensor:
-        """Return this model's embedding of each token of a tokenizer that has some or all of its own."""
-        own, tokens = self.tokenizer.get_vocab(), tokenizer.convert_ids_to_tokens(list(range(len(tokenizer))))
-        return self.embedding_matrix().detach().cpu()[[own.get(token, 0) for token in tokens]].float()
+        """Return this model's embedding of each token of a tokenizer, or else the mean of those that spell it."""
+        pieces = old_pieces(self.tokenizer, tokenizer)
+        ids, starts = torch.tensor(list(chain(*pieces))), torch.tensor([0, *map(len, pieces[:-1])]).cumsum(0)
+        return F.embedding_bag(ids, self.embedding_matrix().detach().cpu().float(), starts, mode="mean")
 
     def timed_outputs(self, examples: Sequence[Example]) -> tuple[list[Tensor], float]:
         """Return the logits, and the texts per second."""

@@ -25,7 +25,7 @@ TEACHER_FOLDER = "teacher"  # in the output folder
 PROGRESS_FILE, _FORMAT = ".pcgmlm_distill.json", 2
 # The options that decide the student and the taught texts. A checkpoint checks those of the learning itself.
 _DECIDING_OPTIONS = (
-    *("unlabelled_column", "unlabelled_encoding", "size", "num_layers", "seed", "truncate"),
+    *("unlabelled_column", "unlabelled_encoding", "size", "num_layers", "vocab_size", "seed", "truncate"),
     *("text_pair_column", "label_column", "labels", "merge_labels", *ReadOptions.names()),
 )
 

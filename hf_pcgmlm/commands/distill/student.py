@@ -56,7 +56,7 @@ class Student:
 
     Args:
         source: the encoder.
-        is_new: whether that is untrained, and has the teacher's tokenizer. It then inherits the teacher's embeddings.
+        is_new: whether that is untrained. It then inherits the teacher's embeddings.
         labels: the teacher, with its cache.
         options: those of the run.
         sample: some texts, from whose outputs an embedder's student takes its scale.
