@@ -15,7 +15,7 @@ import transformers
 from hf_pcgmlm.training.devices import cpu_has_bfloat16
 
 NAMES = ["commands", "prediction", "models", "runtime", "quality", "step", "collator", "windows", "race"]
-NAMES += ["students", "finetuning"]
+NAMES += ["students", "finetuning", "few_labels"]
 
 
 def processor() -> str:
@@ -48,7 +48,7 @@ def main() -> None:
         help="in training and in `prediction`; by default where it is native",
     )
     parser.add_argument("--rows", nargs="+", help="of `students` or `finetuning`, by default all")
-    parser.add_argument("--seeds", type=int, default=3, help="in `students` and `finetuning`")
+    parser.add_argument("--seeds", type=int, default=3, help="in `students`, `finetuning` and `few_labels`")
     parser.add_argument("--search", action="store_true", help="in `finetuning`, also try three learning rates")
     parser.add_argument("--work", type=Path, default="bench-runs", help="the folder that keeps the runs of `students`")
     options = parser.parse_args()

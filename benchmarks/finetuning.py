@@ -29,7 +29,7 @@ ROWS = ["banking-10", *(f"{name}{size}" for size in ("-300", "") for name in ("t
 _LEARNING_RATES = (5e-5, 2e-4, 5e-4)
 
 
-def _read(path: Path) -> Records:
+def read_records(path: Path) -> Records:
     if path.suffix == ".txt":
         return [{"text": line[2:], "label": line[0]} for line in lines(path)]
     table = pd.read_csv(path) if path.suffix == ".csv" else pd.read_json(path, lines=True)
@@ -46,13 +46,13 @@ def _long_documents(sentences: Records, length: int, rng: random.Random) -> Iter
 def _splits(row: str, data: Path, seed: int) -> tuple[Records, Records]:
     rng = random.Random(seed)
     if row in LONG:
-        train, test = (list(_long_documents(_read(data / file), LONG[row], rng)) for file in FILES["sst2"])
+        train, test = (list(_long_documents(read_records(data / file), LONG[row], rng)) for file in FILES["sst2"])
         return train, test
-    train, test = (_read(data / file) for file in FILES[row.removesuffix("-300")])
+    train, test = (read_records(data / file) for file in FILES[row.removesuffix("-300")])
     return rng.sample(train, 300) if row.endswith("-300") else train, test
 
 
-def _finetuned(model: str, train: Records, test: Records, **flags: Any) -> dict[str, Any]:
+def finetuned(model: str, train: Records, test: Records, **flags: Any) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as folder:
         return hf_pcgmlm.finetune(model, train_dataset=train, test_dataset=test, output_dir=folder, **flags)
 
@@ -70,12 +70,12 @@ def _probe(train: Records, test: Records) -> float:
 def _scores(row: str, data: Path, seed: int, searches: bool) -> dict[str, float]:
     """The probe's penalty and the search's learning rate are chosen on the test set, which favours them."""
     train, test = _splits(row, data, seed)
-    result = _finetuned(TINY if row in LONG else MINILM, train, test, seed=seed)
+    result = finetuned(TINY if row in LONG else MINILM, train, test, seed=seed)
     scores = {"defaults": result["test_accuracy"], "TF-IDF": result["baseline"]["test_accuracy"]}
     if row not in LONG:
         scores["linear probe"] = _probe(train, test)
     if row not in LONG and searches:
-        runs = (_finetuned(MINILM, train, test, seed=seed, learning_rate=rate) for rate in _LEARNING_RATES)
+        runs = (finetuned(MINILM, train, test, seed=seed, learning_rate=rate) for rate in _LEARNING_RATES)
         scores["search"] = max(each["test_accuracy"] for each in runs)
     return scores
 

@@ -68,7 +68,7 @@ ROWS = {
         MINILM, "5m", "test_accuracy", {"train_file": "sick-train.csv", "test_file": "sick-dev.csv"}, _SMALL_BATCHES
     ),
     "ner": Row(NER, "10m", "entity_f1", {"unlabelled_file": WIKIPEDIA}),
-    "ner-longer": Row(NER, "20m", "entity_f1", {"unlabelled_file": WIKIPEDIA}, labels_once=True),
+    "ner-hour": Row(NER, "1h", "entity_f1", {"unlabelled_file": WIKIPEDIA}, labels_once=True),
     "ner-two-cores": Row(NER, "10m", "entity_f1", {"unlabelled_file": WIKIPEDIA}, labels_once=True),  # --threads 2
     "stsb": Row(
         MINILM,
