@@ -46,7 +46,7 @@ def _new_tokenizer(teacher: Labeller, sample: list[str], size: int) -> PreTraine
 
 def _has_room(tokenizer: PreTrainedTokenizerBase, sample: list[str], width: int) -> bool:
     """Return whether a student of this width can keep every token that the sample uses."""
-    return width * np.count_nonzero(count_tokens(tokenizer, sample)) <= _MOST_EMBEDDING_PARAMETERS
+    return width * int(np.count_nonzero(count_tokens(tokenizer, sample))) <= _MOST_EMBEDDING_PARAMETERS
 
 
 def untrained_student(teacher: Labeller, documents: list[str], options: DistillOptions) -> Checkpoint:
