@@ -200,5 +200,5 @@ def run(options: argparse.Namespace) -> Table:
     options.work.mkdir(parents=True, exist_ok=True)
     write_derived_files(options.data, options.work)
     yield ["task", "budget", "teacher", "student", "beside them", "parameters", "texts per second"]
-    for name in options.rows or ROWS:
+    for name in options.rows or [name for name in ROWS if name != "ner-two-cores"]:
         yield _cells(name, [_result(name, seed, options) for seed in range(options.seeds)])
