@@ -47,7 +47,7 @@ def main() -> None:
         default=cpu_has_bfloat16(),
         help="in training and in `prediction`; by default where it is native",
     )
-    parser.add_argument("--rows", nargs="+", help="of `students` or `finetuning`, by default all")
+    parser.add_argument("--rows", nargs="+", help="of `finetuning`, by default all; of `students`, those for --threads")
     parser.add_argument("--seeds", type=int, default=3, help="in `students`, `finetuning` and `few_labels`")
     parser.add_argument("--search", action="store_true", help="in `finetuning`, also try three learning rates")
     parser.add_argument("--work", type=Path, default="bench-runs", help="the folder that keeps the runs of `students`")

@@ -1,7 +1,6 @@
 """Students beside their teachers. Every run is kept in --work, so a second call adds only the seeds that it lacks."""
 
 import argparse
-import csv
 import json
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
@@ -11,6 +10,7 @@ from typing import Any
 from unittest.mock import patch
 
 import numpy as np
+import pandas as pd
 
 import hf_pcgmlm
 from hf_pcgmlm.commands.distill.progress import PROGRESS_FILE, Progress
@@ -31,6 +31,7 @@ class Row:
     tuning: dict[str, Any] = field(default_factory=dict)  # finetune's flags, if the teacher is trained beforehand
     flags: dict[str, Any] = field(default_factory=dict)  # distill's, where the row is not about its defaults
     labels_once: bool = False  # whether later seeds continue from the first one's labelling, and are charged its time
+    threads: int = 1  # without --rows, only the rows with this --threads are run
 
 
 def _files(text: str, train: str, test: str) -> dict[str, str]:
@@ -69,10 +70,10 @@ ROWS = {
     ),
     "ner": Row(NER, "10m", "entity_f1", {"unlabelled_file": WIKIPEDIA}),
     "ner-hour": Row(NER, "1h", "entity_f1", {"unlabelled_file": WIKIPEDIA}, labels_once=True),
-    "ner-two-cores": Row(NER, "10m", "entity_f1", {"unlabelled_file": WIKIPEDIA}, labels_once=True),  # --threads 2
+    "ner-two-cores": Row(NER, "10m", "entity_f1", {"unlabelled_file": WIKIPEDIA}, labels_once=True, threads=2),
     "stsb": Row(
         MINILM,
-        "15m",
+        "30m",
         "test_spearman",
         {"unlabelled_file": WIKIPEDIA, "test_file": "stsb-with-header.csv"},
         labels_once=True,
@@ -81,6 +82,7 @@ ROWS = {
     "banking-10": Row(MINILM, "5m", "test_accuracy", _banking(train_file="banking77-10shot.csv")),
     "banking-5": Row(MINILM, "5m", "test_accuracy", _banking(train_file="banking77-5shot.csv")),
     "banking-names": Row(MINILM, "5m", "test_accuracy", _banking(labels="banking77-names.txt")),
+    "trec-10": Row(MINILM, "5m", "test_accuracy", _files("trec-texts.txt", "trec-10shot.csv", "trec-test.csv")),
 }
 
 
@@ -89,11 +91,12 @@ def _json_lines(path: Path) -> list[dict[str, Any]]:
 
 
 def write_derived_files(data: Path, work: Path) -> None:
-    with (data / "banking77-train.csv").open(encoding="utf-8") as file:
-        banking = list(csv.DictReader(file))
+    banking, trec = (pd.read_csv(data / f"{name}-train.csv") for name in ("banking77", "trec"))
+    trec.groupby("label").head(10).to_csv(work / "trec-10shot.csv", index=False)
     derived = {
-        "banking77-texts.txt": [" ".join(row["text"].split()) for row in banking],
-        "banking77-names.txt": sorted({row["label"] for row in banking}),
+        "banking77-texts.txt": [" ".join(text.split()) for text in banking["text"]],
+        "banking77-names.txt": sorted(set(banking["label"])),
+        "trec-texts.txt": list(trec["text"]),
         "cranfield-texts.txt": [each["text"] for each in _json_lines(data / "cranfield-corpus.jsonl")],
         "stsb-with-header.csv": ["text,text_pair,label", *lines(data / "stsb-dev.csv")],
         "chemprot-last.jsonl": lines(data / "chemprot-dev.jsonl")[809:],  # settings were chosen on the others
@@ -200,5 +203,5 @@ def run(options: argparse.Namespace) -> Table:
     options.work.mkdir(parents=True, exist_ok=True)
     write_derived_files(options.data, options.work)
     yield ["task", "budget", "teacher", "student", "beside them", "parameters", "texts per second"]
-    for name in options.rows or [name for name in ROWS if name != "ner-two-cores"]:
+    for name in options.rows or [name for name, row in ROWS.items() if row.threads == options.threads]:
         yield _cells(name, [_result(name, seed, options) for seed in range(options.seeds)])

@@ -17,8 +17,10 @@ from test_distill import in_its_own_folder, models, records, texts  # noqa: F401
 import hf_pcgmlm
 from hf_pcgmlm import UsageError, distill, finetune, predict
 from hf_pcgmlm.commands.distill import command as stages
-from hf_pcgmlm.commands.distill.fitting import self_train
+from hf_pcgmlm.commands.distill.fitting import frozen_teacher, self_train
 from hf_pcgmlm.finetuning.probe import Probe, head_inputs, use_mean_pooling
+from hf_pcgmlm.model.checkpoint import Checkpoint
+from hf_pcgmlm.options.classifiers import DistillOptions
 from hf_pcgmlm.readers.labelled.labels import read_class_names
 from hf_pcgmlm.tasks.losses import CrossEntropy
 
@@ -84,15 +86,40 @@ def test_finetune_starts_as_a_probe_on_an_embedders_own_pooling_and_transformers
     assert [x["score"] for x in predict("finetuned", new)] == pytest.approx([x["score"] for x in plain], abs=1e-4)
 
 
-def test_self_training_finds_the_clusters_that_one_example_each_misses():
+@pytest.mark.parametrize("texts_of_no_class", [0, 1000])
+def test_self_training_finds_the_clusters_that_one_example_each_misses(texts_of_no_class):
     generator = torch.Generator().manual_seed(0)
     labels = torch.tensor([0] * 400 + [1] * 100 + [2] * 40)
     points = torch.eye(3, 20)[labels] + 0.3 * torch.randn(len(labels), 20, generator=generator)
     seeds, targets = points[[0, 400, 500]], torch.eye(3)
     probe = Probe(CrossEntropy(), seeds).fit(seeds, targets)
     before = (probe.logits(points).argmax(1) == labels).float().mean()
-    self_train(probe, seeds, targets, points)
+    others = 0.4 * torch.randn(texts_of_no_class, 20, generator=generator) * (torch.arange(20) >= 3)
+    self_train(probe, seeds, targets, torch.cat([points, others]))
     assert (probe.logits(points).argmax(1) == labels).float().mean() > before + 0.03
+
+
+def test_a_handful_of_texts_for_each_class_leaves_the_head_as_it_is():
+    seeds, targets = torch.eye(3, 20), torch.eye(3)
+    probe = Probe(CrossEntropy(), seeds).fit(seeds, targets)
+    before = probe.logits(seeds)
+    self_train(probe, seeds, targets, torch.randn(9, 20, generator=torch.Generator().manual_seed(0)))
+    assert torch.equal(probe.logits(seeds), before)
+
+
+@pytest.mark.parametrize(
+    ("count", "is_about_topics", "labels", "stays_frozen"),
+    [(30, True, None, True), (30, False, None, False), (9, False, None, True), (30, False, "a,b,c,d", True)],
+)
+def test_an_embedder_is_finetuned_if_it_does_not_group_enough_examples_by_class(
+    embedder, count, is_about_topics, labels, stays_frozen
+):
+    examples = about_topics(count, 0)
+    if not is_about_topics:
+        examples = [{"text": each["text"], "label": "abc"[i // 3 % 3]} for i, each in enumerate(examples)]
+    Path("few.jsonl").write_text("\n".join(map(json.dumps, examples)))
+    options = DistillOptions.of({"train_file": ["few.jsonl"], "labels": labels, "seed": 0})
+    assert (frozen_teacher(Checkpoint(str(embedder)), options) is not None) == stays_frozen
 
 
 @pytest.mark.parametrize("given", ["names", "examples"])

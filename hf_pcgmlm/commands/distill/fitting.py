@@ -29,7 +29,8 @@ from ...readers.labelled.examples import Example
 from ...readers.labelled.labels import as_words, read_class_names
 from ...readers.labelled.layout import Hints
 from ...tasks import task_named
-from ...tasks.base import ExampleEncoder
+from ...tasks.base import ExampleEncoder, Tokenized
+from ...training.devices import broadcast
 from ...utils.atomic import model_directory
 from ..finetune import finetune
 from .labeller import Labeller
@@ -83,7 +84,42 @@ def finetune_teacher(
     )
 
 
-_EXAMPLES_TO_FINETUNE = 20  # of each class. With fewer, an embedder gains more from self-training if it stays frozen
+_CHUNK = 512
+
+
+def _encoder_of(teacher: Labeller) -> ExampleEncoder:
+    predictor = teacher.predictor
+    return ExampleEncoder(teacher.names, teacher.tokenizer, predictor.max_seq_length, predictor.truncate, Counter())
+
+
+def _vectors_of(teacher: Labeller, sequences: Tokenized) -> Tensor:
+    with torch.autocast(teacher.model.device.type, torch.bfloat16, "bfloat16" in teacher.reduced_precisions()):
+        return head_inputs(teacher.model, teacher.tokenizer, sequences)
+
+
+def _vectors_and_targets(teacher: Labeller, examples: Sequence[Example]) -> tuple[Tensor, Tensor]:
+    sequences = teacher.task.encode(examples, _encoder_of(teacher), to_train=True)
+    return _vectors_of(teacher, sequences), soft_targets_of(teacher.task, sequences, len(teacher.names))
+
+
+def _nearest(vectors: Tensor, count: int) -> Tensor:
+    """Return for each vector the indices of itself and of the `count` others that are most like it."""
+    directions = F.normalize(vectors - vectors.mean(0))
+    return torch.cat([(some @ directions.T).topk(1 + count).indices for some in directions.split(_CHUNK)])
+
+
+def neighbour_agreement(vectors: Tensor, targets: Tensor) -> float:
+    """Return Cohen's kappa between each example's class and that of its nearest neighbour: 0 by chance, at most 1."""
+    from sklearn.metrics import cohen_kappa_score  # slow to import
+
+    classes = targets.argmax(1)
+    return float(cohen_kappa_score(classes, classes[_nearest(vectors, 1)[:, 1]]))
+
+
+# Examples for each class. With many, fine-tuning beats a frozen embedder with self-training. With some, it does so
+# only if the embedder does not already group the examples by class. With fewer, it gains nothing.
+_MANY_EXAMPLES, _SOME_EXAMPLES = 20, 5
+_AGREEMENT_OF_TOPICS = 0.5  # see `neighbour_agreement`
 
 
 def frozen_teacher(source: Checkpoint, options: DistillOptions) -> Labeller | None:
@@ -91,12 +127,16 @@ def frozen_teacher(source: Checkpoint, options: DistillOptions) -> Labeller | No
     if source.description.kind is not Kind.EMBEDDER:
         return None
     task, names, reading = task_named(SINGLE_LABEL), list(described_classes(options)), list[object]([None] * 3)
+    train: Sequence[Example] = []
+    examples_per_class = 0.0
     if options.train_file:
         given = read_labelled(options, source.tokenizer)
         if given.task.name != SINGLE_LABEL or given.train[0].pair is not None:
             return None
-        seen = task.label_names(given.train)
-        if len(given.train) >= _EXAMPLES_TO_FINETUNE * len(seen) and set(names) <= set(seen):
+        train, seen = given.train, task.label_names(given.train)
+        if set(names) <= set(seen):  # fine-tuning cannot learn a class from its name
+            examples_per_class = len(train) / len(seen)
+        if examples_per_class >= _MANY_EXAMPLES:
             return None
         names, reading = list(dict.fromkeys(names + seen)), reading_fields(given.hints, source.tokenizer, None)
         if len(names) < task.min_labels:
@@ -108,12 +148,17 @@ def frozen_teacher(source: Checkpoint, options: DistillOptions) -> Labeller | No
     model = build_classifier(source, config, data, None)
     if pools_by_mean(source):
         use_mean_pooling(model)
-    return Labeller(model, source.tokenizer, task, options.truncate)
+    teacher = Labeller(model, source.tokenizer, task, options.truncate)
+    if examples_per_class < _SOME_EXAMPLES:
+        return teacher
+    agreement = broadcast(neighbour_agreement(*_vectors_and_targets(teacher, train)))
+    return teacher if agreement >= _AGREEMENT_OF_TOPICS else None
 
 
-_ROUNDS, _KEPT_SHARE, _PSEUDO_LABEL_WEIGHT = 4, 0.7, 0.15
-_NEIGHBOURS, _NEIGHBOURS_SHARE = 10, 0.4  # the second: of a text's answer
-_MOST_TEXTS, _CHUNK = 20_000, 512
+_ROUNDS, _KEPT_SHARE, _PSEUDO_LABEL_WEIGHT = 4, 0.85, 0.15
+_NEIGHBOURS, _NEIGHBOURS_SHARE = 10, 0.6  # the second: of a text's answer
+_TEXTS_PER_NEIGHBOUR = 4  # in an average class, so that a text's neighbours are mostly of its own class
+_MOST_TEXTS = 20_000
 
 
 def _surest_of_each_class(probabilities: Tensor) -> Tensor:
@@ -128,41 +173,37 @@ def self_train(probe: Probe, vectors: Tensor, targets: Tensor, unlabelled: Tenso
     """Fit the probe again and again, to the examples and to its own surest answers for the unlabelled texts.
 
     A text's answer is blended with those of its nearest texts, and sharpened. The classes are then half evened out,
-    since a large one would otherwise grow in every round.
+    since a large one would otherwise grow in every round. A text that is unlike every example probably belongs to no
+    class, and gets little weight. Nothing is learnt from a handful of texts for each class.
     """
-    directions, count = F.normalize(unlabelled - unlabelled.mean(0)), min(1 + _NEIGHBOURS, len(unlabelled))
-    neighbours = torch.cat([(some @ directions.T).topk(count).indices for some in directions.split(_CHUNK)])
+    count = min(_NEIGHBOURS, len(unlabelled) // (_TEXTS_PER_NEIGHBOUR * targets.shape[1]))
+    if not count:
+        return
+    neighbours = _nearest(unlabelled, count)
+    likeness = (F.normalize(unlabelled) @ F.normalize(vectors).T).amax(1, keepdim=True).clamp(min=1e-3).square()
+    weights = _PSEUDO_LABEL_WEIGHT * likeness / likeness.mean()
     for _ in range(_ROUNDS):
         own = probe.logits(unlabelled).softmax(1)
         answers = F.normalize(own.lerp(own[neighbours].mean(1), _NEIGHBOURS_SHARE).square(), p=1)
-        answers = F.normalize(answers / answers.mean(0).sqrt().clamp(min=1e-9), p=1)
+        answers = F.normalize(answers / (weights * answers).sum(0).sqrt().clamp(min=1e-9), p=1)
         kept = _surest_of_each_class(answers)
-        probe.fit(torch.cat([vectors, unlabelled[kept]]), torch.cat([targets, _PSEUDO_LABEL_WEIGHT * answers[kept]]))
+        probe.fit(torch.cat([vectors, unlabelled[kept]]), torch.cat([targets, (weights * answers)[kept]]))
 
 
 def fit_head(
     teacher: Labeller, train: Sequence[Example], descriptions: dict[str, str], pool: Sequence[Example], seconds: float
 ) -> None:
     """Fit an embedder's head to the examples and the classes' names, and self-train on the text that time allows."""
-    ends_at, names = time.monotonic() + seconds, teacher.names
-    encoder = ExampleEncoder(
-        names, teacher.tokenizer, teacher.predictor.max_seq_length, teacher.predictor.truncate, Counter()
-    )
-
-    def vectors_of(sequences: list[dict]) -> Tensor:
-        with torch.autocast(teacher.model.device.type, torch.bfloat16, "bfloat16" in teacher.reduced_precisions()):
-            return head_inputs(teacher.model, teacher.tokenizer, sequences)
-
+    ends_at, names, encoder = time.monotonic() + seconds, teacher.names, _encoder_of(teacher)
     texts = {name: descriptions.get(name) or as_words(name) for name in names}
     seen = {name for example in train for name in example.labels}
     named = [name for name in names if name not in seen or any(map(str.isalpha, texts[name]))]  # a number says nothing
     examples = [*train, *(Example("--labels", texts[name], None, name) for name in named)]
-    sequences = teacher.task.encode(examples, encoder, to_train=True)
-    vectors, targets = vectors_of(sequences), soft_targets_of(teacher.task, sequences, len(names))
+    vectors, targets = _vectors_and_targets(teacher, examples)
     chunks = list[Tensor]()
     for start in range(0, min(len(pool), _MOST_TEXTS), _CHUNK):
         if not chunks or time.monotonic() < ends_at:
-            chunks.append(vectors_of(encoder.tokenize(pool[start : start + _CHUNK])))
+            chunks.append(_vectors_of(teacher, encoder.tokenize(pool[start : start + _CHUNK])))
     loss = teacher.task.loss
     probe = fitted_probe(loss, vectors, targets) if train else Probe(loss, vectors).fit(vectors, targets)
     if chunks:
