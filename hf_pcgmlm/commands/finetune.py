@@ -110,12 +110,13 @@ def _finetune(checkpoint: Checkpoint, options: FinetuneOptions, hooks: Values) -
         run.apply({"max_seq_length": default_length(config, examples.task)})
         data = LabelledData(examples, run.options, checkpoint, run.args.seed)
         data.record_in(config)
-        run.options = with_recipe(run.options, run.args, config, data)
+        is_embedder = pools_by_mean(checkpoint)
+        run.options = with_recipe(run.options, run.args, config, data, is_embedder)
         check_options(run.options, data, has_own_metrics="compute_metrics" in hooks)
 
         set_seed(run.args.seed)
         model = build_classifier(checkpoint, config, data, run.options.dropout)
-        if run.options.linear_probe and pools_by_mean(checkpoint):
+        if run.options.linear_probe and is_embedder:
             use_mean_pooling(model)
         seconds = plan_time(run, model, data)
         run.plan(len(data.train), most_steps=math.inf)

@@ -24,6 +24,7 @@ from .data import MIN_EXAMPLES_TO_CHOOSE, LabelledData
 
 _EVALUATIONS, _PATIENCE = 10, 4
 _MAX_EPOCHS, _MIN_EXAMPLES_TO_MASK = 50, 1000
+_EMBEDDER_EPOCHS, _EMBEDDER_EXAMPLES = 6, 3000  # the least that halving an embedder's run leaves, counting repeats
 _SENTENCE_TOKENS, _STEP_TOKENS = 128, 8192
 _EVALUATION_SHARE = 0.15  # of a budget
 _FEWEST_STEPS_TO_TIME = 100  # timing a shorter run would add more than a few percent to it
@@ -49,6 +50,12 @@ def default_epochs(model: PreTrainedConfig, examples: float) -> int:
     return min(_MAX_EPOCHS, math.ceil(min(250 / _size(model) ** 0.3, 600) / math.sqrt(examples)))
 
 
+def _for_embedder(learning_rate: float, epochs: int, examples: float) -> tuple[float, int]:
+    """Return a gentler run for a sentence embedder. Its probe is good already, and few examples soon distort it."""
+    fewer = min(epochs, math.ceil(max(epochs / 2, _EMBEDDER_EPOCHS, _EMBEDDER_EXAMPLES / examples)))
+    return float(f"{learning_rate * math.sqrt(fewer / epochs):.1e}"), fewer
+
+
 def default_batch_size(mean_length: float) -> int:
     return max(1, min(32, round(_STEP_TOKENS / mean_length)))
 
@@ -59,13 +66,10 @@ def default_length(config: PreTrainedConfig, task: Task) -> int:
 
 
 def with_recipe(
-    options: FinetuneOptions, args: TrainingArguments, config: PreTrainedConfig, data: LabelledData
+    options: FinetuneOptions, args: TrainingArguments, config: PreTrainedConfig, data: LabelledData, is_embedder: bool
 ) -> FinetuneOptions:
     examples = len(data.train) * max(1, data.mean_length / _SENTENCE_TOKENS)  # a long text counts as several
-    defaults = {**COMMON, **FINETUNING, "learning_rate": default_learning_rate(config)}
-    defaults["per_device_train_batch_size"] = default_batch_size(data.mean_length)
-    if options.max_steps is None:
-        defaults["num_train_epochs"] = default_epochs(config, examples)
+    defaults = {**COMMON, **FINETUNING, "per_device_train_batch_size": default_batch_size(data.mean_length)}
     if (own := dropout_values(config)) and not any(own.values()):
         defaults["dropout"] = 0.1
     if data.task.is_tagger:
@@ -76,6 +80,12 @@ def with_recipe(
     else:
         defaults["class_balance"] = 0.5
         defaults["linear_probe"] = not (data.has_trained_head or options.is_sharded)
+    rate, epochs = default_learning_rate(config), default_epochs(config, examples)
+    if is_embedder and options.fill(defaults).linear_probe:
+        rate, epochs = _for_embedder(rate, epochs, examples)
+    defaults["learning_rate"] = rate
+    if options.max_steps is None:
+        defaults["num_train_epochs"] = epochs
     if prefers_bfloat16(args, config):
         defaults["bf16"] = True
     options = _with_model_selection(options.fill(defaults), data, args.world_size)

@@ -1,6 +1,7 @@
 """A classifier from a few labels, from the classes' names, or from probabilities."""
 
 import json
+import math
 import random
 import signal
 from pathlib import Path
@@ -84,6 +85,18 @@ def test_finetune_starts_as_a_probe_on_an_embedders_own_pooling_and_transformers
     new = [each["text"] for each in about_topics(6, 2)]
     plain = transformers.pipeline("text-classification", "finetuned")(new)
     assert [x["score"] for x in predict("finetuned", new)] == pytest.approx([x["score"] for x in plain], abs=1e-4)
+
+
+@pytest.mark.parametrize(("examples", "epochs"), [(30, 50), (300, 18), (20_000, 5)])
+def test_an_embedder_gets_a_gentler_run_only_where_a_usual_one_is_long(embedder, examples, epochs):
+    def plan(**options):
+        data = {"train_dataset": about_topics(examples, 0), "validation_split_percentage": 0}
+        return finetune(embedder, **data, **options, dry_run=True)["plan"]
+
+    own, usual = plan(), plan(linear_probe=False)
+    assert own["steps"] == epochs * math.ceil(examples / 32)
+    share = own["steps"] / usual["steps"]
+    assert own["learning_rate"] == pytest.approx(usual["learning_rate"] * math.sqrt(share), rel=0.05)
 
 
 @pytest.mark.parametrize("texts_of_no_class", [0, 1000])
