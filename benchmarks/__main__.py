@@ -50,7 +50,7 @@ def main() -> None:
     parser.add_argument("--rows", nargs="+", help="of `finetuning`, by default all; of `students`, those for --threads")
     parser.add_argument("--seeds", type=int, default=3, help="in `students`, `finetuning` and `few_labels`")
     parser.add_argument("--search", action="store_true", help="in `finetuning`, also try three learning rates")
-    parser.add_argument("--work", type=Path, default="bench-runs", help="the folder that keeps the runs of `students`")
+    parser.add_argument("--work", type=Path, default="bench-runs", help="keeps the runs of `students` and `finetuning`")
     options = parser.parse_args()
     if unknown := set(options.names) - set(NAMES):
         parser.error(f"unknown benchmark {min(unknown)}")

@@ -1,6 +1,7 @@
 """`finetune`'s defaults beside a linear probe and a search over learning rates, and on long documents."""
 
 import argparse
+import json
 import random
 import tempfile
 from collections.abc import Iterator
@@ -26,7 +27,7 @@ FILES = {
 }
 LONG = {"long-700": 30, "long-3000": 125}  # sentences in a document
 ROWS = ["banking-10", *(f"{name}{size}" for size in ("-300", "") for name in ("trec", "sst2", "chemprot")), *LONG]
-_LEARNING_RATES = (5e-5, 2e-4, 5e-4)
+_LEARNING_RATES = ("5e-5", "2e-4", "5e-4")
 
 
 def read_records(path: Path) -> Records:
@@ -58,7 +59,7 @@ def finetuned(model: str, train: Records, test: Records, **flags: Any) -> dict[s
 
 
 def _probe(train: Records, test: Records) -> float:
-    """Return the accuracy of scikit-learn's logistic regression on frozen vectors, with its best penalty."""
+    """Return the accuracy of scikit-learn's logistic regression on frozen vectors, with the penalty that tests best."""
     embedder = Predictor(MINILM)
     known, new = ([each["vector"] for each in embedder.predict(part)] for part in (train, test))
     fitted = (
@@ -67,22 +68,27 @@ def _probe(train: Records, test: Records) -> float:
     return max(model.score(new, [each["label"] for each in test]) for model in fitted)
 
 
-def _scores(row: str, data: Path, seed: int, searches: bool) -> dict[str, float]:
-    """The probe's penalty and the search's learning rate are chosen on the test set, which favours them."""
-    train, test = _splits(row, data, seed)
-    result = finetuned(TINY if row in LONG else MINILM, train, test, seed=seed)
-    scores = {"defaults": result["test_accuracy"], "TF-IDF": result["baseline"]["test_accuracy"]}
-    if row not in LONG:
-        scores["linear probe"] = _probe(train, test)
-    if row not in LONG and searches:
-        runs = (finetuned(MINILM, train, test, seed=seed, learning_rate=rate) for rate in _LEARNING_RATES)
-        scores["search"] = max(each["test_accuracy"] for each in runs)
+def _scores(row: str, seed: int, options: argparse.Namespace) -> dict[str, float]:
+    """Return each contender's accuracy. It is kept in --work, so a second call adds only what is missing."""
+    record, model = options.work / f"finetuning-{row}-{seed}.json", TINY if row in LONG else MINILM
+    scores = json.loads(record.read_text()) if record.exists() else {}
+    train, test = _splits(row, options.data, seed)
+    if not scores:
+        result = finetuned(model, train, test, seed=seed)
+        scores = {"defaults": result["test_accuracy"], "TF-IDF": result["baseline"]["test_accuracy"]}
+        scores |= {} if row in LONG else {"linear probe": _probe(train, test)}
+        record.write_text(json.dumps(scores))
+    for rate in _LEARNING_RATES if options.search and row not in LONG else ():
+        if rate not in scores:
+            scores[rate] = finetuned(model, train, test, seed=seed, learning_rate=float(rate))["test_accuracy"]
+            record.write_text(json.dumps(scores))
     return scores
 
 
 def run(options: argparse.Namespace) -> Table:
-    columns = ["defaults", "linear probe", "search", "TF-IDF"]
+    options.work.mkdir(parents=True, exist_ok=True)
+    columns = ["defaults", *(_LEARNING_RATES if options.search else ()), "linear probe", "TF-IDF"]
     yield ["accuracy", *columns]
     for row in options.rows or ROWS:
-        seeds = [_scores(row, options.data, seed, options.search) for seed in range(options.seeds)]
+        seeds = [_scores(row, seed, options) for seed in range(options.seeds)]
         yield [row, *(spread([each[name] for each in seeds]) if name in seeds[0] else "" for name in columns)]
