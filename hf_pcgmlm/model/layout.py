@@ -53,6 +53,10 @@ class Layout:
     offsets: np.ndarray | None = None
     _masks: dict[tuple[int | None, bool], list[Tensor | None]] = field(default_factory=dict)  # layers share them
 
+    @property
+    def lengths_differ(self) -> bool:
+        return self.offsets is not None and bool(np.diff(self.offsets, 2).any())
+
     def pack(self, x: Tensor) -> Tensor:
         """(B, T, ...) -> (N, ...)"""
         x = x.flatten(0, 1)

@@ -71,6 +71,26 @@ def test_transformers_own_classes_get_them_too(ran, tmp_path, family):
     assert ran == {"Linear", "Norm", "Gelu", "Attention"}
 
 
+@pytest.mark.parametrize("padding", ["none", "right"])
+@pytest.mark.parametrize("family", ["bert", "modernbert"])
+def test_under_autocast_a_wide_model_takes_them_for_uneven_lengths_and_is_as_exact_as_transformers(
+    ran, monkeypatch, family, padding
+):
+    def gradient(model, is_mixed):
+        model.zero_grad()
+        with torch.autocast("cpu", torch.bfloat16, enabled=is_mixed):
+            value = model(**batch_for(family, padding)).loss
+        value.backward()
+        return torch.cat([parameter.grad.flatten() for _, parameter in sorted(model.named_parameters())])
+
+    monkeypatch.setattr(choice, "HAS_BFLOAT16", True)
+    monkeypatch.setattr(choice, "is_narrow", lambda _: False)
+    ours, upstream = pair(family)
+    exact, peer = gradient(upstream, False), gradient(upstream, True)
+    assert (gradient(ours, True) - exact).norm() < 2 * (peer - exact).norm() < 0.2 * exact.norm()
+    assert ran == (set() if padding == "none" else {"Norm", "Gelu", "Attention"})
+
+
 def test_hooks_adapters_and_float64_keep_torchs_operations():
     hooked, adapted = small_model(), peft.get_peft_model(small_model(), peft.LoraConfig(target_modules=["query"]))
     assert choice.ops_for(hooked.bert) is not TORCH

@@ -144,7 +144,7 @@ class Stack(nn.Module):
 
 def encode(model: PreTrainedModel, inputs: Inputs, layout: Layout, states: bool, weights: bool) -> Encoded:
     """The packed forward pass. `states` and `weights` ask for all hidden states and all attention weights."""
-    ops = ops_for(model, inputs.inputs_embeds)
+    ops = ops_for(model, inputs.inputs_embeds, layout)
     hidden = run_block(embed, model.embeddings, inputs, layout, ops)
     return run_block(stack, model.encoder, hidden, layout, states, weights, ops)
 
@@ -226,6 +226,6 @@ def _distilbert_layer(
 
 
 def encode_distilbert(model: PreTrainedModel, inputs: Inputs, layout: Layout, states: bool, weights: bool) -> Encoded:
-    ops = ops_for(model, inputs.inputs_embeds)
+    ops = ops_for(model, inputs.inputs_embeds, layout)
     layers = [partial(run_block, partial(_distilbert_layer, ops=ops), layer) for layer in model.transformer.layer]
     return run_layers(layers, embed(model.embeddings, inputs, layout, ops), layout, states, weights)

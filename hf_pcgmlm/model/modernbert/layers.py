@@ -94,7 +94,7 @@ class PCGModernBertLayer(GradientCheckpointingLayer):
 
 def encode(model: PreTrainedModel, inputs: Inputs, layout: Layout, states: bool, weights: bool) -> Encoded:
     """The packed forward pass. `states` and `weights` ask for all hidden states and all attention weights."""
-    config, ops = model.config, ops_for(model, inputs.inputs_embeds)
+    config, ops = model.config, ops_for(model, inputs.inputs_embeds, layout)
     hidden = run_block(embed, model.embeddings, inputs, layout, ops)
     angles = {kind: angles_of(config, kind, inputs, layout, hidden) for kind in set(config.layer_types)}
 

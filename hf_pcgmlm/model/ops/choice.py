@@ -166,13 +166,17 @@ def _is_changed(module: nn.Module) -> bool:
     return is_hooked or not type(module).__module__.startswith(_KNOWN_MODULES)
 
 
-def _suits_autocast(model: nn.Module) -> bool:
-    """A wide model leaves its products to torch, and would pay for a cast of each one's result to float32."""
+def _suits_autocast(model: nn.Module, layout: Layout | None) -> bool:
+    """A wide model leaves its products to torch, and pays for a cast of each one's result to float32.
+
+    That is worth it only for sequences of different lengths, which torch's attention has to pad.
+    """
     linears = (each for each in model.modules() if type(each) is nn.Linear)
-    return HAS_BFLOAT16 and all(map(is_narrow, linears)) and torch.get_autocast_dtype("cpu") == torch.bfloat16
+    gains = (layout is not None and layout.lengths_differ) or all(map(is_narrow, linears))
+    return HAS_BFLOAT16 and gains and torch.get_autocast_dtype("cpu") == torch.bfloat16
 
 
-def ops_for(model: nn.Module, x: Tensor | None = None) -> TorchOps:
+def ops_for(model: nn.Module, x: Tensor | None = None, layout: Layout | None = None) -> TorchOps:
     """Return the operations for one forward pass of this model or part of a model, whose input is `x` if not ids.
 
     Hooks, adapters, other dtypes and devices, and whatever records or intercepts torch's calls need torch's.
@@ -183,4 +187,4 @@ def ops_for(model: nn.Module, x: Tensor | None = None) -> TorchOps:
         if not all(map(_is_plain, own_parameters(module))) or (module is not model and _is_changed(module)):
             return TORCH
     autocasts = torch.is_autocast_enabled("cpu")
-    return KernelOps(autocasts) if (not autocasts or _suits_autocast(model)) and kernels_work() else TORCH
+    return KernelOps(autocasts) if (not autocasts or _suits_autocast(model, layout)) and kernels_work() else TORCH
