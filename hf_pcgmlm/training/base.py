@@ -29,7 +29,7 @@ from ..model.base import complete_state_dict
 from ..model.untrained import UntrainedParts
 from ..options.record import STATE, ResumeRecord, check_same_run, find_checkpoint, refuse_changes
 from ..utils.atomic import STAGING_PREFIX, publish, writing
-from ..utils.process import ONEDNN_CACHES, environment_defaults, replaced
+from ..utils.process import ONEDNN_CACHES, environment_defaults, replaced, reusing_memory
 from .arguments import HALF_WEIGHTS, Secret, set_direction_of_best_metric
 from .callbacks import LossTracker, SaveOnSignal, closing_bars
 from .checkpoints import (
@@ -128,7 +128,13 @@ class BaseTrainer(Trainer):
         self._filters_nan = self.args.logging_nan_inf_filter
         unfiltered = replaced(self.args, logging_nan_inf_filter=self._filters_nan and self._overrides("training_step"))
         try:
-            with closing_bars(self), self.signals.listening(), environment_defaults(ONEDNN_CACHES), unfiltered:
+            with (
+                closing_bars(self),
+                self.signals.listening(),
+                environment_defaults(ONEDNN_CACHES),
+                reusing_memory(self.args.device.type == "cpu"),
+                unfiltered,
+            ):
                 output = super().train(resume_from_checkpoint, *args, **kwargs)
         finally:
             self.callback_handler.train_dataloader = None  # ends persistent workers now; later it takes seconds each

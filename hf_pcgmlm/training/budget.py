@@ -17,6 +17,7 @@ from ..model.speed_up import fast_path
 from ..options.base import seconds_in
 from ..options.training import MUON, TrainingOptions
 from ..utils.display import duration
+from ..utils.process import reusing_memory
 from .devices import broadcast
 from .objectives import Batch
 from .optimizers import muon_for
@@ -95,7 +96,8 @@ def measure_throughput(
     while per_example is None:
         try:
             batch = batch_of(size)
-            per_example = time_batch(copy.deepcopy(model), batch, options, args, seconds) / size
+            with reusing_memory(args.device.type == "cpu"):  # as training will
+                per_example = time_batch(copy.deepcopy(model), batch, options, args, seconds) / size
         except (RuntimeError, MemoryError) as error:
             if size == 1 or not is_out_of_memory(error):
                 raise

@@ -1,7 +1,9 @@
-"""The state of this process and its workers: environment variables, temporary attributes, and signals."""
+"""The state of this process and its workers: environment variables, memory, temporary attributes, and signals."""
 
+import ctypes
 import multiprocessing
 import os
+import platform
 import signal
 import threading
 from collections.abc import Iterator, Mapping
@@ -24,6 +26,33 @@ def environment_defaults(values: Mapping[str, str]) -> Iterator[None]:
     finally:
         for name in added:
             os.environ.pop(name, None)
+
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4  # see mallopt(3)
+_KEEPING = {_M_TRIM_THRESHOLD: -1, _M_MMAP_MAX: 0}
+# glibc stops raising its thresholds once one has been set, so these are the values that it would have raised them to.
+_RETURNING = {_M_TRIM_THRESHOLD: 64 << 20, _M_MMAP_THRESHOLD: 32 << 20, _M_MMAP_MAX: 65536}
+
+
+@contextmanager
+def reusing_memory(is_wanted: bool) -> Iterator[None]:
+    """Within the block, have glibc keep freed memory for reuse, unless the user has tuned its allocator.
+
+    It would give each step's gradients back to the system, and the next step would wait for a fault on every page.
+    """
+    is_tuned = any(name.startswith(("MALLOC_MMAP", "MALLOC_TRIM", "GLIBC_TUNABLES")) for name in os.environ)
+    if not is_wanted or is_tuned or platform.libc_ver()[0] != "glibc":
+        yield
+        return
+    libc = ctypes.CDLL(None)
+    for setting in _KEEPING.items():
+        libc.mallopt(*setting)
+    try:
+        yield
+    finally:
+        for setting in _RETURNING.items():
+            libc.mallopt(*setting)
+        libc.malloc_trim(0)
 
 
 @contextmanager
