@@ -81,7 +81,8 @@ def with_recipe(
         defaults["class_balance"] = 0.5
         defaults["linear_probe"] = not (data.has_trained_head or options.is_sharded)
     rate, epochs = default_learning_rate(config), default_epochs(config, examples)
-    if is_embedder and options.fill(defaults).linear_probe:
+    has_own_length = options.num_train_epochs is not None or options.max_steps is not None
+    if is_embedder and options.fill(defaults).linear_probe and not has_own_length:
         rate, epochs = _for_embedder(rate, epochs, examples)
     defaults["learning_rate"] = rate
     if options.max_steps is None:

@@ -97,6 +97,7 @@ def test_an_embedder_gets_a_gentler_run_only_where_a_usual_one_is_long(embedder,
     assert own["steps"] == epochs * math.ceil(examples / 32)
     share = own["steps"] / usual["steps"]
     assert own["learning_rate"] == pytest.approx(usual["learning_rate"] * math.sqrt(share), rel=0.05)
+    assert plan(num_train_epochs=40)["learning_rate"] == plan(max_steps=99)["learning_rate"] == usual["learning_rate"]
 
 
 @pytest.mark.parametrize("texts_of_no_class", [0, 1000])
