@@ -47,7 +47,7 @@ def main() -> None:
         default=cpu_has_bfloat16(),
         help="in training and in `prediction`; by default where it is native",
     )
-    parser.add_argument("--rows", nargs="+", help="of `finetuning`, by default all; of `students`, those for --threads")
+    parser.add_argument("--rows", nargs="+", help="the rows of `finetuning` or `students` to run")
     parser.add_argument("--seeds", type=int, default=3, help="in `students`, `finetuning` and `few_labels`")
     parser.add_argument("--search", action="store_true", help="in `finetuning`, also try three learning rates")
     parser.add_argument("--work", type=Path, default="bench-runs", help="keeps the runs of `students` and `finetuning`")

@@ -31,7 +31,7 @@ class Row:
     tuning: dict[str, Any] = field(default_factory=dict)  # finetune's flags, if the teacher is trained beforehand
     flags: dict[str, Any] = field(default_factory=dict)  # distill's, where the row is not about its defaults
     labels_once: bool = False  # whether later seeds continue from the first one's labelling, and are charged its time
-    threads: int = 1  # without --rows, only the rows with this --threads are run
+    by_default: bool = True  # whether it runs without --rows
 
 
 def _files(text: str, train: str, test: str) -> dict[str, str]:
@@ -70,7 +70,7 @@ ROWS = {
     ),
     "ner": Row(NER, "10m", "entity_f1", {"unlabelled_file": WIKIPEDIA}),
     "ner-hour": Row(NER, "1h", "entity_f1", {"unlabelled_file": WIKIPEDIA}, labels_once=True),
-    "ner-two-cores": Row(NER, "10m", "entity_f1", {"unlabelled_file": WIKIPEDIA}, labels_once=True, threads=2),
+    "ner-two-cores": Row(NER, "10m", "entity_f1", {"unlabelled_file": WIKIPEDIA}, labels_once=True, by_default=False),
     "stsb": Row(
         MINILM,
         "30m",
@@ -203,5 +203,5 @@ def run(options: argparse.Namespace) -> Table:
     options.work.mkdir(parents=True, exist_ok=True)
     write_derived_files(options.data, options.work)
     yield ["task", "budget", "teacher", "student", "beside them", "parameters", "texts per second"]
-    for name in options.rows or [name for name, row in ROWS.items() if row.threads == options.threads]:
+    for name in options.rows or [name for name, row in ROWS.items() if row.by_default]:
         yield _cells(name, [_result(name, seed, options) for seed in range(options.seeds)])
