@@ -4,7 +4,7 @@ import argparse
 import json
 import random
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +26,8 @@ FILES = {
     "chemprot": ("chemprot-train.jsonl", "chemprot-dev.jsonl"),
 }
 LONG = {"long-700": 30, "long-3000": 125}  # sentences in a document
-ROWS = ["banking-10", *(f"{name}{size}" for size in ("-300", "") for name in ("trec", "sst2", "chemprot")), *LONG]
+WHOLE = ("trec", "sst2", "chemprot")
+ROWS = ["banking-10", *(f"{name}-300" for name in WHOLE), *WHOLE, *LONG]
 _LEARNING_RATES = ("5e-5", "2e-4", "5e-4")
 
 
@@ -68,7 +69,7 @@ def _probe(train: Records, test: Records) -> float:
     return max(model.score(new, [each["label"] for each in test]) for model in fitted)
 
 
-def _scores(row: str, seed: int, options: argparse.Namespace) -> dict[str, float]:
+def _scores(row: str, seed: int, rates: Sequence[str], options: argparse.Namespace) -> dict[str, float]:
     """Return each contender's accuracy. It is kept in --work, so a second call adds only what is missing."""
     record, model = options.work / f"finetuning-{row}-{seed}.json", TINY if row in LONG else MINILM
     scores = json.loads(record.read_text()) if record.exists() else {}
@@ -76,13 +77,23 @@ def _scores(row: str, seed: int, options: argparse.Namespace) -> dict[str, float
     if not scores:
         result = finetuned(model, train, test, seed=seed)
         scores = {"defaults": result["test_accuracy"], "TF-IDF": result["baseline"]["test_accuracy"]}
-        scores |= {} if row in LONG else {"linear probe": _probe(train, test)}
+        if row not in LONG and (seed == 0 or row not in FILES):  # on the same examples, the probe is the same
+            scores["linear probe"] = _probe(train, test)
         record.write_text(json.dumps(scores))
-    for rate in _LEARNING_RATES if options.search and row not in LONG else ():
+    for rate in rates:
         if rate not in scores:
             scores[rate] = finetuned(model, train, test, seed=seed, learning_rate=float(rate))["test_accuracy"]
             record.write_text(json.dumps(scores))
     return scores
+
+
+def _seeds(row: str, options: argparse.Namespace) -> list[dict[str, float]]:
+    """On a whole training set, where runs are long, only the first seed's best rate is run with the other seeds."""
+    rates: Sequence[str] = _LEARNING_RATES if options.search and row not in LONG else ()
+    first = _scores(row, 0, rates, options)
+    if rates and row in WHOLE:
+        rates = [max(rates, key=first.__getitem__)]
+    return [first, *(_scores(row, seed, rates, options) for seed in range(1, options.seeds))]
 
 
 def run(options: argparse.Namespace) -> Table:
@@ -90,5 +101,6 @@ def run(options: argparse.Namespace) -> Table:
     columns = ["defaults", *(_LEARNING_RATES if options.search else ()), "linear probe", "TF-IDF"]
     yield ["accuracy", *columns]
     for row in options.rows or ROWS:
-        seeds = [_scores(row, seed, options) for seed in range(options.seeds)]
-        yield [row, *(spread([each[name] for each in seeds]) if name in seeds[0] else "" for name in columns)]
+        seeds = _seeds(row, options)
+        found = ([each[name] for each in seeds if name in each] for name in columns)
+        yield [row, *(spread(scores) if scores else "" for scores in found)]
